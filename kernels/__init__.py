@@ -1,0 +1,1 @@
+"""What is tested: torch and Triton kernels. Private; name them with `--kernel`."""

@@ -1,0 +1,1 @@
+"""Check low-precision GPU kernels against bit-exact oracles."""
