@@ -1,0 +1,28 @@
+"""What is right: exact results, rounded once at each rounding point, with the same bits on every machine.
+
+FP8 values are `uint8` codes and BF16 is `ml_dtypes.bfloat16`. Only the names in `__all__` are public.
+"""
+
+from ._codec import decode, encode
+from ._gate import mla_gate
+from ._gemm import gemm_group64, gemm_row, kda_input
+from ._kv_read import kv_read
+from ._kv_store import kv_store, kv_store_reciprocal
+from ._prepack import prepack_group64, prepack_row
+from ._tail import latent_tail_bf16, latent_tail_fp8
+
+__all__ = [
+    "decode",
+    "encode",
+    "gemm_group64",
+    "gemm_row",
+    "kda_input",
+    "kv_read",
+    "kv_store",
+    "kv_store_reciprocal",
+    "latent_tail_bf16",
+    "latent_tail_fp8",
+    "mla_gate",
+    "prepack_group64",
+    "prepack_row",
+]

@@ -1,0 +1,58 @@
+"""Envelopes: for each output element, the range that a sound kernel may give."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ._rounding import round_to
+
+UNIT = 2.0**-24  # the largest relative error of one float32 rounding
+FEW_ULPS = 8 * UNIT  # four float32 ulps, the licence of rsqrt, exp and an approximate division
+TINY = 2.0**-126  # magnitudes below this may be flushed to zero
+
+
+@dataclass(frozen=True)
+class Envelope:
+    """An oracle's result with the least and greatest sound value of each element, all of one dtype."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """How far a sum of n terms t may stray from its exact value v, in units of 2^-24.
+
+    Each addition errs in proportion to its partial sum, and partial sums are of the size of |v| plus a
+    random walk of size ‖t‖₂. Errors of rounding to nearest add up as √n, and errors of truncation as n.
+    """
+
+    rounding: float
+    truncation: float
+
+    def radius(self, n: np.ndarray | int, value: np.ndarray, norm: np.ndarray) -> np.ndarray:
+        return UNIT * (self.rounding * np.sqrt(n) + self.truncation * n) * (np.abs(value) + norm)
+
+
+# For operands built so that every order of summation is exact.
+EXACT = Accumulator(0.0, 0.0)
+
+ACCUMULATORS = {
+    # Float32 sums in any order, on vector units or on matrix units, which truncate.
+    "float32": Accumulator(rounding=4.0, truncation=0.06),
+}
+
+
+def round_outward(low: np.ndarray, high: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Push a float64 interval through a rounding point, at which a subnormal may be flushed."""
+    low = np.where((low > 0) & (low < TINY), 0.0, low)
+    high = np.where((high < 0) & (high > -TINY), 0.0, high)
+    return round_to(low, dtype), round_to(high, dtype)
+
+
+def enclose(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> Envelope:
+    """The envelope of an oracle's result, from the float64 interval before its last rounding."""
+    low, high = round_outward(low, high, value.dtype)
+    with np.errstate(invalid="ignore"):
+        return Envelope(value, np.where(low < value, low, value), np.where(high > value, high, value))

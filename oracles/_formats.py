@@ -1,0 +1,64 @@
+"""The 8-bit float formats, as rows of data."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import ml_dtypes
+import numpy as np
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+F16 = np.dtype(np.float16)
+F32 = np.dtype(np.float32)
+F64 = np.dtype(np.float64)
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    dtype: np.dtype  # only labels codes; its casts are never used
+    mantissa_bits: int
+    bias: int
+    max_code: int  # of the largest finite value
+    nan_code: int
+    has_infinity: bool  # the code after max_code
+    has_negative_zero: bool
+
+    @cached_property
+    def magnitudes(self) -> np.ndarray:
+        """The values of codes 0 to max_code + 1, reading that last one as an ordinary number."""
+        exponent, mantissa = np.divmod(np.arange(self.max_code + 2), 1 << self.mantissa_bits)
+        significand = mantissa + np.where(exponent > 0, 1 << self.mantissa_bits, 0)
+        return np.ldexp(significand.astype(F64), np.maximum(exponent, 1) - self.bias - self.mantissa_bits)
+
+    @property
+    def max(self) -> float:
+        return float(self.magnitudes[self.max_code])
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """The float64 value of each of the 256 codes."""
+        half = np.full(128, np.nan)
+        half[: self.max_code + 1] = self.magnitudes[:-1]
+        if self.has_infinity:
+            half[self.max_code + 1] = np.inf
+        values = np.concatenate([half, -half])
+        if not self.has_negative_zero:
+            values[0x80] = np.nan
+        values.flags.writeable = False
+        return values
+
+
+FORMATS = {
+    row.name: row
+    for row in (
+        Format("e4m3", np.dtype(ml_dtypes.float8_e4m3fn), 3, 7, 0x7E, 0x7F, False, True),
+        Format("e4m3fnuz", np.dtype(ml_dtypes.float8_e4m3fnuz), 3, 8, 0x7F, 0x80, False, False),
+        Format("e5m2", np.dtype(ml_dtypes.float8_e5m2), 2, 15, 0x7B, 0x7E, True, True),
+    )
+}
+
+
+def get_format(name: str) -> Format:
+    if name not in FORMATS:
+        raise ValueError(f"unknown FP8 format {name!r}; the formats are {', '.join(FORMATS)}")
+    return FORMATS[name]

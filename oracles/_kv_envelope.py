@@ -1,0 +1,92 @@
+"""The envelope of the KV read."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ._envelope import FEW_ULPS, TINY, UNIT, Accumulator, Envelope, enclose
+from ._formats import BF16, F32, F64
+from ._kv_read import Attention, softmax
+from ._rounding import round_to
+
+_BF16_UNIT = 2.0**-8
+
+
+def kv_read_envelope(value: np.ndarray, parts: Iterable[Attention], accumulator: Accumulator) -> Envelope:
+    """The hull over each way in which a sound kernel may hold K and V."""
+    narrow = value.dtype == BF16
+    low, high = np.full(value.shape, np.inf), np.full(value.shape, -np.inf)
+    with np.errstate(invalid="ignore", over="ignore"):
+        for part in parts:
+            for keys in _dequantizations(part.keys * part.k_scale, narrow):
+                weights, change, rounding = _weights(part, keys, accumulator)
+                for values in _dequantizations(np.nan_to_num(part.values) * part.v_scale, narrow):
+                    mean = weights @ values
+                    radius = _radius(part, weights, change, values, mean, accumulator)
+                    if narrow:
+                        radius += _rounded_weights(rounding, values, mean)
+                    low[part.where] = np.minimum(low[part.where], mean - radius)
+                    high[part.where] = np.maximum(high[part.where], mean + radius)
+    return enclose(value, low, high)
+
+
+def _dequantizations(exact: np.ndarray, narrow: bool) -> list[np.ndarray]:
+    """Rounding K or V to bfloat16 is one choice for the whole tensor, so it is tried, not bounded."""
+    found = [exact]
+    if narrow:
+        for source in (exact, exact.astype(F32).astype(F64)):
+            rounded = round_to(source, BF16).astype(F64)
+            if not np.array_equal(rounded, found[-1], equal_nan=True):
+                found.append(rounded)
+    return found
+
+
+def _weights(
+    part: Attention, keys: np.ndarray, accumulator: Accumulator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The softmax weights, what float32 can change each by, and what a rounding to bfloat16 can."""
+    logits = part.softmax_scale * (part.queries @ keys.T)
+    norms = abs(part.softmax_scale) * np.sqrt(part.queries**2 @ (keys**2).T)
+    terms = np.count_nonzero(part.queries, axis=1)[:, None]
+    # Besides the sum: the scales, log2(e) and the running maximum each round something of the logit's size.
+    error = accumulator.radius(terms, logits, norms) + 4 * UNIT * (np.abs(logits) + norms)
+    # One exp for the weight, and one for each time that the running maximum rescales it.
+    exps = 2 + np.log2(part.visible.sum(axis=1, keepdims=True))
+    weights, change = softmax(logits, error + FEW_ULPS * exps, part.visible)
+    # A weight that is 1 both before and after it is normalized has nothing to round.
+    rounding = weights * np.minimum(_BF16_UNIT, 1 - weights + np.where(part.visible, error, 0.0))
+    return weights, change + TINY * part.visible, rounding
+
+
+def _radius(
+    part: Attention,
+    weights: np.ndarray,
+    change: np.ndarray,
+    values: np.ndarray,
+    mean: np.ndarray,
+    accumulator: Accumulator,
+) -> np.ndarray:
+    """What float32 arithmetic can move each output by."""
+    # Σ change × |v - mean|, by Cauchy-Schwarz.
+    total = change.sum(axis=1, keepdims=True)
+    squares = change @ values**2
+    scatter = np.abs(squares - 2 * mean * (change @ values) + mean**2 * total) + 2.0**-48 * squares
+    from_weights = np.sqrt(total * scatter)
+    terms = np.count_nonzero(weights, axis=1)[:, None]
+    magnitude = weights @ np.abs(values)
+    # An online softmax rounds its sums once more for each block.
+    numerator = 2 * accumulator.radius(terms, mean, np.sqrt(weights**2 @ values**2))
+    # The total's terms have one sign and may be equal, so it takes the worst case.
+    denominator = terms * UNIT * np.abs(mean)
+    scalings = (2 * FEW_ULPS + 4 * UNIT) * magnitude
+    flushed = terms * TINY * max(part.v_scale, 1.0) * (magnitude > 0)
+    return from_weights + numerator + denominator + scalings + flushed
+
+
+def _rounded_weights(rounding: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """What rounding the weights to bfloat16 can move each output by, with or without the total following."""
+    total = rounding.sum(axis=1, keepdims=True)
+    worst = rounding @ np.abs(values) + total * np.abs(mean)
+    # Equal weights all round one way. Others round by chance, within seven deviations.
+    likely = total * np.abs(mean) + 4 * np.sqrt(rounding**2 @ values**2)
+    return np.minimum(worst, likely) * (1 + 2 * _BF16_UNIT)

@@ -1,0 +1,82 @@
+"""Quantizing bfloat16 weights to FP8 codes with float32 scales."""
+
+import numpy as np
+
+from . import _arguments as check
+from ._codec import encode
+from ._dot import GROUP, group_count
+from ._envelope import FEW_ULPS, UNIT, Envelope, enclose
+from ._formats import BF16, F32, F64, get_format
+from ._rounding import bits
+
+_CHUNK = 1 << 16
+
+
+def prepack_row(weight: np.ndarray, *, fmt: str = "e4m3") -> tuple[np.ndarray, np.ndarray]:
+    """Codes [N, K] and scales [N]: `scale = amax / largest` (1 for a zero row), `codes = fp8(w / scale)`."""
+    weight = check.array("weight", weight, ("N", "K"), BF16)
+    scale = _scale(_amax(weight, weight.shape[1]), fmt)
+    return codes_for(weight, scale, fmt), scale[:, 0]
+
+
+def prepack_group64(weight: np.ndarray, *, fmt: str = "e4m3") -> tuple[np.ndarray, np.ndarray]:
+    """Codes [N, K] and scales [N, K / 64], as `prepack_row` gives them for each run of 64 columns."""
+    weight = check.array("weight", weight, ("N", "K"), BF16)
+    group_count(weight.shape[1])
+    scale = _scale(_amax(weight, GROUP), fmt)
+    return codes_for(weight, scale, fmt), scale
+
+
+def codes_for(weight: np.ndarray, scale: np.ndarray, fmt: str, stretch: float = 1.0) -> np.ndarray:
+    """fp8(w / scale) by float32 division, for scales [N, groups]. `stretch` models an inexact quotient."""
+    codes = np.empty(weight.shape, np.uint8)
+    step = max(_CHUNK // weight.shape[1], 1)
+    with np.errstate(all="ignore"):
+        for start in range(0, len(weight), step):
+            rows = slice(start, start + step)
+            values = weight[rows].astype(F32).reshape(*scale[rows].shape, -1)
+            values /= scale[rows, :, None]
+            if stretch != 1:
+                values *= F32.type(stretch)
+            codes[rows] = encode(values, fmt).reshape(len(values), -1)
+    return codes
+
+
+def scale_envelope(weight: np.ndarray, group: int, fmt: str, approximate: bool) -> Envelope:
+    """Scales [N, groups]: the quotient, or the product with the reciprocal, at most one ulp from it.
+
+    With `approximate`, the division may be a few ulps off.
+    """
+    amax = _amax(weight, group)
+    scale = _scale(amax, fmt)
+    if approximate:
+        slack = np.where(amax > 0, FEW_ULPS * scale.astype(F64), 0.0)
+        return enclose(scale, scale - slack, scale + slack)
+    product = np.where(amax > 0, amax * (F32.type(1) / F32.type(get_format(fmt).max)), scale)
+    return Envelope(scale, np.minimum(scale, product), np.maximum(scale, product))
+
+
+def reciprocal_codes_envelope(weight: np.ndarray, scale: np.ndarray, fmt: str) -> Envelope:
+    """The codes of a kernel that multiplies by an approximate 1 / scale."""
+    slack = FEW_ULPS + 4 * UNIT
+    small, large = (codes_for(weight, scale, fmt, 1 + sign * slack) for sign in (-1, 1))
+    negative = bits(weight) >= 0x8000
+    return Envelope(
+        codes_for(weight, scale, fmt), np.where(negative, large, small), np.where(negative, small, large)
+    )
+
+
+def _amax(weight: np.ndarray, group: int) -> np.ndarray:
+    """Float32 [N, groups]. Magnitudes order as their bit patterns do, with NaN on top."""
+    n, k = weight.shape
+    amax = np.empty((n, k // group), np.uint16)
+    step = max(4 * _CHUNK // k, 1)
+    for start in range(0, n, step):
+        magnitude = bits(weight[start : start + step]) & np.uint16(0x7FFF)
+        amax[start : start + step] = np.maximum.reduceat(magnitude, np.arange(0, k, group), axis=1)
+    return amax.view(BF16).astype(F32)
+
+
+def _scale(amax: np.ndarray, fmt: str) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.where(amax > 0, amax / F32.type(get_format(fmt).max), F32.type(1))

@@ -1,0 +1,73 @@
+"""Rounding once. Library casts from float64 to a narrow type round twice, through float32."""
+
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+
+from ._formats import F32, F64
+
+
+def bits(x: np.ndarray) -> np.ndarray:
+    return x.view(f"u{x.dtype.itemsize}")
+
+
+def to_odd_float32(x: np.ndarray) -> np.ndarray:
+    """Float64 to float32, to the odd neighbour when inexact, so that a later rounding sees no false tie."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        nearest = np.asarray(x.astype(F32))
+        away = np.abs(nearest) > np.abs(x)
+        inexact = away | (np.abs(nearest) < np.abs(x))
+    return np.asarray((bits(nearest) - away) | inexact).view(F32)
+
+
+def round_to(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Float64 to float32, bfloat16 or float16: to nearest, ties to even."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return (x if dtype == F32 else to_odd_float32(x)).astype(dtype)
+
+
+def undecided(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Where the rounded ends of an interval leave the rounding of its inside open."""
+    with np.errstate(invalid="ignore"):
+        return (bits(low) != bits(high)) & ~(np.isnan(low) | np.isnan(high))
+
+
+def ordinals(x: np.ndarray) -> np.ndarray:
+    """Integers that step by one from each float to the next. Both zeros are 0."""
+    sign = 1 << (8 * x.dtype.itemsize - 1)
+    pattern = bits(x).astype(np.int64)
+    return np.where(pattern >= sign, sign - pattern, pattern)
+
+
+def round_exactly(compare: Callable[[Fraction], int], low: np.generic, high: np.generic) -> np.generic:
+    """Round a real number that is known only through `compare(b)`, the sign of (number - b).
+
+    Its rounding lies between `low` and `high`, and has their dtype. An exact zero is +0.
+    """
+    dtype = low.dtype
+    first, last = (int(n) for n in ordinals(np.array([low, high], dtype)))
+    sign = 1 if first > 0 else -1 if last < 0 else compare(Fraction(0))
+    if sign == 0:
+        return dtype.type(0)
+    first, last = sorted((max(sign * first, 0), max(sign * last, 0)))
+    while first < last:
+        middle = (first + last) // 2
+        side = sign * compare(sign * _boundary_above(middle, dtype))
+        if side > 0 or (side == 0 and middle % 2):
+            first = middle + 1
+        else:
+            last = middle
+    magnitude = _from_pattern(first, dtype)
+    return dtype.type(sign * magnitude)
+
+
+def _from_pattern(pattern: int, dtype: np.dtype) -> float:
+    return float(np.array(pattern, f"u{dtype.itemsize}").view(dtype).astype(F64))
+
+
+def _boundary_above(pattern: int, dtype: np.dtype) -> Fraction:
+    here, above = _from_pattern(pattern, dtype), _from_pattern(pattern + 1, dtype)
+    if np.isinf(above):
+        above = 2 * here - _from_pattern(pattern - 1, dtype)
+    return (Fraction(here) + Fraction(above)) / 2
