@@ -1,0 +1,23 @@
+"""The operations in plain torch, for any device."""
+
+from kernelproof.kernels._torch.codec import e4m3_decode, e4m3_encode
+from kernelproof.kernels._torch.gemm import gemm_group64, gemm_row
+from kernelproof.kernels._torch.kimi import kda_input, latent_tail_bf16, latent_tail_fp8, mla_gate
+from kernelproof.kernels._torch.kv import kv_read, kv_store, kv_store_reciprocal
+from kernelproof.kernels._torch.prepack import prepack_group64, prepack_row
+
+__all__ = [
+    "e4m3_decode",
+    "e4m3_encode",
+    "gemm_group64",
+    "gemm_row",
+    "kda_input",
+    "kv_read",
+    "kv_store",
+    "kv_store_reciprocal",
+    "latent_tail_bf16",
+    "latent_tail_fp8",
+    "mla_gate",
+    "prepack_group64",
+    "prepack_row",
+]

@@ -1,0 +1,22 @@
+"""The operations in Triton, for NVIDIA and AMD GPUs and for the interpreter."""
+
+from kernelproof.kernels._triton.codec import e4m3_decode, e4m3_encode
+from kernelproof.kernels._triton.gemm import gemm_group64, gemm_row
+from kernelproof.kernels._triton.kimi import kda_input, latent_tail_bf16, latent_tail_fp8, mla_gate
+from kernelproof.kernels._triton.kv import kv_read, kv_store
+from kernelproof.kernels._triton.prepack import prepack_group64, prepack_row
+
+__all__ = [
+    "e4m3_decode",
+    "e4m3_encode",
+    "gemm_group64",
+    "gemm_row",
+    "kda_input",
+    "kv_read",
+    "kv_store",
+    "latent_tail_bf16",
+    "latent_tail_fp8",
+    "mla_gate",
+    "prepack_group64",
+    "prepack_row",
+]

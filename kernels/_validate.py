@@ -1,0 +1,121 @@
+"""The refusals that the torch and Triton kernels share. Nothing here reads a tensor's contents."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+GROUP = 64
+E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_BF16 = (torch.bfloat16,)
+
+# A name stands for a size that is free.
+_Shape = Sequence[int | str]
+
+
+def _dtype(name: str, dtype: torch.dtype, allowed: Sequence[torch.dtype]) -> None:
+    if dtype not in allowed:
+        found = f"E5M2 ({dtype})" if "e5m2" in str(dtype) else dtype
+        raise ValueError(f"{name} is {found}, but must be {' or '.join(map(str, allowed))}")
+
+
+def _tensor(
+    name: str, tensor: Tensor, dtypes: Sequence[torch.dtype], shape: _Shape, device: torch.device
+) -> None:
+    _dtype(name, tensor.dtype, dtypes)
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device, which holds no data")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the other operands are on {device}")
+    if tensor.ndim != len(shape) or any(
+        isinstance(size, int) and size != found for size, found in zip(shape, tensor.shape, strict=True)
+    ):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{', '.join(map(str, shape))}]")
+    if tensor.numel() == 0:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but every dimension must be at least 1")
+
+
+def _groups(k: int) -> int:
+    if k % GROUP:
+        raise ValueError(f"K is {k}, but must be a multiple of {GROUP}")
+    return k // GROUP
+
+
+def output(out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return `out` if it can hold the result, or a new tensor if it is None."""
+    if out is None:
+        return torch.empty(shape, dtype=dtype, device=device)
+    _tensor("out", out, (dtype,), shape, device)
+    if not out.is_contiguous():
+        raise ValueError(f"out has strides {out.stride()}, but must be contiguous")
+    return out
+
+
+def encode(x: Tensor, dtype: torch.dtype) -> None:
+    _dtype("dtype", dtype, E4M3)
+    _tensor("x", x, _FLOATS, x.shape, x.device)
+
+
+def decode(codes: Tensor) -> None:
+    _tensor("codes", codes, E4M3, codes.shape, codes.device)
+
+
+def prepack(weight: Tensor, dtype: torch.dtype, *, grouped: bool) -> None:
+    _dtype("dtype", dtype, E4M3)
+    _tensor("weight", weight, _BF16, ("N", "K"), weight.device)
+    if grouped:
+        _groups(weight.shape[1])
+
+
+def gemm(x: Tensor, weight: Tensor, scale: Tensor, *, grouped: bool) -> None:
+    _tensor("weight", weight, E4M3, ("N", "K"), weight.device)
+    n, k = weight.shape
+    _tensor("the activation", x, _BF16, ("M", k), weight.device)
+    _tensor("scale", scale, (torch.float32,), (n, _groups(k)) if grouped else (n,), weight.device)
+
+
+def latent_tail(
+    routed: Tensor, shared: Tensor, rms_weight: Tensor, up_weight: Tensor, up_scale: Tensor | None
+) -> None:
+    device = up_weight.device
+    _tensor("up_weight", up_weight, _BF16 if up_scale is None else E4M3, ("N", "K"), device)
+    n, k = up_weight.shape
+    _tensor("routed", routed, _BF16, ("M", k), device)
+    _tensor("shared", shared, _BF16, (len(routed), n), device)
+    _tensor("rms_weight", rms_weight, _BF16, (k,), device)
+    if up_scale is not None:
+        _tensor("up_scale", up_scale, (torch.float32,), (n,), device)
+
+
+def mla_gate(hidden: Tensor, gate_weight: Tensor, attention: Tensor) -> None:
+    device = gate_weight.device
+    _tensor("gate_weight", gate_weight, _BF16, ("N", "K"), device)
+    n, k = gate_weight.shape
+    _tensor("hidden", hidden, _BF16, ("M", k), device)
+    _tensor("attention", attention, _BF16, (len(hidden), n), device)
+
+
+def _caches(k_cache: Tensor, v_cache: Tensor) -> None:
+    _tensor("k_cache", k_cache, E4M3, ("blocks", "block_size", "kv_heads", "D"), k_cache.device)
+    _tensor("v_cache", v_cache, (k_cache.dtype,), k_cache.shape, k_cache.device)
+
+
+def kv_store(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slot_mapping: Tensor) -> None:
+    _caches(k_cache, v_cache)
+    _tensor("k", k, _FLOATS, ("T", *k_cache.shape[2:]), k_cache.device)
+    _tensor("v", v, _FLOATS, k.shape, k_cache.device)
+    _tensor("slot_mapping", slot_mapping, (torch.int64,), (len(k),), k_cache.device)
+
+
+def kv_read(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, seq_lens: Tensor, query_start: Tensor
+) -> None:
+    _caches(k_cache, v_cache)
+    device, (kv_heads, head_size) = k_cache.device, k_cache.shape[2:]
+    _tensor("q", q, (torch.float32, torch.bfloat16), ("T", "H", head_size), device)
+    if q.shape[1] % kv_heads:
+        raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the {kv_heads} KV heads")
+    _tensor("block_table", block_table, (torch.int32,), ("R", "max_blocks"), device)
+    _tensor("seq_lens", seq_lens, (torch.int32,), (len(block_table),), device)
+    _tensor("query_start", query_start, (torch.int32,), (len(block_table) + 1,), device)
