@@ -32,7 +32,8 @@ class Weights:
     def row_scaled(cls, name: str, weight: np.ndarray, scale: np.ndarray, k: int, fmt: str) -> "Weights":
         row = get_format(fmt)
         weight = check.codes(name, weight, row, ("N", k))
-        return cls(weight, check.array("scale", scale, (len(weight),), F32)[:, None], row)
+        scale = check.array(name.replace("weight", "scale"), scale, (len(weight),), F32)
+        return cls(weight, scale[:, None], row)
 
     @classmethod
     def group_scaled(cls, name: str, weight: np.ndarray, scale: np.ndarray, k: int, fmt: str) -> "Weights":
@@ -91,6 +92,11 @@ def dot_interval(
         return _round(wide, weights, sums, norms), sums - radius, sums + radius
 
 
+def float64_sums(x: np.ndarray, weights: Weights) -> np.ndarray:
+    """x · Wᵀ for float64 x, as float64 arithmetic gives it."""
+    return _sweep(x, weights, with_norms=False)[0]
+
+
 @cache
 def _pair_table(fmt: Format) -> np.ndarray:
     """The values of two adjacent codes as one 16-byte item, which halves the look-ups."""
@@ -104,9 +110,11 @@ def _sweep(x: np.ndarray, weights: Weights, with_norms: bool) -> tuple[np.ndarra
     sums, squares = np.empty((m, n)), np.empty((m, n))
     x_squared = x * x
     step = max(_CHUNK // k, min(m, 256))
+    # Scaling the sums of the groups saves a pass over the weights, but would hide the NaN of 0 × ∞.
+    scale_sums = m == 1 and np.isfinite(weights.scale).all()
     for start in range(0, n, step):
         rows = slice(start, start + step)
-        if m == 1:  # scaling the sums of the groups saves a pass over the weights
+        if scale_sums:
             values, scale = weights.unscaled(rows), weights.scale[rows].astype(F64)
             sums[0, rows] = np.vecdot(np.vecdot(values, x.reshape(groups, -1)), scale)
             if with_norms:

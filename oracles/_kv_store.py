@@ -56,6 +56,9 @@ def _store(
     v = check.array("v", sources[1], k.shape, F32, BF16, F16)
     k_cache = check.codes("k_cache", caches[0], get_format(fmt), ("blocks", "block_size", *k.shape[1:]))
     v_cache = check.codes("v_cache", caches[1], get_format(fmt), k_cache.shape)
+    for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
+        if not cache.flags.writeable:
+            raise ValueError(f"{name} must be writable")
     k_scale = check.scalar("k_scale", scales[0], least=TINY)
     v_scale = check.scalar("v_scale", scales[1], least=TINY)
     slots = check.integers("slot_mapping", slot_mapping, (len(k),))
