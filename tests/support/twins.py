@@ -189,7 +189,7 @@ def rms_norm(routed, rms_weight, epsilon):
 def _tail(routed, shared, rms_weight, up_rows, epsilon):
     p = _project(rms_norm(routed, rms_weight, epsilon), up_rows)
     sums = [
-        float(a) if math.isinf(a) else nearest(exact(a) + exact(b), BF16)
+        float(a) + float(b) if math.isinf(a) or a == b == 0 else nearest(exact(a) + exact(b), BF16)
         for a, b in zip(p.flat, shared.flat, strict=True)
     ]
     return _array(sums, bfloat16).reshape(p.shape)
