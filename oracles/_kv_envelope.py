@@ -67,11 +67,6 @@ def _radius(
     accumulator: Accumulator,
 ) -> np.ndarray:
     """What float32 arithmetic can move each output by."""
-    # Σ change × |v - mean|, by Cauchy-Schwarz.
-    total = change.sum(axis=1, keepdims=True)
-    squares = change @ values**2
-    scatter = np.abs(squares - 2 * mean * (change @ values) + mean**2 * total) + 2.0**-48 * squares
-    from_weights = np.sqrt(total * scatter)
     terms = np.count_nonzero(weights, axis=1)[:, None]
     magnitude = weights @ np.abs(values)
     # An online softmax rounds its sums once more for each block.
@@ -80,13 +75,21 @@ def _radius(
     denominator = terms * UNIT * np.abs(mean)
     scalings = (2 * FEW_ULPS + 4 * UNIT) * magnitude
     flushed = terms * TINY * max(part.v_scale, 1.0) * (magnitude > 0)
-    return from_weights + numerator + denominator + scalings + flushed
+    return _scatter(change, values, mean) + numerator + denominator + scalings + flushed
 
 
 def _rounded_weights(rounding: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """What rounding the weights to bfloat16 can move each output by, with or without the total following."""
     total = rounding.sum(axis=1, keepdims=True)
-    worst = rounding @ np.abs(values) + total * np.abs(mean)
+    worst = np.maximum(rounding @ np.abs(values), _scatter(rounding, values, mean))
     # Equal weights all round one way. Others round by chance, within seven deviations.
     likely = total * np.abs(mean) + 4 * np.sqrt(rounding**2 @ values**2)
     return np.minimum(worst, likely) * (1 + 2 * _BF16_UNIT)
+
+
+def _scatter(change: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """A bound on Σ change × |v - mean|, by Cauchy-Schwarz."""
+    total = change.sum(axis=1, keepdims=True)
+    squares = change @ values**2
+    centred = np.abs(squares - 2 * mean * (change @ values) + mean**2 * total) + 2.0**-48 * squares
+    return np.sqrt(total * centred)
