@@ -51,7 +51,7 @@ def _weights(
     # Besides the sum: the scales, log2(e) and the running maximum each round something of the logit's size.
     error = accumulator.radius(terms, logits, norms) + 4 * UNIT * (np.abs(logits) + norms)
     # One exp for the weight, and one for each time that the running maximum rescales it.
-    exps = 2 + np.log2(part.visible.sum(axis=1, keepdims=True))
+    exps = 3 + _new_maxima(np.where(part.visible, logits, -np.inf))
     weights, change = softmax(logits, error + FEW_ULPS * exps, part.visible)
     # A weight that is 1 both before and after it is normalized has nothing to round.
     rounding = weights * np.minimum(_BF16_UNIT, 1 - weights + np.where(part.visible, error, 0.0))
@@ -80,11 +80,14 @@ def _radius(
 
 def _rounded_weights(rounding: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """What rounding the weights to bfloat16 can move each output by, with or without the total following."""
-    total = rounding.sum(axis=1, keepdims=True)
-    worst = np.maximum(rounding @ np.abs(values), _scatter(rounding, values, mean))
-    # Equal weights all round one way. Others round by chance, within seven deviations.
-    likely = total * np.abs(mean) + 4 * np.sqrt(rounding**2 @ values**2)
-    return np.minimum(worst, likely) * (1 + 2 * _BF16_UNIT)
+    # The worst case, because equal logits round together.
+    return np.maximum(rounding @ np.abs(values), _scatter(rounding, values, mean)) * (1 + 2 * _BF16_UNIT)
+
+
+def _new_maxima(logits: np.ndarray) -> np.ndarray:
+    """How often the running maximum rises, from the first position on and from the last one back."""
+    peaks = (np.maximum.accumulate(each, axis=1) for each in (logits, logits[:, ::-1]))
+    return np.maximum(*((np.diff(each) > 0).sum(axis=1, keepdims=True) for each in peaks))
 
 
 def _scatter(change: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:

@@ -1,0 +1,91 @@
+"""e4m3_encode and e4m3_decode."""
+
+from functools import partial
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import Field
+
+from kernelproof import oracles
+from kernelproof.fixtures import _values as values
+from kernelproof.fixtures._bank import Bank, Draw, Provenance
+from kernelproof.oracles._formats import F64
+
+from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Reference, Shape
+
+
+class Codes(Shape):
+    """Without `size`, a bank case takes its matrix's own."""
+
+    size: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1, max_length=6)] | None = None
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return tuple(self.size or (257, 259))
+
+    def complete(self) -> "Codes":
+        return self.model_copy(update={"size": list(self.dims)})
+
+    def elements(self) -> int:
+        return int(np.prod(self.dims, dtype=object))
+
+
+class Floats(Codes):
+    dtype: Literal["f32", "bf16", "f16"]
+
+
+def _weights(bank: Bank, draw: Draw, shape: Codes, numerics: Numerics) -> tuple[np.ndarray, Provenance]:
+    """Real weights, stretched so that the largest few saturate."""
+    n, k = (shape.elements() // shape.dims[-1], shape.dims[-1]) if shape.size else (None, None)
+    sample = bank.matrix(draw, n, k)
+    weight = sample.weight.astype(F64).reshape(shape.size or sample.weight.shape)
+    return weight * (1.25 * numerics.fmt.max / (np.abs(weight).max() or 1.0)), sample.provenance
+
+
+def _floats_from_bank(bank: Bank, draw: Draw, shape: Floats, numerics: Numerics) -> Operands:
+    weight, provenance = _weights(bank, draw, shape, numerics)
+    return Operands({"x": values.widen(weight, values.DTYPES[shape.dtype], draw.rng(1))}, provenance)
+
+
+def _codes_from_bank(bank: Bank, draw: Draw, shape: Codes, numerics: Numerics) -> Operands:
+    weight, provenance = _weights(bank, draw, shape, numerics)
+    return Operands({"codes": oracles.encode(weight, numerics.fmt.name).view(numerics.fmt.dtype)}, provenance)
+
+
+def _expect_codes(arguments: Arguments, numerics: Numerics) -> Reference:
+    codes = oracles.encode(arguments["x"], numerics.fmt.name).view(numerics.fmt.dtype)
+    return Reference((Expected("codes", _axes(codes), codes),))
+
+
+def _expect_values(arguments: Arguments, numerics: Numerics) -> Reference:
+    decoded = oracles.decode(arguments["codes"], numerics.fmt.name)
+    return Reference((Expected("result", _axes(decoded), decoded),))
+
+
+def _axes(array: np.ndarray) -> tuple[str, ...]:
+    return ("row", "column") if array.ndim == 2 else tuple(f"axis-{i} index" for i in range(array.ndim))
+
+
+def _floats(kind: str, shape: Floats, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    dtype = values.DTYPES[shape.dtype]
+    if kind == "ties":
+        pool = values.around_ties(numerics.fmt, dtype)
+    else:
+        pool = values.every_pattern(dtype, rng) if kind == "every-pattern" else values.specials(dtype)
+    return {"x": values.fill(pool, shape.dims, rng)}
+
+
+def _every_code(shape: Codes, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    return {"codes": values.fill(np.arange(256, dtype=np.uint8), shape.dims, rng).view(numerics.fmt.dtype)}
+
+
+OPERATIONS = (
+    Operation(
+        "e4m3_encode",
+        Floats,
+        _floats_from_bank,
+        _expect_codes,
+        tuple(Probe(kind, partial(_floats, kind)) for kind in ("ties", "every-pattern", "specials")),
+    ),
+    Operation("e4m3_decode", Codes, _codes_from_bank, _expect_values, (Probe("every-code", _every_code),)),
+)

@@ -1,0 +1,100 @@
+"""Probes of the dot product inside the GEMMs, the latent tail and the MLA gate."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from kernelproof.fixtures import _values as values
+from kernelproof.fixtures._exact_dot import bf16_ties, exact_dot
+from kernelproof.oracles._dot import Weights
+from kernelproof.oracles._formats import BF16, F32, F64
+
+from ._operation import Arguments, Numerics, Probe
+from ._packing import Packing
+from ._shapes import FixedProduct
+
+# An operation's arguments for float64 x, whose tokens differ only in sign, and weights.
+Embed = Callable[[np.ndarray, Weights, np.random.Generator], Arguments]
+
+
+@dataclass(frozen=True)
+class _Exact:
+    ties: bool = False  # sums on and beside bfloat16 ties, or else small enough to show any one wrong term
+    ramp: bool = False
+    weight_unit: float = 1.0
+    x_unit: float = 1.0
+    zeros: bool = False
+
+
+_EXACT = {
+    "integers": _Exact(),
+    "rounding-ties": _Exact(ties=True),
+    "large-partial-sums": _Exact(ramp=True),
+    "subnormal-codes-tiny-input": _Exact(weight_unit=2.0**-9, x_unit=2.0**-40),
+    "large-codes-huge-input": _Exact(weight_unit=16.0, x_unit=2.0**40),
+    "zero-weights": _Exact(zeros=True),
+}
+
+
+def exact_probes(packing: Packing, embed: Embed, *, logits: bool = False) -> tuple[Probe, ...]:
+    """With `logits`, the sums lie between -16 and 0, where a sigmoid shows each of their bits."""
+    return tuple(
+        Probe(
+            name if packing.prepack else name.split("codes-")[-1],
+            partial(_exact, kind, packing, embed, logits),
+            exact=True,
+        )
+        for name, kind in _EXACT.items()
+    )
+
+
+def _exact(
+    kind: _Exact,
+    packing: Packing,
+    embed: Embed,
+    logits: bool,
+    shape: FixedProduct,
+    numerics: Numerics,
+    rng: np.random.Generator,
+) -> Arguments:
+    m, n, k, fmt = shape.m, shape.n, shape.k, packing.fmt(numerics)
+    targets = bf16_ties(n, 15 if logits else 9, 18, rng) if kind.ties else rng.integers(1, 128, n)
+    targets *= -1 if logits else values.signs((n,), rng).astype(int)
+    sum_unit = (2.0**-14 if kind.ties else 2.0**-3) if logits else 1.0
+    # Plain weights undo the size of the input; FP8 weights leave that to their scales.
+    weight_unit = kind.weight_unit if fmt else sum_unit / kind.x_unit
+    x, weights = exact_dot(
+        (m, n, k), packing.groups(k), fmt, targets, rng, weight_unit=weight_unit, ramp=kind.ramp
+    )
+    if fmt:
+        rows = np.ldexp(sum_unit / kind.x_unit / kind.weight_unit, rng.integers(-3, 4, (n, 1)))
+        weights = replace(weights, scale=(weights.scale * rows).astype(F32))
+    if kind.zeros:
+        weights.data[::3] = 0
+        weights.data[1::3, k // 3 : 2 * k // 3] = 0
+    return embed(x * kind.x_unit, weights, rng)
+
+
+def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: np.random.Generator) -> Weights:
+    """Every finite code, under scales with full mantissas from far apart in float32's range."""
+    fmt = packing.fmt(numerics)
+    if fmt is None:
+        pool = values.spread((256,), -20, 20, rng) * values.signs((256,), rng)
+        return Weights.plain("weight", values.choose(pool.astype(BF16), (n, k), rng), k)
+    scale = values.spread((n, packing.groups(k)), -40, 30, rng).astype(F32)
+    return Weights(values.choose(values.finite_codes(fmt), (n, k), rng), scale, fmt)
+
+
+def one_hot(m: int, weights: Weights, rng: np.random.Generator) -> np.ndarray:
+    """Tokens that each read back one column, which is made to hold every code."""
+    n, k = weights.data.shape
+    columns = rng.integers(k, size=m)
+    if weights.fmt:
+        weights.data[:, columns] = values.fill(values.finite_codes(weights.fmt), (m, n), rng).T
+    x = np.zeros((m, k))
+    x[np.arange(m), columns] = (
+        (values.spread((m,), -4, 4, rng) * values.signs((m,), rng)).astype(BF16).astype(F64)
+    )
+    return x

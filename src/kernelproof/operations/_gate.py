@@ -1,0 +1,66 @@
+"""mla_gate."""
+
+from functools import partial
+
+import numpy as np
+
+from kernelproof.fixtures import _values as values
+from kernelproof.fixtures._bank import Bank, Draw
+from kernelproof.oracles._dot import Weights
+from kernelproof.oracles._formats import BF16
+from kernelproof.oracles._gate import gate_envelope
+
+from ._dot_probes import any_weights, exact_probes
+from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Reference
+from ._packing import PLAIN
+from ._shapes import FixedProduct
+
+
+def _from_bank(bank: Bank, draw: Draw, shape: FixedProduct, numerics: Numerics) -> Operands:
+    sample, rng = bank.kimi("gate", draw, shape.n, shape.k), draw.rng(1)
+    hidden = sample.activations(shape.m, rng)
+    arguments = {"hidden": hidden, "gate_weight": sample.weight, "attention": sample.beside(hidden, rng)}
+    return Operands(arguments, sample.provenance)
+
+
+def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
+    hidden, weight, attention = arguments.values()
+    envelope = gate_envelope(hidden, PLAIN.weights(weight, None, numerics), attention, numerics.accumulator)
+    return Reference((Expected.within("result", ("row", "column"), envelope),))
+
+
+def _embed(x: np.ndarray, weights: Weights, rng: np.random.Generator, reach: int = 4) -> Arguments:
+    size = len(x), len(weights.data)
+    attention = values.spread(size, -reach, reach, rng) * values.signs(size, rng)
+    return {"hidden": x.astype(BF16), "gate_weight": weights.data, "attention": attention.astype(BF16)}
+
+
+def _sigmoid(extreme: bool, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    """A one-hot input reads the logits from a column of the weights."""
+    if extreme:  # where exp overflows or underflows in float16 or float32, and far beyond
+        sizes = np.concatenate([np.arange(8, 110, 0.5), np.ldexp(1.5, np.arange(-100, 127, 3)), [0.0]])
+    else:
+        sizes = np.ldexp(1 + np.arange(128) / 128, np.arange(-3, 3)[:, None]).ravel()
+    weights = any_weights(PLAIN, shape.n, shape.k, numerics, rng)
+    columns = rng.integers(shape.k, size=shape.m)
+    weights.data[:, columns] = values.fill(np.append(sizes, -sizes).astype(BF16), (shape.m, shape.n), rng).T
+    x = np.zeros((shape.m, shape.k))
+    x[np.arange(shape.m), columns] = 1
+    return _embed(x, weights, rng, reach=60 if extreme else 4)
+
+
+OPERATIONS = (
+    Operation(
+        "mla_gate",
+        FixedProduct,
+        _from_bank,
+        _expect,
+        (
+            *exact_probes(PLAIN, _embed, logits=True),
+            Probe("sigmoid-sweep", partial(_sigmoid, False), exact=True),
+            Probe("sigmoid-extremes", partial(_sigmoid, True), exact=True),
+        ),
+        sums=True,
+        fp8=False,
+    ),
+)

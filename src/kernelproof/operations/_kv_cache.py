@@ -1,0 +1,24 @@
+"""What the KV store and the KV read share."""
+
+import math
+
+import numpy as np
+
+from kernelproof.oracles._formats import F64, FORMATS, Format
+
+from ._operation import Arguments
+
+AXES = ("block", "slot", "head", "channel")
+
+
+def scales_from_amax(k: np.ndarray, v: np.ndarray, fmt: Format) -> tuple[float, float]:
+    """Python floats that are not float32 values, and unequal, so that a swap shows."""
+    k_scale, v_scale = ((float(np.abs(x.astype(F64)).max()) or 1.0) / fmt.max for x in (k, v))
+    return k_scale, v_scale * (1.3 if math.isclose(k_scale, v_scale, rel_tol=0.1) else 1.0)
+
+
+def _as_e5m2(arguments: Arguments) -> Arguments:
+    return arguments | {name: arguments[name].view(FORMATS["e5m2"].dtype) for name in ("k_cache", "v_cache")}
+
+
+REFUSALS = {"e5m2": _as_e5m2}

@@ -1,0 +1,49 @@
+"""kv_read."""
+
+import math
+
+import numpy as np
+
+from kernelproof import oracles
+from kernelproof.fixtures import _values as values
+from kernelproof.fixtures._bank import Bank, Draw, project, rms
+from kernelproof.oracles._formats import F32, F64
+from kernelproof.oracles._kv_envelope import kv_read_envelope
+from kernelproof.oracles._kv_read import split
+
+from ._kv_batch import Read, Request, paged
+from ._kv_cache import REFUSALS, scales_from_amax
+from ._kv_read_probes import PROBES
+from ._operation import Arguments, Expected, Numerics, Operands, Operation, Reference
+
+_LOGIT_RMS = 1.5
+
+
+def _from_bank(bank: Bank, draw: Draw, shape: Read, numerics: Numerics) -> Operands:
+    size, fmt, rng = shape.head_size, numerics.fmt, draw.rng(2)
+    widths = {"q": shape.heads * size, "k": shape.kv_heads * size, "v": shape.kv_heads * size}
+    projected, provenance = bank.attention(draw, sum(shape.lengths), widths)
+    q, k, v = (x.reshape(len(x), -1, size) for x in projected)
+    k_scale, v_scale = scales_from_amax(k, v, fmt)
+    k_codes, v_codes = (
+        oracles.encode(x.astype(F32) / F32.type(scale), fmt.name) for x, scale in ((k, k_scale), (v, v_scale))
+    )
+    softmax_scale, group = 1 / math.sqrt(size), shape.heads // shape.kv_heads
+    some = slice(None, None, len(q) // 32 + 1)
+    logit_rms = [rms(project(q[some, head], k[some, head // group])) for head in range(shape.heads)]
+    stretch = np.array([_LOGIT_RMS / softmax_scale / (each or 1.0) for each in logit_rms])[:, None]
+    requests = []
+    for end, length, queries in zip(np.cumsum(shape.lengths), shape.lengths, shape.new, strict=True):
+        new = values.widen(q[end - queries : end].astype(F64) * stretch, values.DTYPES[shape.dtype], rng)
+        requests.append(Request(new, k_codes[end - length : end], v_codes[end - length : end]))
+    scales = softmax_scale, k_scale, v_scale
+    return Operands(paged(requests, scales, shape, fmt, rng, fmt.nan_code), provenance)
+
+
+def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
+    value = oracles.kv_read(**arguments, fmt=numerics.fmt.name)
+    envelope = kv_read_envelope(value, split(**arguments, fmt=numerics.fmt.name), numerics.accumulator)
+    return Reference((Expected.within("result", ("token", "head", "channel"), envelope),))
+
+
+OPERATIONS = (Operation("kv_read", Read, _from_bank, _expect, PROBES, sums=True, refusals=REFUSALS),)

@@ -1,0 +1,141 @@
+"""Probes of the KV read. Each fills one request, as values before their scales."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from kernelproof.fixtures import _values as values
+from kernelproof.oracles import encode
+from kernelproof.oracles._formats import Format
+
+from ._kv_batch import Read, Request, paged
+from ._operation import Arguments, Numerics, Probe
+
+
+@dataclass
+class _Draft:
+    """Standard normal q, k and v, for a probe to change."""
+
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    fmt: Format
+    rng: np.random.Generator
+
+    @property
+    def size(self) -> int:
+        return self.q.shape[2]
+
+    def any_values(self) -> None:
+        pool = self.fmt.values[values.finite_codes(self.fmt)]
+        self.v = values.fill(pool[pool != 0], self.v.shape, self.rng)
+
+
+def _ordinary(draft: _Draft) -> None:
+    draft.q *= 2 / np.sqrt(draft.size)
+
+
+def _sharp(draft: _Draft) -> None:
+    """Logits of deviation 24 show a rounded q or logit."""
+    draft.q *= 24 / np.sqrt(draft.size)
+
+
+def _spotlight(draft: _Draft) -> None:
+    """Each query reads back one position, and would rather have the first one that it must not see."""
+    (queries, heads, _), (length, kv_heads, _) = draft.q.shape, draft.k.shape
+    draft.k = np.sign(draft.k)
+    last = length - queries + np.arange(queries)[:, None]
+    anywhere = draft.rng.integers(last + 1, size=(queries, heads))
+    target = np.choose(draft.rng.integers(6, size=anywhere.shape), [0, last, anywhere & ~15, *[anywhere] * 3])
+    kv_head = np.arange(heads) // (heads // kv_heads)
+    lure = draft.k[np.minimum(last + 1, length - 1), kv_head] * (last + 1 < length)[..., None]
+    draft.q = (draft.k[target, kv_head] + lure) * 128 / draft.size
+    draft.any_values()
+
+
+def _uniform(draft: _Draft) -> None:
+    """Equal weights, and each position in a channel of its own, so that one lost position shows."""
+    draft.q *= 0
+    position = np.arange(len(draft.v))[:, None, None]
+    draft.v = (position % draft.size == np.arange(draft.size)) * (1 + np.abs(draft.v))
+
+
+def _constant(draft: _Draft) -> None:
+    """Equal values make the result independent of the weights, unless a sum is too narrow."""
+    draft.q *= 0.5 / np.sqrt(draft.size)
+    draft.v = np.broadcast_to(draft.v[:1], draft.v.shape)
+
+
+def _offset(draft: _Draft) -> None:
+    """Ordinary logits around +200 or -200, where exp overflows or vanishes without the maximum."""
+    _ordinary(draft)
+    draft.k[..., 0] = 8
+    draft.q[..., 0] = 25 * np.sign(draft.q[..., 0])
+
+
+def _rising(draft: _Draft) -> None:
+    """Logits that rise or fall along the request, so that the running maximum changes often or never."""
+    _ordinary(draft)
+    draft.k[..., 0] = np.linspace(0, 16, len(draft.k))[:, None]
+    draft.q[..., 0] = np.ldexp(np.sign(draft.q[..., 0]), draft.rng.integers(-1, 5, draft.q.shape[:2]))
+
+
+def _enormous(draft: _Draft) -> None:
+    """Logits of ±2^110, past any finite mask. They are powers of two, so that scaling them is exact."""
+    draft.q[..., 1:] = 0
+    draft.q[..., 0] = np.sign(draft.q[..., 0]) * 2.0**110
+    draft.k[..., 0] = 2
+    draft.k[0, :, 0], draft.k[1:2, :, 0] = 1, 4
+    draft.any_values()
+
+
+def _subnormal(draft: _Draft) -> None:
+    draft.q *= 512 / np.sqrt(draft.size)
+    draft.k /= 256
+    draft.v /= 256
+
+
+def _large(draft: _Draft) -> None:
+    draft.q *= 2 / np.sqrt(draft.size) / 128
+    draft.k *= 128
+    draft.v *= 128
+
+
+def _build(
+    change: Callable[[_Draft], None],
+    scales: tuple[float, float, float] | None,
+    shape: Read,
+    numerics: Numerics,
+    rng: np.random.Generator,
+    nan: bool = True,
+    share_prefix: bool = False,
+) -> Arguments:
+    softmax_scale, k_scale, _ = scales = scales or tuple(rng.uniform([0.05, 0.3, 1.1], [0.2, 0.9, 3.0]))
+    fmt, requests = numerics.fmt, []
+    for length, queries in zip(shape.lengths, shape.new, strict=True):
+        k, v = rng.standard_normal((2, length, shape.kv_heads, shape.head_size))
+        draft = _Draft(rng.standard_normal((queries, shape.heads, shape.head_size)), k, v, fmt, rng)
+        change(draft)
+        q = draft.q / (softmax_scale * k_scale)
+        requests.append(Request(q, encode(draft.k, fmt.name), encode(draft.v, fmt.name)))
+    return paged(requests, scales, shape, fmt, rng, fmt.nan_code if nan else fmt.max_code, share_prefix)
+
+
+# A K scale that is a power of two leaves nothing to round in K, which keeps the bfloat16 envelope narrow.
+_TIGHT = (0.125, 0.5, 1.37)
+
+PROBES = (
+    Probe("nan-in-unused-slots", partial(_build, _ordinary, None)),
+    Probe("one-position-each", partial(_build, _spotlight, _TIGHT, nan=False)),
+    Probe("uniform-weights", partial(_build, _uniform, _TIGHT, nan=False)),
+    Probe("constant-values", partial(_build, _constant, (0.125, 1.0, 1.0))),
+    Probe("sharp-logits", partial(_build, _sharp, (0.11, 0.5, 1.0))),
+    Probe("offset-logits", partial(_build, _offset, _TIGHT)),
+    Probe("rising-logits", partial(_build, _rising, _TIGHT)),
+    Probe("enormous-logits", partial(_build, _enormous, (1.0, 1.0, 1.37))),
+    Probe("subnormal-codes-huge-scales", partial(_build, _subnormal, (0.09, 1.1e9, 3.3e12))),
+    Probe("large-codes-tiny-scales", partial(_build, _large, (1.7, 1.1e-10, 3.3e-13))),
+    Probe("shared-prefix", partial(_build, _ordinary, None, nan=False, share_prefix=True)),
+)

@@ -1,0 +1,152 @@
+"""kv_store."""
+
+from functools import partial
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from kernelproof import oracles
+from kernelproof.fixtures import _values as values
+from kernelproof.fixtures._bank import Bank, Draw
+
+from ._kv_cache import AXES, REFUSALS, scales_from_amax
+from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Reference, Shape, Size
+
+
+class Store(Shape):
+    """Without `blocks`, the cache has about twice as many slots as there are tokens."""
+
+    tokens: Size
+    kv_heads: Size
+    head_size: Size
+    block_size: Size
+    blocks: Annotated[int, Field(ge=1)] | None = None
+    dtype: Literal["f32", "bf16", "f16"]
+
+    @model_validator(mode="after")
+    def _tokens_fit(self) -> Self:
+        if self.cache[0] * self.block_size < self.tokens:
+            raise ValueError(f"{self.blocks} blocks of {self.block_size} cannot hold {self.tokens} tokens")
+        return self
+
+    @property
+    def source(self) -> tuple[int, int, int]:
+        return self.tokens, self.kv_heads, self.head_size
+
+    @property
+    def cache(self) -> tuple[int, int, int, int]:
+        blocks = self.blocks or 2 * self.tokens // self.block_size + 3
+        return blocks, self.block_size, self.kv_heads, self.head_size
+
+    def elements(self) -> int:
+        return int(np.prod(self.cache, dtype=object))
+
+
+def _arguments(
+    k: np.ndarray,
+    v: np.ndarray,
+    slots: np.ndarray,
+    scales: tuple[float, float],
+    shape: Store,
+    numerics: Numerics,
+    rng: np.random.Generator,
+) -> Arguments:
+    # No NaN in the caches, since any NaN counts as equal to any other.
+    k_cache, v_cache = (
+        values.choose(values.finite_codes(numerics.fmt), shape.cache, rng).view(numerics.fmt.dtype)
+        for _ in "kv"
+    )
+    return {
+        "k": k.reshape(shape.source),
+        "v": v.reshape(shape.source),
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "slot_mapping": slots.astype(np.int64),
+        "k_scale": scales[0],
+        "v_scale": scales[1],
+    }
+
+
+def _slots(shape: Store, rng: np.random.Generator, padded: float) -> np.ndarray:
+    """Scattered slots. The first and last stay free, as a padded token that is not skipped lands on one."""
+    total = shape.cache[0] * shape.block_size
+    margin = int(total >= shape.tokens + 2)
+    slots = margin + rng.choice(total - 2 * margin, shape.tokens, replace=False)
+    if margin and total - 2 not in slots:
+        slots[shape.tokens // 2] = total - 2  # the highest offset
+    padding = rng.random(shape.tokens) < padded
+    padding[shape.tokens // 2] = False
+    return np.where(padding, -1, slots)
+
+
+def _from_bank(bank: Bank, draw: Draw, shape: Store, numerics: Numerics) -> Operands:
+    width, rng = shape.kv_heads * shape.head_size, draw.rng(2)
+    projected, provenance = bank.attention(draw, shape.tokens, {"k": width, "v": width})
+    k, v = (values.widen(x, values.DTYPES[shape.dtype], rng) for x in projected)
+    scales = scales_from_amax(k, v, numerics.fmt)
+    return Operands(_arguments(k, v, _slots(shape, rng, 0.1), scales, shape, numerics, rng), provenance)
+
+
+def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
+    caches = {name: arguments[name].copy() for name in ("k_cache", "v_cache")}
+    store = oracles.kv_store_reciprocal if numerics.variant == "reciprocal" else oracles.kv_store
+    store(**(arguments | caches), fmt=numerics.fmt.name)
+    slots, size = arguments["slot_mapping"], caches["k_cache"].shape
+    written = np.zeros(size, bool)
+    written[np.divmod(slots[slots >= 0], size[1])] = True
+    return Reference(tuple(Expected(name, AXES, cache, written=written) for name, cache in caches.items()))
+
+
+def _values(
+    kind: str, scales: tuple[float, float], shape: Store, numerics: Numerics, rng: np.random.Generator
+) -> Arguments:
+    dtype = values.DTYPES[shape.dtype]
+    pools = [
+        values.around_ties(numerics.fmt, dtype, float(np.float32(scale)))
+        if kind == "ties"
+        else values.every_pattern(dtype, rng)
+        if kind == "patterns"
+        else values.specials(dtype)
+        for scale in scales
+    ]
+    k, v = (values.fill(pool, shape.source, rng) for pool in pools)
+    return _arguments(k, v, _slots(shape, rng, 0.0), scales, shape, numerics, rng)
+
+
+def _mapping(kind: str, shape: Store, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    scales = float(rng.uniform(0.01, 0.02)), float(rng.uniform(0.03, 0.06))
+    k, v = (rng.standard_normal(shape.source).astype(values.DTYPES[shape.dtype]) for _ in scales)
+    total = shape.cache[0] * shape.block_size
+    slots = _slots(shape, rng, 0.25)
+    if kind == "padded-ends":
+        slots[[0, -1]] = -1
+    elif kind == "all-padded":
+        slots[:] = -1
+    elif kind == "first-and-last-slot":
+        slots = (np.arange(shape.tokens) - shape.tokens // 2) % total
+    return _arguments(k, v, slots, scales, shape, numerics, rng)
+
+
+OPERATIONS = (
+    Operation(
+        "kv_store",
+        Store,
+        _from_bank,
+        _expect,
+        (
+            *(
+                Probe(kind, partial(_mapping, kind))
+                for kind in ("scattered-slots", "first-and-last-slot", "padded-ends", "all-padded")
+            ),
+            Probe("ties", partial(_values, "ties", (1.0, 0.25))),
+            Probe("ties-after-division", partial(_values, "ties", (0.015, 0.0234375))),
+            Probe("extreme-scales", partial(_values, "ties", (1.3e-30, 7.7e29))),
+            Probe("every-pattern", partial(_values, "patterns", (0.0146484375, 1.0))),
+            Probe("specials", partial(_values, "specials", (0.3, 1.0))),
+        ),
+        in_place=("k_cache", "v_cache"),
+        variants=("reciprocal",),
+        refusals=REFUSALS,
+    ),
+)

@@ -1,0 +1,116 @@
+"""What an operation consists of."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from kernelproof.fixtures._bank import Bank, Draw, Provenance
+from kernelproof.oracles._dot import Weights
+from kernelproof.oracles._envelope import Accumulator, Envelope
+from kernelproof.oracles._formats import Format
+
+Size = Annotated[int, Field(ge=1, le=1 << 20)]
+Arguments = dict[str, Any]  # arrays and floats in the order of the signature; FP8 arrays carry their dtype
+
+
+class Shape(BaseModel):
+    """One entry of a contract's `shapes`."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    @property
+    def label(self) -> str:
+        parts = []
+        for key, value in self.model_dump(exclude_none=True).items():
+            text = "x".join(map(str, value)) if isinstance(value, list) else value
+            parts.append(text if key == "dtype" else f"{key.replace('_', '')}{text}")
+        return "-".join(parts)
+
+    @property
+    def input_dtype(self) -> str | None:
+        return getattr(self, "dtype", None)
+
+    def complete(self) -> "Shape":
+        """With a size for each dimension that was left to the bank."""
+        return self
+
+    def elements(self) -> int:
+        """The size of the largest operand or result."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Numerics:
+    """The keys of a contract that change what is right."""
+
+    fmt: Format
+    variant: str | None
+    accumulator: Accumulator
+
+
+@dataclass(frozen=True)
+class Operands:
+    arguments: Arguments
+    provenance: Provenance | None = None
+    original: np.ndarray | None = None  # the bfloat16 weights behind a packed pair
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One output. Without `low` and `high` it must match bit for bit, but for the payload of a NaN."""
+
+    name: str
+    axes: tuple[str, ...]
+    value: np.ndarray
+    low: np.ndarray | None = None
+    high: np.ndarray | None = None
+    written: np.ndarray | None = None  # of an output changed in place: which elements are to change
+
+    @classmethod
+    def within(cls, name: str, axes: tuple[str, ...], envelope: Envelope) -> "Expected":
+        return cls(name, axes, envelope.value, envelope.low, envelope.high)
+
+
+@dataclass(frozen=True)
+class Reference:
+    outputs: tuple[Expected, ...]
+    # Where a sound choice in one output decides another: the outputs, given the kernel's own.
+    given: Callable[[list[np.ndarray]], tuple[Expected, ...]] | None = None
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What packing the weights lost, oracle against oracle."""
+
+    original: np.ndarray
+    packed: Weights
+    outputs: tuple[np.ndarray, np.ndarray] | None = None  # from the original weights, and from the packed
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Operands built to expose a kind of fault. `exact` promises that every order of summation is exact."""
+
+    name: str
+    build: Callable[[Any, Numerics, np.random.Generator], Arguments]
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    shape: type[Shape]
+    from_bank: Callable[[Bank, Draw, Any, Numerics], Operands]
+    expect: Callable[[Arguments, Numerics], Reference]
+    # The first runs at every shape and carries the behaviour checks; the others run once for each dtype.
+    probes: tuple[Probe, ...]
+    quantization: Callable[[Operands, Reference, Numerics], Quantization] | None = None
+    in_place: tuple[str, ...] = ()
+    sums: bool = False  # it has an accumulator
+    fp8: bool = True  # it has an FP8 format
+    variants: tuple[str, ...] = ()
+    # By the word that the refusal must hold: how to turn sound arguments into ones to be refused.
+    refusals: Mapping[str, Callable[[Arguments], Arguments]] = field(default_factory=dict)

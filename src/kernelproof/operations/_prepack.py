@@ -1,0 +1,136 @@
+"""prepack_row and prepack_group64."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from kernelproof.fixtures import _values as values
+from kernelproof.fixtures._bank import Bank, Draw
+from kernelproof.oracles._dot import GROUP, Weights
+from kernelproof.oracles._formats import BF16, F32, Format
+from kernelproof.oracles._prepack import codes_for, reciprocal_codes_envelope, scale_envelope
+from kernelproof.oracles._rounding import bits
+
+from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Quantization, Reference
+from ._shapes import GroupedMatrix, Matrix
+
+_AXES = ("row", "column")
+# A probe fills [runs, length], where a run is the row or group that shares a scale.
+_Filler = Callable[[int, int, Format, np.random.Generator], np.ndarray]
+_MOST_RUNS = 8191  # a larger probe repeats, with this odd period
+
+
+def _from_bank(group: int | None, bank: Bank, draw: Draw, shape: Matrix, numerics: Numerics) -> Operands:
+    sample = bank.matrix(draw, shape.n, shape.k, group or 1)
+    return Operands({"weight": sample.weight}, sample.provenance)
+
+
+def _expect(group: int | None, arguments: Arguments, numerics: Numerics) -> Reference:
+    weight, fmt = arguments["weight"], numerics.fmt
+    reciprocal = numerics.variant == "reciprocal"
+    scales = scale_envelope(weight, group or weight.shape[1], fmt.name, approximate=reciprocal)
+    ends = (end if group else end[:, 0] for end in (scales.value, scales.low, scales.high))
+    scale = Expected("scale", ("row", "group") if group else ("row",), *ends)
+
+    def codes(chosen: np.ndarray) -> Expected:
+        if not reciprocal:
+            return Expected("codes", _AXES, codes_for(weight, chosen, fmt.name).view(fmt.dtype))
+        near = reciprocal_codes_envelope(weight, chosen, fmt.name)
+        return Expected("codes", _AXES, *(end.view(fmt.dtype) for end in (near.value, near.low, near.high)))
+
+    outputs = codes(scales.value), scale
+
+    def given(returned: list[np.ndarray]) -> tuple[Expected, ...]:
+        """A sound scale is the reference, and the codes must be exact for it."""
+        theirs = returned[1].reshape(scales.value.shape)
+        chosen = np.where((scales.low <= theirs) & (theirs <= scales.high), theirs, scales.value)
+        if np.array_equal(chosen, scales.value):
+            return outputs
+        return codes(chosen), Expected(
+            "scale", scale.axes, chosen.reshape(scale.value.shape), scale.low, scale.high
+        )
+
+    return Reference(outputs, given)
+
+
+def _quantization(operands: Operands, reference: Reference, numerics: Numerics) -> Quantization:
+    codes, scale = (output.value for output in reference.outputs)
+    packed = Weights(bits(codes), scale.reshape(len(codes), -1), numerics.fmt)
+    return Quantization(operands.arguments["weight"], packed)
+
+
+def _amax_positions(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
+    """Each run's amax is elsewhere, from the last column down, with either sign and any mantissa."""
+    weight = rng.uniform(-1, 1, (runs, length)) * np.ldexp(1.0, -rng.integers(4, size=(runs, length)))
+    weight[np.arange(runs), ~np.arange(runs) % length] = values.signs((runs,), rng) * rng.uniform(1, 2, runs)
+    return weight * np.ldexp(1.0, rng.integers(-8, 4, (runs, 1)))
+
+
+def _ties(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
+    """Scales are powers of two, so that the quotients are the ties themselves, subnormal ones included."""
+    pool = values.around_ties(fmt, BF16).astype(F32)
+    weight = values.fill(
+        pool[((np.abs(pool) > 2.0**-30) | (pool == 0)) & (np.abs(pool) <= fmt.max)], (runs, length), rng
+    )
+    weight[np.arange(runs), rng.integers(length, size=runs)] = fmt.max
+    return weight * np.ldexp(1.0, rng.integers(-12, 4, (runs, 1)))
+
+
+def _near_ties(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
+    """Ties times any scale. Where one is a bfloat16, only a true float32 division gives the right code."""
+    amax = values.spread((runs, 1), -6, 2, rng).astype(BF16).astype(F32)
+    ties = (fmt.magnitudes[:-2] + fmt.magnitudes[1:-1]) / 2
+    weight = rng.choice(ties, (runs, length)) * values.signs((runs, length), rng) * amax / fmt.max
+    weight[np.arange(runs), rng.integers(length, size=runs)] = amax[:, 0]
+    return weight
+
+
+def _range(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
+    """Amax from the least whose scale is normal up to the top binade."""
+    weight = rng.uniform(-1.99, 1.99, (runs, length))
+    weight[np.arange(runs), rng.integers(length, size=runs)] = rng.uniform(1, 1.99, runs)
+    exponents = np.concatenate([[-117, 127], rng.integers(-117, 128, runs)])[:runs, None]
+    weight = np.ldexp(weight, exponents)
+    return np.where(np.abs(weight) < 2.0**-126, 0.0, weight)
+
+
+def _zeros(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
+    """Runs of zeros of either sign, beside runs that hold one value and runs that hold no positive one."""
+    weight = _amax_positions(runs, length, fmt, rng)
+    weight[0::5] = 0.0
+    weight[1::5] *= 0.0
+    weight[2::5] *= np.abs(weight[2::5]) == np.abs(weight[2::5]).max(axis=1, keepdims=True)
+    weight[3::5] = -np.abs(weight[3::5])
+    return weight
+
+
+def _probe(
+    fill: _Filler, group: int | None, shape: Matrix, numerics: Numerics, rng: np.random.Generator
+) -> Arguments:
+    assert shape.n and shape.k
+    length = group or shape.k
+    runs = min(shape.n * shape.k // length, _MOST_RUNS, max((1 << 22) // length, 4) - 1)
+    return {"weight": np.resize(fill(runs, length, numerics.fmt, rng).astype(BF16), (shape.n, shape.k))}
+
+
+_FILLERS: dict[str, _Filler] = {
+    "amax-positions": _amax_positions,
+    "ties": _ties,
+    "near-ties": _near_ties,
+    "range": _range,
+    "zero-rows": _zeros,
+}
+
+OPERATIONS = tuple(
+    Operation(
+        name,
+        shape,
+        partial(_from_bank, group),
+        partial(_expect, group),
+        tuple(Probe(kind, partial(_probe, fill, group)) for kind, fill in _FILLERS.items()),
+        quantization=_quantization,
+        variants=("reciprocal",),
+    )
+    for name, shape, group in (("prepack_row", Matrix, None), ("prepack_group64", GroupedMatrix, GROUP))
+)

@@ -1,0 +1,52 @@
+"""The shapes of the operations that take a weight matrix."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from ._operation import Shape, Size
+
+GroupedSize = Annotated[Size, Field(multiple_of=64)]
+
+
+class Matrix(Shape):
+    """Without `n` or `k`, a bank case takes its matrix's own."""
+
+    n: Size | None = None
+    k: Size | None = None
+
+    def complete(self) -> "Matrix":
+        return self.model_copy(update={"n": self.n or 272, "k": self.k or 320})
+
+    def elements(self) -> int:
+        return (self.n or 1) * (self.k or 1)
+
+
+class GroupedMatrix(Matrix):
+    k: GroupedSize | None = None
+
+
+class Product(Shape):
+    m: Size
+    n: Size | None = None
+    k: Size | None = None
+
+    def complete(self) -> "Product":
+        return self.model_copy(update={"n": self.n or 272, "k": self.k or 320})
+
+    def elements(self) -> int:
+        sides = sorted((self.m, self.n or 1, self.k or 1))
+        return sides[1] * sides[2]
+
+
+class GroupedProduct(Product):
+    k: GroupedSize | None = None
+
+
+class FixedProduct(Product):
+    n: Size
+    k: Size
+
+
+class FixedGroupedProduct(FixedProduct):
+    k: GroupedSize

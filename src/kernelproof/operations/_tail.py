@@ -1,0 +1,115 @@
+"""latent_tail_bf16 and latent_tail_fp8."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from kernelproof import oracles
+from kernelproof.fixtures import _values as values
+from kernelproof.fixtures._bank import Bank, Draw
+from kernelproof.oracles._dot import Weights
+from kernelproof.oracles._formats import BF16, F32
+from kernelproof.oracles._tail import normalize, tail_envelope
+
+from ._dot_probes import any_weights, exact_probes, one_hot
+from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Quantization, Reference
+from ._packing import PLAIN, ROW, Packing
+from ._shapes import FixedProduct
+
+# Probes of the norm: the size of `routed`, and epsilon.
+_NORMS = {
+    "norm-read-back": (1.0, 1e-5),
+    "epsilon-matters": (2.0**-9, 3.3e-6),
+    "epsilon-above-one": (1.0, 7.3),
+    "tiny-routed-tiny-epsilon": (2.0**-45, 1.3e-27),
+    "huge-routed": (2.0**48, 1e-6),
+    "zero-routed-least-epsilon": (0.0, 2.0**-126),
+}
+
+
+@dataclass(frozen=True)
+class _Tail:
+    packing: Packing
+
+    def operation(self, name: str) -> Operation:
+        fp8 = self.packing is ROW
+        probes = (
+            *exact_probes(self.packing, self.embed),
+            Probe("every-code-one-hot" if fp8 else "one-hot", self.every_code),
+            *(Probe(kind, partial(self.read_back, *norm), exact=True) for kind, norm in _NORMS.items()),
+        )
+        quantization = self.quantization if fp8 else None
+        return Operation(
+            name, FixedProduct, self.from_bank, self.expect, probes, quantization, sums=True, fp8=fp8
+        )
+
+    def arguments(
+        self, routed: np.ndarray, shared: np.ndarray, rms_weight: np.ndarray, weights: Weights, epsilon: float
+    ) -> Arguments:
+        return {
+            "routed": routed.astype(BF16),
+            "shared": shared.astype(BF16),
+            "rms_weight": rms_weight.astype(BF16),
+            **self.packing.arguments(weights, "up_weight", "up_scale"),
+            "epsilon": float(epsilon),
+        }
+
+    def weights(self, arguments: Arguments, numerics: Numerics) -> Weights:
+        return self.packing.weights(arguments["up_weight"], arguments.get("up_scale"), numerics)
+
+    def from_bank(self, bank: Bank, draw: Draw, shape: FixedProduct, numerics: Numerics) -> Operands:
+        sample, rng = bank.kimi("tail", draw, shape.n, shape.k), draw.rng(1)
+        routed, rms_weight, epsilon = (
+            sample.activations(shape.m, rng),
+            sample.rms_weight(),
+            bank.model.epsilon,
+        )
+        shared = sample.beside(normalize(routed, rms_weight, epsilon), rng)
+        weights = self.packing.pack(sample.weight, numerics)
+        arguments = self.arguments(routed, shared, rms_weight, weights, epsilon)
+        return Operands(arguments, sample.provenance, sample.weight)
+
+    def expect(self, arguments: Arguments, numerics: Numerics) -> Reference:
+        routed, shared, rms_weight, *_, epsilon = arguments.values()
+        weights = self.weights(arguments, numerics)
+        envelope = tail_envelope(routed, shared, rms_weight, weights, epsilon, numerics.accumulator)
+        return Reference((Expected.within("result", ("row", "column"), envelope),))
+
+    def quantization(self, operands: Operands, reference: Reference, numerics: Numerics) -> Quantization:
+        routed, shared, rms_weight, *_, epsilon = operands.arguments.values()
+        assert operands.original is not None
+        unpacked = oracles.latent_tail_bf16(routed, shared, rms_weight, operands.original, epsilon)
+        weights = self.weights(operands.arguments, numerics)
+        return Quantization(operands.original, weights, (unpacked, reference.outputs[0].value))
+
+    def embed(self, x: np.ndarray, weights: Weights, rng: np.random.Generator) -> Arguments:
+        """Make h equal x: `routed` has its signs, at one power of two, and `rms_weight` its sizes."""
+        signs = values.signs(x.shape[1:], rng)
+        routed = np.sign(x) * signs * np.ldexp(1.0, rng.integers(4, 9, (len(x), 1)))
+        size = len(x), len(weights.data)
+        shared = rng.integers(-16, 17, size) * (rng.random(size) < 0.5)
+        return self.arguments(routed, shared, np.abs(x[0]) * signs, weights, 1e-6)
+
+    def every_code(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+        weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
+        routed, rms_weight = one_hot(shape.m, weights, rng), values.spread((shape.k,), -2, 1, rng)
+        return self.arguments(routed, np.zeros((shape.m, shape.n)), rms_weight, weights, 1e-5)
+
+    def read_back(
+        self, size: float, epsilon: float, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator
+    ) -> Arguments:
+        """Each row of the weights holds a single 1, so the result is h itself."""
+        m, n, k, fmt = shape.m, shape.n, shape.k, self.packing.fmt(numerics)
+        data = np.zeros((n, k), np.uint8 if fmt else BF16)
+        data[np.arange(n), np.resize(rng.permutation(k), n)] = (
+            oracles.encode(np.ones(1), fmt.name) if fmt else 1
+        )
+        routed = values.spread((m, k), -3, 0, rng) * values.signs((m, k), rng) * size
+        routed[:, [0, -1]] *= 16  # the ends weigh enough in the mean to be missed
+        shared = np.zeros((m, n)) if size else values.spread((m, n), -4, 4, rng)
+        weights = Weights(data, np.ones((n, 1), F32), fmt)
+        return self.arguments(routed, shared, values.spread((k,), -2, 1, rng), weights, epsilon)
+
+
+OPERATIONS = (_Tail(PLAIN).operation("latent_tail_bf16"), _Tail(ROW).operation("latent_tail_fp8"))
