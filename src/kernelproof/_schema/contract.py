@@ -1,0 +1,88 @@
+"""The keys of a contract file, and the contract that they resolve to."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+
+from kernelproof.operations._operation import Numerics, Operation, Shape
+
+_T = TypeVar("_T")
+Ceiling = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Cosine = Annotated[float, Field(gt=-1, le=1)]
+Decibels = Annotated[float, Field(allow_inf_nan=False)]
+# A limit is one number, or a table with a number for each input dtype.
+ByDtype = Annotated[
+    Annotated[_T, Tag("")] | Annotated[dict[str, _T], Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, dict) else ""),
+]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+
+class Limits(Table):
+    max_rrmse: ByDtype[Ceiling] | None = None
+    max_nmse: ByDtype[Ceiling] | None = None
+    min_cosine: ByDtype[Cosine] | None = None
+    min_snr_db: ByDtype[Decibels] | None = None
+
+    def limits(self, dtype: str | None) -> dict[str, float]:
+        """The numeric keys that are stated, for one input dtype."""
+        stated = self.model_dump(exclude_none=True, exclude={"accumulator"})
+        return {
+            key: value[dtype] if isinstance(value, dict) else value
+            for key, value in stated.items()
+            if not isinstance(value, bool)
+        }
+
+
+class Implementation(Limits):
+    rtol: ByDtype[Ceiling] | None = None
+    atol: ByDtype[Ceiling] | None = None
+    max_code_distance: ByDtype[Annotated[int, Field(ge=0)]] | None = None
+    byte_identical: bool = False
+    accumulator: str | None = None
+    excuse_inside_envelope: bool = False
+
+
+class Quantization(Limits):
+    max_weight_rrmse: Ceiling | None = None
+
+
+class ContractFile(Table):
+    """One file. What it leaves out may come from the contract that it extends."""
+
+    extends: str | None = None
+    operation: str | None = None
+    summary: str = ""
+    format: Literal["e4m3", "e4m3fnuz"] | None = None
+    variant: str | None = None
+    cases: Annotated[int, Field(ge=1)] = 24
+    shapes: Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
+    probe_shapes: list[dict[str, Any]] = []
+    interpreter_shapes: list[dict[str, Any]] = []
+    refuses: list[str] = []
+    deterministic: bool = True
+    implementation: Implementation = Implementation()
+    quantization: Quantization = Quantization()
+
+
+@dataclass(frozen=True)
+class Contract:
+    name: str
+    source: str  # what names it on a command line
+    lineage: tuple[str, ...]  # the built-in contracts that it is or extends, nearest first
+    digest: str  # of every key after `extends` is resolved
+    summary: str
+    operation: Operation
+    numerics: Numerics
+    cases: int
+    shapes: tuple[Shape, ...]
+    probe_shapes: tuple[Shape, ...]
+    interpreter_shapes: tuple[Shape, ...]
+    refuses: tuple[str, ...]
+    deterministic: bool
+    implementation: Implementation
+    quantization: Quantization

@@ -1,0 +1,167 @@
+"""From a built-in name or a file to a contract, through `extends`."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+import kernelproof
+from kernelproof._errors import InputError, suggestion
+from kernelproof.operations import OPERATIONS
+from kernelproof.operations._operation import Numerics, Operation, Shape
+from kernelproof.oracles._envelope import ACCUMULATORS
+from kernelproof.oracles._formats import FORMATS
+
+from .contract import Contract, ContractFile
+from .toml_files import read_toml, validate
+
+_FOLDER = (Path(kernelproof.__file__).parent / "contracts").resolve()
+_SHAPE_KEYS = ("shapes", "probe_shapes", "interpreter_shapes")
+_MOST_ELEMENTS = 1 << 32
+
+
+def builtin_names() -> list[str]:
+    """In the order of the operations, each strict contract before its variants."""
+    names = sorted(path.stem for path in _FOLDER.glob("*.toml"))
+    return sorted(names, key=lambda name: [name.startswith(each) for each in OPERATIONS], reverse=True)
+
+
+def load_contract(source: str) -> Contract:
+    chain = _chain(_locate(source, Path(), ""))
+    merged = _Merged(next(iter(chain)))
+    for path, content in reversed(chain.items()):
+        merged.overlay(path, content)
+    return _resolve(merged, source, tuple(path.stem for path in chain if path.parent == _FOLDER))
+
+
+def _locate(source: str, folder: Path, context: str) -> Path:
+    if source in builtin_names():
+        return _FOLDER / f"{source}.toml"
+    path = folder / Path(source).expanduser()
+    if source and path.exists():
+        return path
+    if path.suffix or len(Path(source).parts) > 1:
+        raise InputError(f"{context}the contract file {path} does not exist")
+    raise InputError(f"{context}no contract is named {source!r}; {suggestion(source, builtin_names())}")
+
+
+def _chain(path: Path) -> dict[Path, dict[str, Any]]:
+    """A file and those that it extends, nearest first."""
+    chain: dict[Path, dict[str, Any]] = {}
+    while True:
+        chain[path] = read_toml(path)
+        parent = validate(ContractFile, chain[path], path).extends
+        if parent is None:
+            return chain
+        child, path = path, _locate(parent, path.parent, f"{path}: extends: ")
+        if any(path.samefile(earlier) for earlier in chain):
+            raise InputError(f"{child}: extends: a cycle: {' -> '.join(map(str, [*chain, path]))}")
+
+
+@dataclass
+class _Merged:
+    """The keys in force, and the file that set each."""
+
+    path: Path
+    content: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Path] = field(default_factory=dict)
+
+    def overlay(self, path: Path, content: dict[str, Any]) -> None:
+        inherited = self.content.get("operation")
+        if inherited and content.get("operation", inherited) != inherited:
+            raise InputError(
+                f"{path}: operation: it extends a contract for {inherited}, and cannot change that"
+            )
+        if "shapes" in content:  # a contract that narrows its shapes is tried at no others
+            for key in _SHAPE_KEYS:
+                self.content.pop(key, None)
+        for key, value in content.items():
+            self.origins[key] = path
+            if isinstance(value, dict):
+                self.origins |= {f"{key}.{inner}": path for inner in value}
+                value = self.content.get(key, {}) | value
+            self.content[key] = value
+
+    def refuse(self, key: str, cause: str) -> NoReturn:
+        raise InputError(f"{self.origins.get(key, self.path)}: {key}: {cause}")
+
+    def choose(self, key: str, value: str | None, choices: Any) -> None:
+        if value is not None and value not in choices:
+            self.refuse(key, f"{value!r} is unknown here; {suggestion(value, choices)}")
+
+
+def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...]) -> Contract:
+    file = validate(ContractFile, merged.content, merged.path)
+    if file.operation is None:
+        merged.refuse("operation", "missing; name one, or a contract to extend")
+    merged.choose("operation", file.operation, OPERATIONS)
+    operation = OPERATIONS[file.operation]
+    if file.shapes is None:
+        merged.refuse("shapes", "missing, so the contract checks nothing")
+    shapes = {key: _shapes(merged, key, operation) for key in _SHAPE_KEYS}
+    _check_keys(merged, file, operation)
+    _check_limits(merged, file, [shape for each in shapes.values() for shape in each])
+    stated = file.model_dump(exclude={"extends", "summary"}, exclude_defaults=True)
+    accumulator = ACCUMULATORS[file.implementation.accumulator or "float32"]
+    return Contract(
+        name=merged.path.stem,
+        source=source,
+        lineage=lineage,
+        digest=hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest(),
+        summary=file.summary,
+        operation=operation,
+        numerics=Numerics(FORMATS[file.format or "e4m3"], file.variant, accumulator),
+        cases=file.cases,
+        refuses=tuple(dict.fromkeys(file.refuses)),
+        deterministic=file.deterministic,
+        implementation=file.implementation,
+        quantization=file.quantization,
+        **shapes,
+    )
+
+
+def _shapes(merged: _Merged, key: str, operation: Operation) -> tuple[Shape, ...]:
+    shapes = []
+    for i, entry in enumerate(merged.content.get(key, [])):
+        shapes.append(validate(operation.shape, entry, merged.origins[key], f"{key}[{i}]"))
+        if shapes[-1].elements() > _MOST_ELEMENTS:
+            merged.refuse(key, f"{shapes[-1].label} has an operand past the limit of 2^32 elements")
+    return tuple(shapes)
+
+
+def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> None:
+    """A key that could have no effect is an error, or its author would believe in it."""
+    merged.choose("variant", file.variant, operation.variants)
+    merged.choose("implementation.accumulator", file.implementation.accumulator, ACCUMULATORS)
+    for word in file.refuses:
+        merged.choose("refuses", word, operation.refusals)
+    if file.format and not operation.fp8:
+        merged.refuse("format", f"{operation.name} has no FP8 operand")
+    if file.implementation.accumulator and not operation.sums:
+        merged.refuse("implementation.accumulator", f"{operation.name} has no sum")
+    if operation.quantization is None:
+        for key in merged.content.get("quantization", {}):
+            merged.refuse(f"quantization.{key}", f"{operation.name} quantizes no weights")
+
+
+def _check_limits(merged: _Merged, file: ContractFile, shapes: list[Shape]) -> None:
+    dtypes = {shape.input_dtype for shape in shapes}
+    for section in ("implementation", "quantization"):
+        for key, table in merged.content.get(section, {}).items():
+            if not isinstance(table, dict):
+                continue
+            if None in dtypes:
+                merged.refuse(f"{section}.{key}", "must be a number, as the operation has one dtype")
+            for dtype in table:
+                merged.choose(f"{section}.{key}", dtype, ("f32", "bf16", "f16"))
+            for dtype in dtypes - set(table):
+                merged.refuse(f"{section}.{key}", f"has no limit for {dtype}")
+    limits = file.implementation
+    stated = limits.limits(shapes[0].input_dtype)
+    if not (stated or limits.byte_identical or limits.accumulator):
+        merged.refuse(
+            "implementation", "no limit, byte_identical or accumulator, so the contract checks nothing"
+        )
+    if limits.byte_identical and stated.get("max_code_distance"):
+        merged.refuse("implementation.max_code_distance", "contradicts byte_identical; set that to false")
