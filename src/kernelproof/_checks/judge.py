@@ -1,0 +1,158 @@
+"""From what a kernel did on a case to the case's verdict."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kernelproof._execution.messages import Outcome, Run
+from kernelproof._results.model import CaseResult, Finding
+from kernelproof._schema.contract import Contract
+from kernelproof.operations._operation import Expected, Reference
+
+from .elements import Comparison, compare, tightness
+from .location import locate
+from .thresholds import breaches, tolerance
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What every kernel is held to on one case."""
+
+    contract: Contract
+    dtype: str | None
+    reference: Reference
+    thresholds_bind: bool
+    quantization: dict[str, float]
+    quantization_binds: bool
+
+
+def judge(result: CaseResult, outcome: Outcome, standard: Standard) -> None:
+    """Fills in the result. A wrong value outranks an exception that came after it."""
+    result.findings += [Finding(check, message) for check, message in outcome.violations]
+    for run in outcome.runs:
+        if found := _judge_run(result, run, standard):
+            result.findings += [
+                replace(f, message=f"{f.message} ({run.how})") if run.how else f for f in found
+            ]
+            break
+    if outcome.status == "refused":
+        result.findings.append(Finding("refused", f"the contract requires this case; {outcome.message}"))
+    result.quantization = standard.quantization
+    if standard.quantization_binds and outcome.runs:
+        limits = standard.contract.quantization.limits(standard.dtype)
+        result.findings += [
+            replace(found, message=f"{found.message}: the format's error on these weights, not the kernel's")
+            for found in breaches(standard.quantization, limits, "quantization")
+        ]
+    conclude(result, outcome)
+
+
+def judge_refusal(result: CaseResult, outcome: Outcome, word: str) -> None:
+    result.findings += [Finding(check, message) for check, message in outcome.violations]
+    if outcome.status == "refused" and word.lower() not in outcome.message.lower():
+        result.findings.append(
+            Finding("refuses", f"the refusal does not name {word.upper()}: {outcome.message}")
+        )
+    elif outcome.status in ("done", "too-large") or outcome.runs:
+        message = f"{word.upper()} was accepted; raise ValueError or NotImplementedError, naming it"
+        result.findings.append(Finding("refuses", message))
+    conclude(result, outcome)
+
+
+def conclude(result: CaseResult, outcome: Outcome) -> None:
+    result.interpreted = outcome.interpreted
+    result.notes += outcome.notes
+    result.verdict = "fail" if result.findings else "pass"
+    if outcome.status in ("raised", "crashed", "hung"):
+        result.verdict = "fail" if result.findings else "error"
+        result.findings.append(Finding(outcome.status, outcome.message))
+    elif outcome.status == "too-large" and not result.findings:
+        result.verdict, result.reason = "skipped", outcome.message
+
+
+def _judge_run(result: CaseResult, run: Run, standard: Standard) -> list[Finding]:
+    reference, declared = standard.reference, standard.contract.implementation
+    if misfits := _misfits(run.outputs, reference.outputs):
+        return misfits
+    outputs = reference.given(run.outputs) if reference.given else reference.outputs
+    limits = declared.limits(standard.dtype)
+    distance = int(limits.get("max_code_distance", 0))
+    comparisons = [
+        compare(each, got, distance, tolerance(limits))
+        for each, got in zip(outputs, run.outputs, strict=True)
+    ]
+    figures = _figures(comparisons, tolerance(limits) is not None)
+    # Without byte_identical or a distance, an exact operation's bank cases are left to the thresholds.
+    lenient = standard.thresholds_bind and not declared.byte_identical and "max_code_distance" not in limits
+    wrong = [c for c in comparisons if c.wrong.any() and not (lenient and _only_written_codes(c))]
+    found = [_wrong_elements(comparison, distance) for comparison in wrong]
+    if standard.thresholds_bind:
+        worst = max(comparisons, key=lambda comparison: comparison.differing)
+        breached = breaches(figures, limits, "implementation")
+        if declared.excuse_inside_envelope and not any(c.wrong.any() for c in comparisons):
+            notes = [f"excused, as every element is inside its envelope: {each.message}" for each in breached]
+            result.notes += [note for note in notes if note not in result.notes]
+            breached = []
+        if declared.byte_identical and worst.differing and not found:
+            breached.append(
+                Finding("byte_identical", f"{worst.differing} elements differ", worst.differing, 0)
+            )
+        if breached and not found:
+            breached[0] = replace(
+                breached[0], message=f"{breached[0].message}; worst: {worst.worst_element()}"
+            )
+        found += breached
+    if found or figures["rrmse"] >= result.implementation.get("rrmse", 0):
+        result.implementation = figures
+        if envelope := tightness(outputs):
+            result.envelope = envelope | {"outside": sum(int(c.wrong.sum()) for c in comparisons)}
+    return found
+
+
+def _only_written_codes(comparison: Comparison) -> bool:
+    expected = comparison.expected
+    return expected.low is None and (
+        expected.written is None or not (comparison.wrong > expected.written).any()
+    )
+
+
+def _misfits(outputs: list[np.ndarray], wanted: tuple[Expected, ...]) -> list[Finding]:
+    if len(outputs) != len(wanted):
+        names = ", ".join(each.name for each in wanted)
+        return [Finding("type", f"returned {len(outputs)} tensors, should return {len(wanted)}: {names}")]
+    found = []
+    for got, each in zip(outputs, wanted, strict=True):
+        if got.dtype != each.value.dtype:
+            found.append(
+                Finding("dtype", f"{each.name} is {got.dtype.name}, should be {each.value.dtype.name}")
+            )
+        if got.shape != each.value.shape:
+            found.append(
+                Finding("shape", f"{each.name} is {list(got.shape)}, should be {list(each.value.shape)}")
+            )
+    return found
+
+
+def _figures(comparisons: list[Comparison], with_tolerance: bool) -> dict[str, float]:
+    """The worst over the outputs. NumPy's reductions keep a NaN, which Python's would lose."""
+    each = [comparison.moments.figures() for comparison in comparisons]
+    figures = {name: float(np.max([one[name] for one in each])) for name in ("rrmse", "nmse")}
+    figures |= {name: float(np.min([one[name] for one in each])) for name in ("cosine", "snr_db")}
+    figures["code_distance"] = max(comparison.code_distance for comparison in comparisons)
+    if with_tolerance:
+        figures["tolerance_ratio"] = max(comparison.tolerance_ratio for comparison in comparisons)
+    return figures
+
+
+def _wrong_elements(comparison: Comparison, distance: int) -> Finding:
+    count = int(comparison.wrong.sum())
+    if comparison.expected.low is not None:
+        check, what = "envelope", "are outside the envelope"
+    elif distance:
+        check, what = "code_distance", f"are more than {distance} codes off"
+    else:
+        check, what = "byte_identical", "differ"
+    message = f"{count} of {comparison.got.size} elements {what}, the limit is 0"
+    message += f"; worst: {comparison.worst_element()}"
+    where = locate(comparison.wrong, comparison.expected.axes) if count > 1 else ""
+    return Finding(check, f"{message}; where: {where}" if where else message, count, 0)

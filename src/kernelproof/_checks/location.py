@@ -1,0 +1,43 @@
+"""Where in an output the wrong elements are, since the pattern points to the fault."""
+
+import numpy as np
+
+_TILES = (256, 128, 64, 32, 16, 8, 4)
+_MOST_RANGES = 4
+
+
+def locate(wrong: np.ndarray, axes: tuple[str, ...]) -> str:
+    parts = []
+    for axis, name in enumerate(axes):
+        if wrong.shape[axis] > 1:
+            hit = wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis))
+            parts.append(_along(np.flatnonzero(hit), wrong.shape[axis], name))
+    return "; ".join(parts)
+
+
+def _along(hit: np.ndarray, size: int, name: str) -> str:
+    if len(hit) == size:
+        return f"every {name}"
+    runs = np.split(hit, np.flatnonzero(np.diff(hit) > 1) + 1)
+    if len(runs) <= _MOST_RANGES:
+        text = (
+            f"{name} "
+            + ", ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else f"{r[0]}" for r in runs)
+            + f" of {size}"
+        )
+    else:
+        text = f"{name} {hit[0]} to {hit[-1]}, {len(hit)} of {size}"
+    return text + _pattern(hit, size)
+
+
+def _pattern(hit: np.ndarray, size: int) -> str:
+    """Only what chance would hardly give."""
+    for tile in _TILES:
+        start = size - size % tile
+        if 0 < start == hit[0] and 2 * len(hit) > size - start and len(hit) > 1:
+            return f" (past the last full tile of {tile})"
+    for tile in (*_TILES, 2):
+        if len(hit) >= (4 if tile > 8 else 12) and len(np.unique(hit % tile)) == 1:
+            place = {0: "the first", tile - 1: "the last"}.get(int(hit[0] % tile), f"number {hit[0] % tile}")
+            return f" ({place} in each tile of {tile})"
+    return ""

@@ -1,0 +1,33 @@
+"""Holding figures to a contract's limits."""
+
+from kernelproof._results.model import Finding
+
+_NAMES = {
+    "rrmse": "RRMSE",
+    "nmse": "NMSE",
+    "cosine": "cosine",
+    "snr_db": "SNR in dB",
+    "code_distance": "distance in codes",
+    "weight_rrmse": "RRMSE of the weights",
+}
+
+
+def breaches(figures: dict[str, float], limits: dict[str, float], section: str) -> list[Finding]:
+    """Each test asks whether the figure is within its limit, so that NaN never passes."""
+    found = []
+    for key, limit in limits.items():
+        side, _, name = key.partition("_")
+        if name and not (figures[name] <= limit if side == "max" else figures[name] >= limit):
+            digits = 10 if name == "cosine" else 4
+            message = f"{_NAMES[name]} is {figures[name]:.{digits}g}, the limit is {limit:.10g}"
+            found.append(Finding(f"{section}.{key}", message, figures[name], limit))
+    if (pair := tolerance(limits)) and not (ratio := figures["tolerance_ratio"]) <= 1:
+        message = (
+            f"an error is {ratio:.4g} times what rtol {pair[0]:g} and atol {pair[1]:g} allow, the limit is 1"
+        )
+        found.append(Finding(f"{section}.rtol", message, ratio, 1.0))
+    return found
+
+
+def tolerance(limits: dict[str, float]) -> tuple[float, float] | None:
+    return (limits.get("rtol", 0.0), limits.get("atol", 0.0)) if limits.keys() & {"rtol", "atol"} else None

@@ -1,0 +1,1 @@
+"""Calling kernels. Only the modules that run beside a kernel import torch."""

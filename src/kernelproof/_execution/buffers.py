@@ -1,0 +1,111 @@
+"""Tensors between guard bands, so that a stray read spoils the result and a stray write is seen."""
+
+import math
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+import torch
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_LEAST_GUARD, _MOST_GUARD = 1 << 16, 1 << 22
+FINITE = 0x5A  # around what a kernel writes, since a stray value is often itself NaN
+Dims = tuple[int, ...]
+
+
+def _contiguous(shape: Dims) -> Dims:
+    return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+
+
+# The strides of each layout, from the shape.
+LAYOUTS: dict[str, Callable[[Dims], Dims]] = {
+    "contiguous": _contiguous,
+    "with padded rows": lambda shape: _contiguous((*shape[:-1], shape[-1] + 16)),
+    "as one of two slices of a buffer": lambda shape: (2 * math.prod(shape[1:]), *_contiguous(shape[1:])),
+    "with a step of 2": lambda shape: tuple(2 * stride for stride in _contiguous(shape)),
+    "transposed": lambda shape: _contiguous(shape[::-1])[::-1],
+}
+
+
+def nan_byte(dtype: torch.dtype) -> int:
+    """A byte that fills a float tensor with NaN, or an index tensor with zeros."""
+    return 0 if not dtype.is_floating_point else 0x80 if "fnuz" in str(dtype) else 0xFF
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A copy. Raises TypeError for a dtype that NumPy lacks."""
+    name = str(tensor.dtype).removeprefix("torch.")
+    if tensor.element_size() not in _INTEGERS:
+        raise TypeError(name)
+    dtype = np.dtype(getattr(ml_dtypes, name, name))
+    integers = tensor.detach().resolve_neg().view(_INTEGERS[tensor.element_size()])
+    return integers.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy().view(dtype)
+
+
+class Buffer:
+    def __init__(self, shape: Dims, dtype: torch.dtype, device: str, layout: str, guard_byte: int) -> None:
+        self._shape, self._strides, self._dtype = shape, LAYOUTS[layout](shape), dtype
+        size = dtype.itemsize
+        span = size * (1 + sum((n - 1) * stride for n, stride in zip(shape, self._strides, strict=True)))
+        # Room for a tile of 128 stray rows, in whole pages so that the tensor is aligned as a fresh one is.
+        guard = min(
+            max(-(-128 * size * max(self._strides, default=1) // 4096) * 4096, _LEAST_GUARD), _MOST_GUARD
+        )
+        self._offset = guard // size
+        self._bytes = torch.full(
+            (2 * guard + -(-span // 8) * 8,), guard_byte, dtype=torch.uint8, device=device
+        )
+        self._before = self._bytes
+        self.tensor = self._inside(self._bytes).view(dtype)
+        self._address = self.tensor.data_ptr()
+
+    @classmethod
+    def holding(cls, array: np.ndarray, device: str, layout: str, written: bool) -> "Buffer":
+        dtype = getattr(torch, array.dtype.name)
+        buffer = cls(array.shape, dtype, device, layout, FINITE if written else nan_byte(dtype))
+        buffer.write(array)
+        return buffer
+
+    def write(self, array: np.ndarray) -> None:
+        integers = torch.from_numpy(
+            np.ascontiguousarray(array).view("u1" if array.itemsize == 1 else f"i{array.itemsize}")
+        )
+        self._inside(self._bytes).copy_(integers)
+        self._before = self._bytes.clone()
+
+    def overwrite(self, other: "Buffer") -> None:
+        """Copy on the device, without waiting for it and without changing what `damage` compares with."""
+        self._inside(self._bytes).copy_(other._inside(other._bytes))
+
+    def poison(self, byte: int) -> None:
+        self.write(
+            np.full((*self._shape, self._dtype.itemsize), byte, np.uint8).view(f"i{self._dtype.itemsize}")[
+                ..., 0
+            ]
+        )
+
+    def read(self) -> np.ndarray:
+        return to_numpy(self._inside(self._bytes).view(self._dtype))
+
+    def damage(self, may_change: bool) -> str | None:
+        """What a kernel did here that it must not."""
+        tensor = self.tensor
+        now = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr()
+        if now != (self._shape, self._strides, self._dtype, self._address):
+            return "changed the shape, strides or storage of"
+        if _same(self._bytes, self._before):
+            return None
+        changed = not torch.equal(self._inside(self._bytes), self._inside(self._before))
+        self._inside(self._before).copy_(self._inside(self._bytes))
+        if not _same(self._bytes, self._before):
+            return "wrote outside"
+        return "changed the input" if changed and not may_change else None
+
+    def _inside(self, memory: torch.Tensor) -> torch.Tensor:
+        return memory.view(_INTEGERS[self._dtype.itemsize]).as_strided(
+            self._shape, self._strides, self._offset
+        )
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return torch.equal(a.view(torch.int64), b.view(torch.int64))

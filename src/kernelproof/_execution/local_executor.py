@@ -1,0 +1,53 @@
+"""An executor that calls its kernel in this process."""
+
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import numpy as np
+
+from kernelproof.kernels import _interpreter
+from kernelproof.kernels._registry import BUILTINS, Kernel, Request
+
+from . import behaviour, machine, user_kernels
+from .calls import Calls, Stop
+from .messages import Environment, Job, Outcome
+
+_INTERPRETER_ELEMENTS = 1 << 20  # in the largest operand
+
+
+class LocalExecutor:
+    def __init__(
+        self, kernel: str | Kernel, device: str | None, announce: Callable[[str], None] = lambda how: None
+    ) -> None:
+        self._kernel, self._device, self._announce = kernel, device, announce
+        self._function: Kernel | None = None
+        self._outcome = Outcome()
+
+    def load(self, request: Request) -> Environment:
+        self._device = machine.select_device(self._device)
+        if not isinstance(self._kernel, str):
+            self._function = self._kernel
+            return machine.describe(self._device)
+        if find_spec("triton") and (self._device == "cpu" or os.environ.get("TRITON_INTERPRET", "0") != "0"):
+            _interpreter.install()
+        if self._kernel in BUILTINS:
+            self._function = BUILTINS[self._kernel].load(request, self._device)
+        else:
+            self._function = user_kernels.load(self._kernel)
+        return machine.describe(self._device)
+
+    def submit(self, job: Job) -> None:
+        assert self._function and self._device
+        calls = Calls(self._function, job, self._device, self._announce)
+        try:
+            behaviour.exercise(calls, max(map(np.size, job.arguments.values())) > _INTERPRETER_ELEMENTS)
+        except Stop as stop:
+            calls.outcome.status, calls.outcome.message = stop.status, stop.message
+        self._outcome = calls.outcome
+
+    def collect(self) -> Outcome:
+        return self._outcome
+
+    def close(self) -> None:
+        pass

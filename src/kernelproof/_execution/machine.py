@@ -1,0 +1,53 @@
+"""The device and the libraries that a kernel runs on."""
+
+import platform
+import sys
+from importlib import metadata
+
+import torch
+
+from kernelproof._errors import InputError
+
+from .messages import Environment
+
+
+def select_device(name: str | None) -> str:
+    """The named device, or else a GPU if there is one. ROCm's GPUs are `cuda` devices too."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"device {name!r} is not supported; use cpu, cuda or cuda:N, on ROCm too")
+    if device.type == "cpu":
+        return "cpu"
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device {name!r} is not here: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
+        )
+    torch.cuda.set_device(device.index or 0)
+    return f"cuda:{device.index or 0}"
+
+
+def describe(device: str) -> Environment:
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    for name in ("kernelproof", "numpy", "ml_dtypes", "triton"):
+        if version := getattr(sys.modules.get(name), "__version__", None) or _installed(name):
+            versions[name] = version
+    if device == "cpu":
+        return Environment(device, f"{platform.machine()} CPU", None, versions)
+    gpu = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Environment(
+            device, gpu.name, gpu.gcnArchName.split(":")[0], versions | {"hip": torch.version.hip}
+        )
+    return Environment(
+        device, gpu.name, f"sm_{gpu.major}{gpu.minor}", versions | {"cuda": str(torch.version.cuda)}
+    )
+
+
+def _installed(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,60 @@
+"""What the runner and an executor tell each other."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+
+from kernelproof.kernels._registry import Request
+from kernelproof.operations._operation import Arguments
+
+
+@dataclass(frozen=True)
+class Environment:
+    device: str
+    device_name: str
+    architecture: str | None  # such as sm_90 or gfx950
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One case for one kernel."""
+
+    arguments: Arguments
+    in_place: tuple[str, ...] = ()
+    views: bool = False
+    other_contents: Arguments | None = None  # given for the checks of state
+    deterministic: bool = True
+
+
+@dataclass(frozen=True)
+class Run:
+    """The outputs of one call, and how it differed from a plain call."""
+
+    how: str
+    outputs: list[np.ndarray]
+
+
+@dataclass
+class Outcome:
+    status: Literal["done", "refused", "raised", "crashed", "hung", "too-large"] = "done"
+    message: str = ""
+    runs: list[Run] = field(default_factory=list)  # only those whose outputs differ from the earlier ones
+    violations: list[tuple[str, str]] = field(default_factory=list)  # a check's name and what it saw
+    notes: list[str] = field(default_factory=list)
+    interpreted: bool = False
+    spoiled: bool = False  # the process or its device cannot be trusted with another job
+
+
+class Executor(Protocol):
+    """Calls one kernel. The runner works on the oracle between `submit` and `collect`."""
+
+    def load(self, request: Request) -> Environment:
+        """Raises Unavailable, or InputError for a kernel or device that is wrongly named."""
+
+    def submit(self, job: Job) -> None: ...
+
+    def collect(self) -> Outcome: ...
+
+    def close(self) -> None: ...

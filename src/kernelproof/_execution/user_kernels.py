@@ -1,0 +1,72 @@
+"""Importing a user's FILE.py:FUNCTION or MODULE:FUNCTION."""
+
+import importlib
+import os
+import sys
+import traceback
+import types
+from functools import cache, reduce
+from pathlib import Path
+
+from kernelproof._errors import InputError, suggestion
+from kernelproof.kernels._registry import Kernel
+
+
+def split(name: str) -> tuple[str, str]:
+    place, _, function = name.rpartition(":")
+    return place, function
+
+
+@cache
+def load(name: str) -> Kernel:
+    place, attribute = split(name)
+    if place.endswith(".py") and not Path(place).expanduser().is_file():
+        raise InputError(f"kernel {name}: the file {place} does not exist")
+    try:
+        module = (
+            _import_file(Path(place).expanduser().absolute()) if place.endswith(".py") else _import(place)
+        )
+    except (Exception, SystemExit) as error:
+        raise InputError(f"kernel {name}: importing {place} raised {describe(error)}") from None
+    try:
+        function = reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(
+            f"kernel {name}: {place} has no {attribute!r}; {suggestion(attribute, functions)}"
+        ) from None
+    if not callable(function):
+        raise InputError(f"kernel {name}: {attribute} is not a function")
+    return function
+
+
+def describe(error: BaseException) -> str:
+    """The exception, with the innermost line that is neither a library's nor this package's."""
+    here = os.path.dirname(__file__)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((here, "<")) and "-packages" not in frame.filename
+    ]
+    where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}{where}: {str(error).strip()[:2000]}".removesuffix(": ")
+
+
+def _import(name: str) -> types.ModuleType:
+    sys.path.insert(0, os.getcwd())
+    return importlib.import_module(name)
+
+
+def _import_file(path: Path) -> types.ModuleType:
+    """From its source, since cached bytecode misses a same-sized edit within one second."""
+    root, package = path.parent, list[str]()
+    while (root / "__init__.py").exists():
+        package.insert(0, root.name)
+        root = root.parent
+    sys.path[:0] = [str(root), os.getcwd()]
+    sys.path.append(str(path.parent))
+    module = types.ModuleType(f"_kernel_{path.stem}")
+    module.__file__, module.__package__ = str(path), ".".join(package)
+    sys.modules[module.__name__] = module
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module

@@ -1,0 +1,49 @@
+"""The main program of a kernel's process."""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+
+from kernelproof._errors import InputError
+from kernelproof.kernels._registry import Unavailable
+
+from . import channel
+from .local_executor import LocalExecutor
+from .messages import Job
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(descriptor: int, kernel: str, device: str) -> None:
+    faulthandler.enable()
+    sys.stdout = sys.stderr
+    if sys.platform == "linux":  # a hung kernel must not outlive a killed runner
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    os.set_inheritable(descriptor, False)
+    connection = socket.socket(fileno=descriptor)
+    executor = LocalExecutor(kernel, device or None, announce=lambda how: channel.send(connection, how))
+    while True:
+        try:
+            message = channel.receive(connection)
+        except (EOFError, OSError):
+            return
+        reply: object
+        if isinstance(message, Job):
+            executor.submit(message)
+            reply = executor.collect()
+        else:
+            request, search_path = message
+            sys.path += [path for path in search_path if path not in sys.path]
+            try:
+                reply = executor.load(request)
+            except (InputError, Unavailable) as error:
+                reply = error
+        channel.send(connection, reply)
+        del message, reply
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2], sys.argv[3])

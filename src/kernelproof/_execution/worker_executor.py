@@ -1,0 +1,132 @@
+"""An executor whose kernel lives in a process of its own, which it may crash or hang."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+from kernelproof._errors import InputError
+from kernelproof.kernels._registry import Request
+
+from . import channel
+from .messages import Environment, Job, Outcome
+
+_LOAD_SECONDS = 300
+
+
+class _Lost(Exception):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class WorkerExecutor:
+    def __init__(self, kernel: str, device: str | None, timeout: float) -> None:
+        self._kernel, self._device, self._timeout = kernel, device, timeout
+        self._request: Request | None = None
+        self._lost: Outcome | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._start()
+
+    def load(self, request: Request) -> Environment:
+        self._request = request
+        try:
+            return self._load()
+        except _Lost as lost:
+            raise InputError(f"kernel {self._kernel} cannot be loaded: {lost.outcome.message}") from None
+
+    def submit(self, job: Job) -> None:
+        try:
+            if self._process is None:
+                self._load()
+            self._send(job)
+        except _Lost as lost:
+            self._lost = lost.outcome
+        except Exception as error:  # it loaded before, so this is the kernel's doing and not bad input
+            self.close()
+            self._lost = Outcome("crashed", f"could not be loaded again: {error}")
+
+    def collect(self) -> Outcome:
+        outcome: object = self._lost
+        self._lost = None
+        try:
+            outcome = outcome or self._receive(self._timeout)
+        except _Lost as lost:
+            outcome = lost.outcome
+        assert isinstance(outcome, Outcome)
+        if outcome.spoiled:
+            self.close()
+        return outcome
+
+    def close(self) -> None:
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            with contextlib.suppress(subprocess.TimeoutExpired):  # a wedged driver can hold a process
+                self._process.wait(10)
+            self._connection.close()
+            self._process = None
+
+    def _start(self) -> None:
+        self._connection, theirs = socket.socketpair()
+        # -P keeps the working directory from shadowing a library. Spinning threads would starve the oracle.
+        arguments = [
+            "-P",
+            "-m",
+            f"{__package__}.worker",
+            str(theirs.fileno()),
+            self._kernel,
+            self._device or "",
+        ]
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # what a kernel prints must not mix with the results
+                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+
+    def _load(self) -> Environment:
+        if self._process is None:
+            self._start()
+        self._send((self._request, [path for path in sys.path if os.path.isabs(path)]))
+        reply = self._receive(max(self._timeout, _LOAD_SECONDS))
+        if isinstance(reply, Exception):
+            raise reply
+        assert isinstance(reply, Environment)
+        return reply
+
+    def _send(self, message: object) -> None:
+        self._connection.settimeout(max(self._timeout, _LOAD_SECONDS))
+        try:
+            channel.send(self._connection, message)
+        except OSError:
+            raise self._lose("", None) from None
+
+    def _receive(self, timeout: float) -> object:
+        """The worker announces each call, so the timeout is for one call and a crash can name it."""
+        self._connection.settimeout(timeout)
+        how = ""
+        try:
+            while isinstance(reply := channel.receive(self._connection), str):
+                how = reply
+        except TimeoutError:
+            raise self._lose(how, timeout) from None
+        except Exception:  # the end of the stream, or what a corrupted process made of it
+            raise self._lose(how, None) from None
+        return reply
+
+    def _lose(self, how: str, waited: float | None) -> _Lost:
+        assert self._process is not None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(0 if waited else 5)
+        code = self._process.returncode
+        self.close()
+        where = f" ({how})" if how else ""
+        if code is None and waited:
+            return _Lost(Outcome("hung", f"no answer within the timeout of {waited:g} s{where}"))
+        cause = f"signal {-code}, {signal.strsignal(-code)}" if code and code < 0 else f"exit status {code}"
+        return _Lost(Outcome("crashed", f"its process ended with {cause}{where}"))

@@ -1,0 +1,34 @@
+"""Results as strict JSON."""
+
+import json
+import math
+from dataclasses import asdict
+from typing import Any
+
+from .model import Result
+
+FORMAT = 1
+
+
+def to_json(results: list[Result], notices: list[str]) -> str:
+    content = {"format": FORMAT, "notices": notices, "results": [_result(result) for result in results]}
+    return json.dumps(_strict(content), indent=1, allow_nan=False) + "\n"
+
+
+def _result(result: Result) -> dict[str, Any]:
+    fields = asdict(result)
+    cases = fields.pop("cases")
+    worst = {
+        kind: {name: asdict(each) for name, each in result.worst(kind).items()}
+        for kind in ("implementation", "quantization", "envelope")
+    }
+    return fields | {"verdict": result.verdict, "ran_on": result.ran_on, "worst": worst, "cases": cases}
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: _strict(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_strict(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,88 @@
+"""Results, as plain data. Their field names are those of the JSON."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from kernelproof._execution.messages import Environment
+
+Verdict = Literal["pass", "fail", "error", "skipped"]
+# Figures of which less is worse. Of the others, more is.
+_LESS_IS_WORSE = ("cosine", "snr_db", "pinned")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One reason that a case does not pass."""
+
+    check: str
+    message: str
+    figure: float | None = None
+    limit: float | None = None
+
+
+@dataclass
+class CaseResult:
+    id: str
+    verdict: Verdict
+    source: str  # a bank's kind, or `probe`
+    weights: str | None = None
+    activations: str | None = None
+    reason: str | None = None  # of a skip
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    implementation: dict[str, float] = field(default_factory=dict)
+    quantization: dict[str, float] = field(default_factory=dict)
+    envelope: dict[str, float] = field(default_factory=dict)
+    interpreted: bool = False
+    repeat: str = ""
+
+
+@dataclass(frozen=True)
+class Worst:
+    value: float
+    case: str
+
+
+@dataclass
+class Result:
+    """One kernel on one contract."""
+
+    contract: str
+    kernel: str
+    contract_hash: str
+    bank: str
+    seed: int
+    environment: Environment | None = None
+    reason: str | None = None  # why nothing ran
+    cases: list[CaseResult] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.reason:
+            return "skipped"
+        verdicts = {case.verdict for case in self.cases}
+        order: tuple[Verdict, ...] = ("fail", "error", "pass")
+        return next((verdict for verdict in order if verdict in verdicts), "skipped")
+
+    @property
+    def ran_on(self) -> Literal["interpreter", "hardware"] | None:
+        if self.verdict == "skipped":
+            return None
+        ran = [case for case in self.cases if case.verdict != "skipped"]
+        return "interpreter" if any(case.interpreted for case in ran) else "hardware"
+
+    def count(self, *verdicts: Verdict) -> int:
+        return sum(case.verdict in verdicts for case in self.cases)
+
+    def worst(self, kind: Literal["implementation", "quantization", "envelope"]) -> dict[str, Worst]:
+        """Each figure's worst over the bank cases, which thresholds bind. NaN is worst of all."""
+        found: dict[str, list[Worst]] = {}
+        for case in self.cases:
+            for name, value in getattr(case, kind).items() if case.source != "probe" else ():
+                found.setdefault(name, []).append(Worst(value, case.id))
+        return {
+            name: max(
+                each, key=lambda w: (w.value != w.value, -w.value if name in _LESS_IS_WORSE else w.value)
+            )
+            for name, each in found.items()
+        }

@@ -1,0 +1,128 @@
+"""Results for a person at a terminal. Names and messages from users are shown as text, never as markup."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .model import CaseResult, Result, Worst
+
+_STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "skipped": "yellow"}
+_SHOWN_CASES = 3
+_FIGURES = ("RRMSE\nkernel", "RRMSE\nformat", "pinned")
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    console.print(Text(printable(text), style), soft_wrap=True)
+
+
+def show(console: Console, results: list[Result], notices: list[str], *, failures: bool = True) -> None:
+    for result in results:
+        if failures and result.verdict in ("fail", "error"):
+            say(console, f"{result.verdict.upper()} {result.contract} on {result.kernel}", "bold red")
+            say(console, explain(result) + "\n")
+    # A table that is wider than the terminal is better than one that hides a name or a figure.
+    table, width = _table(results), console.width
+    console.width = max(width, console.measure(table, options=console.options.update_width(1000)).maximum)
+    console.print(table)
+    console.width = width
+    for line in _legend(results):
+        say(console, line)
+    for notice in notices:
+        say(console, notice, "bold yellow")
+
+
+def explain(result: Result) -> str:
+    """The first few cases that did not pass, each with what was found and the command that repeats it."""
+    bad = sorted((case for case in result.cases if case.findings), key=lambda case: case.verdict != "fail")
+    firsts = {tuple(finding.check for finding in case.findings): case for case in reversed(bad)}
+    shown = sorted(bad, key=lambda case: all(case is not first for first in firsts.values()))[:_SHOWN_CASES]
+    lines = [f"{len(bad)} of {len(result.cases) - result.count('skipped')} cases did not pass."]
+    for case in shown:
+        lines += _case_lines(case)
+    if len(bad) > len(shown):
+        lines.append(f"The other {len(bad) - len(shown)} are in the JSON report.")
+    return printable("\n".join(lines))
+
+
+def _case_lines(case: CaseResult) -> Iterator[str]:
+    yield f"{case.verdict} {case.id}" + (f" ({case.source}: {case.weights})" if case.weights else "")
+    yield from (f"  {finding.check}: {finding.message}" for finding in case.findings)
+    yield from (f"  {note}" for note in case.notes)
+    yield f"  repeat: {case.repeat}"
+
+
+def _table(results: list[Result]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in ("contract", "kernel", "verdict", "cases", "weights", "ran on", *_FIGURES):
+        table.add_column(title, no_wrap=True, justify="right" if title in ("cases", *_FIGURES) else "left")
+    for result in results:
+        ran = [case for case in result.cases if case.verdict != "skipped"]
+        quantization = result.worst("quantization")
+        cells = (
+            result.contract,
+            result.kernel,
+            result.verdict,
+            f"{result.count('pass')}/{len(ran)}" if ran else "",
+            "+".join(sorted({case.source for case in ran} - {"probe"}, reverse=True)),
+            _place(result),
+            _figure(result.worst("implementation").get("rrmse"), ".1e"),
+            _figure(quantization.get("rrmse") or quantization.get("weight_rrmse"), ".4f"),
+            _figure(result.worst("envelope").get("pinned"), ".0%"),
+        )
+        table.add_row(
+            *(Text(printable(cell), _STYLES[cell] if i == 2 else "") for i, cell in enumerate(cells))
+        )
+    return table
+
+
+def _place(result: Result) -> str:
+    if result.ran_on == "hardware" and result.environment:
+        return result.environment.device
+    return result.ran_on or ""
+
+
+def _figure(worst: Worst | None, form: str) -> str:
+    if worst is None:
+        return ""
+    number = re.sub(r"bank-(\d+).*", r"\1", worst.case)
+    return f"{worst.value:{form}} #{number}" if worst.value else format(0, ".0%" if "%" in form else "d")
+
+
+def _legend(results: list[Result]) -> Iterator[str]:
+    if any(result.worst("implementation") for result in results):
+        yield "Figures are the worst over the bank cases, with that case's number."
+        yield "kernel: implementation error. format: quantization error. pinned: share with one sound value."
+    for bank, seed in dict.fromkeys((result.bank, result.seed) for result in results):
+        activations = {case.activations for result in results for case in result.cases if case.activations}
+        yield f"Bank {bank}, seed {seed}" + (
+            f"; activations {' or '.join(sorted(activations))}." if activations else "."
+        )
+    if machine := next((result.environment for result in results if result.environment), None):
+        yield f"{machine.device} is {machine.device_name}; torch {machine.versions['torch']}."
+    skipped: dict[tuple[str, str], Counter[str]] = {}
+    for result in results:
+        reasons = [result.reason] if result.reason else [case.reason for case in result.cases if case.reason]
+        for reason in reasons:
+            skipped.setdefault((result.kernel, reason), Counter())[result.contract] += not result.reason
+    for (kernel, reason), counts in skipped.items():
+        what = f"{counts.total()} cases of " if counts.total() else ""
+        where = ", ".join(counts) if len(counts) <= 4 else f"{len(counts)} contracts"
+        yield f"Skipped for {kernel}, {what}{where}: {reason}"
+    for result in results:
+        passed = [case for case in result.cases if case.verdict == "pass"]
+        if excused := [
+            (case, note) for case in passed for note in case.notes if note.startswith(("excused", "not "))
+        ]:
+            case, note = excused[0]
+            more = f" (and {len(excused) - 1} more)" if len(excused) > 1 else ""
+            yield f"Note on {result.contract}, {result.kernel}, {case.id}: {note}{more}"

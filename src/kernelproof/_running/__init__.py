@@ -1,0 +1,1 @@
+"""From contracts to cases, and from cases to results."""

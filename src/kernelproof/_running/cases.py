@@ -1,0 +1,102 @@
+"""Cases: small, plain data from which any process rebuilds the same operands."""
+
+import re
+import zlib
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from kernelproof._schema.contract import Contract
+from kernelproof.fixtures._bank import Bank, Draw
+from kernelproof.operations._operation import Arguments, Numerics, Operands, Probe, Shape
+from kernelproof.oracles._envelope import EXACT
+
+_STAND_IN_BANK_CASES = 4
+
+
+@dataclass(frozen=True)
+class Case:
+    # A `views` case passes strided operands, and a `state` case calls again and again in one set of buffers.
+    kind: Literal["bank", "probe", "views", "state", "refusal"]
+    shape: Shape
+    seed: int
+    name: str = ""  # of the probe, or the word that a refusal must hold
+    entry: int = 0  # of the bank
+    stand_in: bool = False  # at one of the contract's interpreter_shapes
+
+    @property
+    def id(self) -> str:
+        head = {
+            "bank": f"bank-{self.entry:02d}",
+            "probe": f"probe-{self.name}",
+            "views": "probe-strided-views",
+            "state": "probe-repeats-and-reused-buffers",
+            "refusal": f"probe-refuses-{self.name}",
+        }[self.kind]
+        return "-".join(filter(None, (head, self.shape.label, f"seed{self.seed}")))
+
+
+def plan(contract: Contract, count: int | None, seed: int) -> list[Case]:
+    """`count` bank cases and every probe, then the same at the interpreter's shapes."""
+    count = contract.cases if count is None else count
+    cases = _at(contract, contract.shapes, contract.probe_shapes, count, seed)
+    if contract.interpreter_shapes:
+        small = _at(contract, contract.interpreter_shapes, (), min(count, _STAND_IN_BANK_CASES), seed)
+        cases += [replace(case, stand_in=True) for case in small]
+    by_id: dict[str, Case] = {}
+    for case in cases:
+        by_id.setdefault(case.id, case)
+    return list(by_id.values())
+
+
+def find(contract: Contract, case_id: str) -> Case | None:
+    parts = re.fullmatch(r"(?:bank-(\d{1,5}))?.*-seed(\d+)", case_id)
+    cases = plan(contract, int(parts[1] or -1) + 1, int(parts[2])) if parts else []
+    return next((case for case in cases if case.id == case_id), None)
+
+
+def build(contract: Contract, case: Case, bank: Bank) -> Operands:
+    if case.kind == "bank":
+        return contract.operation.from_bank(bank, Draw(case.entry, case.seed), case.shape, contract.numerics)
+    arguments = _probe_arguments(contract, case, 0)
+    return Operands(
+        contract.operation.refusals[case.name](arguments) if case.kind == "refusal" else arguments
+    )
+
+
+def other_contents(contract: Contract, case: Case) -> Arguments:
+    """Sound arguments of the same shapes as a probe's, with other values."""
+    return _probe_arguments(contract, case, 1)
+
+
+def numerics_of(contract: Contract, case: Case) -> Numerics:
+    exact = case.kind != "bank" and _probe(contract, case).exact
+    return replace(contract.numerics, accumulator=EXACT) if exact else contract.numerics
+
+
+def _at(
+    contract: Contract, shapes: tuple[Shape, ...], further: tuple[Shape, ...], count: int, seed: int
+) -> list[Case]:
+    first, *others = contract.operation.probes
+    complete = [shape.complete() for shape in shapes]
+    by_dtype = {shape.input_dtype: shape for shape in reversed(complete)}
+    main = list(dict.fromkeys(shape.input_dtype for shape in complete))
+    return [
+        *(Case("bank", shapes[i % len(shapes)], seed, entry=i) for i in range(count)),
+        *(Case("probe", shape.complete(), seed, first.name) for shape in (*shapes, *further)),
+        *(Case("probe", by_dtype[dtype], seed, probe.name) for probe in others for dtype in main),
+        Case("state", complete[0], seed),
+        Case("views", complete[0], seed),
+        *(Case("refusal", complete[0], seed, word) for word in contract.refuses),
+    ]
+
+
+def _probe(contract: Contract, case: Case) -> Probe:
+    probes = contract.operation.probes
+    return next(probe for probe in probes if probe.name == case.name) if case.kind == "probe" else probes[0]
+
+
+def _probe_arguments(contract: Contract, case: Case, stream: int) -> Arguments:
+    rng = np.random.default_rng([zlib.crc32(case.id.encode()), stream])
+    return _probe(contract, case).build(case.shape, contract.numerics, rng)

@@ -1,0 +1,114 @@
+"""Running contracts: one bank, and one long-lived executor for each kernel."""
+
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from kernelproof._errors import InputError
+from kernelproof._execution.messages import Executor
+from kernelproof._execution.worker_executor import WorkerExecutor
+from kernelproof._results.model import Result
+from kernelproof._schema.contract import Contract
+from kernelproof.fixtures._locate import open_bank
+from kernelproof.kernels._registry import BUILTINS, Unavailable
+
+from .cases import Case, find, plan
+from .one_case import run_case
+from .selection import Selection, request_of
+from .trial import Trial
+
+DEFAULT_TIMEOUT = 60.0
+Progress = Callable[[str, int, int], None]  # takes a contract, its cases done and its cases in all
+
+
+@dataclass(frozen=True)
+class Options:
+    bank: str | None = None
+    device: str | None = None
+    cases: int | None = None
+    seed: int = 0
+    case: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        if self.seed < 0 or not 0 <= (self.cases or 0) < 100_000:
+            raise InputError("--seed must be at least 0, and --cases from 0 to 99999")
+        if not 0 < self.timeout < 1e7:
+            raise InputError("--timeout must be a positive number of seconds, below 1e7")
+
+
+class Runner:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.bank = open_bank(options.bank)
+        self._executors: dict[str, Executor] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for executor in self._executors.values():
+            executor.close()
+
+    @property
+    def notices(self) -> list[str]:
+        return [self.bank.notice] if self.bank.notice else []
+
+    def prepare(self, selection: Selection) -> None:
+        """Start the workers side by side, and find bad input before any case runs."""
+        firsts = {kernel: contract for contract, kernels in reversed(selection.pairs) for kernel in kernels}
+        for contract, _ in selection.pairs:
+            self._cases(contract)
+        for kernel in firsts:
+            self._executor(kernel)
+        for kernel, contract in firsts.items():
+            self._load(kernel, contract)
+
+    def run(self, contract: Contract, kernels: list[str], progress: Progress | None = None) -> list[Result]:
+        trials = {kernel: Trial(self._load(kernel, contract), bool(self.options.case)) for kernel in kernels}
+        cases = self._cases(contract)
+        for done, case in enumerate(cases):
+            if progress:
+                progress(contract.name, done, len(cases))
+            takers = {kernel: self._executor(kernel) for kernel, trial in trials.items() if trial.takes(case)}
+            for kernel, (result, outcome) in (
+                run_case(contract, case, self.bank, takers) if takers else {}
+            ).items():
+                result.repeat = self._command(contract, trials[kernel].result, case)
+                trials[kernel].record(case, result, outcome)
+        return [trial.finish() for trial in trials.values()]
+
+    def _cases(self, contract: Contract) -> list[Case]:
+        if self.options.case is None:
+            return plan(contract, self.options.cases, self.options.seed)
+        if case := find(contract, self.options.case):
+            return [case]
+        raise InputError(f"contract {contract.name} has no case {self.options.case}")
+
+    def _executor(self, kernel: str) -> Executor:
+        if kernel not in self._executors:
+            self._executors[kernel] = WorkerExecutor(kernel, self.options.device, self.options.timeout)
+        return self._executors[kernel]
+
+    def _load(self, kernel: str, contract: Contract) -> Result:
+        seed = self._cases(contract)[0].seed
+        result = Result(contract.name, kernel, contract.digest, self.bank.origin, seed)
+        try:
+            if kernel in BUILTINS and not BUILTINS[kernel].has(request_of(contract)):
+                raise Unavailable("it has no kernel for this contract")
+            result.environment = self._executor(kernel).load(request_of(contract))
+        except Unavailable as reason:
+            result.reason = str(reason)
+        return result
+
+    def _command(self, contract: Contract, result: Result, case: Case) -> str:
+        assert result.environment
+        words = ["kernelproof", "check", contract.source, "--kernel", result.kernel, "--bank", self.bank.name]
+        words += ["--device", result.environment.device, "--case", case.id]
+        if self.options.timeout != DEFAULT_TIMEOUT:
+            words += ["--timeout", f"{self.options.timeout:g}"]
+        return shlex.join(words)
