@@ -1,0 +1,3 @@
+from kernelproof._cli import main
+
+main()

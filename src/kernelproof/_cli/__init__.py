@@ -1,0 +1,28 @@
+"""The `kernelproof` command. Each subcommand imports what it needs, so that `--help` answers at once."""
+
+import sys
+
+import typer
+
+from kernelproof._errors import InputError
+
+from . import bank, check, listing
+
+app = typer.Typer(
+    help="Check low-precision GPU kernels against bit-exact oracles on real weights.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("list")(listing.list_builtins)
+app.command()(check.check)
+app.add_typer(bank.app, name="bank")
+
+
+def main() -> None:
+    try:
+        app()
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

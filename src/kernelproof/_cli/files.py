@@ -1,0 +1,33 @@
+"""Writing a command's output files, so that nothing is lost."""
+
+import os
+from pathlib import Path
+
+from kernelproof._errors import InputError
+
+
+def check_writable(path: Path) -> None:
+    """Before a long run rather than after it."""
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: permission denied")
+
+
+def write(path: Path, content: bytes) -> None:
+    """A regular file is replaced whole or not at all."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/stdout
+            path.write_bytes(content)
+            return
+        try:
+            partial.write_bytes(content)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,28 @@
+"""The arguments that several subcommands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Contracts = Annotated[
+    list[str] | None, Argument(metavar="[CONTRACT]...", help="Built-in names or TOML files. Default: all.")
+]
+Kernels = Annotated[
+    list[str] | None,
+    Option("--kernel", metavar="K", help="A built-in name, FILE.py:FUNCTION or MODULE:FUNCTION. Repeatable."),
+]
+Bank = Annotated[
+    str | None, Option("--bank", metavar="B", help="A safetensors file or folder, a hub id, or `synthetic`.")
+]
+Device = Annotated[
+    str | None, Option("--device", metavar="D", help="cpu, cuda or cuda:N. Default: a GPU if any.")
+]
+Cases = Annotated[int | None, Option("--cases", metavar="N", help="How many bank cases. Probes always run.")]
+Seed = Annotated[
+    int, Option("--seed", metavar="N", help="Another seed takes other weights and other probes.")
+]
+Json = Annotated[Path | None, Option("--json", metavar="OUT", help="Also write the results as JSON.")]
+Timeout = Annotated[
+    float, Option("--timeout", metavar="SECONDS", help="How long one call of a kernel may take.")
+]

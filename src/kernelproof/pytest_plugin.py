@@ -1,0 +1,155 @@
+"""The pytest plugin. Load it with `-p kernelproof.pytest_plugin`; nothing in this module is for importing.
+
+A test that takes the fixture `check_contract` runs once for each contract and kernel.
+"""
+
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+from rich.console import Console
+
+from kernelproof._cli import files
+from kernelproof._errors import InputError
+from kernelproof._results import terminal
+from kernelproof._results.json_report import to_json
+from kernelproof._results.model import Result
+from kernelproof._running.runner import DEFAULT_TIMEOUT, Options, Runner
+from kernelproof._running.selection import BAD_INPUT, NO_EVIDENCE, Selection, select
+from kernelproof._schema.contract import Contract
+
+__all__: list[str] = []
+_FIXTURE = "check_contract"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("kernelproof").addoption
+    add("--contract", action="append", default=[], help="a built-in contract or a TOML file; repeatable")
+    add(
+        "--kernel", action="append", default=[], help="a built-in kernel, FILE.py:FUNCTION or MODULE:FUNCTION"
+    )
+    add("--bank", help="a safetensors file or folder, a hub id, or `synthetic`")
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add("--cases", type=int, help="how many bank cases for each contract")
+    add("--seed", type=int, default=0, help="another seed takes other weights and other probes")
+    add(
+        "--kernel-timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        help="seconds that one call of a kernel may take",
+    )
+    add("--contract-json", metavar="OUT", help="also write the results as JSON")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "contract: holds a kernel to a kernelproof contract")
+    config.pluginmanager.register(_Suite(config), "kernelproof-suite")
+
+
+class _Suite:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._selection: Selection | None = None
+        self._runner: Runner | None = None
+        self._ready: dict[tuple[str, str], Result] = {}
+        self._reported: list[Result] = []
+        self._selected = False
+        self._passed: list[tuple[str, str]] = []
+        self._no_evidence: str | None = None
+
+    @property
+    def selection(self) -> Selection:
+        if self._selection is None:
+            try:
+                self._selection = select(self._config.option.contract, self._config.option.kernel)
+            except InputError as error:
+                pytest.exit(terminal.printable(str(error)), BAD_INPUT)
+        return self._selection
+
+    def pytest_sessionstart(self) -> None:
+        if self._config.option.contract or self._config.option.kernel:
+            self._selected = bool(self.selection.pairs)
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if _FIXTURE in metafunc.fixturenames:
+            pairs = [
+                pytest.param((contract, kernel), id=f"{contract.name}-{kernel}", marks=pytest.mark.contract)
+                for contract, kernels in self.selection.pairs
+                for kernel in kernels
+            ]
+            metafunc.parametrize(_FIXTURE, pairs, indirect=True)
+
+    @pytest.fixture
+    def check_contract(self, request: pytest.FixtureRequest) -> Callable[[], None]:
+        """Call it to hold this test's kernel to this test's contract."""
+
+        def check() -> None:
+            __tracebackhide__ = True
+            try:
+                result = self._result(request.param[0], request.param[1], request.session)
+            except InputError as error:
+                pytest.exit(terminal.printable(str(error)), BAD_INPUT)
+            self._reported.append(result)
+            if result.verdict == "skipped":
+                pytest.skip(terminal.printable(result.reason or "no case ran"))
+            if result.verdict != "pass":
+                pytest.fail(f"{result.verdict}: {terminal.explain(result)}", pytrace=False)
+
+        return check
+
+    def _result(self, contract: Contract, kernel: str, session: pytest.Session) -> Result:
+        """A contract's first test runs all its selected kernels, so that they share the oracle's work."""
+        option = self._config.option
+        if self._runner is None:
+            if option.contract_json:
+                files.check_writable(self._json_path())
+            options = Options(
+                option.bank, option.device, option.cases, option.seed, None, option.kernel_timeout
+            )
+            self._runner = Runner(options)
+        if (contract.name, kernel) not in self._ready:
+            pairs: list[Any] = [
+                item.callspec.params.get(_FIXTURE) for item in session.items if hasattr(item, "callspec")
+            ]
+            kernels = list(dict.fromkeys(pair[1] for pair in pairs if pair and pair[0] is contract))
+            self._runner.prepare(Selection([(contract, kernels)], (), ()))
+            self._ready |= {(r.contract, r.kernel): r for r in self._runner.run(contract, kernels)}
+        return self._ready[contract.name, kernel]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        """Counted from reports, which also arrive from the workers of pytest-xdist."""
+        pair: Any = dict(report.user_properties).get("kernelproof")
+        if pair:
+            self._selected = True
+            if report.when == "call" and report.passed:
+                self._passed.append(tuple(pair))
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if _FIXTURE in getattr(item, "fixturenames", ()):
+            contract, kernel = item.callspec.params[_FIXTURE]  # type: ignore[attr-defined]
+            item.user_properties.append(("kernelproof", [contract.name, kernel]))
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._runner:
+            self._runner.close()
+            if self._config.option.contract_json and self._reported:
+                files.write(self._json_path(), to_json(self._reported, self._runner.notices).encode())
+        only_looking = self._config.option.collectonly or self._config.option.setuponly
+        if self._selected and session.exitstatus == 0 and not only_looking:
+            self._no_evidence = self.selection.lacks_evidence(self._passed)
+            if self._no_evidence:
+                session.exitstatus = NO_EVIDENCE
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._runner and self._reported:
+            text = io.StringIO()
+            terminal.show(Console(file=text), self._reported, self._runner.notices, failures=False)
+            terminalreporter.section("kernelproof")
+            terminalreporter.write(text.getvalue())
+        if self._no_evidence:
+            terminalreporter.write_line(terminal.printable(self._no_evidence), red=True, bold=True)
+
+    def _json_path(self) -> Path:
+        return self._config.invocation_params.dir / self._config.option.contract_json
