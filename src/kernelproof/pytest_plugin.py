@@ -40,6 +40,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=DEFAULT_TIMEOUT,
         help="seconds that one call of a kernel may take",
     )
+    add("--no-known-failures", action="store_true", help="count known failures as failures")
     add("--contract-json", metavar="OUT", help="also write the results as JSON")
 
 
@@ -94,6 +95,8 @@ class _Suite:
             self._reported.append(result)
             if result.verdict == "skipped":
                 pytest.skip(terminal.printable(result.reason or "no case ran"))
+            if result.known:
+                pytest.xfail(next(case.reason or "" for case in result.cases if case.known))
             if result.verdict != "pass":
                 pytest.fail(f"{result.verdict}: {terminal.explain(result)}", pytrace=False)
 
@@ -106,7 +109,13 @@ class _Suite:
             if option.contract_json:
                 files.check_writable(self._json_path())
             options = Options(
-                option.bank, option.device, option.cases, option.seed, None, option.kernel_timeout
+                option.bank,
+                option.device,
+                option.cases,
+                option.seed,
+                None,
+                option.kernel_timeout,
+                not option.no_known_failures,
             )
             self._runner = Runner(options)
         if (contract.name, kernel) not in self._ready:
@@ -123,7 +132,7 @@ class _Suite:
         pair: Any = dict(report.user_properties).get("kernelproof")
         if pair:
             self._selected = True
-            if report.when == "call" and report.passed:
+            if report.when == "call" and (report.passed or hasattr(report, "wasxfail")):
                 self._passed.append(tuple(pair))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:

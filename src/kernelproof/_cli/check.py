@@ -19,6 +19,9 @@ def check(
         str | None, typer.Option(metavar="ID", help="Run this one case, as a failure names it.")
     ] = None,
     timeout: options.Timeout = 60.0,
+    no_known_failures: Annotated[
+        bool, typer.Option("--no-known-failures", help="Count known failures as failures.")
+    ] = False,
 ) -> None:
     """Hold kernels to contracts.
 
@@ -38,7 +41,7 @@ def check(
         files.check_writable(json)
     results = []
     with (
-        Runner(Options(bank, device, cases, seed, case, timeout)) as runner,
+        Runner(Options(bank, device, cases, seed, case, timeout, not no_known_failures)) as runner,
         progress(len(selection.pairs)) as update,
     ):
         runner.prepare(selection)

@@ -22,7 +22,13 @@ def _result(result: Result) -> dict[str, Any]:
         kind: {name: asdict(each) for name, each in result.worst(kind).items()}
         for kind in ("implementation", "quantization", "envelope")
     }
-    return fields | {"verdict": result.verdict, "ran_on": result.ran_on, "worst": worst, "cases": cases}
+    return fields | {
+        "verdict": result.verdict,
+        "known": result.known,
+        "ran_on": result.ran_on,
+        "worst": worst,
+        "cases": cases,
+    }
 
 
 def _strict(value: Any) -> Any:

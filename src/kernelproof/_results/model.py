@@ -27,7 +27,8 @@ class CaseResult:
     source: str  # a bank's kind, or `probe`
     weights: str | None = None
     activations: str | None = None
-    reason: str | None = None  # of a skip
+    known: bool = False
+    reason: str | None = None  # of a skip or a known failure
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     implementation: dict[str, float] = field(default_factory=dict)
@@ -63,6 +64,15 @@ class Result:
         verdicts = {case.verdict for case in self.cases}
         order: tuple[Verdict, ...] = ("fail", "error", "pass")
         return next((verdict for verdict in order if verdict in verdicts), "skipped")
+
+    @property
+    def known(self) -> bool:
+        """It fails, and only as is on record."""
+        return self.verdict == "fail" and all(case.known for case in self.cases if case.findings)
+
+    @property
+    def status(self) -> str:
+        return "known" if self.known else self.verdict
 
     @property
     def ran_on(self) -> Literal["interpreter", "hardware"] | None:

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from .model import CaseResult, Result, Worst
 
-_STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "skipped": "yellow"}
+_STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "known": "yellow", "skipped": "yellow"}
 _SHOWN_CASES = 3
 _FIGURES = ("RRMSE\nkernel", "RRMSE\nformat", "pinned")
 
@@ -27,7 +27,7 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 def show(console: Console, results: list[Result], notices: list[str], *, failures: bool = True) -> None:
     for result in results:
-        if failures and result.verdict in ("fail", "error"):
+        if failures and result.status in ("fail", "error"):
             say(console, f"{result.verdict.upper()} {result.contract} on {result.kernel}", "bold red")
             say(console, explain(result) + "\n")
     # A table that is wider than the terminal is better than one that hides a name or a figure.
@@ -43,7 +43,10 @@ def show(console: Console, results: list[Result], notices: list[str], *, failure
 
 def explain(result: Result) -> str:
     """The first few cases that did not pass, each with what was found and the command that repeats it."""
-    bad = sorted((case for case in result.cases if case.findings), key=lambda case: case.verdict != "fail")
+    bad = sorted(
+        (case for case in result.cases if case.findings and not case.known),
+        key=lambda case: case.verdict != "fail",
+    )
     firsts = {tuple(finding.check for finding in case.findings): case for case in reversed(bad)}
     shown = sorted(bad, key=lambda case: all(case is not first for first in firsts.values()))[:_SHOWN_CASES]
     lines = [f"{len(bad)} of {len(result.cases) - result.count('skipped')} cases did not pass."]
@@ -71,7 +74,7 @@ def _table(results: list[Result]) -> Table:
         cells = (
             result.contract,
             result.kernel,
-            result.verdict,
+            result.status,
             f"{result.count('pass')}/{len(ran)}" if ran else "",
             "+".join(sorted({case.source for case in ran} - {"probe"}, reverse=True)),
             _place(result),
@@ -111,13 +114,20 @@ def _legend(results: list[Result]) -> Iterator[str]:
         yield f"{machine.device} is {machine.device_name}; torch {machine.versions['torch']}."
     skipped: dict[tuple[str, str], Counter[str]] = {}
     for result in results:
-        reasons = [result.reason] if result.reason else [case.reason for case in result.cases if case.reason]
+        reasons = (
+            [result.reason]
+            if result.reason
+            else [case.reason or "" for case in result.cases if case.verdict == "skipped"]
+        )
         for reason in reasons:
             skipped.setdefault((result.kernel, reason), Counter())[result.contract] += not result.reason
     for (kernel, reason), counts in skipped.items():
         what = f"{counts.total()} cases of " if counts.total() else ""
         where = ", ".join(counts) if len(counts) <= 4 else f"{len(counts)} contracts"
         yield f"Skipped for {kernel}, {what}{where}: {reason}"
+    known = [(result.kernel, case.reason) for result in results for case in result.cases if case.known]
+    for (kernel, why), count in Counter(known).items():
+        yield f"Known failure of {kernel}, {count} cases: {why}"
     for result in results:
         passed = [case for case in result.cases if case.verdict == "pass"]
         if excused := [

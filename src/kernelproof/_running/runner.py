@@ -10,6 +10,7 @@ from kernelproof._execution.messages import Executor
 from kernelproof._execution.worker_executor import WorkerExecutor
 from kernelproof._results.model import Result
 from kernelproof._schema.contract import Contract
+from kernelproof._schema.known_failures import builtin_failures, mark_known
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels._registry import BUILTINS, Unavailable
 
@@ -30,6 +31,7 @@ class Options:
     seed: int = 0
     case: str | None = None
     timeout: float = DEFAULT_TIMEOUT
+    known_failures: bool = True
 
     def __post_init__(self) -> None:
         if self.seed < 0 or not 0 <= (self.cases or 0) < 100_000:
@@ -42,6 +44,7 @@ class Runner:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.bank = open_bank(options.bank)
+        self.notices = [self.bank.notice] if self.bank.notice else []
         self._executors: dict[str, Executor] = {}
 
     def __enter__(self) -> Self:
@@ -53,10 +56,6 @@ class Runner:
     def close(self) -> None:
         for executor in self._executors.values():
             executor.close()
-
-    @property
-    def notices(self) -> list[str]:
-        return [self.bank.notice] if self.bank.notice else []
 
     def prepare(self, selection: Selection) -> None:
         """Start the workers side by side, and find bad input before any case runs."""
@@ -80,7 +79,13 @@ class Runner:
             ).items():
                 result.repeat = self._command(contract, trials[kernel].result, case)
                 trials[kernel].record(case, result, outcome)
-        return [trial.finish() for trial in trials.values()]
+        results = [trial.finish() for trial in trials.values()]
+        for result in results if self.options.known_failures else ():
+            for failure in mark_known(result, contract.lineage, builtin_failures()):
+                self.notices.append(
+                    f"A known failure of {result.kernel} now passes on {contract.name}: {failure.reason}"
+                )
+        return results
 
     def _cases(self, contract: Contract) -> list[Case]:
         if self.options.case is None:
@@ -111,4 +116,6 @@ class Runner:
         words += ["--device", result.environment.device, "--case", case.id]
         if self.options.timeout != DEFAULT_TIMEOUT:
             words += ["--timeout", f"{self.options.timeout:g}"]
+        if not self.options.known_failures:
+            words.append("--no-known-failures")
         return shlex.join(words)

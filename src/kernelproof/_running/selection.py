@@ -21,8 +21,10 @@ class Selection:
 
     def status(self, results: list[Result]) -> tuple[int, str]:
         """The exit status, and a line that says why."""
-        counts = Counter(result.verdict for result in results)
-        summary = ", ".join(f"{counts[v]} {v}" for v in ("pass", "fail", "error", "skipped") if counts[v])
+        counts = Counter(result.status for result in results)
+        summary = ", ".join(
+            f"{counts[v]} {v}" for v in ("pass", "fail", "error", "known", "skipped") if counts[v]
+        )
         if counts["fail"] or counts["error"]:
             return FAILED, f"Failed: {summary}."
         if lack := self.lacks_evidence([(r.contract, r.kernel) for r in results if r.verdict != "skipped"]):
