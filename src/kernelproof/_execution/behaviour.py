@@ -4,6 +4,7 @@ import inspect
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -83,7 +84,8 @@ def _pass_views(calls: Calls, placed: Placed, result: np.ndarray | None) -> None
     }
     if result is not None:
         makers["out"] = partial(_out, calls, result)
-    shapes = {name: (calls.job.arguments | {"out": result})[name].shape for name in makers}
+    arrays: dict[str, Any] = calls.job.arguments | {"out": result}
+    shapes = {name: arrays[name].shape for name in makers}
     groups = [(name,) for name in makers] + ([calls.job.in_place] if calls.job.in_place else [])
     groups += [tuple(makers)] if len(makers) > 1 else []
     tried, refused = 0, 0

@@ -79,13 +79,17 @@ class Runner:
             ).items():
                 result.repeat = self._command(contract, trials[kernel].result, case)
                 trials[kernel].record(case, result, outcome)
-        results = [trial.finish() for trial in trials.values()]
-        for result in results if self.options.known_failures else ():
-            for failure in mark_known(result, contract.lineage, builtin_failures()):
+        return [self._finish(contract, trial) for trial in trials.values()]
+
+    def _finish(self, contract: Contract, trial: Trial) -> Result:
+        result = trial.finish()
+        known = builtin_failures() if self.options.known_failures else []
+        for failure in mark_known(result, contract.lineage, known):
+            if self.options.case is None:  # one case says little of an entry that covers many
                 self.notices.append(
                     f"A known failure of {result.kernel} now passes on {contract.name}: {failure.reason}"
                 )
-        return results
+        return result
 
     def _cases(self, contract: Contract) -> list[Case]:
         if self.options.case is None:

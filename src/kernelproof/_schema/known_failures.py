@@ -37,7 +37,7 @@ class KnownFailure(Table):
 
 
 class _File(Table):
-    failure: list[KnownFailure] = []
+    failure: list[KnownFailure] = Field(default_factory=list)
 
 
 @cache
