@@ -274,7 +274,7 @@ def _scalars(out, x, factor, wide: tl.float64, count: tl.int64, flag):
     tl.store(out, tl.load(x) * factor)
     tl.store(out + 1, wide)
     tl.store(out + 2, count * count)
-    total = 0
+    total = count * 0
     for step in range(count >> 18):
         total += step
     tl.store(out + 3, tl.where(flag, total, -1))
