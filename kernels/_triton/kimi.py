@@ -1,4 +1,4 @@
-"""The four Kimi-K3 operations, as matrix-vector products: a program takes a few rows for one token."""
+"""The four Kimi-K3 operations: each a matrix-vector product with its own ending, in one launch."""
 
 import torch
 import triton
@@ -6,114 +6,69 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._triton.convert import round_to_bf16, widen
-from kernelproof.kernels._triton.launch import INTERPRETED, codes_argument, is_fnuz, launch
+from kernelproof.kernels._triton.convert import round_to_bf16
+from kernelproof.kernels._triton.matvec import Tuning, launch_matvec, row_sums, token_and_rows
 
-_ROWS, _COLUMNS = (64, 1024) if INTERPRETED else (4, 1024)
-
-
-@triton.jit
-def _token_and_rows(n: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    program, blocks = tl.program_id(0), tl.cdiv(n, ROWS)
-    return (program // blocks).to(tl.int64), (program % blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+# Tuned on an H200 at the production shapes. Each grid fits on the GPU at once, so a few more registers
+# for each thread can cost a second wave: measure after any change.
+_KDA = Tuning(rows=2, steps=8, warps=8)
+_TAIL_BF16 = Tuning(rows=1, steps=11, warps=4)
+_TAIL_FP8 = Tuning(rows=2, steps=7, warps=8)
+_GATE = Tuning(rows=1, steps=1, warps=4)
 
 
 @triton.jit
 def _kda_input(
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    scale: tl.tensor,
     out: tl.tensor,
-    n: tl.tensor,
+    weight: tl.tensor,
+    hidden: tl.tensor,
+    scale: tl.tensor,
     padded: tl.tensor,
-    K: tl.constexpr,
-    FNUZ: tl.constexpr,
-    ROWS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> None:
-    token, row = _token_and_rows(padded, ROWS)
-    sums = tl.zeros((ROWS, GROUPS), tl.float32)
-    for start in range(0, K // 64, GROUPS):
-        group = start + tl.arange(0, GROUPS)[None, :]
-        column = group[:, :, None] * 64 + tl.arange(0, 64)[None, None, :]
-        inside = (row[:, None] < n) & (group < K // 64)
-        codes = tl.load(weight + row[:, None, None] * K + column, inside[:, :, None], 0.0)
-        x = tl.load(hidden + token * K + column, column < K, 0.0).to(tl.float32)
-        scales = tl.load(scale + row[:, None] * (K // 64) + group, inside, 0.0)
-        sums += tl.sum(widen(codes, FNUZ) * x, axis=2) * scales
-    result = tl.where(row < n, tl.sum(sums, axis=1), 0.0)
-    tl.store(out + token * padded + row, result.to(tl.bfloat16), row < padded)
+    token, row = token_and_rows(PLAN)
+    sums = row_sums(weight, hidden + token * PLAN.K, PLAN, group_scale=scale)
+    tl.store(out + token * padded + row, tl.where(row < PLAN.N, sums, 0.0).to(tl.bfloat16), row < padded)
 
 
 @triton.jit
 def _latent_tail(
+    out: tl.tensor,
+    weight: tl.tensor,
     routed: tl.tensor,
     shared: tl.tensor,
     rms_weight: tl.tensor,
-    weight: tl.tensor,
     scale: tl.tensor,
-    out: tl.tensor,
     epsilon: tl.tensor,
-    n: tl.tensor,
-    K: tl.constexpr,
-    FNUZ: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> None:
-    token, row = _token_and_rows(n, ROWS)
-    squares = tl.zeros((1, COLUMNS), tl.float32)
-    for start in range(0, K, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        x = tl.load(routed + token * K + column, column < K, 0.0).to(tl.float32)
-        squares += x * x
-    inverse_rms = tl.rsqrt(tl.sum(squares) / K + epsilon)
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, K, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        x = tl.load(routed + token * K + column, column < K, 0.0).to(tl.float32)
-        gain = tl.load(rms_weight + column, column < K, 0.0).to(tl.float32)
-        values = tl.load(weight + row[:, None] * K + column, (row[:, None] < n) & (column < K), 0.0)
-        sums += widen(values, FNUZ) * round_to_bf16(x * inverse_rms * gain)
-    projected = tl.sum(sums, axis=1)
-    if scale is not None:
-        projected *= tl.load(scale + row, row < n)
-    result = round_to_bf16(projected) + tl.load(shared + token * n + row, row < n).to(tl.float32)
-    tl.store(out + token * n + row, result.to(tl.bfloat16), row < n)
+    token, row = token_and_rows(PLAN)
+    index, inside = token * PLAN.N + row, row < PLAN.N
+    # Loaded first, so that nothing waits for memory after the last weights.
+    row_scale = 1.0 if scale is None else tl.load(scale + row, inside)
+    addend = tl.load(shared + index, inside)
+    sums = row_sums(weight, routed + token * PLAN.K, PLAN, rms_weight=rms_weight, epsilon=epsilon)
+    tl.store(out + index, (round_to_bf16(sums * row_scale) + addend.to(tl.float32)).to(tl.bfloat16), inside)
 
 
 @triton.jit
 def _mla_gate(
-    hidden: tl.tensor,
-    weight: tl.tensor,
-    attention: tl.tensor,
-    out: tl.tensor,
-    n: tl.tensor,
-    K: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    out: tl.tensor, weight: tl.tensor, hidden: tl.tensor, attention: tl.tensor, PLAN: tl.constexpr
 ) -> None:
-    token, row = _token_and_rows(n, ROWS)
-    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, K, COLUMNS):
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        values = tl.load(weight + row[:, None] * K + column, (row[:, None] < n) & (column < K), 0.0)
-        sums += values.to(tl.float32) * tl.load(hidden + token * K + column, column < K, 0.0).to(tl.float32)
-    logit = round_to_bf16(tl.sum(sums, axis=1))
+    token, row = token_and_rows(PLAN)
+    index, inside = token * PLAN.N + row, row < PLAN.N
+    gated = tl.load(attention + index, inside)
+    logit = round_to_bf16(row_sums(weight, hidden + token * PLAN.K, PLAN))
     decay = tl.exp(-tl.abs(logit))
     gate = round_to_bf16(tl.where(logit >= 0, 1.0, decay) / (1 + decay))
-    result = gate * tl.load(attention + token * n + row, row < n).to(tl.float32)
-    tl.store(out + token * n + row, result.to(tl.bfloat16), row < n)
+    tl.store(out + index, (gate * gated.to(tl.float32)).to(tl.bfloat16), inside)
 
 
 def kda_input(hidden: Tensor, weight: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Tensor:
     _validate.gemm(hidden, weight, scale, grouped=True)
-    n, k = weight.shape
-    padded = n + -n % 16
+    padded = triton.cdiv(len(weight), 16) * 16
     out = _validate.output(out, (len(hidden), padded), torch.bfloat16, hidden.device)
-    operands = (tensor.contiguous() for tensor in (hidden, codes_argument(weight), scale))
-    programs = len(hidden) * triton.cdiv(padded, _ROWS)
-    launch(_kda_input, programs, *operands, out, n, padded, k, is_fnuz(weight), _ROWS, _COLUMNS // 64)
-    return out
+    return launch_matvec(_kda_input, _KDA, out, weight, hidden, scale, padded)
 
 
 def latent_tail_bf16(
@@ -152,30 +107,13 @@ def _tail(
 ) -> Tensor:
     _validate.latent_tail(routed, shared, rms_weight, up_weight, up_scale)
     out = _validate.output(out, shared.shape, torch.bfloat16, shared.device)
-    n, k = up_weight.shape
-    operands = (tensor.contiguous() for tensor in (routed, shared, rms_weight, codes_argument(up_weight)))
-    scale = None if up_scale is None else up_scale.contiguous()
-    programs = len(routed) * triton.cdiv(n, _ROWS)
-    launch(
-        _latent_tail,
-        programs,
-        *operands,
-        scale,
-        out,
-        float(epsilon),
-        n,
-        k,
-        is_fnuz(up_weight),
-        _ROWS,
-        _COLUMNS,
+    tuning = _TAIL_BF16 if up_scale is None else _TAIL_FP8
+    return launch_matvec(
+        _latent_tail, tuning, out, up_weight, routed, shared, rms_weight, up_scale, float(epsilon)
     )
-    return out
 
 
 def mla_gate(hidden: Tensor, gate_weight: Tensor, attention: Tensor, *, out: Tensor | None = None) -> Tensor:
     _validate.mla_gate(hidden, gate_weight, attention)
     out = _validate.output(out, attention.shape, torch.bfloat16, attention.device)
-    n, k = gate_weight.shape
-    operands = (tensor.contiguous() for tensor in (hidden, gate_weight, attention))
-    launch(_mla_gate, len(hidden) * triton.cdiv(n, _ROWS), *operands, out, n, k, _ROWS, _COLUMNS)
-    return out
+    return launch_matvec(_mla_gate, _GATE, out, gate_weight, hidden, attention)

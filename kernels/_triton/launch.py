@@ -19,7 +19,7 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
     """Run a one-dimensional grid on the current stream of the first argument's device."""
     _require_supported(arguments[0].device)
     with torch.cuda.device_of(arguments[0]):
-        kernel[(programs,)](*arguments, **constants)
+        kernel[(programs,)](*arguments, **constants, enable_fp_fusion=True)
 
 
 def _hardware_format(tensor: Tensor) -> torch.dtype | None:
