@@ -15,8 +15,8 @@ from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels._registry import BUILTINS, Unavailable
 
 from .cases import Case, find, plan
-from .one_case import run_case
 from .selection import Selection, request_of
+from .setting import Setting
 from .trial import Trial
 
 DEFAULT_TIMEOUT = 60.0
@@ -73,10 +73,10 @@ class Runner:
         for done, case in enumerate(cases):
             if progress:
                 progress(contract.name, done, len(cases))
-            takers = {kernel: self._executor(kernel) for kernel, trial in trials.items() if trial.takes(case)}
-            for kernel, (result, outcome) in (
-                run_case(contract, case, self.bank, takers) if takers else {}
-            ).items():
+            if not (takers := [kernel for kernel, trial in trials.items() if trial.takes(case)]):
+                continue
+            answers = Setting.of(contract, case, self.bank).run(*map(self._executor, takers))
+            for kernel, (result, outcome) in zip(takers, answers, strict=True):
                 result.repeat = self._command(contract, trials[kernel].result, case)
                 trials[kernel].record(case, result, outcome)
         return [self._finish(contract, trial) for trial in trials.values()]

@@ -1,0 +1,77 @@
+"""A case made ready: its operands and its oracle, which all its kernels share."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kernelproof._checks.figures import quantization_figures
+from kernelproof._checks.judge import Standard, conclude, judge, judge_refusal
+from kernelproof._execution.messages import Executor, Job, Outcome
+from kernelproof._results.model import CaseResult
+from kernelproof._schema.contract import Contract
+from kernelproof.fixtures._bank import Bank
+from kernelproof.operations._operation import Operands
+
+from .cases import Case, build, numerics_of, other_contents
+
+
+@dataclass
+class Setting:
+    contract: Contract
+    case: Case
+    operands: Operands
+
+    @classmethod
+    def of(cls, contract: Contract, case: Case, bank: Bank) -> "Setting":
+        return cls(contract, case, build(contract, case, bank))
+
+    @cached_property
+    def job(self) -> Job:
+        contract, case = self.contract, self.case
+        return Job(
+            self.operands.arguments,
+            contract.operation.in_place,
+            views=case.kind == "views",
+            other_contents=other_contents(contract, case) if case.kind == "state" else None,
+            deterministic=contract.deterministic,
+        )
+
+    @cached_property
+    def standard(self) -> Standard:
+        contract, case, from_bank = self.contract, self.case, self.case.kind == "bank"
+        operation, numerics = contract.operation, numerics_of(contract, case)
+        reference = operation.expect(self.operands.arguments, numerics)
+        lost = {}
+        if from_bank and operation.quantization:
+            gated = contract.quantization.max_weight_rrmse is not None
+            lost = quantization_figures(operation.quantization(self.operands, reference, numerics), gated)
+        # Over a stand-in's few outputs, quantization error is too noisy to gate.
+        return Standard(
+            contract, case.shape.input_dtype, reference, from_bank, lost, from_bank and not case.stand_in
+        )
+
+    def run(self, *executors: Executor) -> list[tuple[CaseResult, Outcome]]:
+        """The oracle works while the kernels do."""
+        for executor in executors:
+            executor.submit(self.job)
+        try:
+            if self.case.kind != "refusal":
+                _ = self.standard
+        finally:
+            outcomes = [executor.collect() for executor in executors]
+        return [(self.judge(outcome), outcome) for outcome in outcomes]
+
+    def judge(self, outcome: Outcome) -> CaseResult:
+        result = CaseResult(self.case.id, "skipped", "probe")
+        if origin := self.operands.provenance:
+            result.source, result.weights, result.activations = (
+                origin.source,
+                origin.weights,
+                origin.activations,
+            )
+        if self.case.kind == "refusal":
+            judge_refusal(result, outcome, self.case.name)
+        elif outcome.runs or outcome.violations or outcome.status == "refused":
+            judge(result, outcome, self.standard)
+        else:
+            conclude(result, outcome)
+        return result
