@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from kernelproof import oracles
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw
+from kernelproof.oracles._envelope import FEW_ULPS, UNIT
 
 from ._kv_cache import AXES, REFUSALS, scales_from_amax
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Reference, Shape, Size
@@ -89,13 +90,25 @@ def _from_bank(bank: Bank, draw: Draw, shape: Store, numerics: Numerics) -> Oper
 
 
 def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
-    caches = {name: arguments[name].copy() for name in ("k_cache", "v_cache")}
-    store = oracles.kv_store_reciprocal if numerics.variant == "reciprocal" else oracles.kv_store
-    store(**(arguments | caches), fmt=numerics.fmt.name)
+    caches = _stored(arguments, numerics)
     slots, size = arguments["slot_mapping"], caches["k_cache"].shape
     written = np.zeros(size, bool)
     written[np.divmod(slots[slots >= 0], size[1])] = True
-    return Reference(tuple(Expected(name, AXES, cache, written=written) for name, cache in caches.items()))
+    outputs = [Expected(name, AXES, cache, written=written) for name, cache in caches.items()]
+    if numerics.variant == "approximate":  # the quotient may be a few ulps off
+        a, b = (_stored(arguments, numerics, 1 + sign * (FEW_ULPS + 4 * UNIT)) for sign in (-1, 1))
+        with np.errstate(invalid="ignore"):
+            ends = {name: (np.minimum(a[name], b[name]), np.maximum(a[name], b[name])) for name in caches}
+        outputs = [Expected(name, AXES, cache, *ends[name], written) for name, cache in caches.items()]
+    return Reference(tuple(outputs))
+
+
+def _stored(arguments: Arguments, numerics: Numerics, stretch: float = 1.0) -> dict[str, np.ndarray]:
+    caches = {name: arguments[name].copy() for name in ("k_cache", "v_cache")}
+    scales = {name: arguments[name] * stretch for name in ("k_scale", "v_scale")}
+    store = oracles.kv_store_reciprocal if numerics.variant == "reciprocal" else oracles.kv_store
+    store(**(arguments | caches | scales), fmt=numerics.fmt.name)
+    return caches
 
 
 def _values(
@@ -146,7 +159,7 @@ OPERATIONS = (
             Probe("specials", partial(_values, "specials", (0.3, 1.0))),
         ),
         in_place=("k_cache", "v_cache"),
-        variants=("reciprocal",),
+        variants=("reciprocal", "approximate"),
         refusals=REFUSALS,
     ),
 )
