@@ -18,6 +18,14 @@ class Environment:
 
 
 @dataclass(frozen=True)
+class Copies:
+    """For each of a kernel's source files, by its real path, the file to import in its place."""
+
+    files: dict[str, str]
+    traced: bool = False
+
+
+@dataclass(frozen=True)
 class Job:
     """One case for one kernel."""
 
@@ -44,6 +52,7 @@ class Outcome:
     violations: list[tuple[str, str]] = field(default_factory=list)  # a check's name and what it saw
     notes: list[str] = field(default_factory=list)
     interpreted: bool = False
+    lines: set[tuple[str, int]] = field(default_factory=set)  # of traced copies: those that have run so far
     spoiled: bool = False  # the process or its device cannot be trusted with another job
 
 

@@ -11,10 +11,29 @@ from pathlib import Path
 from kernelproof._errors import InputError, suggestion
 from kernelproof.kernels._registry import Kernel
 
+from . import copies
+
 
 def split(name: str) -> tuple[str, str]:
     place, _, function = name.rpartition(":")
     return place, function
+
+
+def package_of(path: Path) -> tuple[Path, str]:
+    """The folder above a file's outermost package, and the name of its innermost."""
+    root, package = path.parent, list[str]()
+    while (root / "__init__.py").exists():
+        package.insert(0, root.name)
+        root = root.parent
+    return root, ".".join(package)
+
+
+def reload(name: str, files: dict[str, str]) -> Kernel:
+    """Import the kernel anew, with copies in the place of these files."""
+    copies.use(files)
+    load.cache_clear()
+    sys.path[:] = dict.fromkeys(sys.path)
+    return load(name)
 
 
 @cache
@@ -58,15 +77,11 @@ def _import(name: str) -> types.ModuleType:
 
 
 def _import_file(path: Path) -> types.ModuleType:
-    """From its source, since cached bytecode misses a same-sized edit within one second."""
-    root, package = path.parent, list[str]()
-    while (root / "__init__.py").exists():
-        package.insert(0, root.name)
-        root = root.parent
+    root, package = package_of(path)
     sys.path[:0] = [str(root), os.getcwd()]
     sys.path.append(str(path.parent))
     module = types.ModuleType(f"_kernel_{path.stem}")
-    module.__file__, module.__package__ = str(path), ".".join(package)
+    module.__file__, module.__package__ = str(path), package
     sys.modules[module.__name__] = module
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    exec(copies.code_of(path), vars(module))
     return module

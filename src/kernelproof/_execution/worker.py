@@ -35,10 +35,10 @@ def main(descriptor: int, kernel: str, device: str) -> None:
             executor.submit(message)
             reply = executor.collect()
         else:
-            request, search_path = message
+            request, copies, search_path = message
             sys.path += [path for path in search_path if path not in sys.path]
             try:
-                reply = executor.load(request)
+                reply = executor.load(request, copies)
             except (InputError, Unavailable) as error:
                 reply = error
         channel.send(connection, reply)

@@ -11,7 +11,7 @@ from kernelproof._errors import InputError
 from kernelproof.kernels._registry import Request
 
 from . import channel
-from .messages import Environment, Job, Outcome
+from .messages import Copies, Environment, Job, Outcome
 
 _LOAD_SECONDS = 300
 
@@ -23,14 +23,19 @@ class _Lost(Exception):
 
 class WorkerExecutor:
     def __init__(self, kernel: str, device: str | None, timeout: float) -> None:
-        self._kernel, self._device, self._timeout = kernel, device, timeout
+        self._kernel, self._device, self.timeout = kernel, device, timeout
         self._request: Request | None = None
+        self._copies: Copies | None = None
         self._lost: Outcome | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._start()
 
-    def load(self, request: Request) -> Environment:
-        self._request = request
+    @property
+    def running(self) -> bool:
+        return self._process is not None
+
+    def load(self, request: Request, copies: Copies | None = None) -> Environment:
+        self._request, self._copies = request, copies
         try:
             return self._load()
         except _Lost as lost:
@@ -51,7 +56,7 @@ class WorkerExecutor:
         outcome: object = self._lost
         self._lost = None
         try:
-            outcome = outcome or self._receive(self._timeout)
+            outcome = outcome or self._receive(self.timeout)
         except _Lost as lost:
             outcome = lost.outcome
         assert isinstance(outcome, Outcome)
@@ -92,15 +97,15 @@ class WorkerExecutor:
     def _load(self) -> Environment:
         if self._process is None:
             self._start()
-        self._send((self._request, [path for path in sys.path if os.path.isabs(path)]))
-        reply = self._receive(max(self._timeout, _LOAD_SECONDS))
+        self._send((self._request, self._copies, [path for path in sys.path if os.path.isabs(path)]))
+        reply = self._receive(max(self.timeout, _LOAD_SECONDS))
         if isinstance(reply, Exception):
             raise reply
         assert isinstance(reply, Environment)
         return reply
 
     def _send(self, message: object) -> None:
-        self._connection.settimeout(max(self._timeout, _LOAD_SECONDS))
+        self._connection.settimeout(max(self.timeout, _LOAD_SECONDS))
         try:
             channel.send(self._connection, message)
         except OSError:
