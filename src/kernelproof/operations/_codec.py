@@ -86,6 +86,14 @@ OPERATIONS = (
         _floats_from_bank,
         _expect_codes,
         tuple(Probe(kind, partial(_floats, kind)) for kind in ("ties", "every-pattern", "specials")),
+        zeroable={"x": (0, -1)},
     ),
-    Operation("e4m3_decode", Codes, _codes_from_bank, _expect_values, (Probe("every-code", _every_code),)),
+    Operation(
+        "e4m3_decode",
+        Codes,
+        _codes_from_bank,
+        _expect_values,
+        (Probe("every-code", _every_code),),
+        zeroable={"codes": (0, -1)},
+    ),
 )

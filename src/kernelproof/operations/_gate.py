@@ -62,5 +62,6 @@ OPERATIONS = (
         ),
         sums=True,
         fp8=False,
+        zeroable={"hidden": (0, 1), "gate_weight": (0, 1)},
     ),
 )

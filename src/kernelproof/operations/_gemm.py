@@ -26,7 +26,10 @@ class _Gemm:
             Probe("every-code-one-hot", self.every_code),
             Probe("zero-input", self.zero_input, exact=True),
         )
-        return Operation(name, shape, self.from_bank, self.expect, probes, self.quantization, sums=True)
+        zeroable = {"hidden" if self.kda else "x": (0, 1), "weight": (0, 1)}
+        return Operation(
+            name, shape, self.from_bank, self.expect, probes, self.quantization, sums=True, zeroable=zeroable
+        )
 
     def arguments(self, x: np.ndarray, weights: Weights, rng: np.random.Generator) -> Arguments:
         return {"hidden" if self.kda else "x": x.astype(BF16), **self.packing.arguments(weights)}

@@ -46,4 +46,15 @@ def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
     return Reference((Expected.within("result", ("token", "head", "channel"), envelope),))
 
 
-OPERATIONS = (Operation("kv_read", Read, _from_bank, _expect, PROBES, sums=True, refusals=REFUSALS),)
+OPERATIONS = (
+    Operation(
+        "kv_read",
+        Read,
+        _from_bank,
+        _expect,
+        PROBES,
+        sums=True,
+        zeroable={"q": (0, 1), "v_cache": (2, 3)},
+        refusals=REFUSALS,
+    ),
+)

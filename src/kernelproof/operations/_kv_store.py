@@ -160,6 +160,7 @@ OPERATIONS = (
         ),
         in_place=("k_cache", "v_cache"),
         variants=("reciprocal", "approximate"),
+        zeroable={"k": (0, 1, 2), "v": (0, 1, 2)},
         refusals=REFUSALS,
     ),
 )

@@ -112,5 +112,7 @@ class Operation:
     sums: bool = False  # it has an accumulator
     fp8: bool = True  # it has an FP8 format
     variants: tuple[str, ...] = ()
+    # By operand: the axes along which whole slices may be zeroed, with every probe still fair and as exact.
+    zeroable: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # By the word that the refusal must hold: how to turn sound arguments into ones to be refused.
     refusals: Mapping[str, Callable[[Arguments], Arguments]] = field(default_factory=dict)

@@ -131,6 +131,7 @@ OPERATIONS = tuple(
         tuple(Probe(kind, partial(_probe, fill, group)) for kind, fill in _FILLERS.items()),
         quantization=_quantization,
         variants=("reciprocal",),
+        zeroable={"weight": (0,)},  # to zero a column could leave an amax whose scale is subnormal
     )
     for name, shape, group in (("prepack_row", Matrix, None), ("prepack_group64", GroupedMatrix, GROUP))
 )

@@ -41,7 +41,16 @@ class _Tail:
         )
         quantization = self.quantization if fp8 else None
         return Operation(
-            name, FixedProduct, self.from_bank, self.expect, probes, quantization, sums=True, fp8=fp8
+            name,
+            FixedProduct,
+            self.from_bank,
+            self.expect,
+            probes,
+            quantization,
+            sums=True,
+            fp8=fp8,
+            # To zero a column of `routed` would change its norm, on which the exact probes rest.
+            zeroable={"routed": (0,), "shared": (0, 1), "rms_weight": (0,), "up_weight": (0, 1)},
         )
 
     def arguments(
