@@ -74,7 +74,8 @@ class Contract:
     name: str
     source: str  # what names it on a command line
     lineage: tuple[str, ...]  # the built-in contracts that it is or extends, nearest first
-    digest: str  # of every key after `extends` is resolved
+    stated: dict[str, Any]  # every key after `extends` is resolved
+    digest: str  # of those keys
     summary: str
     operation: Operation
     numerics: Numerics

@@ -35,6 +35,13 @@ def load_contract(source: str) -> Contract:
     return _resolve(merged, source, tuple(path.stem for path in chain if path.parent == _FOLDER))
 
 
+def restore_contract(stated: dict[str, Any], lineage: tuple[str, ...], path: Path) -> Contract:
+    """From a contract's `stated` keys, as they were kept in the file at `path`."""
+    merged = _Merged(path)
+    merged.overlay(path, stated)
+    return _resolve(merged, str(path), lineage)
+
+
 def _locate(source: str, folder: Path, context: str) -> Path:
     if source in builtin_names():
         return _FOLDER / f"{source}.toml"
@@ -108,6 +115,7 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...]) -> Contract
         name=merged.path.stem,
         source=source,
         lineage=lineage,
+        stated=stated,
         digest=hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest(),
         summary=file.summary,
         operation=operation,
