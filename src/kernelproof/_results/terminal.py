@@ -51,13 +51,13 @@ def explain(result: Result) -> str:
     shown = sorted(bad, key=lambda case: all(case is not first for first in firsts.values()))[:_SHOWN_CASES]
     lines = [f"{len(bad)} of {len(result.cases) - result.count('skipped')} cases did not pass."]
     for case in shown:
-        lines += _case_lines(case)
+        lines += case_lines(case)
     if len(bad) > len(shown):
         lines.append(f"The other {len(bad) - len(shown)} are in the JSON report.")
     return printable("\n".join(lines))
 
 
-def _case_lines(case: CaseResult) -> Iterator[str]:
+def case_lines(case: CaseResult) -> Iterator[str]:
     yield f"{case.verdict} {case.id}" + (f" ({case.source}: {case.weights})" if case.weights else "")
     yield from (f"  {finding.check}: {finding.message}" for finding in case.findings)
     yield from (f"  {note}" for note in case.notes)

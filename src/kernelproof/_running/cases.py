@@ -59,7 +59,7 @@ def find(contract: Contract, case_id: str) -> Case | None:
 def build(contract: Contract, case: Case, bank: Bank) -> Operands:
     if case.kind == "bank":
         return contract.operation.from_bank(bank, Draw(case.entry, case.seed), case.shape, contract.numerics)
-    arguments = _probe_arguments(contract, case, 0)
+    arguments = probe_arguments(contract, case, 0)
     return Operands(
         contract.operation.refusals[case.name](arguments) if case.kind == "refusal" else arguments
     )
@@ -67,11 +67,11 @@ def build(contract: Contract, case: Case, bank: Bank) -> Operands:
 
 def other_contents(contract: Contract, case: Case) -> Arguments:
     """Sound arguments of the same shapes as a probe's, with other values."""
-    return _probe_arguments(contract, case, 1)
+    return probe_arguments(contract, case, 1)
 
 
 def numerics_of(contract: Contract, case: Case) -> Numerics:
-    exact = case.kind != "bank" and _probe(contract, case).exact
+    exact = case.kind != "bank" and probe_of(contract, case).exact
     return replace(contract.numerics, accumulator=EXACT) if exact else contract.numerics
 
 
@@ -92,11 +92,11 @@ def _at(
     ]
 
 
-def _probe(contract: Contract, case: Case) -> Probe:
+def probe_of(contract: Contract, case: Case) -> Probe:
     probes = contract.operation.probes
     return next(probe for probe in probes if probe.name == case.name) if case.kind == "probe" else probes[0]
 
 
-def _probe_arguments(contract: Contract, case: Case, stream: int) -> Arguments:
+def probe_arguments(contract: Contract, case: Case, stream: int) -> Arguments:
     rng = np.random.default_rng([zlib.crc32(case.id.encode()), stream])
-    return _probe(contract, case).build(case.shape, contract.numerics, rng)
+    return probe_of(contract, case).build(case.shape, contract.numerics, rng)
