@@ -136,8 +136,10 @@ def _mapping(kind: str, shape: Store, numerics: Numerics, rng: np.random.Generat
         slots[[0, -1]] = -1
     elif kind == "all-padded":
         slots[:] = -1
-    elif kind == "first-and-last-slot":
+    elif kind.endswith("first-and-last-slot"):
         slots = (np.arange(shape.tokens) - shape.tokens // 2) % total
+        if kind.startswith("padded"):  # a padded token that writes old bytes back would undo a real write
+            slots[[0, -1]] = -1
     return _arguments(k, v, slots, scales, shape, numerics, rng)
 
 
@@ -152,6 +154,7 @@ OPERATIONS = (
                 Probe(kind, partial(_mapping, kind))
                 for kind in ("scattered-slots", "first-and-last-slot", "padded-ends", "all-padded")
             ),
+            Probe("padded-first-and-last-slot", partial(_mapping, "padded-first-and-last-slot")),
             Probe("ties", partial(_values, "ties", (1.0, 0.25))),
             Probe("ties-after-division", partial(_values, "ties", (0.015, 0.0234375))),
             Probe("extreme-scales", partial(_values, "ties", (1.3e-30, 7.7e29))),
