@@ -1,0 +1,53 @@
+"""The kernel that is hunted, and what a case at any shape says of it."""
+
+from dataclasses import replace
+
+from kernelproof._errors import InputError
+from kernelproof._execution.worker_executor import WorkerExecutor
+from kernelproof._results.model import CaseResult, Result
+from kernelproof._running.runner import Options
+from kernelproof._running.selection import request_of
+from kernelproof._running.setting import Setting
+from kernelproof._running.trial import Trial
+from kernelproof._schema.contract import Contract
+from kernelproof._schema.known_failures import builtin_failures, mark_known
+from kernelproof.kernels._registry import Unavailable
+
+from .shapes import listed
+
+
+class Quarry:
+    def __init__(self, contract: Contract, kernel: str, options: Options) -> None:
+        self.contract, self._known = contract, builtin_failures() if options.known_failures else []
+        self.blank = Result(contract.name, kernel, contract.digest, "", options.seed)
+        self.too_large = False  # the last case was, for the interpreter
+        self._executor = WorkerExecutor(kernel, options.device, options.timeout)
+        try:
+            self.blank.environment = self._executor.load(request_of(contract))
+        except Unavailable as reason:
+            self.blank.reason = str(reason)
+        except InputError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """A later case starts a fresh process."""
+        self._executor.close()
+
+    def run(self, setting: Setting) -> CaseResult:
+        shape = setting.case.shape
+        if self.blank.reason:
+            return CaseResult(setting.case.id, "skipped", "probe", reason=self.blank.reason)
+        [(judged, outcome)] = setting.run(self._executor)
+        self.too_large = outcome.status == "too-large"
+        if outcome.violations:  # it may have written anywhere, and the next case must not be blamed
+            self.close()
+        required = shape in listed(self.contract)
+        if not required and [finding.check for finding in judged.findings] == ["refused"]:
+            return CaseResult(judged.id, "skipped", "probe", reason="it refuses a shape that is not listed")
+        stand_in = not required and shape in [each.complete() for each in self.contract.interpreter_shapes]
+        trial = Trial(replace(self.blank, cases=[]), True)
+        trial.record(replace(setting.case, stand_in=stand_in), judged, outcome)
+        result = trial.finish()
+        mark_known(result, self.contract.lineage, self._known)
+        return result.cases[0]

@@ -1,0 +1,130 @@
+"""A saved case: one safetensors file with the operands, and all else as JSON in its metadata."""
+
+import hashlib
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from kernelproof._errors import InputError
+from kernelproof._results.model import Finding
+from kernelproof._running.cases import Case, probe_of
+from kernelproof._running.setting import Setting
+from kernelproof._schema.contract import Table
+from kernelproof._schema.load import restore_contract
+from kernelproof._schema.toml_files import validate
+from kernelproof.operations._operation import Arguments, Operands, Probe
+from kernelproof.oracles._formats import FORMATS
+
+FORMAT = 1
+_KEY = "kernelproof.case"
+_OTHER = "other."  # before the names of a state case's second set of operands
+
+
+class _Operand(Table):
+    name: str
+    number: float | None = None  # of one that is no tensor
+    fp8: str | None = None  # the format of a tensor that is stored as bytes
+
+
+class _Record(Table):
+    format: int
+    contract_name: str
+    contract: dict[str, Any]
+    lineage: list[str]
+    kind: Literal["probe", "views", "state"]
+    probe: str
+    exact: bool
+    shape: dict[str, Any]
+    seed: int
+    operands: list[_Operand]  # in the order of the signature
+    other_operands: list[_Operand]
+    kernel: str  # for the reader, as are the findings: a replay runs only the kernel that it is given
+    findings: list[dict[str, str]]
+    sha256: str = ""
+
+
+def to_bytes(setting: Setting, kernel: str, findings: list[Finding]) -> bytes:
+    contract, case = setting.contract, setting.case
+    tensors: dict[str, np.ndarray] = {}
+    record = _Record(
+        format=FORMAT,
+        contract_name=contract.name,
+        contract=contract.stated,
+        lineage=list(contract.lineage),
+        kind=case.kind,  # type: ignore[arg-type]
+        probe=case.name,
+        exact=probe_of(contract, case).exact,
+        shape=case.shape.model_dump(exclude_none=True),
+        seed=case.seed,
+        operands=_store(setting.job.arguments, "", tensors),
+        other_operands=_store(setting.job.other_contents or {}, _OTHER, tensors),
+        kernel=kernel,
+        findings=[{"check": each.check, "message": each.message} for each in findings],
+    ).model_dump(exclude_none=True)
+    return save(tensors, {_KEY: json.dumps(record | {"sha256": _checksum(record, tensors)})})
+
+
+def read(path: Path) -> Setting:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file")
+    try:
+        return _read(path)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error}") from None
+    except (SafetensorError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or is not a saved case: {error}") from None
+
+
+def _read(path: Path) -> Setting:
+    with safe_open(path, "np") as file:
+        if _KEY not in (metadata := file.metadata() or {}):
+            raise InputError(f"{path} is not a case that `kernelproof hunt` saved")
+        content = json.loads(metadata[_KEY])
+        if content["format"] > FORMAT:
+            raise InputError(f"{path} has format {content['format']}, which needs a newer kernelproof")
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    record = validate(_Record, content, path)
+    if record.sha256 != _checksum(content, tensors):
+        raise ValueError("its checksum does not match")
+    contract = restore_contract(record.contract, tuple(record.lineage), path)
+    # The file stands in for the probe, which a later version may build otherwise or not at all.
+    probe = Probe(record.probe, lambda *_: _restore(record.other_operands, _OTHER, tensors), record.exact)
+    setting = Setting(
+        replace(contract, name=record.contract_name, operation=replace(contract.operation, probes=(probe,))),
+        Case(record.kind, validate(contract.operation.shape, record.shape, path), record.seed, record.probe),
+        Operands(_restore(record.operands, "", tensors)),
+    )
+    _ = setting.job, setting.standard  # the oracle refuses operands that do not fit together
+    return setting
+
+
+def _store(arguments: Arguments, prefix: str, tensors: dict[str, np.ndarray]) -> list[_Operand]:
+    operands = []
+    for name, value in arguments.items():
+        if isinstance(value, np.ndarray):
+            fp8 = next((key for key, fmt in FORMATS.items() if fmt.dtype == value.dtype), None)
+            tensors[prefix + name] = np.ascontiguousarray(value.view(np.uint8) if fp8 else value)
+            operands.append(_Operand(name=name, fp8=fp8))
+        else:
+            operands.append(_Operand(name=name, number=value))
+    return operands
+
+
+def _restore(operands: list[_Operand], prefix: str, tensors: dict[str, np.ndarray]) -> Arguments:
+    arguments: Arguments = {}
+    for each in operands:
+        value: Any = tensors[prefix + each.name] if each.number is None else each.number
+        arguments[each.name] = value.view(FORMATS[each.fp8].dtype) if each.fp8 else value
+    return arguments
+
+
+def _checksum(record: dict[str, Any], tensors: dict[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(json.dumps(record | {"sha256": ""}, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode() + tensor.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,140 @@
+"""Hypothesis finds a failure and shrinks its shape. Then as much of its operands as can be is zeroed."""
+
+import contextlib
+import random
+import tempfile
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field, replace
+
+import hypothesis
+import numpy as np
+from hypothesis.configuration import set_hypothesis_home_dir
+from hypothesis.errors import NoSuchExample, Unsatisfiable
+
+from kernelproof._results.model import CaseResult
+from kernelproof._running.cases import Case
+from kernelproof._running.runner import Progress
+from kernelproof._running.setting import Setting
+from kernelproof.operations._operation import Shape
+
+from .candidates import Candidate, candidates, whole_axes
+from .quarry import Quarry
+from .shapes import listed
+
+_LEAST_SHRINK_SECONDS = 10
+_MOST_ZEROINGS = 64  # tries for one axis
+_SETTINGS = hypothesis.settings(
+    max_examples=10**9,
+    database=None,
+    deadline=None,
+    derandomize=False,
+    phases=(hypothesis.Phase.generate, hypothesis.Phase.shrink),
+    suppress_health_check=list(hypothesis.HealthCheck),
+    verbosity=hypothesis.Verbosity.quiet,
+)
+
+
+class _OutOfTime(BaseException):
+    """Hypothesis would take an Exception for a failure."""
+
+
+@dataclass
+class Failure:
+    candidate: Candidate
+    setting: Setting
+    result: CaseResult
+
+    @property
+    def size(self) -> int:
+        return sum(map(np.size, self.setting.operands.arguments.values()))
+
+
+@dataclass
+class Hunt:
+    quarry: Quarry
+    seconds: float
+    progress: Progress
+    passed: Counter[str] = field(default_factory=Counter)  # by shape
+    skipped: Counter[str] = field(default_factory=Counter)  # by reason
+    failure: Failure | None = None  # the smallest so far
+    _start: float = 0.0
+    _allowed: float = 0.0
+    _answers: dict[str, bool] = field(default_factory=dict)  # so that a racy kernel shrinks too
+
+    def run(self, seed: int) -> None:
+        if reason := self.quarry.blank.reason:
+            self.skipped[reason] += 1
+            return
+        strategy = candidates(self.quarry.contract, self._given_shapes())
+        self._allow(self.seconds)
+        with tempfile.TemporaryDirectory(prefix="kernelproof-") as folder:
+            set_hypothesis_home_dir(folder)  # or its caches would litter the working directory
+            try:
+                with contextlib.suppress(_OutOfTime, NoSuchExample, Unsatisfiable):
+                    hypothesis.find(strategy, self._fails, settings=_SETTINGS, random=random.Random(seed))
+            finally:
+                set_hypothesis_home_dir(None)
+        if self.failure:
+            self._allow(max(self.seconds, _LEAST_SHRINK_SECONDS) / 2)
+            with contextlib.suppress(_OutOfTime):
+                self._zero_operands(self.failure)
+
+    def _given_shapes(self) -> list[Shape]:
+        contract = self.quarry.contract
+        shapes = listed(contract)
+        if contract.interpreter_shapes:
+            first = Case("probe", shapes[0], 0, contract.operation.probes[0].name)
+            self.quarry.run(Candidate(first).setting(contract))
+            if self.quarry.too_large:
+                return [*contract.interpreter_shapes]
+        return shapes
+
+    def _allow(self, seconds: float) -> None:
+        self._start, self._allowed = time.monotonic(), seconds
+
+    def _fails(self, candidate: Candidate) -> bool:
+        spent = time.monotonic() - self._start
+        if spent > self._allowed and self._answers:
+            raise _OutOfTime
+        self.progress("shrinking" if self.failure else "searching", int(spent), round(self._allowed))
+        if (key := repr(candidate)) not in self._answers:
+            self._answers[key] = self._try(candidate)
+        return self._answers[key]
+
+    def _try(self, candidate: Candidate) -> bool:
+        setting = candidate.setting(self.quarry.contract)
+        result = self.quarry.run(setting)
+        if result.findings and not result.known:
+            return self._keep(Failure(candidate, setting, result))
+        if self.failure is None and result.verdict == "pass":
+            self.passed[candidate.case.shape.label] += 1
+        elif self.failure is None:
+            self.skipped[f"{'known failure: ' * result.known}{result.reason}"] += 1
+        return False
+
+    def _keep(self, failure: Failure) -> bool:
+        """While shrinking, a wrong value must not slip into a crash, nor a crash into a refusal."""
+        if self.failure is None:
+            self._allow(max(self.seconds, _LEAST_SHRINK_SECONDS) / 2)
+        elif failure.result.findings[0].check != self.failure.result.findings[0].check:
+            return False
+        if self.failure is None or failure.size <= self.failure.size:
+            self.failure = failure
+        return True
+
+    def _zero_operands(self, failure: Failure) -> None:
+        """Along each axis, zero a part if the case still fails, and else try its halves."""
+        for whole in whole_axes(self.quarry.contract):
+            parts, tries = deque([whole]), 0
+            while parts and tries < _MOST_ZEROINGS:
+                part = parts.popleft()
+                slices = part.of(failure.setting.operands.arguments[part.operand])
+                if not slices.any():
+                    continue
+                tries += 1
+                if self._fails(replace(failure.candidate, zeros=(*failure.candidate.zeros, part))):
+                    failure = self.failure or failure
+                elif len(slices) > 1:
+                    middle = (part.start + part.stop) / 2
+                    parts += [replace(part, stop=middle), replace(part, start=middle)]

@@ -1,0 +1,86 @@
+"""The shapes at which a contract may be hunted."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from hypothesis import assume, reject
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from kernelproof._schema.contract import Contract
+from kernelproof._schema.load import load_contract
+from kernelproof.operations._kv_batch import Read
+from kernelproof.operations._operation import Shape
+
+_MOST_ELEMENTS = 1 << 18  # many small cases find more than a few large ones
+_TILES = (1, 1, 16, 32, 64, 128)
+_Fields = dict[str, Any]
+
+
+def listed(contract: Contract) -> list[Shape]:
+    return [shape.complete() for shape in (*contract.shapes, *contract.probe_shapes)]
+
+
+def is_open(contract: Contract) -> bool:
+    """Its shapes are samples of a range: it has probe shapes, and does not narrow what it extends."""
+    return bool(contract.probe_shapes) and all(
+        load_contract(name).shapes == contract.shapes for name in contract.lineage
+    )
+
+
+@st.composite
+def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
+    """Each field takes a word that the examples have, or a size within their range."""
+    model = type(examples[0])
+    fields: _Fields = {}
+    for name, step in _steps(model).items():
+        seen = [getattr(example, name) for example in examples]
+        if None in seen:  # the shape derives it from the others
+            continue
+        if isinstance(seen[0], list):
+            counts, sizes = list(map(len, seen)), [size for each in seen for size in each]
+            fields[name] = draw(st.lists(_size(sizes, step), min_size=min(counts), max_size=max(counts)))
+        else:
+            is_size = isinstance(seen[0], int)
+            fields[name] = draw(_size(seen, step) if is_size else st.sampled_from(list(dict.fromkeys(seen))))
+    if model in _RELATIONS:
+        fields |= _RELATIONS[model](draw, fields, examples)
+    try:
+        shape = model.model_validate(fields)
+    except ValidationError:
+        reject()
+    assume(shape.elements() <= max(_MOST_ELEMENTS, min(example.elements() for example in examples)))
+    return shape
+
+
+@cache
+def _steps(model: type[Shape]) -> dict[str, int]:
+    """What each field must be a multiple of."""
+    return {
+        name: schema.get("anyOf", [schema])[0].get("multipleOf", 1)
+        for name, schema in model.model_json_schema()["properties"].items()
+    }
+
+
+@st.composite
+def _size(draw: st.DrawFn, seen: list[int], step: int) -> int:
+    """Of any order of magnitude, and often on or beside a multiple of a tile."""
+    least, most = min(seen) // step, max(seen) // step
+    reach = 4 ** draw(st.integers(1, (most.bit_length() + 1) // 2))
+    size = draw(st.integers(least, min(least + reach, most)))
+    if (tile := draw(st.sampled_from(_TILES))) > 1 and step == 1 and 2 * size > tile:
+        size = min(max(round(size / tile) * tile + draw(st.integers(-1, 1)), least), most)
+    return size * step
+
+
+def _read_relations(draw: st.DrawFn, fields: _Fields, examples: list[Any]) -> _Fields:
+    most = max(max(example.new) for example in examples)
+    return {
+        "queries": [draw(_size([1, min(length, most)], 1)) for length in fields["lengths"]],
+        "heads": max(fields["heads"] // fields["kv_heads"], 1) * fields["kv_heads"],
+    }
+
+
+# For shapes whose fields depend on each other so closely that independent draws would seldom be valid.
+_RELATIONS: dict[type[Shape], Callable[[st.DrawFn, _Fields, list[Any]], _Fields]] = {Read: _read_relations}

@@ -1,0 +1,59 @@
+"""A hunt and a replay, for a person at a terminal. Each function returns the exit status."""
+
+import numpy as np
+from rich.console import Console
+
+from kernelproof._results.model import CaseResult
+from kernelproof._results.terminal import case_lines, say
+from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
+from kernelproof._running.setting import Setting
+
+from .search import Hunt
+from .shapes import is_open
+
+_MOST_VALUES, _MOST_REASONS = 6, 3
+
+
+def show_search(console: Console, hunt: Hunt) -> int:
+    passed, shapes = hunt.passed.total(), len(hunt.passed)
+    for reason, count in hunt.skipped.most_common(_MOST_REASONS):
+        say(console, f"Skipped {count} of {passed + hunt.skipped.total()} cases: {reason}", "yellow")
+    if hunt.failure:
+        say(console, f"Found a failure after {passed} cases that passed.", "bold red")
+        return FAILED
+    if not passed:
+        say(console, "No evidence: nothing was checked.", "bold red")
+        return NO_EVIDENCE
+    fixed = "" if is_open(hunt.quarry.contract) else " The contract fixes its shapes."
+    say(
+        console,
+        f"No failure found: {passed} cases passed, at {shapes} shape{'s' * (shapes > 1)}.{fixed}",
+        "green",
+    )
+    return HOLDS
+
+
+def show_case(console: Console, setting: Setting, result: CaseResult) -> int:
+    if result.verdict == "skipped":
+        say(console, f"No evidence: {result.id} was skipped: {result.reason}", "bold red")
+        return NO_EVIDENCE
+    if result.verdict == "pass":
+        say(console, f"The case passes: {setting.contract.name}, {result.id}.", "green")
+        return HOLDS
+    for name, value in setting.operands.arguments.items():
+        say(console, f"  {name}: {_describe(value)}")
+    for line in case_lines(result):
+        say(console, line)
+    if result.known:
+        say(console, f"Known failure: {result.reason}", "yellow")
+    return HOLDS if result.known else FAILED
+
+
+def _describe(value: np.ndarray | float) -> str:
+    if not isinstance(value, np.ndarray):
+        return repr(value)
+    head, count = f"{value.dtype.name} {list(value.shape)}", np.count_nonzero(value)
+    if not 0 < count <= _MOST_VALUES:
+        return f"{head}, {count} of {value.size} not zero"
+    places = ", ".join(f"{index.tolist()} = {float(value[*index]):.9g}" for index in np.argwhere(value))
+    return f"{head}, {places}" + (", the rest zero" if count < value.size else "")

@@ -1,0 +1,78 @@
+import sys
+
+import numpy as np
+import pytest
+
+from kernelproof._cli import main
+from kernelproof._hunting import saved
+
+GEMM = """
+def f(x, weight, scale):
+    x, weight = x.float(), weight.float()
+    {fault}
+    return (x @ weight.T * scale).bfloat16()
+"""
+NARROW = 'extends = "gemm_row"\nshapes = [{ m = 2, n = 5, k = 24 }]\n'
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def command(line, fault="pass"):
+        (tmp_path / "k.py").write_text(GEMM.format(fault=fault))
+        monkeypatch.setattr(sys, "argv", ["kernelproof", *line.split(), "--kernel=k.py:f", "--device=cpu"])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return command
+
+
+def test_a_failure_is_shrunk_saved_and_replayed(run, tmp_path):
+    fault = "if len(x) >= 3 and x.shape[1] >= 10: x[:, 9] = 0"
+    status, text = run("hunt gemm_row --seconds 30", fault)
+    [file] = (path for path in tmp_path.iterdir() if path.name != "k.py")
+    assert status == 1
+    assert f"kernelproof replay {file.name} --kernel k.py:f" in text
+    arguments = saved.read(file).operands.arguments
+    assert (arguments["x"].shape, arguments["weight"].shape) == ((3, 10), (1, 10))
+    assert np.count_nonzero(arguments["x"]) == 1
+    assert run(f"replay {file.name}", fault)[0] == 1
+    assert run(f"replay {file.name}")[0] == 0
+
+
+def test_a_narrowed_contract_keeps_its_shapes_and_travels_with_the_case(run, tmp_path):
+    (tmp_path / "c.toml").write_text(NARROW)
+    status, text = run("hunt c.toml --seconds 30 --out case", "x[:, -1] = 0")
+    assert status == 1
+    assert "m2-n5-k24" in text
+    (tmp_path / "c.toml").unlink()
+    assert run("replay case", "x[:, -1] = 0")[0] == 1
+
+
+def test_to_refuse_an_unlisted_shape_is_no_failure(run, tmp_path):
+    status, text = run("hunt gemm_row --seconds 2", "if len(x) in range(6, 16): raise ValueError('no')")
+    assert status == 0
+    assert [path.name for path in tmp_path.iterdir()] == ["k.py"]
+    assert "passed" in text
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "words"),
+    [("raise ValueError('no')", 1, "requires"), ("raise ValueError('not on a cpu')", 3, "No evidence")],
+)
+def test_refusing_every_case(run, tmp_path, fault, status, words):
+    (tmp_path / "c.toml").write_text(NARROW)
+    found, text = run("hunt c.toml --seconds 0.5", fault)
+    assert found == status
+    assert words in text
+
+
+@pytest.mark.parametrize(
+    "flags", ["--out kept", "--seconds 0", "--seconds nan", "--seed -1", "--out no/file"]
+)
+def test_bad_input(run, tmp_path, flags):
+    (tmp_path / "kept").write_text("mine")
+    assert run(f"hunt gemm_row {flags}")[0] == 2
+    assert (tmp_path / "kept").read_text() == "mine"
