@@ -36,6 +36,8 @@ def main(descriptor: int, kernel: str, device: str) -> None:
             reply = executor.collect()
         else:
             request, copies, search_path = message
+            if copies and not copies.traced:
+                _silence()
             sys.path += [path for path in search_path if path not in sys.path]
             try:
                 reply = executor.load(request, copies)
@@ -43,6 +45,13 @@ def main(descriptor: int, kernel: str, device: str) -> None:
                 reply = error
         channel.send(connection, reply)
         del message, reply
+
+
+def _silence() -> None:
+    """Edited kernels are expected to warn and to crash, and their dumps would bury the report."""
+    with open(os.devnull, "wb") as nowhere:
+        for descriptor in (1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
 
 
 if __name__ == "__main__":
