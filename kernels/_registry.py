@@ -9,6 +9,17 @@ from typing import Any
 
 Kernel = Callable[..., Any]
 _ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64")
+# Contracts that exist for one AITER kernel. Ours run on them when asked to.
+_FOR_AITER = {
+    "prepack_row_aiter",
+    "prepack_row_kimi",
+    "prepack_group64_kimi",
+    "kv_store_aiter",
+    "kv_read_aiter",
+    "kv_read_aiter_hip",
+}
+_NO_KERNEL = "it has no kernel for this contract"
+_BUILD_SECONDS = 1800  # on ROCm, AITER compiles HIP on import and on first use
 
 
 class Unavailable(Exception):
@@ -28,12 +39,17 @@ class Request:
 @dataclass(frozen=True)
 class Builtin:
     summary: str
-    has: Callable[[Request], bool]
+    has: Callable[[Request], bool]  # it runs on this contract unasked
     load: Callable[[Request, str], Kernel]  # takes the device, and may raise Unavailable
+    load_seconds: float = 0  # where loading may take longer than any other kernel's
 
 
 def _is_reciprocal_store(request: Request) -> bool:
     return request.operation == "kv_store" and request.variant == "reciprocal"
+
+
+def _is_ours(request: Request) -> bool:
+    return _FOR_AITER.isdisjoint(request.lineage)
 
 
 def _load_ours(package: str, request: Request, device: str) -> Kernel:
@@ -42,17 +58,63 @@ def _load_ours(package: str, request: Request, device: str) -> Kernel:
     if find_spec(package) is None:
         raise Unavailable(f"{package} is not installed")
     module = importlib.import_module(f"kernelproof.kernels._{package}")
-    kernel = getattr(module, "kv_store_reciprocal" if _is_reciprocal_store(request) else request.operation)
+    name = "kv_store_reciprocal" if _is_reciprocal_store(request) else request.operation
+    if not hasattr(module, name):
+        raise Unavailable(_NO_KERNEL)
+    kernel = getattr(module, name)
     if request.operation in _ENCODERS and request.fmt == "e4m3fnuz":
         return partial(kernel, dtype=torch.float8_e4m3fnuz)
     return kernel
 
 
+def _aiter(summary: str, **adapters: tuple[str, str]) -> Builtin:
+    """By operation: the loader in `_aiter`, and the contract that it has, with all that extend it."""
+
+    def has(request: Request) -> bool:
+        return request.operation in adapters and adapters[request.operation][1] in request.lineage
+
+    def load(request: Request, device: str) -> Kernel:
+        from kernelproof.kernels._aiter import package, target
+
+        if request.operation not in adapters:
+            raise Unavailable(_NO_KERNEL)
+        package.locate()
+        module, loader = adapters[request.operation][0].split(".")
+        where = target.Target(device, target.architecture(device), request.fmt)
+        return getattr(importlib.import_module(f"kernelproof.kernels._aiter.{module}"), loader)(where)
+
+    return Builtin(summary, has, load, _BUILD_SECONDS)
+
+
 BUILTINS = {
-    "torch": Builtin("plain torch, on any device", lambda request: True, partial(_load_ours, "torch")),
+    "torch": Builtin("plain torch, on any device", _is_ours, partial(_load_ours, "torch")),
     "triton": Builtin(
         "Triton, on a GPU or in the corrected interpreter",
-        lambda request: not _is_reciprocal_store(request),
+        lambda request: _is_ours(request) and not _is_reciprocal_store(request),
         partial(_load_ours, "triton"),
+    ),
+    "aiter": _aiter(
+        "AITER's Kimi-K3 kernels and quantizers, and its HIP cache write and paged attention",
+        prepack_row=("kimi.prepack_row", "prepack_row_kimi"),
+        prepack_group64=("kimi.prepack_group64", "prepack_group64_kimi"),
+        kda_input=("kimi.kda_input", "kda_input"),
+        latent_tail_bf16=("kimi.latent_tail_bf16", "latent_tail_bf16"),
+        latent_tail_fp8=("kimi.latent_tail_fp8", "latent_tail_fp8"),
+        mla_gate=("kimi.mla_gate", "mla_gate"),
+        kv_store=("hip_kv.kv_store", "kv_store_reciprocal"),
+        kv_read=("hip_kv.kv_read", "kv_read_aiter_hip"),
+    ),
+    "aiter-triton": _aiter(
+        "AITER's Triton kernels, unmodified, on a GPU or in the corrected interpreter",
+        prepack_row=("triton_quant.prepack_row", "prepack_row_aiter"),
+        gemm_row=("triton_gemm.gemm_row", "gemm_row"),
+        gemm_group64=("triton_gemm.gemm_group64", "gemm_group64"),
+        kda_input=("triton_gemm.kda_input", "kda_input"),
+        kv_store=("triton_kv.kv_store", "kv_store_aiter"),
+        kv_read=("triton_kv.kv_read", "kv_read_aiter"),
+    ),
+    "aiter-triton-k128": _aiter(
+        "AITER's group-64 GEMM with the K tile of 128 that it ships with, which is wrong",
+        gemm_group64=("triton_gemm.gemm_group64_shipped_tile", "gemm_group64"),
     ),
 }

@@ -7,6 +7,7 @@ from importlib import metadata
 import torch
 
 from kernelproof._errors import InputError
+from kernelproof.kernels._aiter import package, target
 
 from .messages import Environment
 
@@ -34,16 +35,11 @@ def describe(device: str) -> Environment:
     for name in ("kernelproof", "numpy", "ml_dtypes", "triton"):
         if version := getattr(sys.modules.get(name), "__version__", None) or _installed(name):
             versions[name] = version
+    versions |= package.imported()
     if device == "cpu":
         return Environment(device, f"{platform.machine()} CPU", None, versions)
-    gpu = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return Environment(
-            device, gpu.name, gpu.gcnArchName.split(":")[0], versions | {"hip": torch.version.hip}
-        )
-    return Environment(
-        device, gpu.name, f"sm_{gpu.major}{gpu.minor}", versions | {"cuda": str(torch.version.cuda)}
-    )
+    versions |= {"hip": torch.version.hip} if torch.version.hip else {"cuda": str(torch.version.cuda)}
+    return Environment(device, torch.cuda.get_device_name(device), target.architecture(device), versions)
 
 
 def _installed(distribution: str) -> str | None:

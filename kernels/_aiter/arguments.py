@@ -1,0 +1,35 @@
+"""What the adapters share: refusals of what AITER would misread, and its way of passing a scale."""
+
+import torch
+from torch import Tensor
+
+from kernelproof.kernels._aiter.target import Target
+
+
+def dense(last: int | None = None, /, **tensors: Tensor) -> None:
+    """Refuse views. With `last`, AITER takes the strides of all but that many last dimensions."""
+    for name, tensor in tensors.items():
+        inner = tensor if last is None else tensor[(0,) * (tensor.ndim - last)]
+        if not inner.is_contiguous():
+            what = (
+                "it" if last is None else f"its last {last} dimensions" if last > 1 else "its last dimension"
+            )
+            raise ValueError(f"{name} has strides {tensor.stride()}, but AITER needs {what} contiguous")
+
+
+def native_fp8(name: str, tensor: Tensor, target: Target) -> None:
+    """The HIP operators take bytes, and would read one format as the other."""
+    if tensor.dtype != target.fp8:
+        raise ValueError(
+            f"{name} is {tensor.dtype}, but AITER's FP8 on {target.architecture} is {target.fp8}"
+        )
+
+
+def powers_of_two(least: int, **sizes: int) -> None:
+    for name, size in sizes.items():
+        if size < least or size & (size - 1):
+            raise ValueError(f"{name} is {size}, but AITER needs a power of two from {least} up")
+
+
+def scale_tensor(scale: float, like: Tensor) -> Tensor:
+    return torch.full((1,), scale, dtype=torch.float32, device=like.device)

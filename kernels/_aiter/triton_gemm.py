@@ -1,0 +1,85 @@
+"""`gemm_a16w8_blockscale`. A block of one row serves for row scales and for group scales."""
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from kernelproof.kernels import _validate
+from kernelproof.kernels._aiter import package
+from kernelproof.kernels._aiter.target import Target
+from kernelproof.kernels._registry import Kernel
+
+_NAME = "gemm_a16w8_blockscale"
+_SHIPPED_K_TILE = 128
+_KDA_COLUMNS = 16
+# AITER's own configs are for AMD GPUs alone.
+_PORTABLE = {
+    "BLOCK_SIZE_M": 16,
+    "BLOCK_SIZE_N": 128,
+    "BLOCK_SIZE_K": _SHIPPED_K_TILE,
+    "GROUP_SIZE_M": 1,
+    "NUM_KSPLIT": 1,
+    "num_warps": 4,
+    "num_stages": 2,
+    "waves_per_eu": 1,
+    "matrix_instr_nonkdim": 16,
+    "cache_modifier": None,
+}
+
+
+def gemm_row(target: Target) -> Kernel:
+    multiply = _load(target, None)
+
+    def kernel(x: Tensor, weight: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Tensor:
+        _validate.gemm(x, weight, scale, grouped=False)
+        return multiply(
+            x, weight, scale[:, None], _validate.output(out, (len(x), len(weight)), x.dtype, x.device)
+        )
+
+    return kernel
+
+
+def gemm_group64(target: Target, k_tile: int = _validate.GROUP, columns: int = 1) -> Kernel:
+    """The kernel loads one scale for each K tile, so only a tile of the group's size is right."""
+    multiply = _load(target, k_tile)
+
+    def kernel(x: Tensor, weight: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Tensor:
+        _validate.gemm(x, weight, scale, grouped=True)
+        n = len(weight)
+        out = _validate.output(out, (len(x), n + -n % columns), x.dtype, x.device)
+        out[:, n:].zero_()
+        multiply(x, weight, scale, out[:, :n])
+        return out
+
+    return kernel
+
+
+gemm_group64_shipped_tile = partial(gemm_group64, k_tile=_SHIPPED_K_TILE)
+kda_input = partial(gemm_group64, columns=_KDA_COLUMNS)
+
+
+def _load(target: Target, k_tile: int | None) -> Kernel:
+    target.require_triton_fp8()
+    module = package.operator(target, _NAME, f"triton.gemm.basic.{_NAME}", f"triton.{_NAME}")
+
+    def multiply(x: Tensor, weight: Tensor, scale: Tensor, out: Tensor) -> Tensor:
+        (m, k), n = x.shape, len(weight)
+        config = _fit(_tuned(module, m, n, k) if target.rocm else _PORTABLE, k, k_tile)
+        return module.gemm_a16w8_blockscale(x, weight, scale, dtype=out.dtype, y=out, config=config)
+
+    return multiply
+
+
+def _tuned(module: ModuleType, m: int, n: int, k: int) -> dict[str, Any]:
+    found = module._get_config(m, n, k)
+    return found[0] if isinstance(found, tuple) else found  # later versions add whether it is tuned
+
+
+def _fit(config: dict[str, Any], k: int, k_tile: int | None) -> dict[str, Any]:
+    """A copy, as AITER caches its configs and writes into the one that it is given."""
+    tile, splits = k_tile or config["BLOCK_SIZE_K"], config["NUM_KSPLIT"]
+    while splits > 1 and k % (splits * tile):  # a split must hold whole tiles
+        splits -= 1
+    return config | {"BLOCK_SIZE_K": tile, "NUM_KSPLIT": splits}

@@ -1,0 +1,106 @@
+"""The fused cache write and unified attention."""
+
+import torch
+from torch import Tensor
+
+from kernelproof.kernels import _validate
+from kernelproof.kernels._aiter import arguments, package
+from kernelproof.kernels._aiter.target import Target
+from kernelproof.kernels._registry import Kernel
+
+_LEAST_DOT = 16  # the least K of `tl.dot`; a decode step takes the block size for its tile
+
+
+def kv_store(target: Target) -> Kernel:
+    """AITER always rotates keys, and even a rotation by zero loses -0 and turns an infinity's partner to NaN.
+
+    So keys and values each go through the operator's value path, and its key path writes to scratch.
+    """
+    target.require_triton_fp8()
+    module = package.operator(
+        target, "fused_qk_rope_reshape_and_cache", "triton.fusions.fused_kv_cache", "triton.fused_kv_cache"
+    )
+
+    def store(values: Tensor, cache: Tensor, slots: Tensor, scale: float) -> None:
+        angles, factor = values.new_zeros((1, values.shape[2])), arguments.scale_tensor(scale, values)
+        module.fused_qk_rope_reshape_and_cache(
+            q=values,
+            k=values,
+            v=values,
+            key_cache=cache.new_empty(cache.shape[1:]).expand(cache.shape),
+            value_cache=cache,
+            slot_mapping=slots,
+            pos=torch.zeros_like(slots),
+            cos=angles,
+            sin=angles,
+            k_scale=factor,
+            v_scale=factor,
+            is_neox=False,
+            flash_layout=True,
+            output_zeros=False,
+        )
+
+    def kernel(
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        slot_mapping: Tensor,
+        k_scale: float,
+        v_scale: float,
+    ) -> None:
+        _validate.kv_store(k, v, k_cache, v_cache, slot_mapping)
+        arguments.dense(slot_mapping=slot_mapping)
+        arguments.powers_of_two(1, block_size=k_cache.shape[1])
+        arguments.powers_of_two(2, head_size=k.shape[2])
+        store(k, k_cache, slot_mapping, k_scale)
+        store(v, v_cache, slot_mapping, v_scale)
+
+    return kernel
+
+
+def kv_read(target: Target) -> Kernel:
+    target.require_triton_fp8()
+    module = package.operator(
+        target, "unified_attention", "triton.attention.unified_attention", "triton.unified_attention"
+    )
+
+    def kernel(
+        q: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        block_table: Tensor,
+        seq_lens: Tensor,
+        query_start: Tensor,
+        softmax_scale: float,
+        k_scale: float,
+        v_scale: float,
+        *,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Reads the longest request's lengths on the host, so it cannot be captured in a graph."""
+        _validate.kv_read(q, k_cache, v_cache, block_table, seq_lens, query_start)
+        out = _validate.output(out, q.shape, q.dtype, q.device)
+        arguments.dense(1, q=q, block_table=block_table, seq_lens=seq_lens, query_start=query_start)
+        arguments.powers_of_two(_LEAST_DOT, block_size=k_cache.shape[1])
+        module.unified_attention(
+            q=q,
+            k=k_cache,
+            v=v_cache,
+            out=out,
+            cu_seqlens_q=query_start,
+            max_seqlen_q=int(query_start.diff().max()),
+            seqused_k=seq_lens,
+            max_seqlen_k=int(seq_lens.max()),
+            softmax_scale=softmax_scale,
+            causal=True,
+            window_size=(-1, -1),
+            block_table=block_table,
+            softcap=0,
+            q_descale=None,
+            k_descale=arguments.scale_tensor(k_scale, q),
+            v_descale=arguments.scale_tensor(v_scale, q),
+        )
+        return out
+
+    return kernel
