@@ -12,7 +12,7 @@ from kernelproof._results.model import Result
 from kernelproof._schema.contract import Contract
 from kernelproof._schema.known_failures import builtin_failures, mark_known
 from kernelproof.fixtures._locate import open_bank
-from kernelproof.kernels._registry import BUILTINS, Unavailable
+from kernelproof.kernels._registry import Unavailable
 
 from .cases import Case, find, plan
 from .selection import Selection, request_of
@@ -107,8 +107,6 @@ class Runner:
         seed = self._cases(contract)[0].seed
         result = Result(contract.name, kernel, contract.digest, self.bank.origin, seed)
         try:
-            if kernel in BUILTINS and not BUILTINS[kernel].has(request_of(contract)):
-                raise Unavailable("it has no kernel for this contract")
             result.environment = self._executor(kernel).load(request_of(contract))
         except Unavailable as reason:
             result.reason = str(reason)
