@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from kernelproof._errors import InputError
-from kernelproof.kernels._registry import Request
+from kernelproof.kernels._registry import BUILTINS, Request
 
 from . import channel
 from .messages import Copies, Environment, Job, Outcome
@@ -98,7 +98,8 @@ class WorkerExecutor:
         if self._process is None:
             self._start()
         self._send((self._request, self._copies, [path for path in sys.path if os.path.isabs(path)]))
-        reply = self._receive(max(self.timeout, _LOAD_SECONDS))
+        builds = BUILTINS[self._kernel].load_seconds if self._kernel in BUILTINS else 0
+        reply = self._receive(max(self.timeout, _LOAD_SECONDS, builds))
         if isinstance(reply, Exception):
             raise reply
         assert isinstance(reply, Environment)
