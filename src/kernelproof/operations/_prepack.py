@@ -61,9 +61,11 @@ def _quantization(operands: Operands, reference: Reference, numerics: Numerics) 
 
 
 def _amax_positions(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
-    """Each run's amax is elsewhere, from the last column down, with either sign and any mantissa."""
+    """Each run's amax is elsewhere, from both ends inwards, with either sign and any mantissa."""
     weight = rng.uniform(-1, 1, (runs, length)) * np.ldexp(1.0, -rng.integers(4, size=(runs, length)))
-    weight[np.arange(runs), ~np.arange(runs) % length] = values.signs((runs,), rng) * rng.uniform(1, 2, runs)
+    run = np.arange(runs)
+    columns = np.where(run % 2, run // 2, ~(run // 2)) % length
+    weight[run, columns] = values.signs((runs,), rng) * rng.uniform(1, 2, runs)
     return weight * np.ldexp(1.0, rng.integers(-8, 4, (runs, 1)))
 
 
