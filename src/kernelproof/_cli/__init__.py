@@ -6,7 +6,7 @@ import typer
 
 from kernelproof._errors import InputError
 
-from . import bank, check, hunt, listing, replay
+from . import bank, check, doctor, hunt, listing, replay
 
 app = typer.Typer(
     help="Check low-precision GPU kernels against bit-exact oracles on real weights.",
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command("list")(listing.list_builtins)
 app.command()(check.check)
+app.command()(doctor.doctor)
 app.command()(hunt.hunt)
 app.command()(replay.replay)
 app.add_typer(bank.app, name="bank")
