@@ -1,0 +1,129 @@
+"""For tests of an integration: prove that a kernel ran, and not a fallback in its place."""
+
+import dis
+import inspect
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from kernelproof._errors import suggestion
+from kernelproof.kernels._registry import BUILTINS, Request, Unavailable
+from kernelproof.operations import OPERATIONS
+
+__all__ = ["assert_reached"]
+
+
+@contextmanager
+def assert_reached(kernel: str | Callable[..., Any], operation: str | None = None) -> Iterator[None]:
+    """Raise AssertionError unless `kernel` is called inside the block, and returns.
+
+    `kernel` is a callable, "MODULE:FUNCTION", or a built-in name with its `operation`. Nothing is patched:
+    the kernel's own code is watched, so it does not matter how the caller came by it.
+    """
+    __tracebackhide__ = True
+    watch = _Watch(_resolve(kernel, operation))
+    with _profiling(watch.on_event):
+        yield
+    name = f"{kernel} {operation}" if operation else getattr(kernel, "__qualname__", kernel)
+    if not watch.called:
+        raise AssertionError(f"the kernel {name} was never called")
+    if not watch.returned:
+        raise AssertionError(f"the kernel {name} never returned: it raised, and its exception was caught")
+
+
+def _resolve(kernel: str | Callable[..., Any], operation: str | None) -> Any:
+    if not isinstance(kernel, str) or ":" in kernel:
+        if operation is not None:
+            raise ValueError("an operation goes only with a built-in kernel's name")
+        return pkgutil.resolve_name(kernel) if isinstance(kernel, str) else kernel
+    if kernel not in BUILTINS:
+        raise ValueError(f"there is no built-in kernel {kernel!r}; {suggestion(kernel, BUILTINS)}")
+    requests = {name: Request(name, "e4m3", None, (name,)) for name in OPERATIONS}
+    offered = [name for name, request in requests.items() if BUILTINS[kernel].has(request)]
+    if operation not in offered:
+        raise ValueError(f"{kernel} has no operation {operation!r}; {suggestion(operation or '', offered)}")
+
+    import torch
+
+    try:
+        return BUILTINS[kernel].load(requests[operation], "cuda" if torch.cuda.is_available() else "cpu")
+    except Unavailable as reason:
+        raise AssertionError(f"the kernel {kernel} {operation} cannot run here: {reason}") from None
+
+
+class _Watch:
+    """Picks one callable's calls out of the profiling events."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.called = self.returned = False
+        self._running: set[FrameType] = set()
+        self._function, self._variables = _identify(kernel)
+        self._code = getattr(self._function, "__code__", None)
+
+    def on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event.startswith("c_"):
+            if argument is self._function:
+                self.called = True
+                self.returned |= event == "c_return"
+        elif event == "call" and frame.f_code is self._code:
+            if all(_same(frame.f_locals.get(name), value) for name, value in self._variables.items()):
+                self.called = True
+                self._running.add(frame)
+        elif frame in self._running:
+            self._running.remove(frame)
+            # The event is the same when an exception ends the frame. Only the last instruction differs.
+            self.returned |= dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+
+
+def _identify(kernel: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    """The function behind a callable, and the variables that tell it from others with the same code."""
+    if isinstance(kernel, partial):
+        return _identify(kernel.func, *kernel.args, *args, **{**kernel.keywords, **kwargs})
+    if inspect.ismethod(kernel):
+        return _identify(kernel.__func__, kernel.__self__, *args, **kwargs)
+    if inspect.isbuiltin(kernel):
+        return kernel, {}
+    if inspect.isfunction(kernel):
+        bound = inspect.signature(kernel, follow_wrapped=False).bind_partial(*args, **kwargs).arguments
+        # Of what it closes over, only callables: state such as a counter may change between calls.
+        closure = inspect.getclosurevars(kernel).nonlocals
+        return kernel, {name: value for name, value in closure.items() if callable(value)} | bound
+    if callable(kernel) and inspect.isfunction(type(kernel).__call__):
+        return _identify(type(kernel).__call__, kernel, *args, **kwargs)
+    raise ValueError(f"{kernel!r} cannot be watched: name the function that launches the kernel")
+
+
+def _same(found: Any, bound: Any) -> bool:
+    """Whether a frame's variable holds what was bound. `*args` and `**kwargs` may hold more."""
+    if isinstance(bound, tuple) and isinstance(found, tuple):
+        return len(found) >= len(bound) and all(map(_same, found, bound))
+    if isinstance(bound, dict) and isinstance(found, dict):
+        return all(_same(found.get(key), value) for key, value in bound.items())
+    return found is bound or (type(found) is type(bound) in (str, int, float) and found == bound)
+
+
+@contextmanager
+def _profiling(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
+    """Send events of this thread, and of those it starts, to `on_event` and to any enclosing block."""
+    outer: Any = sys.getprofile()
+    outer_for_threads = threading.getprofile()
+
+    def profile(frame: FrameType, event: str, argument: Any) -> None:
+        on_event(frame, event, argument)
+        if callable(outer):
+            outer(frame, event, argument)
+
+    threading.setprofile(profile)
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        threading.setprofile(outer_for_threads)
+        sys.setprofile(outer if callable(outer) else None)
+        if hasattr(outer, "enable"):  # cProfile, before Python 3.12
+            outer.enable()
