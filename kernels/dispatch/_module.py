@@ -1,0 +1,140 @@
+"""The base of the layers: when a kernel is made ready, and whether a call may use it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from kernelproof.kernels._registry import Kernel, Unavailable
+from kernelproof.kernels.dispatch import _guards, _packed
+from kernelproof.kernels.dispatch._choice import Choice
+
+Device = torch.device | str | None
+Operands = dict[str, tuple[Tensor, tuple[int, ...]]]  # by name, each with the shape of the contract
+
+_UNPREPARED = "not prepared: call prepare() after loading the weights"
+
+
+class Path(NamedTuple):
+    """The name of the kernel that a call went to, or None for the unfused expression, and why."""
+
+    kernel: str | None
+    reason: str
+
+
+class Ready(NamedTuple):
+    path: Path
+    kernel: Kernel
+    device: torch.device
+    stamp: list[object]
+
+
+def parameter(shape: tuple[int, ...], device: Device) -> nn.Parameter:
+    """An uninitialized BF16 weight whose updates torch counts, even if it is built in inference mode."""
+    with torch.inference_mode(False):
+        return nn.Parameter(torch.empty(shape, dtype=torch.bfloat16, device=device), requires_grad=False)
+
+
+class Dispatched(nn.Module):
+    _codes: Tensor | None
+    _scale: Tensor | None
+    # A layer's methods. Each takes the layer's inputs, and `_fused` takes the kernel before them.
+    _operands: Callable[..., Operands]
+    _fused: Callable[..., Tensor]
+    _unfused: Callable[..., Tensor]
+
+    def __init__(
+        self, choice: Choice, shape: tuple[int, int], prepack: _packed.Prepack | None, device: Device
+    ) -> None:
+        if min(shape) < 1:
+            raise ValueError(f"the weight would have shape {list(shape)}, but each size must be at least 1")
+        super().__init__()
+        self.weight = parameter(shape, device)
+        self.register_buffer("_codes", None, persistent=False)
+        self.register_buffer("_scale", None, persistent=False)
+        self.last_path: Path | None = None
+        self._choice, self._shape, self._prepack = choice, shape, prepack
+        self._state: Ready | str = _UNPREPARED  # a string says why no kernel is ready
+
+    def prepare(self) -> None:
+        """Choose the kernel and pack the weight. Call it after loading other than by `load_state_dict`."""
+        self._state = _UNPREPARED
+        if _packed.is_capturing():
+            raise RuntimeError("a graph is being captured: load the weights and call prepare() before that")
+        if self.weight.is_meta:
+            return
+        try:
+            self._state = self._make_ready()
+        except Unavailable as reason:
+            self._state = str(reason)
+        finally:
+            if self._scale is not None and isinstance(self._state, str):
+                # A captured graph passes no guard. Let it give NaN rather than the old weights' result.
+                self._scale.fill_(torch.nan)
+
+    def _make_ready(self) -> Ready:
+        device = self.weight.device
+        if reason := _guards.operand("weight", self.weight, self._shape, device):
+            raise Unavailable(reason)
+        with torch.cuda.device_of(self.weight):
+            name, kernel = self._choice.load(self._shape, device)
+        if self._prepack:
+            self._codes, self._scale = _packed.pack(self._prepack, self.weight, self._codes, self._scale)
+        path = Path(name, f"the call is inside the contract {self._choice.operation}")
+        return Ready(path, kernel, device, self._stamp())
+
+    def _stamp(self) -> list[object]:
+        return _packed.stamp(self.weight, self._codes, self._scale) if self._prepack else []
+
+    def _dispatch(self, *inputs: Tensor, refusal: str | None = None) -> Tensor:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            reason = "the call is being traced, and a trace would keep no guard"
+        elif isinstance(self._state, str):
+            reason = self._state
+        elif refusal := refusal or self._refusal(self._state, self._operands(*inputs)):
+            reason = refusal
+        else:
+            self.last_path = self._state.path
+            with torch.cuda.device_of(self.weight):
+                return self._fused(self._state.kernel, *inputs)
+        self.last_path = Path(None, reason)
+        return self._unfused(*inputs)
+
+    def _refusal(self, ready: Ready, operands: Operands) -> str | None:
+        operands = {"weight": (self.weight, self._shape), **operands}
+        for name, (tensor, shape) in operands.items():
+            if reason := _guards.operand(name, tensor, shape, ready.device):
+                return reason
+        if self._stamp() != ready.stamp:
+            return "the weight or its packed copy has changed: call prepare()"
+        return _guards.mode((tensor for tensor, _ in operands.values()), ready.device)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if f"{prefix}weight" in state_dict:
+            self.prepare()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `cuda`, `half` and the like call. Torch would cast the codes and scales too."""
+        device, dtype, packed = self.weight.device, self.weight.dtype, (self._codes, self._scale)
+        self._codes = self._scale = None
+        try:
+            # A weight whose updates are counted must not become an inference tensor.
+            with nullcontext() if self.weight.is_inference() else torch.inference_mode(False):
+                super()._apply(fn, recurse)
+        finally:
+            if self.weight.device == device:
+                self._codes, self._scale = packed
+        moved = self.weight.device != device
+        if self._state != _UNPREPARED and (moved or dtype != self.weight.dtype == torch.bfloat16):
+            self.prepare()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy starts unprepared: it may be restored on another machine, or before its weights are."""
+        buffers = {**self._buffers, "_codes": None, "_scale": None}
+        return {**super().__getstate__(), "_buffers": buffers, "_state": _UNPREPARED, "last_path": None}

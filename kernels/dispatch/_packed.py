@@ -1,0 +1,55 @@
+"""Packing a weight into buffers, and noticing when it has changed since."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from kernelproof.kernels._registry import Unavailable
+
+Prepack = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def pack(prepack: Prepack, weight: Tensor, *buffers: Tensor | None) -> list[Tensor]:
+    """Return codes and scales: in `buffers` where they fit, since a captured graph holds their addresses."""
+    if _version(weight) is None:
+        raise Unavailable("weight is an inference tensor, whose updates cannot be seen")
+    # Outside inference mode, so that the buffers can be written again.
+    with torch.inference_mode(False), torch.no_grad():
+        if not all(extreme.isfinite() for extreme in weight.aminmax()):
+            raise Unavailable("weight has values that are not finite")
+        try:
+            packed = prepack(weight.detach())
+        except ValueError as refusal:
+            raise Unavailable(f"weight cannot be packed: {refusal}") from None
+        return [
+            old.copy_(new) if old is not None and _form(old) == _form(new) else new
+            for old, new in zip(buffers, packed, strict=True)
+        ]
+
+
+def stamp(*tensors: Tensor | None) -> list[object]:
+    """Differs after any change that torch records. It keeps no tensor alive."""
+    # The storage is there because a freed address is soon used again.
+    return [
+        (id(t), weakref.ref(t.untyped_storage()), t.data_ptr(), _version(t), _form(t))
+        for t in tensors
+        if t is not None
+    ]
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _version(tensor: Tensor) -> int | None:
+    """The number of writes in place, or None if they are not counted."""
+    try:
+        return None if tensor.is_inference() else tensor._version
+    except RuntimeError:  # made in inference mode, and given other data since
+        return None

@@ -1,0 +1,222 @@
+"""Packed weights are the current weights, or they are not used."""
+
+import copy
+import io
+import math
+import pickle
+
+import pytest
+import torch
+from dispatch._layers import OPERATIONS, PACKED, Layer, same_bits
+
+from kernelproof.kernels.dispatch import _packed
+
+
+@pytest.fixture(params=PACKED)
+def layer(request):
+    return Layer.loaded(request.param)
+
+
+def addresses(module):
+    return [buffer.data_ptr() for buffer in module.buffers()]
+
+
+def test_packed_weights_are_buffers_outside_the_state_dict(layer):
+    assert [buffer.dtype for buffer in layer.module.buffers()] == [torch.float8_e4m3fn, torch.float32]
+    assert list(layer.module.state_dict()) == [name for name, _ in layer.module.named_parameters()]
+
+
+def test_only_loading_packs(layer, monkeypatch):
+    monkeypatch.delattr(_packed, "pack")
+    layer.module.to("cpu", torch.bfloat16).eval()
+    layer.assert_fast()
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_an_engines_loader_must_call_prepare(operation):
+    layer = Layer.empty(operation)
+    layer.module.load_state_dict({}, strict=False)
+    for name, tensor in layer.weights(1).items():
+        getattr(layer.module, name).data.copy_(tensor)
+    layer.assert_unfused("prepare()")
+    layer.module.prepare()
+    layer.assert_fast()
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("nested", [False, True])
+def test_loading_repacks_in_place(layer, assign, nested):
+    before, buffers = layer.fused(), list(layer.module.buffers())
+    target, prefix = (torch.nn.Sequential(layer.module), "0.") if nested else (layer.module, "")
+    target.load_state_dict({prefix + name: new for name, new in layer.weights(1).items()}, assign=assign)
+    layer.assert_fast()
+    assert not same_bits(layer.fused(), before)
+    assert addresses(layer.module) == [buffer.data_ptr() for buffer in buffers]
+
+
+def test_loading_by_swapping_tensors(layer, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    layer.module.load_state_dict(layer.weights(1))
+    layer.module.float().bfloat16()
+    layer.assert_fast()
+
+
+def swap_data_until_the_address_returns(module, new):
+    address = module.weight.data_ptr()
+    for _ in range(50):
+        module.weight.data = torch.empty(0, dtype=torch.bfloat16)
+        module.weight.data = new.clone()
+        if module.weight.data_ptr() == address:
+            return
+
+
+UPDATES = {
+    "copy_": lambda module, new: module.weight.copy_(new),
+    "one row": lambda module, new: module.weight[3].copy_(new[3]),
+    "state_dict alias": lambda module, new: module.state_dict()["weight"].copy_(new),
+    "new parameter": lambda module, new: setattr(module, "weight", torch.nn.Parameter(new, False)),
+    "new data": lambda module, new: setattr(module.weight, "data", new),
+    "new data, old address": swap_data_until_the_address_returns,
+    "scales changed": lambda module, new: list(module.buffers())[1].zero_(),
+    "codes cast": lambda module, new: setattr(module, "_codes", module._codes.half()),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_an_update_closes_the_fast_path_until_prepare(layer, update):
+    UPDATES[update](layer.module, layer.weights(1)["weight"])
+    layer.assert_unfused("changed")
+    layer.module.prepare()
+    layer.assert_fast()
+
+
+def test_a_write_through_data_is_not_seen_until_prepare(layer):
+    before = layer.fused()
+    layer.module.weight.data.copy_(layer.weights(1)["weight"])
+    assert same_bits(layer.module(*layer.inputs), before)
+    layer.module.prepare()
+    layer.assert_fast()
+
+
+@pytest.mark.parametrize("operation", OPERATIONS[2:])
+def test_bf16_kernels_read_the_live_weights(operation):
+    layer = Layer.loaded(operation)
+    for parameter in layer.module.parameters():
+        parameter.data.neg_()
+        layer.assert_fast()
+
+
+def test_a_weight_of_another_shape(layer):
+    layer.module.weight = torch.nn.Parameter(layer.module.weight[:1].clone(), False)
+    layer.module.prepare()
+    layer.assert_unfused("shape")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_cast_leaves_the_packed_weights_alone(layer, dtype):
+    buffers, inputs = [buffer.clone() for buffer in layer.module.buffers()], layer.inputs
+    before = addresses(layer.module)
+    torch.nn.Sequential(layer.module).to(dtype)
+    assert [*map(same_bits, layer.module.buffers(), buffers)] == [True, True]
+    layer.inputs = [x.to(dtype) for x in inputs]
+    layer.assert_unfused(str(dtype))
+    layer.module.bfloat16()
+    layer.inputs = inputs
+    layer.assert_fast()
+    assert addresses(layer.module) == before
+
+
+def test_a_move_leaves_no_buffers_behind(layer):
+    weights = layer.weights(1)
+    assert list(layer.module.to("meta").buffers()) == []
+    layer.module.to_empty(device="cpu")
+    assert list(layer.module.buffers()) == []
+    layer.module.load_state_dict(weights)
+    layer.assert_fast()
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_construction_on_the_meta_device(operation):
+    layer = Layer.empty(operation, device="meta")
+    layer.module.prepare()
+    assert layer.module(*(x.to("meta") for x in layer.inputs)).is_meta
+    assert layer.module.last_path.kernel is None
+    layer.module.load_state_dict(layer.weights(0), assign=True)
+    layer.assert_fast()
+
+
+def saved_and_loaded(module):
+    file = io.BytesIO()
+    torch.save(module, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, saved_and_loaded, lambda module: pickle.loads(pickle.dumps(module))]
+)
+def test_a_copy_packs_for_itself(layer, clone):
+    twin = Layer(layer.operation, clone(layer.module), layer.inputs)
+    twin.assert_unfused("prepare()")
+    twin.module.prepare()
+    twin.assert_fast()
+    layer.assert_fast()
+    assert not set(addresses(twin.module)) & set(addresses(layer.module))
+
+
+@pytest.mark.parametrize("operation", PACKED)
+def test_updates_are_seen_in_inference_mode(operation):
+    with torch.inference_mode():
+        layer = Layer.loaded(operation)
+        layer.module.float().bfloat16()
+        layer.assert_fast()
+        layer.module.weight.neg_()
+        layer.assert_unfused("changed")
+    layer.module.prepare()
+    layer.assert_fast()
+
+
+def test_an_inference_tensor_is_not_packed(layer):
+    with torch.inference_mode():
+        layer.module.weight.data = layer.weights(1)["weight"]
+        layer.assert_unfused("changed")
+        layer.module.load_state_dict(layer.weights(2), assign=True)
+        layer.assert_unfused("inference tensor")
+        layer.module.float().bfloat16()
+    layer.assert_unfused("inference tensor")
+    layer.module.load_state_dict(layer.weights(3), assign=True)
+    layer.assert_fast()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_weights_that_are_not_finite(layer, value):
+    weights, before = layer.weights(1), addresses(layer.module)
+    weights["weight"][5, 7] = value
+    layer.module.load_state_dict(weights)
+    layer.assert_unfused("not finite")
+    assert list(layer.module.buffers())[1].isnan().all()
+    layer.module.load_state_dict(layer.weights(2))
+    layer.assert_fast()
+    assert addresses(layer.module) == before
+
+
+def test_a_width_that_has_no_whole_groups():
+    Layer.loaded("kda_input", (100, 44)).assert_unfused("multiple of 64")
+
+
+def test_a_failure_while_packing_leaves_the_fast_path_closed(layer, monkeypatch):
+    def out_of_memory(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(_packed, "pack", out_of_memory)
+    layer.module.weight.data.neg_()
+    with pytest.raises(MemoryError):
+        layer.module.prepare()
+    layer.assert_unfused("prepare()")
+
+
+def test_nothing_is_packed_during_capture(layer, monkeypatch):
+    monkeypatch.setattr(_packed, "is_capturing", lambda: True)
+    monkeypatch.delattr(_packed, "pack")
+    with pytest.raises(RuntimeError, match="captur"):
+        layer.module.load_state_dict(layer.weights(1))
+    layer.assert_unfused("prepare()")
