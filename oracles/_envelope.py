@@ -40,7 +40,7 @@ EXACT = Accumulator(0.0, 0.0)
 
 ACCUMULATORS = {
     # Float32 sums in any order, on vector units or on matrix units, which truncate.
-    "float32": Accumulator(rounding=4.0, truncation=0.06),
+    "float32": Accumulator(rounding=2.5, truncation=0.11),
 }
 
 
