@@ -87,6 +87,20 @@ def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: np.ra
     return Weights(values.choose(values.finite_codes(fmt), (n, k), rng), scale, fmt)
 
 
+def aim_beside_ties(x: np.ndarray, weights: Weights, rng: np.random.Generator) -> None:
+    """Moves scales so that one-hot products lie 2^-20 from a bfloat16 tie, where a narrow scale shows."""
+    if weights.fmt is None:
+        return
+    rows = np.arange(len(weights.data))
+    magnitudes = np.abs(x.astype(F64))
+    columns, hot = magnitudes.argmax(axis=1)[rows % len(x)], magnitudes.max(axis=1)[rows % len(x)]
+    groups = columns // (x.shape[1] // weights.scale.shape[1])
+    sizes = hot * weights.fmt.values[weights.data[rows, columns]] * weights.scale[rows, groups]
+    steps = np.frexp(np.abs(sizes))[0].clip(min=0.5) * 256
+    aim = (np.floor(steps) + 0.5) / steps * (1 + values.signs(rows.shape, rng) * 2.0**-20)
+    weights.scale[rows, groups] = weights.scale[rows, groups] * aim
+
+
 def one_hot(m: int, weights: Weights, rng: np.random.Generator) -> np.ndarray:
     """Tokens that each read back one column, which is made to hold every code."""
     n, k = weights.data.shape

@@ -1,5 +1,6 @@
 """mla_gate."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -35,18 +36,36 @@ def _embed(x: np.ndarray, weights: Weights, rng: np.random.Generator, reach: int
     return {"hidden": x.astype(BF16), "gate_weight": weights.data, "attention": attention.astype(BF16)}
 
 
-def _sigmoid(extreme: bool, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+def _sweep(count: int) -> np.ndarray:
+    """Every bfloat16 from 1/8 to 8, of either sign."""
+    sizes = np.ldexp(1 + np.arange(128) / 128, np.arange(-3, 3)[:, None]).ravel()
+    return np.append(sizes, -sizes)
+
+
+def _extremes(count: int) -> np.ndarray:
+    """Where exp overflows or underflows in float16 or float32, and far beyond."""
+    sizes = np.concatenate([np.arange(8, 110, 0.5), np.ldexp(1.5, np.arange(-100, 127, 3)), [0.0]])
+    return np.append(sizes, -sizes)
+
+
+def _near_ties(count: int) -> np.ndarray:
+    """The logits whose sigmoid is nearest a bfloat16 tie, where a rough exp or division shows."""
+    sizes = np.ldexp(1 + np.arange(128) / 128, np.arange(-10, 6)[:, None]).ravel()
+    logits = np.append(sizes, -sizes)
+    distance = np.abs(np.frexp(1 / (1 + np.exp(-logits)))[0] * 256 % 1 - 0.5)
+    return logits[np.argsort(distance.round(9), kind="stable")[:count]]
+
+
+def _sigmoid(
+    logits: Callable[[int], np.ndarray], shape: FixedProduct, numerics: Numerics, rng: np.random.Generator
+) -> Arguments:
     """A one-hot input reads the logits from a column of the weights."""
-    if extreme:  # where exp overflows or underflows in float16 or float32, and far beyond
-        sizes = np.concatenate([np.arange(8, 110, 0.5), np.ldexp(1.5, np.arange(-100, 127, 3)), [0.0]])
-    else:
-        sizes = np.ldexp(1 + np.arange(128) / 128, np.arange(-3, 3)[:, None]).ravel()
     weights = any_weights(PLAIN, shape.n, shape.k, numerics, rng)
     columns = rng.integers(shape.k, size=shape.m)
-    weights.data[:, columns] = values.fill(np.append(sizes, -sizes).astype(BF16), (shape.m, shape.n), rng).T
+    weights.data[:, columns] = values.fill(logits(shape.m * shape.n).astype(BF16), (shape.m, shape.n), rng).T
     x = np.zeros((shape.m, shape.k))
     x[np.arange(shape.m), columns] = 1
-    return _embed(x, weights, rng, reach=60 if extreme else 4)
+    return _embed(x, weights, rng, reach=60 if logits is _extremes else 4)
 
 
 OPERATIONS = (
@@ -57,8 +76,9 @@ OPERATIONS = (
         _expect,
         (
             *exact_probes(PLAIN, _embed, logits=True),
-            Probe("sigmoid-sweep", partial(_sigmoid, False), exact=True),
-            Probe("sigmoid-extremes", partial(_sigmoid, True), exact=True),
+            Probe("sigmoid-sweep", partial(_sigmoid, _sweep), exact=True),
+            Probe("sigmoid-extremes", partial(_sigmoid, _extremes), exact=True),
+            Probe("sigmoid-near-ties", partial(_sigmoid, _near_ties), exact=True),
         ),
         sums=True,
         fp8=False,

@@ -9,7 +9,7 @@ from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._formats import BF16
 from kernelproof.oracles._gemm import gemm_envelope, pad_columns
 
-from ._dot_probes import any_weights, exact_probes, one_hot
+from ._dot_probes import aim_beside_ties, any_weights, exact_probes, one_hot
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Quantization, Reference
 from ._packing import GROUP64, ROW, Packing
 from ._shapes import FixedGroupedProduct, FixedProduct, GroupedProduct, Product
@@ -61,7 +61,9 @@ class _Gemm:
 
     def every_code(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
-        return self.arguments(one_hot(shape.m, weights, rng), weights, rng)
+        x = one_hot(shape.m, weights, rng)
+        aim_beside_ties(x, weights, rng)
+        return self.arguments(x, weights, rng)
 
     def zero_input(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)

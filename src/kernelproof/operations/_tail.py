@@ -12,7 +12,7 @@ from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._formats import BF16, F32
 from kernelproof.oracles._tail import normalize, tail_envelope
 
-from ._dot_probes import any_weights, exact_probes, one_hot
+from ._dot_probes import aim_beside_ties, any_weights, exact_probes, one_hot
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Quantization, Reference
 from ._packing import PLAIN, ROW, Packing
 from ._shapes import FixedProduct
@@ -103,6 +103,7 @@ class _Tail:
     def every_code(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         routed, rms_weight = one_hot(shape.m, weights, rng), values.spread((shape.k,), -2, 1, rng)
+        aim_beside_ties(normalize(routed.astype(BF16), rms_weight.astype(BF16), 1e-5), weights, rng)
         return self.arguments(routed, np.zeros((shape.m, shape.n)), rms_weight, weights, 1e-5)
 
     def read_back(
