@@ -7,6 +7,9 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from kernelproof.kernels._registry import Kernel
+from kernelproof.operations._operation import Arguments
+
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LEAST_GUARD, _MOST_GUARD = 1 << 16, 1 << 22
 FINITE = 0x5A  # around what a kernel writes, since a stray value is often itself NaN
@@ -42,6 +45,26 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return integers.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy().view(dtype)
 
 
+def to_torch(array: np.ndarray) -> torch.Tensor:
+    """On the CPU, sharing the array's memory."""
+    integers = np.ascontiguousarray(array).view("u1" if array.itemsize == 1 else f"i{array.itemsize}")
+    return torch.from_numpy(integers).view(getattr(torch, array.dtype.name))
+
+
+def call_plainly(kernel: Kernel, arguments: Arguments, in_place: tuple[str, ...]) -> list[np.ndarray] | None:
+    """The outputs of a trusted kernel on the CPU, with no guards; None if it raises."""
+    values = {
+        name: to_torch(each.copy() if name in in_place else each) if isinstance(each, np.ndarray) else each
+        for name, each in arguments.items()
+    }
+    try:
+        returned = kernel(*values.values())
+    except Exception:
+        return None
+    outputs = [values[name] for name in in_place] or (returned if isinstance(returned, tuple) else [returned])
+    return [to_numpy(each) for each in outputs]
+
+
 class Buffer:
     def __init__(self, shape: Dims, dtype: torch.dtype, device: str, layout: str, guard_byte: int) -> None:
         self._shape, self._strides, self._dtype = shape, LAYOUTS[layout](shape), dtype
@@ -67,10 +90,7 @@ class Buffer:
         return buffer
 
     def write(self, array: np.ndarray) -> None:
-        integers = torch.from_numpy(
-            np.ascontiguousarray(array).view("u1" if array.itemsize == 1 else f"i{array.itemsize}")
-        )
-        self._inside(self._bytes).copy_(integers)
+        self._inside(self._bytes).copy_(to_torch(array).view(_INTEGERS[array.itemsize]))
         self._before = self._bytes.clone()
 
     def overwrite(self, other: "Buffer") -> None:

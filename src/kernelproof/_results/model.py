@@ -55,6 +55,7 @@ class Result:
     seed: int
     environment: Environment | None = None
     reason: str | None = None  # why nothing ran
+    diagnosis: str | None = None  # the known fault that gives the same wrong outputs
     cases: list[CaseResult] = field(default_factory=list)
 
     @property

@@ -50,6 +50,8 @@ def explain(result: Result) -> str:
     firsts = {tuple(finding.check for finding in case.findings): case for case in reversed(bad)}
     shown = sorted(bad, key=lambda case: all(case is not first for first in firsts.values()))[:_SHOWN_CASES]
     lines = [f"{len(bad)} of {len(result.cases) - result.count('skipped')} cases did not pass."]
+    if result.diagnosis:
+        lines.append(f"matches: {result.diagnosis}")
     for case in shown:
         lines += case_lines(case)
     if len(bad) > len(shown):

@@ -37,10 +37,11 @@ class Case:
         return "-".join(filter(None, (head, self.shape.label, f"seed{self.seed}")))
 
 
-def plan(contract: Contract, count: int | None, seed: int) -> list[Case]:
+def plan(contract: Contract, count: int | None, seed: int, large: bool = False) -> list[Case]:
     """`count` bank cases and every probe, then the same at the interpreter's shapes."""
     count = contract.cases if count is None else count
-    cases = _at(contract, contract.shapes, contract.probe_shapes, count, seed)
+    further = contract.probe_shapes + (contract.large_shapes if large else ())
+    cases = _at(contract, contract.shapes, further, count, seed)
     if contract.interpreter_shapes:
         small = _at(contract, contract.interpreter_shapes, (), min(count, _STAND_IN_BANK_CASES), seed)
         cases += [replace(case, stand_in=True) for case in small]
@@ -52,7 +53,7 @@ def plan(contract: Contract, count: int | None, seed: int) -> list[Case]:
 
 def find(contract: Contract, case_id: str) -> Case | None:
     parts = re.fullmatch(r"(?:bank-(\d{1,5}))?.*-seed(\d+)", case_id)
-    cases = plan(contract, int(parts[1] or -1) + 1, int(parts[2])) if parts else []
+    cases = plan(contract, int(parts[1] or -1) + 1, int(parts[2]), large=True) if parts else []
     return next((case for case in cases if case.id == case_id), None)
 
 

@@ -9,14 +9,16 @@ from kernelproof._errors import InputError
 from kernelproof._execution.messages import Executor
 from kernelproof._execution.worker_executor import WorkerExecutor
 from kernelproof._results.model import Result
-from kernelproof._schema.contract import Contract
+from kernelproof._schema.calibration import shipped_architectures
+from kernelproof._schema.contract import Contract, Measured
 from kernelproof._schema.known_failures import builtin_failures, mark_known
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels._registry import Unavailable
 
 from .cases import Case, find, plan
+from .diagnosis import Diagnosis
 from .selection import Selection, request_of
-from .setting import Setting
+from .setting import Setting, one_blas_thread
 from .trial import Trial
 
 DEFAULT_TIMEOUT = 60.0
@@ -32,6 +34,7 @@ class Options:
     case: str | None = None
     timeout: float = DEFAULT_TIMEOUT
     known_failures: bool = True
+    large: bool = False
 
     def __post_init__(self) -> None:
         if self.seed < 0 or not 0 <= (self.cases or 0) < 100_000:
@@ -67,22 +70,31 @@ class Runner:
         for kernel, contract in firsts.items():
             self._load(kernel, contract)
 
+    @one_blas_thread
     def run(self, contract: Contract, kernels: list[str], progress: Progress | None = None) -> list[Result]:
         trials = {kernel: Trial(self._load(kernel, contract), bool(self.options.case)) for kernel in kernels}
+        diagnoses = {kernel: Diagnosis() for kernel in kernels}
         cases = self._cases(contract)
         for done, case in enumerate(cases):
             if progress:
                 progress(contract.name, done, len(cases))
             if not (takers := [kernel for kernel, trial in trials.items() if trial.takes(case)]):
                 continue
-            answers = Setting.of(contract, case, self.bank).run(*map(self._executor, takers))
+            setting = Setting.of(contract, case, self.bank)
+            answers = setting.run(*map(self._executor, takers))
             for kernel, (result, outcome) in zip(takers, answers, strict=True):
                 result.repeat = self._command(contract, trials[kernel].result, case)
                 trials[kernel].record(case, result, outcome)
+                diagnoses[kernel].observe(setting, result, outcome)
+        for kernel, trial in trials.items():
+            trial.result.diagnosis = diagnoses[kernel].fault
         return [self._finish(contract, trial) for trial in trials.values()]
 
     def _finish(self, contract: Contract, trial: Trial) -> Result:
         result = trial.finish()
+        notice = _uncalibrated(contract, result)
+        if notice and notice not in self.notices:
+            self.notices.append(notice)
         known = builtin_failures() if self.options.known_failures else []
         for failure in mark_known(result, contract.lineage, known):
             if self.options.case is None:  # one case says little of an entry that covers many
@@ -93,7 +105,7 @@ class Runner:
 
     def _cases(self, contract: Contract) -> list[Case]:
         if self.options.case is None:
-            return plan(contract, self.options.cases, self.options.seed)
+            return plan(contract, self.options.cases, self.options.seed, self.options.large)
         if case := find(contract, self.options.case):
             return [case]
         raise InputError(f"contract {contract.name} has no case {self.options.case}")
@@ -121,3 +133,17 @@ class Runner:
         if not self.options.known_failures:
             words.append("--no-known-failures")
         return shlex.join(words)
+
+
+def _uncalibrated(contract: Contract, result: Result) -> str | None:
+    """A CPU's float32 is IEEE's, which needs no measuring."""
+    if not contract.operation.sums or not result.environment or result.verdict == "skipped":
+        return None
+    here, named = result.environment.architecture, contract.implementation.accumulator
+    if isinstance(named, Measured):
+        if named.architecture in (None, here or "cpu"):
+            return None
+        return f"{here or 'cpu'} is uncalibrated: {contract.name}'s accumulator is {named.architecture}'s."
+    if here is None or here in shipped_architectures():
+        return None
+    return f"{here} is uncalibrated: the envelopes were not measured on it. Run `kernelproof calibrate`."

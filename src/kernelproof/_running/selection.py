@@ -31,14 +31,14 @@ class Selection:
             return NO_EVIDENCE, lack
         return HOLDS, f"All that ran holds: {summary}."
 
-    def lacks_evidence(self, ran: list[tuple[str, str]]) -> str | None:
+    def lacks_evidence(self, ran: list[tuple[str, str]], done: str = "checked") -> str | None:
         """Says so if nothing ran, or nothing for a contract or kernel that was named."""
         if not ran:
-            return "No evidence: nothing was checked."
+            return f"No evidence: nothing was {done}."
         contracts, kernels = zip(*ran, strict=True)
         silent = [f"contract {name}" for name in self.named_contracts if name not in contracts]
         silent += [f"kernel {name}" for name in self.named_kernels if name not in kernels]
-        return f"No evidence: nothing was checked for {', '.join(silent)}." if silent else None
+        return f"No evidence: nothing was {done} for {', '.join(silent)}." if silent else None
 
 
 def request_of(contract: Contract) -> Request:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from threadpoolctl import threadpool_limits
+
 from kernelproof._checks.figures import quantization_figures
 from kernelproof._checks.judge import Standard, conclude, judge, judge_refusal
 from kernelproof._execution.messages import Executor, Job, Outcome
@@ -12,6 +14,9 @@ from kernelproof.fixtures._bank import Bank
 from kernelproof.operations._operation import Operands
 
 from .cases import Case, build, numerics_of, other_contents
+
+# The oracle's products are small, and it runs beside the kernels: more threads would only spin against them.
+one_blas_thread = threadpool_limits.wrap(limits=1, user_api="blas")
 
 
 @dataclass

@@ -22,6 +22,20 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
+class Measured(Table):
+    """The coefficients of an accumulator's model."""
+
+    rounding: Annotated[float, Field(gt=0, le=1e6)]
+    truncation: Annotated[float, Field(ge=0, le=1e6)]
+    architecture: str | None = None
+
+
+NameOrMeasured = Annotated[
+    Annotated[str, Tag("")] | Annotated[Measured, Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, dict | Measured) else ""),
+]
+
+
 class Limits(Table):
     max_rrmse: ByDtype[Ceiling] | None = None
     max_nmse: ByDtype[Ceiling] | None = None
@@ -43,7 +57,7 @@ class Implementation(Limits):
     atol: ByDtype[Ceiling] | None = None
     max_code_distance: ByDtype[Annotated[int, Field(ge=0)]] | None = None
     byte_identical: bool = False
-    accumulator: str | None = None
+    accumulator: NameOrMeasured | None = None
     excuse_inside_envelope: bool = False
 
 
@@ -63,6 +77,7 @@ class ContractFile(Table):
     shapes: Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
     probe_shapes: list[dict[str, Any]] = []
     interpreter_shapes: list[dict[str, Any]] = []
+    large_shapes: list[dict[str, Any]] = []
     refuses: list[str] = []
     deterministic: bool = True
     implementation: Implementation = Implementation()
@@ -83,6 +98,7 @@ class Contract:
     shapes: tuple[Shape, ...]
     probe_shapes: tuple[Shape, ...]
     interpreter_shapes: tuple[Shape, ...]
+    large_shapes: tuple[Shape, ...]
     refuses: tuple[str, ...]
     deterministic: bool
     implementation: Implementation

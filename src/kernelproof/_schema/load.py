@@ -10,14 +10,15 @@ import kernelproof
 from kernelproof._errors import InputError, suggestion
 from kernelproof.operations import OPERATIONS
 from kernelproof.operations._operation import Numerics, Operation, Shape
-from kernelproof.oracles._envelope import ACCUMULATORS
+from kernelproof.oracles._envelope import ACCUMULATORS, Accumulator
 from kernelproof.oracles._formats import FORMATS
 
+from .calibration import find_measured
 from .contract import Contract, ContractFile
 from .toml_files import read_toml, validate
 
 _FOLDER = (Path(kernelproof.__file__).parent / "contracts").resolve()
-_SHAPE_KEYS = ("shapes", "probe_shapes", "interpreter_shapes")
+_SHAPE_KEYS = ("shapes", "probe_shapes", "interpreter_shapes", "large_shapes")
 _MOST_ELEMENTS = 1 << 32
 
 
@@ -58,7 +59,10 @@ def _chain(path: Path) -> dict[Path, dict[str, Any]]:
     chain: dict[Path, dict[str, Any]] = {}
     while True:
         chain[path] = read_toml(path)
-        parent = validate(ContractFile, chain[path], path).extends
+        file = validate(ContractFile, chain[path], path)
+        parent, accumulator = file.extends, file.implementation.accumulator
+        if isinstance(accumulator, str) and ":" in accumulator:
+            chain[path]["implementation"]["accumulator"] = find_measured(accumulator, path)
         if parent is None:
             return chain
         child, path = path, _locate(parent, path.parent, f"{path}: extends: ")
@@ -110,7 +114,10 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...]) -> Contract
     _check_keys(merged, file, operation)
     _check_limits(merged, file, [shape for each in shapes.values() for shape in each])
     stated = file.model_dump(exclude={"extends", "summary"}, exclude_defaults=True)
-    accumulator = ACCUMULATORS[file.implementation.accumulator or "float32"]
+    named = file.implementation.accumulator or "float32"
+    accumulator = (
+        ACCUMULATORS[named] if isinstance(named, str) else Accumulator(named.rounding, named.truncation)
+    )
     return Contract(
         name=merged.path.stem,
         source=source,
@@ -141,7 +148,8 @@ def _shapes(merged: _Merged, key: str, operation: Operation) -> tuple[Shape, ...
 def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> None:
     """A key that could have no effect is an error, or its author would believe in it."""
     merged.choose("variant", file.variant, operation.variants)
-    merged.choose("implementation.accumulator", file.implementation.accumulator, ACCUMULATORS)
+    if isinstance(file.implementation.accumulator, str):
+        merged.choose("implementation.accumulator", file.implementation.accumulator, ACCUMULATORS)
     for word in file.refuses:
         merged.choose("refuses", word, operation.refusals)
     if file.format and not operation.fp8:

@@ -1,0 +1,28 @@
+"""The catalogue: for each operation, faulty kernels that must fail and sound ones that must pass.
+
+A kernel here is a record of steps, each sound by default, and a variant replaces a step or two.
+"""
+
+from kernelproof.kernels._mutants import attention, codec, fused, quantizers, state
+from kernelproof.kernels._mutants.variant import Variant
+from kernelproof.kernels._registry import Request
+
+_FAMILIES = {
+    "e4m3_encode": codec.encoders,
+    "e4m3_decode": codec.decoders,
+    "prepack_row": quantizers.prepacks,
+    "prepack_group64": quantizers.prepacks,
+    "gemm_row": fused.gemms,
+    "gemm_group64": fused.gemms,
+    "kda_input": fused.gemms,
+    "latent_tail_bf16": fused.tails,
+    "latent_tail_fp8": fused.tails,
+    "mla_gate": fused.gates,
+    "kv_store": quantizers.stores,
+    "kv_read": attention.reads,
+}
+
+
+def catalogue(request: Request, device: str) -> list[Variant]:
+    plain, *others = _FAMILIES[request.operation](request, device)
+    return [plain, *others, *state.faults(plain.kernel, request, device)]

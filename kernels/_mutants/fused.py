@@ -1,0 +1,171 @@
+"""The operations around a dot product: the GEMMs, the latent tail and the MLA gate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelproof.kernels._mutants.dot import Dot, dot_faults, rounding_faults, sound_dots
+from kernelproof.kernels._mutants.variant import (
+    Change,
+    Step,
+    Variant,
+    chain,
+    exp_by_exp2,
+    flushed,
+    fp8_dtype,
+    same,
+    through,
+    ulps,
+    variants,
+)
+from kernelproof.kernels._registry import Request
+
+_bf16, _f16 = through(torch.bfloat16), through(torch.half)
+
+
+def _dots(device: str, dtype: torch.dtype | None, grouped: bool = False) -> list[Change]:
+    changes = [*sound_dots(device), *dot_faults(dtype, grouped)]
+    return [Change(each.kind, each.name, each.needs, dot=Dot(**each.steps)) for each in changes]
+
+
+@dataclass(frozen=True)
+class _Gemm:
+    multiple: int
+    dot: Dot = Dot()
+    padding: float = 0.0
+
+    def __call__(self, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        y = self.dot(x, weight, scale)
+        return torch.nn.functional.pad(y, (0, -y.shape[1] % self.multiple), value=self.padding).bfloat16()
+
+
+def gemms(request: Request, device: str) -> Iterator[Variant]:
+    kda = request.operation == "kda_input"
+    changes = _dots(device, fp8_dtype(request), grouped=request.operation != "gemm_row")
+    if kda:
+        changes.append(
+            Change("state", "padding is not zero", lambda shape: shape["n"] % 16 > 0, padding=1e-30)
+        )
+    return variants(_Gemm(16 if kda else 1), changes)
+
+
+@dataclass(frozen=True)
+class _Tail:
+    dot: Dot = Dot()
+    mean_square: Step = lambda x: (x * x).mean(1)
+    inverse: Step = lambda mean_square, epsilon: torch.rsqrt(mean_square + epsilon)
+    normalize: Step = lambda x, weight, inverse: x * inverse * weight
+    round_h: Step = _bf16
+    add: Step = torch.add
+    store: Step = _bf16
+
+    def __call__(
+        self, routed: torch.Tensor, shared: torch.Tensor, rms_weight: torch.Tensor, *rest: Any
+    ) -> torch.Tensor:
+        *up, epsilon = rest
+        inverse = self.inverse(self.mean_square(routed.float()), epsilon)[:, None]
+        h = self.round_h(self.normalize(routed.float(), rms_weight.float(), inverse))
+        return self.store(self.add(self.dot(h, *up), shared.float())).bfloat16()
+
+
+def tails(request: Request, device: str) -> Iterator[Variant]:
+    rsqrt, dtype = torch.rsqrt, fp8_dtype(request) if request.operation.endswith("fp8") else None
+
+    def long(shape: dict[str, int]) -> bool:
+        return shape["k"] > 128 and shape["n"] > 16
+
+    changes = [
+        *_dots(device, dtype),
+        Change(
+            "sound",
+            "sums the squares one after another, and rsqrt is 3 ulps high",
+            mean_square=lambda x: chain(x * x) * (1 / x.shape[1]),
+            inverse=lambda m, e: ulps(rsqrt(m + e), 3),
+        ),
+        Change(
+            "sound",
+            "divides by the root, 3 ulps low",
+            inverse=lambda m, e: torch.sqrt(m + e),
+            normalize=lambda x, weight, root: flushed(ulps(x * weight / root, -3)),
+        ),
+        Change("nonlinear", "epsilon is dropped", inverse=lambda m, e: rsqrt(m)),
+        Change("nonlinear", "epsilon is added outside the root", inverse=lambda m, e: 1 / (m.sqrt() + e)),
+        Change("nonlinear", "epsilon is a floor, not a term", inverse=lambda m, e: rsqrt(m.clamp(min=e))),
+        Change("nonlinear", "epsilon is fixed at 1e-5", inverse=lambda m, e: rsqrt(m + 1e-5)),
+        Change(
+            "nonlinear", "epsilon is held in bf16", long, inverse=lambda m, e: rsqrt(m + _bf16(m * 0 + e))
+        ),
+        Change(
+            "nonlinear",
+            "squares overflow in f16",
+            mean_square=lambda x: (x * x).where(x.abs() < 256, torch.inf).mean(1),
+        ),
+        Change(
+            "nonlinear", "the mean is taken off first", long, mean_square=lambda x: x.var(1, correction=0)
+        ),
+        Change(
+            "indexing",
+            "the mean is over K - 1",
+            long,
+            mean_square=lambda x: (x * x).sum(1) / (x.shape[1] - 1),
+        ),
+        Change(
+            "indexing",
+            "the mean misses the last square",
+            mean_square=lambda x: (x * x)[:, :-1].sum(1) / x.shape[1],
+        ),
+        Change("precision", "squares are rounded to bf16", long, mean_square=lambda x: _bf16(x * x).mean(1)),
+        Change("precision", "rsqrt is rounded to bf16", inverse=lambda m, e: _bf16(rsqrt(m + e))),
+        Change("precision", "rsqrt is good to 13 bits", long, inverse=lambda m, e: ulps(rsqrt(m + e), 1024)),
+        Change("precision", "h is rounded before its weight too", normalize=lambda x, w, r: _bf16(x * r) * w),
+        Change("precision", "h is not rounded", round_h=same),
+        rounding_faults("h", "round_h")[0],
+        Change("precision", "the projection is not rounded", dot=Dot(store=same)),
+        *rounding_faults("the last sum", "store"),
+        Change("scale", "the norm's weight is dropped", normalize=lambda x, w, r: x * r),
+        Change("scale", "shared is not added", add=same),
+    ]
+    return variants(_Tail(), changes)
+
+
+@dataclass(frozen=True)
+class _Gate:
+    dot: Dot = Dot()
+    sigmoid: Step = torch.sigmoid
+    round_gate: Step = _bf16
+    store: Step = _bf16
+
+    def __call__(
+        self, hidden: torch.Tensor, gate_weight: torch.Tensor, attention: torch.Tensor
+    ) -> torch.Tensor:
+        gate = self.round_gate(self.sigmoid(self.dot(hidden, gate_weight)))
+        return self.store(gate * attention.float()).bfloat16()
+
+
+def gates(request: Request, device: str) -> Iterator[Variant]:
+    def two_sided(g: torch.Tensor) -> torch.Tensor:
+        small = ulps(torch.exp(-g.abs()), 3)
+        return ulps(torch.where(g < 0, small, 1.0) / (1 + small), -3)
+
+    changes = [
+        *_dots(device, None),
+        Change("sound", "sigmoid by exp2, flushed", sigmoid=lambda g: flushed(1 / (1 + exp_by_exp2(-g)))),
+        Change("sound", "sigmoid from either side, a few ulps off", sigmoid=two_sided),
+        Change("nonlinear", "exp overflows in the sigmoid", sigmoid=lambda g: g.exp() / (1 + g.exp())),
+        Change(
+            "nonlinear",
+            "sigmoid by tanh loses its small values",
+            sigmoid=lambda g: 0.5 + 0.5 * (g / 2).tanh(),
+        ),
+        Change("nonlinear", "the logit is clamped to ±30", sigmoid=lambda g: g.clamp(-30, 30).sigmoid()),
+        Change("nonlinear", "SiLU in place of the sigmoid", sigmoid=torch.nn.functional.silu),
+        Change("precision", "exp is rounded to bf16", sigmoid=lambda g: 1 / (1 + _bf16((-g).exp()))),
+        Change("precision", "the sigmoid passes through f16", round_gate=lambda s: _bf16(_f16(s))),
+        Change("precision", "the logit is not rounded", dot=Dot(store=same)),
+        Change("precision", "the sigmoid is not rounded", round_gate=same),
+        rounding_faults("the sigmoid", "round_gate")[0],
+        *rounding_faults("the product", "store"),
+    ]
+    return variants(_Gate(), changes)

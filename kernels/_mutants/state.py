@@ -1,0 +1,167 @@
+"""Faults that any kernel can have, as wrappers around a sound one."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernelproof.kernels._mutants.variant import ZEROS, Variant
+from kernelproof.kernels._registry import Kernel, Request
+
+_CACHES = slice(2, 4)  # among the arguments of the KV store
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+
+
+def _largest(arguments: tuple[Any, ...]) -> int:
+    """The position of the weights, the cache or whatever else an operation reads most of."""
+    return max(
+        (i for i, each in enumerate(arguments) if torch.is_tensor(each)), key=lambda i: arguments[i].numel()
+    )
+
+
+def _with(arguments: tuple[Any, ...], position: int, value: Any) -> tuple[Any, ...]:
+    return (*arguments[:position], value, *arguments[position + 1 :])
+
+
+def _written(result: Any, arguments: tuple[Any, ...]) -> torch.Tensor:
+    return arguments[_CACHES][0] if result is None else result[0] if isinstance(result, tuple) else result
+
+
+def _last(tensor: torch.Tensor, past: int = 0) -> torch.Tensor:
+    """A view of the last element, or of the memory beyond it."""
+    offset = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return _bytes(tensor).as_strided((1,), (1,), int(tensor.storage_offset()) + offset + past)
+
+
+def _flip_a_bit(element: torch.Tensor) -> None:
+    element.view(torch.uint8)[0] ^= 4
+
+
+def _zeros(sound: Kernel, *arguments: Any) -> Any:
+    result = sound(*arguments)
+    for tensor in arguments[_CACHES] if result is None else result if isinstance(result, tuple) else [result]:
+        _bytes(tensor).zero_()
+    return result
+
+
+def _one_nan(sound: Kernel, *arguments: Any) -> Any:
+    result = sound(*arguments)
+    tensor = _written(result, arguments)
+    _last(tensor).copy_(_bytes(torch.full((1,), torch.nan).to(tensor.dtype)))
+    return result
+
+
+def _changes_input(sound: Kernel, *arguments: Any) -> Any:
+    result = sound(*arguments)
+    _flip_a_bit(_last(arguments[0]))
+    return result
+
+
+def _ignores_strides(sound: Kernel, *arguments: Any) -> Any:
+    position = _largest(arguments)
+    tensor = arguments[position]
+    dense = torch.empty(tensor.shape, device="meta").stride()
+    return sound(*_with(arguments, position, tensor.as_strided(tensor.shape, dense)))
+
+
+def _wraps_offsets(sound: Kernel, *arguments: Any) -> Any:
+    """Elements past 2^31 are neither read nor written where they are."""
+    position = _largest(arguments)
+    near = arguments[position].clone(memory_format=torch.contiguous_format)
+    _bytes(near).view(-1)[1 << 31 :] = 0
+    result = sound(*_with(arguments, position, near))
+    if result is None:
+        _bytes(arguments[position]).copy_(_bytes(near))
+    return result
+
+
+class _Remembering:
+    def __init__(self, sound: Kernel) -> None:
+        self._sound, self._held, self._count = sound, None, 0
+        self._kept: Any = None
+
+    def _seen_before(self, tensor: torch.Tensor) -> bool:
+        seen, self._held = self._held is tensor, tensor  # type: ignore[assignment]
+        return seen
+
+    def stale(self, *arguments: Any) -> Any:
+        if not self._seen_before(arguments[0]):
+            self._kept = arguments[0].clone()
+        return self._sound(self._kept, *arguments[1:])
+
+    def race(self, *arguments: Any) -> Any:
+        self._count = self._count + 1 if self._seen_before(arguments[0]) else 0
+        result = self._sound(*arguments)
+        if self._count == 5:
+            _flip_a_bit(_last(_written(result, arguments)))
+        return result
+
+    def one_buffer(self, *arguments: Any) -> Any:
+        result = self._sound(*arguments)
+        if not self._seen_before(arguments[0]):
+            self._kept = result
+        return self._kept.copy_(result)
+
+    def stale_in_graph(self, *arguments: Any) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            return self._kept
+        self._kept = self._sound(*arguments)
+        return self._kept
+
+
+def _on_default_stream(sound: Kernel, *arguments: Any) -> Any:
+    if torch.cuda.is_current_stream_capturing():
+        return sound(*arguments)
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        return sound(*arguments)
+
+
+def _with_out(sound: Kernel, fault: str, *arguments: Any, out: torch.Tensor | None = None) -> torch.Tensor:
+    result = sound(*arguments)
+    if fault == "unwritten":
+        out = torch.empty_like(result) if out is None else out
+        before = _last(out).clone()
+        _last(out.copy_(result)).copy_(before)
+    elif out is None or fault == "ignored":
+        return result
+    elif fault == "accumulated":
+        out.copy_((out.float().nan_to_num() + result.float()).where(out.float().isfinite(), result.float()))
+    else:
+        _last(out.copy_(result), past=1).zero_()
+    return out
+
+
+def _past_cache(sound: Kernel, *arguments: Any) -> None:
+    sound(*arguments)
+    _last(arguments[_CACHES][1], past=1).zero_()
+
+
+def faults(sound: Kernel, request: Request, device: str) -> Iterator[Variant]:
+    def fault(name: str, kernel: Kernel) -> Variant:
+        return Variant("state", name, kernel, by_value=False)
+
+    yield Variant("vacuous", ZEROS, partial(_zeros, sound))
+    yield Variant("vacuous", "one element is NaN", partial(_one_nan, sound), by_value=False)
+    yield Variant("indexing", "strides are ignored", partial(_ignores_strides, sound), by_value=False)
+    yield Variant(
+        "indexing", "offsets are 32 bits", partial(_wraps_offsets, sound), lambda s: s["elements"] > 1 << 31
+    )
+    yield fault("an input is changed", partial(_changes_input, sound))
+    yield fault("an input is cached by its identity", _Remembering(sound).stale)
+    yield fault("one repeat in six differs", _Remembering(sound).race)
+    if device != "cpu":
+        yield fault("launches on the default stream", partial(_on_default_stream, sound))
+    if request.operation == "kv_store":
+        yield fault("writes past the cache", partial(_past_cache, sound))
+    elif not request.operation.startswith("prepack"):
+        yield fault("every call returns the same buffer", _Remembering(sound).one_buffer)
+        yield fault("the last element is not written", partial(_with_out, sound, "unwritten"))
+        yield fault("`out` is accumulated into", partial(_with_out, sound, "accumulated"))
+        yield fault("`out` is ignored", partial(_with_out, sound, "ignored"))
+        yield fault("writes past `out`", partial(_with_out, sound, "overrun"))
+        if device != "cpu" and request.operation == "mla_gate":  # the others here wait for the host
+            yield fault("a graph replays an old result", _Remembering(sound).stale_in_graph)

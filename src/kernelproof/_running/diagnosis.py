@@ -1,0 +1,68 @@
+"""Naming a fault: the one mutant that gives a kernel's wrong outputs in every failed case."""
+
+from typing import Any
+
+import numpy as np
+
+from kernelproof._checks.elements import compare
+from kernelproof._checks.figures import as_float64
+from kernelproof._execution.messages import Outcome
+from kernelproof._results.model import CaseResult
+from kernelproof.operations._operation import Expected
+
+from .selection import request_of
+from .setting import Setting
+
+_VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")
+_MOST_ELEMENTS = 1 << 27
+# Two kernels with one fault still sum in their own orders, so they agree closely, and on nearly all elements.
+_CLOSE, _SHARE = 0.02, 0.9
+
+
+class Diagnosis:
+    def __init__(self) -> None:
+        self._suspects: list[Any] | None = None
+
+    @property
+    def fault(self) -> str | None:
+        """None unless exactly one fits."""
+        return self._suspects[0].name if self._suspects and len(self._suspects) == 1 else None
+
+    def observe(self, setting: Setting, result: CaseResult, outcome: Outcome) -> None:
+        if self._suspects == [] or not any(each.check in _VALUE_CHECKS for each in result.findings):
+            return
+        if setting.case.shape.elements() > _MOST_ELEMENTS:
+            return
+        # Only now, since these import torch.
+        from kernelproof._execution.buffers import call_plainly
+        from kernelproof.kernels._mutants import catalogue
+
+        if self._suspects is None:
+            variants = catalogue(request_of(setting.contract), "cpu")
+            self._suspects = [each for each in variants if each.kind != "sound" and each.by_value]
+        outputs, job = outcome.runs[0].outputs, setting.job
+        self._suspects = [
+            each
+            for each in self._suspects
+            if _reproduces(call_plainly(each.kernel, job.arguments, job.in_place), outputs, setting)
+        ]
+
+
+def _reproduces(theirs: list[np.ndarray] | None, outputs: list[np.ndarray], setting: Setting) -> bool:
+    if theirs is None:
+        return False
+    wanted = setting.standard.reference.outputs
+    wrong, agreeing = np.sum(
+        [_agreement(*each) for each in zip(wanted, outputs, theirs, strict=True)], axis=0
+    )
+    return bool(wrong and agreeing >= (_SHARE if setting.contract.operation.sums else 1) * wrong)
+
+
+def _agreement(expected: Expected, got: np.ndarray, theirs: np.ndarray) -> tuple[int, int]:
+    """Of the elements that either has wrong: how many, and on how many the two agree."""
+    wrong = compare(expected, got, 0, None).wrong | compare(expected, theirs, 0, None).wrong
+    y, m, r = (as_float64(each[wrong]) for each in (got, theirs, expected.value))
+    with np.errstate(invalid="ignore"):
+        close = (np.abs(y - m) < _CLOSE * np.abs(y - r)) & np.isfinite(y) & (expected.low is not None)
+    same = (y == m) & ((np.signbit(y) == np.signbit(m)) | (expected.low is not None))
+    return len(y), int((same | close | (np.isnan(y) & np.isnan(m))).sum())
