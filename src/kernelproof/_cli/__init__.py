@@ -1,12 +1,13 @@
 """The `kernelproof` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
+import os
 import sys
 
 import typer
 
 from kernelproof._errors import InputError
 
-from . import bank, check, doctor, hunt, listing, replay
+from . import bank, bench, calibrate, check, doctor, hunt, listing, mutate, replay
 
 app = typer.Typer(
     help="Check low-precision GPU kernels against bit-exact oracles on real weights.",
@@ -18,12 +19,16 @@ app = typer.Typer(
 app.command("list")(listing.list_builtins)
 app.command()(check.check)
 app.command()(doctor.doctor)
+app.command()(mutate.mutate)
 app.command()(hunt.hunt)
 app.command()(replay.replay)
+app.command()(calibrate.calibrate)
+app.command()(bench.bench)
 app.add_typer(bank.app, name="bank")
 
 
 def main() -> None:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads are ruinous on a busy machine
     try:
         app()
     except InputError as error:

@@ -22,6 +22,7 @@ def check(
     no_known_failures: Annotated[
         bool, typer.Option("--no-known-failures", help="Count known failures as failures.")
     ] = False,
+    large: options.Large = False,
 ) -> None:
     """Hold kernels to contracts.
 
@@ -41,7 +42,7 @@ def check(
         files.check_writable(json)
     results = []
     with (
-        Runner(Options(bank, device, cases, seed, case, timeout, not no_known_failures)) as runner,
+        Runner(Options(bank, device, cases, seed, case, timeout, not no_known_failures, large)) as runner,
         progress(len(selection.pairs)) as update,
     ):
         runner.prepare(selection)

@@ -26,3 +26,4 @@ Json = Annotated[Path | None, Option("--json", metavar="OUT", help="Also write t
 Timeout = Annotated[
     float, Option("--timeout", metavar="SECONDS", help="How long one call of a kernel may take.")
 ]
+Large = Annotated[bool, Option("--large", help="Also try offsets past 2^31. Needs tens of GB of memory.")]

@@ -1,0 +1,75 @@
+"""kernelproof bench"""
+
+import json as json_module
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from kernelproof._errors import InputError
+
+from . import files, options
+
+_KIMI = ["kda_input", "latent_tail_bf16", "latent_tail_fp8", "mla_gate"]
+
+
+def bench(
+    contracts: Annotated[
+        list[str] | None, typer.Argument(metavar="[CONTRACT]...", help="Default: the four Kimi-K3 contracts.")
+    ] = None,
+    kernels: options.Kernels = None,
+    parent: Annotated[
+        str | None, typer.Option(metavar="K", help="Time against this kernel, not the BF16 expression.")
+    ] = None,
+    bank: options.Bank = None,
+    device: options.Device = None,
+    cases: options.Cases = None,
+    seed: options.Seed = 0,
+    json: options.Json = None,
+    timeout: options.Timeout = 60.0,
+) -> None:
+    """Time kernels on a GPU against their parent and the read-only floor, once they pass their contract."""
+    from rich.console import Console
+
+    from kernelproof._execution.machine import select_device
+    from kernelproof._measuring.comparison import Comparison, compare
+    from kernelproof._results import terminal
+    from kernelproof._running.runner import Options, Runner
+    from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, select
+    from kernelproof.kernels._parents import PARENTS
+
+    from .progress import progress
+
+    selection = select(contracts or _KIMI, kernels or [])
+    for contract, _ in selection.pairs:
+        if contract.operation.name not in PARENTS:
+            raise InputError(
+                f"{contract.name} has no parent to time against; bench takes {', '.join(PARENTS)}"
+            )
+    if parent:
+        select(contracts or _KIMI, [parent])
+    if json:
+        files.check_writable(json)
+    on_gpu = select_device(device) != "cpu"
+    results, found = [], list[Comparison]()
+    settings = Options(bank, device, cases, seed, timeout=timeout, known_failures=False)
+    with Runner(settings) as runner, progress(len(selection.pairs)) as update:
+        runner.prepare(selection)
+        for contract, chosen in selection.pairs:
+            checked = runner.run(contract, chosen, update)
+            results += checked
+            found += compare(contract, checked, runner, parent)
+    console = Console()
+    terminal.show(console, results, runner.notices)
+    for line in (line for each in found for line in each.lines()):
+        terminal.say(console, line)
+    if json:
+        content = {"format": 1, "notices": runner.notices, "results": [asdict(each) for each in found]}
+        files.write(json, json_module.dumps(content, indent=1).encode())
+    lack = selection.lacks_evidence(
+        [(each.contract, each.kernel) for each in found if not each.reason], "timed"
+    )
+    status = FAILED if selection.status(results)[0] == FAILED else NO_EVIDENCE if lack else HOLDS
+    if status == NO_EVIDENCE:
+        terminal.say(console, f"{lack}{'' if on_gpu else ' Timing needs a GPU.'}", "bold red")
+    raise typer.Exit(status)

@@ -1,0 +1,1 @@
+"""Measuring the device at hand: how it sums, and how fast kernels run on it."""

@@ -1,0 +1,99 @@
+"""One contract's benchmark: candidates are timed only after they have passed it."""
+
+from dataclasses import dataclass, field
+
+from kernelproof._errors import InputError
+from kernelproof._execution import machine, user_kernels
+from kernelproof._execution.messages import Environment
+from kernelproof._results.model import Result
+from kernelproof._running.runner import Runner
+from kernelproof._running.selection import request_of
+from kernelproof._schema.contract import Contract
+from kernelproof.kernels._parents import PARENTS
+from kernelproof.kernels._registry import BUILTINS, Kernel, Unavailable
+
+from .bench import Timing, alternate, capture, rotation
+
+
+@dataclass
+class Comparison:
+    contract: str
+    kernel: str
+    verdict: str  # of the contract
+    environment: Environment | None
+    reason: str | None = None  # why it was not timed
+    shape: str | None = None
+    source: str | None = None
+    rotated_bytes: int = 0
+    parent: str | None = None
+    microseconds: dict[str, Timing] = field(
+        default_factory=dict
+    )  # of the candidate, the parent and the floor
+    speed_up: float | None = None
+    over_floor: float | None = None
+
+    def lines(self) -> list[str]:
+        if self.reason:
+            return [f"{self.contract} on {self.kernel}: not timed: {self.reason}"]
+        times = self.microseconds
+        floor = f"{times['floor']}, over it {self.over_floor:.2f}" if self.over_floor else "needs Triton"
+        return [
+            f"{self.contract} on {self.kernel}, {self.shape}, "
+            f"over {self.rotated_bytes / 1e6:.0f} MB of {self.source} weights",
+            f"  candidate  {times['candidate']}",
+            f"  parent     {times['parent']}, speed-up {self.speed_up:.2f}: {self.parent}",
+            f"  floor      {floor}",
+        ]
+
+
+def compare(
+    contract: Contract, results: list[Result], runner: Runner, parent: str | None
+) -> list[Comparison]:
+    found = [Comparison(r.contract, r.kernel, r.verdict, r.environment, _objection(r)) for r in results]
+    if not (ready := [each for each in found if not each.reason]):
+        return found
+    device = machine.select_device(runner.options.device)
+    sets, default = (
+        rotation(contract, runner.bank, device, runner.options.seed),
+        PARENTS[contract.operation.name],
+    )
+    if parent:
+        trials = {"parent": capture(_load(parent, contract, device), sets.packed)}
+    else:
+        described, kernel = default.load()
+        trials, parent = {"parent": capture(kernel, sets.unpacked)}, described
+    try:
+        from kernelproof.kernels._triton.floor import read_only
+
+        trials["floor"] = capture(read_only, sets.weights)
+    except (ImportError, ValueError):  # no Triton, or weights that are no whole number of words
+        pass
+    for each in ready:
+        times = alternate(trials | {"candidate": capture(_load(each.kernel, contract, device), sets.packed)})
+        each.shape, each.source, each.rotated_bytes = sets.shape, sets.source, sets.nbytes
+        each.parent, each.microseconds = parent, times
+        each.speed_up = times["parent"].median / times["candidate"].median
+        each.over_floor = times["candidate"].median / times["floor"].median if "floor" in times else None
+    return found
+
+
+def _objection(result: Result) -> str | None:
+    if result.verdict != "pass":
+        return result.reason or "it does not pass its contract"
+    if result.ran_on != "hardware":
+        return "it ran in the interpreter"
+    return next(
+        (note for case in result.cases for note in case.notes if note.startswith("not checked in a graph")),
+        None,
+    )
+
+
+def _load(kernel: str, contract: Contract, device: str) -> Kernel:
+    try:
+        return (
+            BUILTINS[kernel].load(request_of(contract), device)
+            if kernel in BUILTINS
+            else user_kernels.load(kernel)
+        )
+    except Unavailable as reason:
+        raise InputError(f"kernel {kernel} cannot run {contract.name}: {reason}") from None
