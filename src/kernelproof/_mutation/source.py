@@ -94,7 +94,7 @@ def _run_unedited(
     progress: Progress,
 ) -> _Baseline:
     trial, baseline, kept = Trial(result, False), _Baseline(result), 0
-    for done, case in enumerate(cases := plan(contract, options.cases, options.seed)):
+    for done, case in enumerate(cases := plan(contract, options.cases, options.seed, options.large)):
         progress(contract.name, done, len(cases))
         if not trial.takes(case):
             continue
