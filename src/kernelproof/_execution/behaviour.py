@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from . import streams
+from .allocations import GuardedAllocations, poisoned_allocations
 from .buffers import FINITE, LAYOUTS, Buffer, nan_byte
-from .calls import Calls, Placed, Stop, identical, poisoned_allocations, refill
+from .calls import Calls, Placed, Stop, identical, refill
 
 _LEAST_REPEATS, _MOST_REPEATS, _REPEAT_SECONDS = 4, 300, 1.0
 
@@ -21,8 +22,7 @@ def exercise(calls: Calls, too_large: bool) -> None:
     placed = {name: calls.place(name) for name in job.arguments}
     if job.other_contents:
         _reuse_buffers(calls, placed, job.other_contents, too_large)
-    with poisoned_allocations():
-        outputs = calls.run("", placed, too_large)
+    outputs = _first_call(calls, placed, too_large)
     result = outputs[0] if len(outputs) == 1 and not job.in_place and _takes_out(calls) else None
     if result is not None:
         calls.run("with `out` full of NaN", placed | {"out": _out(calls, result, "contiguous")})
@@ -37,6 +37,20 @@ def exercise(calls: Calls, too_large: bool) -> None:
         if calls.device != "cpu" and not calls.outcome.interpreted:
             streams.side_stream(calls, placed, job.other_contents)
             streams.graph(calls, placed, job.other_contents)
+
+
+def _first_call(calls: Calls, placed: Placed, too_large: bool) -> list[np.ndarray]:
+    allocations = GuardedAllocations()
+
+    def launch() -> Any:
+        with poisoned_allocations(), allocations:
+            return calls.launch(placed)
+
+    refill(placed, {name: calls.job.arguments[name] for name in calls.job.in_place if calls.outcome.runs})
+    outputs = calls.run("", placed, too_large, launch)
+    if overrun := allocations.overrun():
+        calls.violation("memory", "", overrun)
+    return outputs
 
 
 def _takes_out(calls: Calls) -> bool:

@@ -1,8 +1,6 @@
 """One guarded call of a kernel, and the record of a job's calls."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -75,10 +73,8 @@ class Calls:
         ]
         if written:
             return [buffer.read() for buffer in written]
-        outputs = [
-            self._array(how, each)
-            for each in (returned if isinstance(returned, tuple | list) else [returned])
-        ]
+        several = isinstance(returned, tuple | list) and len(returned) > 1
+        outputs = [self._array(how, each) for each in (returned if several else [returned])]
         if isinstance(out := placed.get("out"), Buffer):
             if len(outputs) != 1 or not identical(outputs, [out.read()]):
                 self.violation("out", how, "did not write its result to `out`")
@@ -104,8 +100,10 @@ class Calls:
         raise Stop("done")
 
     def _array(self, how: str, value: Any) -> np.ndarray:
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            self.violation("type", how, f"returned {type(value).__name__}, not a dense tensor")
+        if not isinstance(value, torch.Tensor):
+            self.violation("type", how, f"returned {type(value).__name__}, not a tensor")
+        if value.layout != torch.strided:
+            self.violation("type", how, f"returned a tensor of layout {value.layout}, not a dense one")
         if value.device != torch.device(self.device):
             self.violation("device", how, f"returned a tensor on {value.device}, not on {self.device}")
         try:
@@ -137,23 +135,6 @@ def identical(a: list[np.ndarray], b: list[np.ndarray]) -> bool:
     return len(a) == len(b) and all(
         x.dtype == y.dtype and np.array_equal(bits(x), bits(y)) for x, y in zip(a, b, strict=True)
     )
-
-
-@contextmanager
-def poisoned_allocations() -> Iterator[None]:
-    """In torch's deterministic mode, `torch.empty` gives NaN, so an element that is never written shows."""
-    before = (
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-    )
-    # The public setter also imports and configures the compiler, which takes seconds.
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*[Dd]eterministic")
-            yield
-    finally:
-        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
 def _with(how: str, message: str) -> str:
