@@ -8,6 +8,7 @@ from kernelproof._execution.messages import Outcome, Run
 from kernelproof._results.model import CaseResult, Finding
 from kernelproof._schema.contract import Contract
 from kernelproof.operations._operation import Expected, Reference
+from kernelproof.oracles._rounding import bits
 
 from .elements import Comparison, compare, tightness
 from .location import locate
@@ -37,6 +38,8 @@ def judge(result: CaseResult, outcome: Outcome, standard: Standard) -> None:
             break
     if outcome.status == "refused":
         result.findings.append(Finding("refused", f"the contract requires this case; {outcome.message}"))
+    if standard.thresholds_bind and not bits(standard.reference.outputs[0].value).any():
+        result.notes.append("not much evidence: the bank gives a reference of all zeros")
     result.quantization = standard.quantization
     if standard.quantization_binds and outcome.runs:
         limits = standard.contract.quantization.limits(standard.dtype)

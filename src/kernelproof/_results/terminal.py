@@ -77,7 +77,7 @@ def _table(results: list[Result]) -> Table:
             result.contract,
             result.kernel,
             result.status,
-            f"{result.count('pass')}/{len(ran)}" if ran else "",
+            f"{result.count('pass')}/{len(result.cases)}" if ran else "",
             "+".join(sorted({case.source for case in ran} - {"probe"}, reverse=True)),
             _place(result),
             _figure(result.worst("implementation").get("rrmse"), ".1e"),
@@ -105,7 +105,7 @@ def _figure(worst: Worst | None, form: str) -> str:
 
 def _legend(results: list[Result]) -> Iterator[str]:
     if any(result.worst("implementation") for result in results):
-        yield "Figures are the worst over the bank cases, with that case's number."
+        yield "Cases are passed/all. Figures are the worst over the bank cases, with that case's number."
         yield "kernel: implementation error. format: quantization error. pinned: share with one sound value."
     for bank, seed in dict.fromkeys((result.bank, result.seed) for result in results):
         activations = {case.activations for result in results for case in result.cases if case.activations}

@@ -24,6 +24,7 @@ class Case:
     name: str = ""  # of the probe, or the word that a refusal must hold
     entry: int = 0  # of the bank
     stand_in: bool = False  # at one of the contract's interpreter_shapes
+    further: bool = False  # at one of its probe_shapes or large_shapes
 
     @property
     def id(self) -> str:
@@ -85,7 +86,8 @@ def _at(
     main = list(dict.fromkeys(shape.input_dtype for shape in complete))
     return [
         *(Case("bank", shapes[i % len(shapes)], seed, entry=i) for i in range(count)),
-        *(Case("probe", shape.complete(), seed, first.name) for shape in (*shapes, *further)),
+        *(Case("probe", shape.complete(), seed, first.name) for shape in shapes),
+        *(Case("probe", shape.complete(), seed, first.name, further=True) for shape in further),
         *(Case("probe", by_dtype[dtype], seed, probe.name) for probe in others for dtype in main),
         Case("state", complete[0], seed),
         Case("views", complete[0], seed),

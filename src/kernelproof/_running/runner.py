@@ -48,6 +48,8 @@ class Runner:
         self.options = options
         self.bank = open_bank(options.bank)
         self.notices = [self.bank.notice] if self.bank.notice else []
+        if options.cases == 0:
+            self.notices.append("With no bank cases, no limit of a contract was applied: only probes ran.")
         self._executors: dict[str, Executor] = {}
 
     def __enter__(self) -> Self:

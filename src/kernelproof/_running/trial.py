@@ -16,8 +16,9 @@ class Trial:
     """One kernel's way through one contract's cases."""
 
     result: Result
-    wants_stand_ins: bool
-    _answered: bool = False
+    one_case: bool  # a single case was asked for, and is all the evidence wanted
+    _wants_stand_ins: bool = False
+    _answered: bool = False  # at one of the contract's shapes, or a stand-in
     _crashes: int = 0
     _given_up: str | None = None
     _too_large: dict[str, CaseResult] = field(default_factory=dict)
@@ -25,7 +26,7 @@ class Trial:
 
     def takes(self, case: Case) -> bool:
         """Records a skip where that is why not."""
-        if self.result.reason or (case.stand_in and not self.wants_stand_ins):
+        if self.result.reason or (case.stand_in and not (self._wants_stand_ins or self.one_case)):
             return False
         same_size = self._too_large.get(case.shape.label)
         reason = self._given_up or (same_size.reason if same_size else None)
@@ -42,7 +43,7 @@ class Trial:
             self._given_up = f"it does not take the interpreter's shapes: {result.findings[0].message}"
             result = CaseResult(case.id, "skipped", result.source, reason=self._given_up)
         elif outcome.status == "too-large":
-            self.wants_stand_ins = True
+            self._wants_stand_ins = True
             if case.shape == case.shape.complete():
                 self._too_large[case.shape.label] = result
         elif outcome.status == "hung":
@@ -52,7 +53,7 @@ class Trial:
             if self._crashes == _MOST_CRASHES:
                 self._given_up = f"it crashed {_MOST_CRASHES} times"
         if case.kind != "refusal" and result.verdict != "skipped":
-            self._answered |= bool(outcome.runs)
+            self._answered |= bool(outcome.runs) and (self.one_case or not case.further)
             self._refusals.append(outcome.message if outcome.status == "refused" and not outcome.runs else "")
         self.result.cases.append(result)
 
@@ -64,7 +65,7 @@ class Trial:
         if self._refusals and all(map(device.search, self._refusals)):
             result.reason = f"it refuses this device: {self._refusals[0]}"
             result.cases = [CaseResult(c.id, "skipped", c.source, reason=result.reason) for c in result.cases]
-        elif not self._refusals and result.count("skipped") and not result.count("fail", "error"):
-            # A required refusal alone is no evidence of any value.
+        elif not self._answered and result.count("skipped") and not result.count("fail", "error"):
+            # A required refusal, or a probe at a further shape, says nothing of the shapes that matter.
             result.reason = "; ".join(dict.fromkeys(case.reason for case in result.cases if case.reason))
         return result
