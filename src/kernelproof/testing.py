@@ -26,13 +26,16 @@ def assert_reached(kernel: str | Callable[..., Any], operation: str | None = Non
     the kernel's own code is watched, so it does not matter how the caller came by it.
     """
     __tracebackhide__ = True
-    watch = _Watch(_resolve(kernel, operation))
-    with _profiling(watch.on_event):
+    outer = _resolve(kernel, operation)
+    # A decorator may fall back on its own, so what it wraps must return too.
+    inner = inspect.unwrap(outer)
+    watches = [_Watch(outer), *([_Watch(inner)] if inner is not outer and inspect.isfunction(inner) else [])]
+    with _profiling(watches[0].on_event), _profiling(watches[-1].on_event):
         yield
     name = f"{kernel} {operation}" if operation else getattr(kernel, "__qualname__", kernel)
-    if not watch.called:
+    if not all(watch.called for watch in watches):
         raise AssertionError(f"the kernel {name} was never called")
-    if not watch.returned:
+    if not all(watch.returned for watch in watches):
         raise AssertionError(f"the kernel {name} never returned: it raised, and its exception was caught")
 
 
@@ -71,7 +74,9 @@ class _Watch:
                 self.called = True
                 self.returned |= event == "c_return"
         elif event == "call" and frame.f_code is self._code:
-            if all(_same(frame.f_locals.get(name), value) for name, value in self._variables.items()):
+            # The closure is read now, since state such as a counter changes between calls.
+            variables = inspect.getclosurevars(self._function).nonlocals | self._variables
+            if all(_same(frame.f_locals.get(name), value) for name, value in variables.items()):
                 self.called = True
                 self._running.add(frame)
         elif frame in self._running:
@@ -81,7 +86,7 @@ class _Watch:
 
 
 def _identify(kernel: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    """The function behind a callable, and the variables that tell it from others with the same code."""
+    """The function behind a callable, and the arguments that tell it from others with the same code."""
     if isinstance(kernel, partial):
         return _identify(kernel.func, *kernel.args, *args, **{**kernel.keywords, **kwargs})
     if inspect.ismethod(kernel):
@@ -90,9 +95,7 @@ def _identify(kernel: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, An
         return kernel, {}
     if inspect.isfunction(kernel):
         bound = inspect.signature(kernel, follow_wrapped=False).bind_partial(*args, **kwargs).arguments
-        # Of what it closes over, only callables: state such as a counter may change between calls.
-        closure = inspect.getclosurevars(kernel).nonlocals
-        return kernel, {name: value for name, value in closure.items() if callable(value)} | bound
+        return kernel, dict(bound)
     if callable(kernel) and inspect.isfunction(type(kernel).__call__):
         return _identify(type(kernel).__call__, kernel, *args, **kwargs)
     raise ValueError(f"{kernel!r} cannot be watched: name the function that launches the kernel")

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -158,3 +158,28 @@ def test_bad_names(name, message):
 def test_importing_it_does_not_import_torch():
     code = "import sys, kernelproof.testing; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_closures_of_one_factory_are_told_apart_by_any_value():
+    def make(block):
+        calls = 0
+
+        def kernel():
+            nonlocal calls
+            calls += block
+
+        return kernel
+
+    fast, slow = make(1), make(2)
+    assert not passes(fast, slow)
+    assert passes(fast, lambda: (slow(), fast(), fast()))
+
+
+def test_a_decorator_that_falls_back_is_not_the_kernel():
+    @wraps(store)
+    def guarded(divisor):
+        with contextlib.suppress(ZeroDivisionError):
+            store(divisor)
+
+    assert not passes(guarded, lambda: guarded(0))
+    assert passes(guarded, lambda: guarded(1))
