@@ -1,6 +1,7 @@
 """The `kernelproof` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
 import os
+import signal
 import sys
 
 import typer
@@ -29,6 +30,7 @@ app.add_typer(bank.app, name="bank")
 
 def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads are ruinous on a busy machine
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers are ended, as on Ctrl-C
     try:
         app()
     except InputError as error:

@@ -31,7 +31,6 @@ def bench(
     """Time kernels on a GPU against their parent and the read-only floor, once they pass their contract."""
     from rich.console import Console
 
-    from kernelproof._execution.machine import select_device
     from kernelproof._measuring.comparison import Comparison, compare
     from kernelproof._results import terminal
     from kernelproof._running.runner import Options, Runner
@@ -50,7 +49,6 @@ def bench(
         select(contracts or _KIMI, [parent])
     if json:
         files.check_writable(json)
-    on_gpu = select_device(device) != "cpu"
     results, found = [], list[Comparison]()
     settings = Options(bank, device, cases, seed, timeout=timeout, known_failures=False)
     with Runner(settings) as runner, progress(len(selection.pairs)) as update:
@@ -71,5 +69,5 @@ def bench(
     )
     status = FAILED if selection.status(results)[0] == FAILED else NO_EVIDENCE if lack else HOLDS
     if status == NO_EVIDENCE:
-        terminal.say(console, f"{lack}{'' if on_gpu else ' Timing needs a GPU.'}", "bold red")
+        terminal.say(console, str(lack), "bold red")
     raise typer.Exit(status)

@@ -80,8 +80,8 @@ def compare(
 def _objection(result: Result) -> str | None:
     if result.verdict != "pass":
         return result.reason or "it does not pass its contract"
-    if result.ran_on != "hardware":
-        return "it ran in the interpreter"
+    if result.ran_on != "hardware" or not result.environment or result.environment.device == "cpu":
+        return "timing needs a GPU"
     return next(
         (note for case in result.cases for note in case.notes if note.startswith("not checked in a graph")),
         None,

@@ -99,7 +99,8 @@ class _Merged:
 
     def choose(self, key: str, value: str | None, choices: Any) -> None:
         if value is not None and value not in choices:
-            self.refuse(key, f"{value!r} is unknown here; {suggestion(value, choices)}")
+            hint = suggestion(value, choices) if choices else "this operation has none"
+            self.refuse(key, f"{value!r} is unknown here; {hint}")
 
 
 def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...]) -> Contract:
@@ -165,7 +166,7 @@ def _check_limits(merged: _Merged, file: ContractFile, shapes: list[Shape]) -> N
     dtypes = {shape.input_dtype for shape in shapes}
     for section in ("implementation", "quantization"):
         for key, table in merged.content.get(section, {}).items():
-            if not isinstance(table, dict):
+            if not isinstance(table, dict) or key == "accumulator":
                 continue
             if None in dtypes:
                 merged.refuse(f"{section}.{key}", "must be a number, as the operation has one dtype")

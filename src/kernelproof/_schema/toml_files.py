@@ -56,6 +56,8 @@ def _cause(model: Any, problem: Any) -> str:
         return "missing"
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"])
+    if problem["type"] == "too_short":
+        return "should have at least 1 entry"
     if problem["type"] == "model_type":
         return "should be a table"
     return f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"
