@@ -1,0 +1,61 @@
+"""The catalogue at small shapes. `pytest -m mutation` runs it at the contracts' own."""
+
+import pytest
+import torch
+
+from kernelproof._mutation import catalogue, summary
+from kernelproof._running.runner import Options
+from kernelproof._schema.load import load_contract
+from kernelproof.fixtures._locate import open_bank
+from kernelproof.kernels import _torch
+from kernelproof.kernels._mutants.variant import Variant
+from kernelproof.operations import OPERATIONS
+from support.running import kernelproof, read_strict_json, small_contract
+
+SHAPES = {
+    "kv_read": ", ".join(
+        "{ lengths = [1, 20, 270], queries = [1, 20, 2], heads = 4, kv_heads = 2, head_size = 32, "
+        f'block_size = 16, dtype = "{dtype}" }}'
+        for dtype in ("f32", "bf16")
+    )
+}
+
+
+def mutate(contract):
+    return catalogue.mutate(load_contract(contract), open_bank("synthetic"), Options())
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_mutant_is_caught_and_no_sound_variant_failed(tmp_path, name):
+    report = mutate(small_contract(tmp_path, name, shapes=SHAPES.get(name)))
+    assert list(summary.problems(report)) == []
+    assert 0 < sum(each.by_thresholds for each in report.mutants) < len(report.mutants)
+
+
+def test_a_survivor_a_mutant_that_only_raises_and_a_false_alarm_each_fail(tmp_path, monkeypatch):
+    def refuses(*arguments):
+        raise ValueError("no")
+
+    variants = [
+        Variant("scale", "harmless", _torch.gemm_row),
+        Variant("scale", "raises", lambda *arguments: 1 / 0),
+        Variant("scale", "refuses", refuses),
+        Variant("sound", "wrong", lambda *arguments: torch.neg(_torch.gemm_row(*arguments))),
+    ]
+    monkeypatch.setattr(catalogue, "catalogue", lambda request, device: variants)
+    report = mutate(small_contract(tmp_path, "gemm_row"))
+    assert [each.outcome for each in report.problems] == ["survived", "raised", "raised", "false-alarm"]
+
+
+def test_a_users_threshold_that_cannot_fail_is_exposed(tmp_path):
+    contract = small_contract(tmp_path, "gemm_row", "[implementation]\nmax_rrmse = 5.0\natol = 1e6")
+    done = kernelproof("mutate", contract, "--bank", "synthetic", "--json", "out.json", cwd=tmp_path)
+    assert done.returncode == 1 and "CANNOT FAIL  implementation.max_rrmse" in done.stdout
+    (result,) = read_strict_json(tmp_path / "out.json")["results"]
+    assert result["idle_thresholds"] == ["implementation.max_rrmse", "implementation.atol"]
+
+
+def test_a_loose_distance_in_codes_lets_mutants_survive(tmp_path):
+    keys = "[implementation]\nbyte_identical = false\nmax_code_distance = 1"
+    report = mutate(small_contract(tmp_path, "e4m3_encode", keys))
+    assert "FP8 cast truncates instead of rounding" in summary.as_data(report)["survivors"]

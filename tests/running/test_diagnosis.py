@@ -1,0 +1,28 @@
+"""Faults written without the catalogue's code are named by it, and others are not."""
+
+import pytest
+import torch
+
+from support.running import run_here, small_contract
+
+
+def gemm(dequantize=lambda w, s: w.double() * s[:, None], store=torch.Tensor.bfloat16):
+    return lambda x, weight, scale: store((x.double() @ dequantize(weight, scale).double().T).float())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "diagnosis"),
+    [
+        (gemm(), None),
+        (
+            gemm(store=lambda y: y.view(torch.bfloat16)[:, 1::2].clone()),
+            "store truncates instead of rounding",
+        ),
+        (gemm(lambda w, s: w.double() * s.bfloat16()[:, None]), "scale is held in bf16"),
+        (gemm(lambda w, s: w.double() * s[:, None] / 2), "FP8 read mixes up OCP and FNUZ"),
+        (gemm(lambda w, s: w.double() * s[:, None] * 1.01), None),
+        (gemm(store=lambda y: y.bfloat16() * torch.nan), None),
+    ],
+)
+def test_a_fault_is_named_only_when_a_known_one_gives_the_same_outputs(tmp_path, kernel, diagnosis):
+    assert run_here(small_contract(tmp_path, "gemm_row"), kernel).diagnosis == diagnosis

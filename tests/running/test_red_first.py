@@ -1,0 +1,58 @@
+"""The contracts go red when a step is taken out of a real kernel."""
+
+import inspect
+
+import pytest
+import torch
+
+from kernelproof.kernels import _torch
+from kernelproof.kernels._torch import kv
+from kernelproof.operations import OPERATIONS
+from support.running import run_here, small_contract
+
+
+def edited(name, before, after):
+    source = inspect.getsource(kv)
+    assert source.count(before) == 1
+    namespace = {}
+    exec(source.replace(before, after), namespace)
+    return namespace[name]
+
+
+def breached(result, check):
+    return {case.id.split("-")[-2] for case in result.cases if any(f.check == check for f in case.findings)}
+
+
+@pytest.mark.parametrize("scale", ["k_scale", "v_scale"])
+def test_the_kv_read_without_a_scale_fails_the_f32_and_the_bf16_gate(scale):
+    result = run_here("kv_read", edited("kv_read", f"length) * {scale}", "length)"))
+    assert breached(result, "implementation.max_nmse") == {"f32", "bf16"}
+    assert {f.limit for case in result.cases for f in case.findings if f.check.endswith("nmse")} == {
+        1e-6,
+        1e-4,
+    }
+    assert result.diagnosis == f"{scale[0].upper()}'s scale is dropped"
+
+
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_the_kv_store_without_its_division_fails_byte_identity(name):
+    result = run_here(
+        "kv_store", edited("kv_store", f"divide({name}.float(), {name}_scale)", f"{name}.float()")
+    )
+    assert breached(result, "byte_identical") == {"f32", "bf16", "f16"}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_contract_passes_its_kernel_and_fails_one_wrong_element(tmp_path, name):
+    sound, contract = getattr(_torch, name), small_contract(tmp_path, name)
+
+    def wrong(*arguments):
+        result = sound(*arguments)
+        tensor = arguments[2] if result is None else result[0] if isinstance(result, tuple) else result
+        integers = tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
+        integers[(-1,) * tensor.dim()] ^= 1 << {1: 0, 2: 1, 4: 16}[tensor.element_size()]
+        return result
+
+    assert run_here(contract, sound).verdict == "pass"
+    result = run_here(contract, wrong)
+    assert (result.verdict, result.cases[0].verdict, result.diagnosis) == ("fail", "fail", None)

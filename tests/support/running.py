@@ -1,0 +1,65 @@
+"""Running contracts from tests: in this process for speed, or as a user does."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from kernelproof._execution.local_executor import LocalExecutor
+from kernelproof._running.runner import Options, Runner
+from kernelproof._schema.load import load_contract
+
+ROOT = Path(__file__).resolve().parents[2]
+_KIMI = "{ m = 1, n = 204, k = 448 }"
+SMALL_SHAPES = {
+    "e4m3_encode": '{ size = [67, 131], dtype = "f32" }',
+    "e4m3_decode": "{ size = [19, 33] }",
+    "prepack_row": "{ n = 77, k = 203 }",
+    "prepack_group64": "{ n = 77, k = 192 }",
+    "gemm_row": "{ m = 3, n = 131, k = 203 }",
+    "gemm_group64": "{ m = 3, n = 131, k = 192 }",
+    "kda_input": _KIMI,
+    "latent_tail_bf16": _KIMI,
+    "latent_tail_fp8": _KIMI,
+    "mla_gate": _KIMI,
+    "kv_store": '{ tokens = 19, kv_heads = 2, head_size = 40, block_size = 7, dtype = "f32" }',
+    "kv_read": "{ lengths = [1, 37], queries = [1, 5], heads = 4, kv_heads = 2, head_size = 16, "
+    'block_size = 8, dtype = "f32" }',
+}
+
+
+def small_contract(folder, parent, keys="", shapes=None):
+    """The path of a built-in contract narrowed to a small shape, where the format's error is noisy."""
+    path = folder / f"small_{parent}.toml"
+    noisy = parent in ("kda_input", "latent_tail_fp8") and "[quantization]" not in keys
+    wider = "\n[quantization]\nmax_rrmse = 0.06\nmin_cosine = 0.99\n" if noisy else ""
+    path.write_text(f'extends = "{parent}"\nshapes = [{shapes or SMALL_SHAPES[parent]}]\n{keys}{wider}')
+    return str(path)
+
+
+def run_here(contract, kernel, **options):
+    """The result of a function on a contract, through the runner but without a worker."""
+    with Runner(Options(**{"bank": "synthetic", "device": "cpu", "cases": 2} | options)) as runner:
+        runner._executors["kernel"] = LocalExecutor(kernel, runner.options.device)
+        (result,) = runner.run(load_contract(contract), ["kernel"])
+    return result
+
+
+def checks(result):
+    return {finding.check for case in result.cases for finding in case.findings}
+
+
+def messages(result):
+    return "\n".join(finding.message for case in result.cases for finding in case.findings)
+
+
+def kernelproof(*arguments, cwd, env=None):
+    command = [sys.executable, "-m", "kernelproof", *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=600)
+
+
+def read_strict_json(path):
+    def refuse(word):
+        raise AssertionError(f"{word} is not JSON")
+
+    return json.loads(Path(path).read_text(), parse_constant=refuse)

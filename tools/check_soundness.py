@@ -1,0 +1,69 @@
+"""Runs every sound variant of the catalogue over many seeds, and on a GPU the Triton kernels too.
+
+Usage: python tools/check_soundness.py [CONTRACT]... [--seeds 20] [--jobs 1] [--bank B] [--device D]
+"""
+
+import argparse
+import multiprocessing
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+from kernelproof._execution.local_executor import LocalExecutor
+from kernelproof._execution.machine import select_device
+from kernelproof._running.cases import plan
+from kernelproof._running.selection import request_of
+from kernelproof._running.setting import Setting, one_blas_thread
+from kernelproof._schema.load import load_contract
+from kernelproof.fixtures._locate import open_bank
+from kernelproof.kernels._mutants import catalogue
+from kernelproof.kernels._registry import Kernel
+from kernelproof.operations import OPERATIONS
+
+
+@one_blas_thread
+def run_seed(bank_name: str | None, device: str | None, task: tuple[str, int]) -> tuple[int, list[str]]:
+    """How many verdicts were reached, and the false alarms among them."""
+    contract, bank, device = load_contract(task[0]), open_bank(bank_name), select_device(device)
+    request = request_of(contract)
+    kernels: dict[str, Kernel | str] = {
+        v.name: v.kernel for v in catalogue(request, device) if v.kind == "sound"
+    }
+    kernels |= {} if device == "cpu" else {"triton": "triton"}
+    executors = [LocalExecutor(kernel, device) for kernel in kernels.values()]
+    for executor in executors:
+        executor.load(request)
+    cases = plan(contract, max(len(contract.shapes), 2), task[1])
+    cases = [case for case in cases if case.kind in ("bank", "probe") and not case.stand_in]
+    alarms = [
+        f"{contract.name}, {name}, {case.id}: {result.findings[:1] or result.reason}"
+        for case in cases
+        for name, (result, _) in zip(kernels, Setting.of(contract, case, bank).run(*executors), strict=True)
+        if result.verdict != "pass"
+    ]
+    return len(cases) * len(kernels), alarms
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contracts", nargs="*", default=list(OPERATIONS))
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--bank")
+    parser.add_argument("--device")
+    options = parser.parse_args()
+    tasks = [(contract, seed) for seed in range(options.seeds) for contract in options.contracts]
+    verdicts = failures = 0
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        results = pool.map(partial(run_seed, options.bank, options.device), tasks)
+        for (contract, seed), (count, alarms) in zip(tasks, results, strict=True):
+            verdicts, failures = verdicts + count, failures + len(alarms)
+            for alarm in alarms:
+                print(alarm, flush=True)
+            if contract == options.contracts[-1]:
+                print(f"through seed {seed}: {failures} false alarms in {verdicts} verdicts", flush=True)
+    return 1 if failures or not verdicts else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
