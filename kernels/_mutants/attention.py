@@ -230,8 +230,8 @@ def reads(request: Request, device: str) -> Iterator[Variant]:
             "the softmax scale is fixed at 1/√D",
             logits=lambda q, k, s, d: q @ k.mT * q.shape[2] ** -0.5,
         ),
-        Change("precision", "K and V pass through f16", dequantized=_f16),
-        Change("precision", "K and V are rounded to bf16 for an f32 q", f32, dequantized=_bf16),
+        Change("precision", "K or V passes through f16", dequantized=_f16),
+        Change("precision", "K or V is rounded to bf16 for an f32 q", f32, dequantized=_bf16),
         Change(
             "precision",
             "logits are computed in TF32",
@@ -265,11 +265,15 @@ def reads(request: Request, device: str) -> Iterator[Variant]:
             mix=lambda x, v, d: x.exp() @ v / x.exp().sum(-1, keepdim=True),
         ),
         Change("nonlinear", "the running maximum starts at 0", mix=partial(_online, start=0.0)),
-        Change("nonlinear", "the running maximum starts at -1e30", mix=partial(_online, start=-1e30)),
+        Change(
+            "nonlinear",
+            "the running maximum starts at a large finite number",
+            mix=partial(_online, start=-1e30),
+        ),
         Change(
             "nonlinear", "the running total is not rescaled", long, mix=partial(_online, rescales_total=False)
         ),
-        Change("nonlinear", "the mask is -1e9, not -infinity", prefill, masked=-1e9),
+        Change("nonlinear", "the mask is a finite number", prefill, masked=-1e9),
         Change("nonlinear", "logits are clamped to ±80", logits=logits_of(lambda x: x.clamp(-80, 80))),
     ]
     return variants(_Read(), changes)

@@ -108,15 +108,16 @@ def rounding_faults(what: str, step: str) -> list[Change]:
     return [Change("precision", f"{what} {name}", **{step: rounding}) for name, rounding in steps.items()]  # type: ignore[arg-type]
 
 
-def dot_faults(dtype: torch.dtype | None, grouped: bool) -> list[Change]:
+def dot_faults(dtype: torch.dtype | None, grouped: bool, rounded: str) -> list[Change]:
+    """`rounded` is what the operation calls the rounding of its sum."""
     bf16, f16, plain = through(torch.bfloat16), through(torch.half), Dot.total
 
     def long(shape: dict[str, int]) -> bool:
         return shape["k"] > 2 * _BLOCK
 
     changes = [
-        *rounding_faults("store", "store"),
-        Change("precision", "store rounds twice, through f16", long, store=lambda y: bf16(f16(y))),
+        *rounding_faults(rounded, "store"),
+        Change("precision", f"{rounded} rounds twice, through f16", long, store=lambda y: bf16(f16(y))),
         Change("precision", "accumulates in bf16", long, total=partial(_by_blocks, carry=bf16)),
         Change("precision", "accumulates in f16", long, total=partial(_by_blocks, carry=f16)),
         Change(

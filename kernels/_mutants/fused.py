@@ -25,8 +25,8 @@ from kernelproof.kernels._registry import Request
 _bf16, _f16 = through(torch.bfloat16), through(torch.half)
 
 
-def _dots(device: str, dtype: torch.dtype | None, grouped: bool = False) -> list[Change]:
-    changes = [*sound_dots(device), *dot_faults(dtype, grouped)]
+def _dots(device: str, dtype: torch.dtype | None, rounded: str, grouped: bool = False) -> list[Change]:
+    changes = [*sound_dots(device), *dot_faults(dtype, grouped, rounded)]
     return [Change(each.kind, each.name, each.needs, dot=Dot(**each.steps)) for each in changes]
 
 
@@ -43,7 +43,7 @@ class _Gemm:
 
 def gemms(request: Request, device: str) -> Iterator[Variant]:
     kda = request.operation == "kda_input"
-    changes = _dots(device, fp8_dtype(request), grouped=request.operation != "gemm_row")
+    changes = _dots(device, fp8_dtype(request), "store", grouped=request.operation != "gemm_row")
     if kda:
         changes.append(
             Change("state", "padding is not zero", lambda shape: shape["n"] % 16 > 0, padding=1e-30)
@@ -77,7 +77,7 @@ def tails(request: Request, device: str) -> Iterator[Variant]:
         return shape["k"] > 128 and shape["n"] > 16
 
     changes = [
-        *_dots(device, dtype),
+        *_dots(device, dtype, "the projection"),
         Change(
             "sound",
             "sums the squares one after another, and rsqrt is 3 ulps high",
@@ -150,7 +150,7 @@ def gates(request: Request, device: str) -> Iterator[Variant]:
         return ulps(torch.where(g < 0, small, 1.0) / (1 + small), -3)
 
     changes = [
-        *_dots(device, None),
+        *_dots(device, None, "the logit"),
         Change("sound", "sigmoid by exp2, flushed", sigmoid=lambda g: flushed(1 / (1 + exp_by_exp2(-g)))),
         Change("sound", "sigmoid from either side, a few ulps off", sigmoid=two_sided),
         Change("nonlinear", "exp overflows in the sigmoid", sigmoid=lambda g: g.exp() / (1 + g.exp())),

@@ -89,7 +89,7 @@ def prepacks(request: Request, device: str) -> Iterator[Variant]:
         Change("indexing", "amax misses the last column", long_runs, amax=lambda r: _amax(r[..., :-1])),
         Change(
             "indexing",
-            "amax sees only the first 4096 columns",
+            "amax misses columns of a long row",
             lambda shape: not group and shape["k"] > 4096,
             amax=lambda runs: _amax(runs[..., :4096]),
         ),
@@ -152,6 +152,11 @@ class _Store:
             cache.view(torch.uint8)[where] = self.merge(codes, cache.view(torch.uint8)[where])
 
 
+def _as_a_run(slots: torch.Tensor, total: int) -> torch.Tensor:
+    run = slots[0] + torch.arange(len(slots), device=slots.device)
+    return run if slots.min() >= 0 and run[-1] == slots[-1] else slots
+
+
 def stores(request: Request, device: str) -> Iterator[Variant]:
     dtype, reciprocal = fp8_dtype(request), request.variant == "reciprocal"
 
@@ -203,6 +208,22 @@ def stores(request: Request, device: str) -> Iterator[Variant]:
         Change("indexing", "only 256 channels are stored", lambda s: s["head_size"] > 256, merge=up_to(256)),
         Change(
             "indexing", "heads are reversed", lambda s: s["kv_heads"] > 1, merge=lambda new, old: new.flip(1)
+        ),
+        Change(
+            "state",
+            "a head of zeros is not stored",
+            merge=lambda new, old: new.where(new.any(-1, keepdim=True).bool(), old),
+        ),
+        Change(
+            "indexing",
+            "consecutive slots are told by their ends alone",
+            lambda s: s["tokens"] > 3,
+            slots=_as_a_run,
+        ),
+        Change(
+            "scale",
+            "nearly equal scales are merged",
+            scales=lambda k, v: (k, k.where((k / v - 1).abs() < 1e-3, v)),
         ),
         Change("state", "zeros are not stored", merge=lambda new, old: new.where(new != 0, old)),
         Change("format", "accepts an E5M2 cache", lambda shape: "e5m2" in shape["refuses"], check=same),

@@ -75,7 +75,7 @@ class _Watch:
                 self.returned |= event == "c_return"
         elif event == "call" and frame.f_code is self._code:
             # The closure is read now, since state such as a counter changes between calls.
-            variables = inspect.getclosurevars(self._function).nonlocals | self._variables
+            variables = {**inspect.getclosurevars(self._function).nonlocals, **self._variables}
             if all(_same(frame.f_locals.get(name), value) for name, value in variables.items()):
                 self.called = True
                 self._running.add(frame)

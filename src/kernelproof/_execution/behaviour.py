@@ -3,16 +3,16 @@
 import inspect
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from . import streams
+from kernelproof.operations._operation import Arguments
+
+from . import streams, views
 from .allocations import GuardedAllocations, poisoned_allocations
-from .buffers import FINITE, LAYOUTS, Buffer, nan_byte
-from .calls import Calls, Placed, Stop, identical, refill
+from .buffers import FINITE
+from .calls import Calls, Placed, identical, refill
 
 _LEAST_REPEATS, _MOST_REPEATS, _REPEAT_SECONDS = 4, 300, 1.0
 
@@ -20,20 +20,22 @@ _LEAST_REPEATS, _MOST_REPEATS, _REPEAT_SECONDS = 4, 300, 1.0
 def exercise(calls: Calls, too_large: bool) -> None:
     job = calls.job
     placed = {name: calls.place(name) for name in job.arguments}
-    if job.other_contents:
-        _reuse_buffers(calls, placed, job.other_contents, too_large)
+    is_kept = _reuse_buffers(calls, placed, job.other_contents, too_large) if job.other_contents else None
     outputs = _first_call(calls, placed, too_large)
     result = outputs[0] if len(outputs) == 1 and not job.in_place and _takes_out(calls) else None
     if result is not None:
-        calls.run("with `out` full of NaN", placed | {"out": _out(calls, result, "contiguous")})
+        calls.run("with `out` full of NaN", placed | {"out": calls.place_out(result, "contiguous")})
     if job.views:
-        _pass_views(calls, placed, result)
-    if job.other_contents:
+        views.pass_strided(calls, placed, result)
+    if job.broadcasts:
+        views.pass_broadcasts(calls, placed)
+    if job.other_contents and is_kept:
         if result is not None:
             calls.run(
-                "with `out` full of numbers", placed | {"out": _out(calls, result, "contiguous", FINITE)}
+                "with `out` full of numbers", placed | {"out": calls.place_out(result, "contiguous", FINITE)}
             )
         _repeat(calls, placed)
+        is_kept()
         if calls.device != "cpu" and not calls.outcome.interpreted:
             streams.side_stream(calls, placed, job.other_contents)
             streams.graph(calls, placed, job.other_contents)
@@ -60,23 +62,31 @@ def _takes_out(calls: Calls) -> bool:
         return False
 
 
-def _out(calls: Calls, like: np.ndarray, layout: str, byte: int | None = None) -> Buffer:
-    dtype = getattr(torch, like.dtype.name)
-    out = Buffer(like.shape, dtype, calls.device, layout, FINITE)
-    out.poison(nan_byte(dtype) if byte is None else byte)
-    return out
+def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments, too_large: bool) -> Callable[[], None]:
+    """Anything that the kernel remembers of these buffers is stale on its next call.
 
-
-def _reuse_buffers(calls: Calls, placed: Placed, other: dict[str, object], too_large: bool) -> None:
-    """Anything that the kernel remembers of these buffers is stale on its next call."""
+    Returns a check that the first call's result is still as it was.
+    """
     refill(placed, other)
     returned = calls.call("", placed, too_large)
     earlier = calls.outputs("", placed, returned)
-    refill(placed, calls.job.arguments)
-    how = "after a call with other contents in the same buffers"
-    calls.run(how, placed)
-    if not calls.job.in_place and not identical(earlier, calls.outputs(how, placed, returned)):
-        calls.violation("state", "", "a later call overwrote the result of an earlier one")
+    own = calls.job.arguments
+    refill(placed, own)
+    calls.run("after a call with other contents in the same buffers", placed)
+    # What is remembered under one operand may hold another. Index tensors are valid only together.
+    indices = [name for name, value in own.items() if np.asarray(value).dtype.kind == "i"]
+    groups = [[name] for name in own if name not in (*indices, *calls.job.in_place)] + [indices]
+    for names in filter(None, groups) if len(own) > 1 else ():
+        refill(placed, own | {name: other[name] for name in names})
+        calls.call("", placed)
+        refill(placed, {name: own[name] for name in names})
+        calls.run(f"after a call with other contents in {', '.join(names)} alone", placed)
+
+    def is_kept() -> None:
+        if not calls.job.in_place and not identical(earlier, calls.outputs("", placed, returned)):
+            calls.violation("state", "", "a later call overwrote the result of an earlier one")
+
+    return is_kept
 
 
 def _repeat(calls: Calls, placed: Placed) -> None:
@@ -89,44 +99,3 @@ def _repeat(calls: Calls, placed: Placed) -> None:
             )
         if count >= _LEAST_REPEATS and time.monotonic() > deadline:
             return
-
-
-def _pass_views(calls: Calls, placed: Placed, result: np.ndarray | None) -> None:
-    """Each operand alone, since refusing one view says nothing of the others; and the caches together."""
-    makers: dict[str, Callable[[str], Buffer | float]] = {
-        name: partial(calls.place, name) for name, each in placed.items() if isinstance(each, Buffer)
-    }
-    if result is not None:
-        makers["out"] = partial(_out, calls, result)
-    arrays: dict[str, Any] = calls.job.arguments | {"out": result}
-    shapes = {name: arrays[name].shape for name in makers}
-    groups = [(name,) for name in makers] + ([calls.job.in_place] if calls.job.in_place else [])
-    groups += [tuple(makers)] if len(makers) > 1 else []
-    tried, refused = 0, 0
-    for names in groups:
-        seen = {_strides(shapes, names, "contiguous")}
-        for layout in LAYOUTS:
-            if (strides := _strides(shapes, names, layout)) in seen:
-                continue
-            seen.add(strides)
-            tried += 1
-            try:
-                calls.run(
-                    f"{', '.join(names)} {layout}", placed | {name: makers[name](layout) for name in names}
-                )
-            except Stop as stop:
-                if stop.status != "refused":
-                    raise
-                refused += 1
-    if refused:
-        calls.outcome.notes.append(f"refused {refused} of {tried} strided views, as a kernel may")
-
-
-def _strides(shapes: dict[str, tuple[int, ...]], names: tuple[str, ...], layout: str) -> tuple[int, ...]:
-    """The strides that matter: those of dimensions longer than 1."""
-    return tuple(
-        stride
-        for name in names
-        for size, stride in zip(shapes[name], LAYOUTS[layout](shapes[name]), strict=True)
-        if size > 1
-    )

@@ -20,6 +20,10 @@ def _contiguous(shape: Dims) -> Dims:
     return tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
 
 
+def _swapped(dims: Dims) -> Dims:
+    return (*dims[:2][::-1], *dims[2:])
+
+
 # The strides of each layout, from the shape.
 LAYOUTS: dict[str, Callable[[Dims], Dims]] = {
     "contiguous": _contiguous,
@@ -27,7 +31,14 @@ LAYOUTS: dict[str, Callable[[Dims], Dims]] = {
     "as one of two slices of a buffer": lambda shape: (2 * math.prod(shape[1:]), *_contiguous(shape[1:])),
     "with a step of 2": lambda shape: tuple(2 * stride for stride in _contiguous(shape)),
     "transposed": lambda shape: _contiguous(shape[::-1])[::-1],
+    "with its first two axes swapped": lambda shape: _swapped(_contiguous(_swapped(shape))),
+    "with its last two axes swapped": lambda shape: _swapped(_contiguous(_swapped(shape[::-1])[::-1])[::-1])[
+        ::-1
+    ],
 }
+BROADCAST = "broadcast along its first axis"
+UNALIGNED = "starting one element past an aligned address"
+_STRIDES = LAYOUTS | {BROADCAST: lambda shape: (0, *_contiguous(shape[1:])), UNALIGNED: _contiguous}
 
 
 def nan_byte(dtype: torch.dtype) -> int:
@@ -67,14 +78,14 @@ def call_plainly(kernel: Kernel, arguments: Arguments, in_place: tuple[str, ...]
 
 class Buffer:
     def __init__(self, shape: Dims, dtype: torch.dtype, device: str, layout: str, guard_byte: int) -> None:
-        self._shape, self._strides, self._dtype = shape, LAYOUTS[layout](shape), dtype
+        self._shape, self._strides, self._dtype = shape, _STRIDES[layout](shape), dtype
         size = dtype.itemsize
         span = size * (1 + sum((n - 1) * stride for n, stride in zip(shape, self._strides, strict=True)))
         # Room for a tile of 128 stray rows, in whole pages so that the tensor is aligned as a fresh one is.
         guard = min(
             max(-(-128 * size * max(self._strides, default=1) // 4096) * 4096, _LEAST_GUARD), _MOST_GUARD
         )
-        self._offset = guard // size
+        self._offset = guard // size + (layout == UNALIGNED)
         self._bytes = torch.full(
             (2 * guard + -(-span // 8) * 8,), guard_byte, dtype=torch.uint8, device=device
         )
@@ -90,7 +101,7 @@ class Buffer:
         return buffer
 
     def write(self, array: np.ndarray) -> None:
-        self._inside(self._bytes).copy_(to_torch(array).view(_INTEGERS[array.itemsize]))
+        self._copy(self._bytes, to_torch(array).view(_INTEGERS[array.itemsize]))
         self._before = self._bytes.clone()
 
     def overwrite(self, other: "Buffer") -> None:
@@ -116,10 +127,14 @@ class Buffer:
         if _same(self._bytes, self._before):
             return None
         changed = not torch.equal(self._inside(self._bytes), self._inside(self._before))
-        self._inside(self._before).copy_(self._inside(self._bytes))
+        self._copy(self._before, self._inside(self._bytes))
         if not _same(self._bytes, self._before):
             return "wrote outside"
         return "changed the input" if changed and not may_change else None
+
+    def _copy(self, memory: torch.Tensor, integers: torch.Tensor) -> None:
+        rows = slice(1) if self._strides[:1] == (0,) else ...  # a broadcast tensor has one row to write
+        self._inside(memory)[rows].copy_(integers[rows])
 
     def _inside(self, memory: torch.Tensor) -> torch.Tensor:
         return memory.view(_INTEGERS[self._dtype.itemsize]).as_strided(

@@ -11,7 +11,7 @@ from kernelproof.kernels import _interpreter
 from kernelproof.kernels._registry import Kernel
 from kernelproof.oracles._rounding import bits
 
-from .buffers import Buffer, to_numpy
+from .buffers import FINITE, Buffer, nan_byte, to_numpy
 from .messages import Job, Outcome, Run
 from .user_kernels import describe
 
@@ -36,6 +36,13 @@ class Calls:
         if not isinstance(value, np.ndarray):
             return value
         return Buffer.holding(value, self.device, layout, written=name in self.job.in_place)
+
+    def place_out(self, like: np.ndarray, layout: str, byte: int | None = None) -> Buffer:
+        """Full of NaN, or of the given byte."""
+        dtype = getattr(torch, like.dtype.name)
+        out = Buffer(like.shape, dtype, self.device, layout, FINITE)
+        out.poison(nan_byte(dtype) if byte is None else byte)
+        return out
 
     def launch(self, placed: Placed) -> Any:
         values = {name: each.tensor if isinstance(each, Buffer) else each for name, each in placed.items()}

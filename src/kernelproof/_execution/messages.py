@@ -32,6 +32,7 @@ class Job:
     arguments: Arguments
     in_place: tuple[str, ...] = ()
     views: bool = False
+    broadcasts: bool = False  # operands whose rows are all equal are also passed with a stride of 0
     other_contents: Arguments | None = None  # given for the checks of state
     deterministic: bool = True
 

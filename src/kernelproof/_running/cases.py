@@ -13,6 +13,7 @@ from kernelproof.operations._operation import Arguments, Numerics, Operands, Pro
 from kernelproof.oracles._envelope import EXACT
 
 _STAND_IN_BANK_CASES = 4
+BROADCAST = "broadcast"
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Case:
     kind: Literal["bank", "probe", "views", "state", "refusal"]
     shape: Shape
     seed: int
-    name: str = ""  # of the probe, or the word that a refusal must hold
+    name: str = ""  # of the probe, or the word that a refusal must hold, or BROADCAST
     entry: int = 0  # of the bank
     stand_in: bool = False  # at one of the contract's interpreter_shapes
     further: bool = False  # at one of its probe_shapes or large_shapes
@@ -31,7 +32,7 @@ class Case:
         head = {
             "bank": f"bank-{self.entry:02d}",
             "probe": f"probe-{self.name}",
-            "views": "probe-strided-views",
+            "views": f"probe-{self.name or 'strided'}-views",
             "state": "probe-repeats-and-reused-buffers",
             "refusal": f"probe-refuses-{self.name}",
         }[self.kind]
@@ -62,6 +63,10 @@ def build(contract: Contract, case: Case, bank: Bank) -> Operands:
     if case.kind == "bank":
         return contract.operation.from_bank(bank, Draw(case.entry, case.seed), case.shape, contract.numerics)
     arguments = probe_arguments(contract, case, 0)
+    if (case.kind, case.name) == ("views", BROADCAST):  # the first operand and any scales repeat one row
+        for name, value in arguments.items():
+            if isinstance(value, np.ndarray) and (name == next(iter(arguments)) or name.endswith("scale")):
+                value[1:] = value[0]
     return Operands(
         contract.operation.refusals[case.name](arguments) if case.kind == "refusal" else arguments
     )
@@ -88,9 +93,16 @@ def _at(
         *(Case("bank", shapes[i % len(shapes)], seed, entry=i) for i in range(count)),
         *(Case("probe", shape.complete(), seed, first.name) for shape in shapes),
         *(Case("probe", shape.complete(), seed, first.name, further=True) for shape in further),
+        *(
+            Case("probe", shape.complete(), seed, probe.name, further=True)
+            for probe in others
+            for shape in further
+            if probe.everywhere and shape in contract.probe_shapes
+        ),
         *(Case("probe", by_dtype[dtype], seed, probe.name) for probe in others for dtype in main),
         Case("state", complete[0], seed),
-        Case("views", complete[0], seed),
+        *(Case("views", shape, seed) for shape in {each.rank: each for each in reversed(complete)}.values()),
+        *([Case("views", complete[0], seed, BROADCAST)] if complete[0].batched else []),
         *(Case("refusal", complete[0], seed, word) for word in contract.refuses),
     ]
 

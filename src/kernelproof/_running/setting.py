@@ -13,7 +13,7 @@ from kernelproof._schema.contract import Contract
 from kernelproof.fixtures._bank import Bank
 from kernelproof.operations._operation import Operands
 
-from .cases import Case, build, numerics_of, other_contents
+from .cases import BROADCAST, Case, build, numerics_of, other_contents
 
 # The oracle's products are small, and it runs beside the kernels: more threads would only spin against them.
 one_blas_thread = threadpool_limits.wrap(limits=1, user_api="blas")
@@ -35,7 +35,8 @@ class Setting:
         return Job(
             self.operands.arguments,
             contract.operation.in_place,
-            views=case.kind == "views",
+            views=case.kind == "views" and not case.name,
+            broadcasts=case.kind == "views" and case.name == BROADCAST,
             other_contents=other_contents(contract, case) if case.kind == "state" else None,
             deterministic=contract.deterministic,
         )

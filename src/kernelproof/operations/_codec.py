@@ -23,6 +23,10 @@ class Codes(Shape):
     def dims(self) -> tuple[int, ...]:
         return tuple(self.size or (257, 259))
 
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
     def complete(self) -> "Codes":
         return self.model_copy(update={"size": list(self.dims)})
 

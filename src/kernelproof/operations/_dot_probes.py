@@ -26,6 +26,7 @@ class _Exact:
     weight_unit: float = 1.0
     x_unit: float = 1.0
     zeros: bool = False
+    outliers: bool = False
 
 
 _EXACT = {
@@ -34,6 +35,7 @@ _EXACT = {
     "large-partial-sums": _Exact(ramp=True),
     "subnormal-codes-tiny-input": _Exact(weight_unit=2.0**-9, x_unit=2.0**-40),
     "large-codes-huge-input": _Exact(weight_unit=16.0, x_unit=2.0**40),
+    "outliers": _Exact(outliers=True),
     "zero-weights": _Exact(zeros=True),
 }
 
@@ -74,7 +76,28 @@ def _exact(
     if kind.zeros:
         weights.data[::3] = 0
         weights.data[1::3, k // 3 : 2 * k // 3] = 0
+    if kind.outliers:
+        _spread_exponents(x, weights, rng)
     return embed(x * kind.x_unit, weights, rng)
+
+
+def _spread_exponents(x: np.ndarray, weights: Weights, rng: np.random.Generator) -> None:
+    """Keeps each term, but makes its factors differ hugely in size from one run of 64 columns to the next.
+
+    Under row scales nothing can make up for a huge input, so a few of them meet zero weights.
+    """
+    k = x.shape[1]
+    if weights.fmt and weights.scale.shape[1] == 1:
+        columns = rng.integers(k, size=2)
+        weights.data[:, columns] = 0
+        x[:, columns] *= 2.0**40
+        return
+    factors = np.ldexp(F32.type(1), np.where(np.arange(-(-k // 64)) % 2, 60, -60))
+    x /= factors.repeat(64)[:k]
+    if weights.fmt:
+        weights.scale[...] *= factors
+    else:
+        weights.data[...] *= factors.repeat(64)[:k].astype(BF16)
 
 
 def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: np.random.Generator) -> Weights:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw, project
 from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._formats import BF16
@@ -25,6 +26,7 @@ class _Gemm:
             *exact_probes(self.packing, self.arguments),
             Probe("every-code-one-hot", self.every_code),
             Probe("zero-input", self.zero_input, exact=True),
+            *([] if self.kda else [Probe("ordinary-values", self.ordinary, everywhere=True)]),
         )
         zeroable = {"hidden" if self.kda else "x": (0, 1), "weight": (0, 1)}
         return Operation(
@@ -64,6 +66,13 @@ class _Gemm:
         x = one_hot(shape.m, weights, rng)
         aim_beside_ties(x, weights, rng)
         return self.arguments(x, weights, rng)
+
+    def ordinary(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+        """Full mantissas show a narrow type on a path that only some shapes take."""
+        weight = values.choose(rng.standard_normal(256).astype(BF16), (shape.n, shape.k), rng)
+        return self.arguments(
+            rng.standard_normal((shape.m, shape.k)), self.packing.pack(weight, numerics), rng
+        )
 
     def zero_input(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)

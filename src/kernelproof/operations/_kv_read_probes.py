@@ -91,6 +91,12 @@ def _enormous(draft: _Draft) -> None:
     draft.any_values()
 
 
+def _zero_tokens(draft: _Draft) -> None:
+    """A key or a value of zeros is a token like any other, and not padding."""
+    _ordinary(draft)
+    draft.k[::3], draft.v[1::4] = 0, 0
+
+
 def _subnormal(draft: _Draft) -> None:
     draft.q *= 512 / np.sqrt(draft.size)
     draft.k /= 256
@@ -137,5 +143,6 @@ PROBES = (
     Probe("enormous-logits", partial(_build, _enormous, (1.0, 1.0, 1.37))),
     Probe("subnormal-codes-huge-scales", partial(_build, _subnormal, (0.09, 1.1e9, 3.3e12))),
     Probe("large-codes-tiny-scales", partial(_build, _large, (1.7, 1.1e-10, 3.3e-13))),
+    Probe("zero-tokens-nearly-equal-scales", partial(_build, _zero_tokens, (0.125, 0.5, 0.5003))),
     Probe("shared-prefix", partial(_build, _ordinary, None, nan=False, share_prefix=True)),
 )

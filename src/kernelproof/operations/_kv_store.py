@@ -136,12 +136,30 @@ def _mapping(kind: str, shape: Store, numerics: Numerics, rng: np.random.Generat
         slots[[0, -1]] = -1
     elif kind == "all-padded":
         slots[:] = -1
+    elif kind.startswith("consecutive"):
+        slots = (total - shape.tokens) // 2 + np.arange(shape.tokens)
+        if kind.endswith("shuffled-inside"):  # every run of four keeps its ends
+            inner = np.arange(1, shape.tokens - 2, 4)
+            slots[inner], slots[inner + 1] = slots[inner + 1], slots[inner]
+    elif kind == "zero-tokens":
+        k[0::3], v[0::2], k[1::3, -1] = 0, 0, 0
     elif kind.endswith("first-and-last-slot"):
         slots = (np.arange(shape.tokens) - shape.tokens // 2) % total
         if kind.startswith("padded"):  # a padded token that writes old bytes back would undo a real write
             slots[[0, -1]] = -1
     return _arguments(k, v, slots, scales, shape, numerics, rng)
 
+
+_MAPPINGS = (
+    "scattered-slots",
+    "consecutive-slots",
+    "consecutive-slots-shuffled-inside",
+    "first-and-last-slot",
+    "padded-first-and-last-slot",
+    "padded-ends",
+    "all-padded",
+    "zero-tokens",
+)
 
 OPERATIONS = (
     Operation(
@@ -150,13 +168,10 @@ OPERATIONS = (
         _from_bank,
         _expect,
         (
-            *(
-                Probe(kind, partial(_mapping, kind))
-                for kind in ("scattered-slots", "first-and-last-slot", "padded-ends", "all-padded")
-            ),
-            Probe("padded-first-and-last-slot", partial(_mapping, "padded-first-and-last-slot")),
+            *(Probe(kind, partial(_mapping, kind)) for kind in _MAPPINGS),
             Probe("ties", partial(_values, "ties", (1.0, 0.25))),
             Probe("ties-after-division", partial(_values, "ties", (0.015, 0.0234375))),
+            Probe("nearly-equal-scales", partial(_values, "ties", (0.0234375, 0.02343751))),
             Probe("extreme-scales", partial(_values, "ties", (1.3e-30, 7.7e29))),
             Probe("every-pattern", partial(_values, "patterns", (0.0146484375, 1.0))),
             Probe("specials", partial(_values, "specials", (0.3, 1.0))),

@@ -33,6 +33,16 @@ class Shape(BaseModel):
     def input_dtype(self) -> str | None:
         return getattr(self, "dtype", None)
 
+    @property
+    def rank(self) -> int | None:
+        """Of the operands, where the shape chooses it."""
+        return None
+
+    @property
+    def batched(self) -> bool:
+        """Whether the first operand may have several rows."""
+        return True
+
     def complete(self) -> "Shape":
         """With a size for each dimension that was left to the bank."""
         return self
@@ -97,6 +107,7 @@ class Probe:
     name: str
     build: Callable[[Any, Numerics, np.random.Generator], Arguments]
     exact: bool = False
+    everywhere: bool = False  # it also runs at each of a contract's probe_shapes
 
 
 @dataclass(frozen=True)

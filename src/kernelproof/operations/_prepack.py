@@ -100,10 +100,10 @@ def _range(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.
 def _zeros(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
     """Runs of zeros of either sign, beside runs that hold one value and runs that hold no positive one."""
     weight = _amax_positions(runs, length, fmt, rng)
-    weight[0::5] = 0.0
-    weight[1::5] *= 0.0
-    weight[2::5] *= np.abs(weight[2::5]) == np.abs(weight[2::5]).max(axis=1, keepdims=True)
-    weight[3::5] = -np.abs(weight[3::5])
+    single = weight * (np.abs(weight) == np.abs(weight).max(axis=1, keepdims=True))
+    kinds = rng.permutation(np.arange(runs) % 5)[:, None]
+    weight = np.choose(kinds, [0.0, weight * 0.0, single, -np.abs(weight), weight])
+    weight[runs // 2 : runs // 2 + runs // 8] = 0.0  # whole rows of groups, too
     return weight
 
 

@@ -31,6 +31,10 @@ class Product(Shape):
     n: Size | None = None
     k: Size | None = None
 
+    @property
+    def batched(self) -> bool:
+        return self.m > 1
+
     def complete(self) -> "Product":
         return self.model_copy(update={"n": self.n or 272, "k": self.k or 320})
 
