@@ -26,6 +26,7 @@ class _Gemm:
             *exact_probes(self.packing, self.arguments),
             Probe("every-code-one-hot", self.every_code),
             Probe("zero-input", self.zero_input, exact=True),
+            *([Probe("far-apart-scales", self.far_apart)] if self.packing.group else []),
             *([] if self.kda else [Probe("ordinary-values", self.ordinary, everywhere=True)]),
         )
         zeroable = {"hidden" if self.kda else "x": (0, 1), "weight": (0, 1)}
@@ -73,6 +74,13 @@ class _Gemm:
         return self.arguments(
             rng.standard_normal((shape.m, shape.k)), self.packing.pack(weight, numerics), rng
         )
+
+    def far_apart(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+        """The ratio of two neighbouring scales may be past float32's range, though no term is."""
+        weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
+        exponents = rng.choice([-72, 64], weights.scale.shape)
+        weights.scale[...] = np.ldexp(rng.uniform(1, 2, weights.scale.shape), exponents)
+        return self.arguments(rng.standard_normal((shape.m, shape.k)), weights, rng)
 
     def zero_input(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
