@@ -91,8 +91,8 @@ def _new_maxima(logits: np.ndarray) -> np.ndarray:
 
 
 def _scatter(change: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """A bound on Σ change × |v - mean|, by Cauchy-Schwarz."""
+    """A bound on Σ change × |v - mean|: the lesser of Cauchy-Schwarz's and the triangle inequality's."""
     total = change.sum(axis=1, keepdims=True)
     squares = change @ values**2
     centred = np.abs(squares - 2 * mean * (change @ values) + mean**2 * total) + 2.0**-48 * squares
-    return np.sqrt(total * centred)
+    return np.minimum(np.sqrt(total * centred), change @ np.abs(values) + total * np.abs(mean))

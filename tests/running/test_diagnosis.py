@@ -22,6 +22,7 @@ def gemm(dequantize=lambda w, s: w.double() * s[:, None], store=torch.Tensor.bfl
         (gemm(lambda w, s: w.double() * s[:, None] / 2), "FP8 read mixes up OCP and FNUZ"),
         (gemm(lambda w, s: w.double() * s[:, None] * 1.01), None),
         (gemm(store=lambda y: y.bfloat16() * torch.nan), None),
+        (gemm(store=lambda y: y.bfloat16() * (y.abs().max() < 1e6)), None),
     ],
 )
 def test_a_fault_is_named_only_when_a_known_one_gives_the_same_outputs(tmp_path, kernel, diagnosis):

@@ -24,17 +24,18 @@ def exercise(calls: Calls, too_large: bool) -> None:
     outputs = _first_call(calls, placed, too_large)
     result = outputs[0] if len(outputs) == 1 and not job.in_place and _takes_out(calls) else None
     if result is not None:
-        calls.run("with `out` full of NaN", placed | {"out": calls.place_out(result, "contiguous")})
+        out = calls.place_out(result, "contiguous")
+        calls.run("with `out` full of NaN", placed | {"out": out})
+        if job.other_contents:
+            out.poison(FINITE)
+            calls.run("with the same `out`, now full of numbers", placed | {"out": out})
     if job.views:
         views.pass_strided(calls, placed, result)
     if job.broadcasts:
         views.pass_broadcasts(calls, placed)
     if job.other_contents and is_kept:
-        if result is not None:
-            calls.run(
-                "with `out` full of numbers", placed | {"out": calls.place_out(result, "contiguous", FINITE)}
-            )
         _repeat(calls, placed)
+        _change_one_operand(calls, placed, job.other_contents)
         is_kept()
         if calls.device != "cpu" and not calls.outcome.interpreted:
             streams.side_stream(calls, placed, job.other_contents)
@@ -73,20 +74,34 @@ def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments, too_large: bo
     own = calls.job.arguments
     refill(placed, own)
     calls.run("after a call with other contents in the same buffers", placed)
-    # What is remembered under one operand may hold another. Index tensors are valid only together.
-    indices = [name for name, value in own.items() if np.asarray(value).dtype.kind == "i"]
-    groups = [[name] for name in own if name not in (*indices, *calls.job.in_place)] + [indices]
-    for names in filter(None, groups) if len(own) > 1 else ():
-        refill(placed, own | {name: other[name] for name in names})
-        calls.call("", placed)
-        refill(placed, {name: own[name] for name in names})
-        calls.run(f"after a call with other contents in {', '.join(names)} alone", placed)
 
     def is_kept() -> None:
         if not calls.job.in_place and not identical(earlier, calls.outputs("", placed, returned)):
             calls.violation("state", "", "a later call overwrote the result of an earlier one")
 
     return is_kept
+
+
+def _change_one_operand(calls: Calls, placed: Placed, other: Arguments) -> None:
+    """What is remembered under one operand may hold another, so each changes while the rest stay as they are.
+
+    No oracle has seen these mixtures, so the kernel is held to its own result in fresh buffers.
+    """
+    own, in_place = calls.job.arguments, calls.job.in_place
+    indices = [
+        name for name, value in own.items() if np.asarray(value).dtype.kind == "i"
+    ]  # valid only together
+    groups = [[name] for name in own if name not in (*indices, *in_place)] + [indices]
+    for names in filter(None, groups) if len(own) > 1 and calls.job.deterministic else ():
+        changed, how = {name: other[name] for name in names}, f"after a change of {', '.join(names)} alone"
+        calls.run("between changes of one operand", placed)
+        refill(placed, changed | {name: own[name] for name in in_place})
+        reused = calls.outputs(how, placed, calls.call(how, placed))
+        fresh = {name: calls.place(name) for name in own}
+        refill(fresh, changed)
+        if not identical(reused, calls.outputs(how, fresh, calls.call(how, fresh))):
+            calls.violation("state", how, "gave other bits than for the same values in fresh buffers")
+        refill(placed, {name: own[name] for name in names})
 
 
 def _repeat(calls: Calls, placed: Placed) -> None:

@@ -37,11 +37,11 @@ class Calls:
             return value
         return Buffer.holding(value, self.device, layout, written=name in self.job.in_place)
 
-    def place_out(self, like: np.ndarray, layout: str, byte: int | None = None) -> Buffer:
-        """Full of NaN, or of the given byte."""
+    def place_out(self, like: np.ndarray, layout: str) -> Buffer:
+        """Full of NaN."""
         dtype = getattr(torch, like.dtype.name)
         out = Buffer(like.shape, dtype, self.device, layout, FINITE)
-        out.poison(nan_byte(dtype) if byte is None else byte)
+        out.poison(nan_byte(dtype))
         return out
 
     def launch(self, placed: Placed) -> Any:

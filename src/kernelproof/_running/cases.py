@@ -94,10 +94,10 @@ def _at(
         *(Case("probe", shape.complete(), seed, first.name) for shape in shapes),
         *(Case("probe", shape.complete(), seed, first.name, further=True) for shape in further),
         *(
-            Case("probe", shape.complete(), seed, probe.name, further=True)
+            Case("probe", shape.complete(), seed, probe.name, further=shape not in shapes)
             for probe in others
-            for shape in further
-            if probe.everywhere and shape in contract.probe_shapes
+            for shape in (*shapes, *further)
+            if probe.everywhere and shape not in contract.large_shapes
         ),
         *(Case("probe", by_dtype[dtype], seed, probe.name) for probe in others for dtype in main),
         Case("state", complete[0], seed),

@@ -22,30 +22,46 @@ _CLOSE, _SHARE = 0.02, 0.9
 class Diagnosis:
     def __init__(self) -> None:
         self._suspects: list[Any] | None = None
+        self._passed: Setting | None = None
 
     @property
     def fault(self) -> str | None:
-        """None unless exactly one fits."""
-        return self._suspects[0].name if self._suspects and len(self._suspects) == 1 else None
+        """None unless exactly one fits, and it passes a case that the kernel passes."""
+        if not self._suspects or len(self._suspects) > 1:
+            return None
+        if self._passed:
+            theirs, wanted = (
+                _outputs(self._suspects[0], self._passed),
+                self._passed.standard.reference.outputs,
+            )
+            if theirs is None or any(
+                compare(*pair, 0, None).wrong.any() for pair in zip(wanted, theirs, strict=True)
+            ):
+                return None
+        return str(self._suspects[0].name)
 
     def observe(self, setting: Setting, result: CaseResult, outcome: Outcome) -> None:
-        if self._suspects == [] or not any(each.check in _VALUE_CHECKS for each in result.findings):
+        if self._suspects == [] or setting.case.shape.elements() > _MOST_ELEMENTS:
             return
-        if setting.case.shape.elements() > _MOST_ELEMENTS:
+        if result.verdict == "pass" and outcome.runs:
+            self._passed = self._passed or setting
+        if not any(each.check in _VALUE_CHECKS for each in result.findings):
             return
-        # Only now, since these import torch.
-        from kernelproof._execution.buffers import call_plainly
-        from kernelproof.kernels._mutants import catalogue
-
         if self._suspects is None:
+            from kernelproof.kernels._mutants import catalogue  # only now, since it imports torch
+
             variants = catalogue(request_of(setting.contract), "cpu")
             self._suspects = [each for each in variants if each.kind != "sound" and each.by_value]
-        outputs, job = outcome.runs[0].outputs, setting.job
+        outputs = outcome.runs[0].outputs
         self._suspects = [
-            each
-            for each in self._suspects
-            if _reproduces(call_plainly(each.kernel, job.arguments, job.in_place), outputs, setting)
+            each for each in self._suspects if _reproduces(_outputs(each, setting), outputs, setting)
         ]
+
+
+def _outputs(suspect: Any, setting: Setting) -> list[np.ndarray] | None:
+    from kernelproof._execution.buffers import call_plainly
+
+    return call_plainly(suspect.kernel, setting.job.arguments, setting.job.in_place)
 
 
 def _reproduces(theirs: list[np.ndarray] | None, outputs: list[np.ndarray], setting: Setting) -> bool:

@@ -89,7 +89,10 @@ OPERATIONS = (
         Floats,
         _floats_from_bank,
         _expect_codes,
-        tuple(Probe(kind, partial(_floats, kind)) for kind in ("ties", "every-pattern", "specials")),
+        tuple(
+            Probe(kind, partial(_floats, kind), everywhere=kind == "specials")
+            for kind in ("ties", "every-pattern", "specials")
+        ),
         zeroable={"x": (0, -1)},
     ),
     Operation(

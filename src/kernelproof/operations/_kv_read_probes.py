@@ -97,6 +97,14 @@ def _zero_tokens(draft: _Draft) -> None:
     draft.k[::3], draft.v[1::4] = 0, 0
 
 
+def _tiny_weights(draft: _Draft) -> None:
+    """The first key takes nearly all the weight and has no value, as an attention sink does."""
+    _ordinary(draft)
+    draft.k[..., 0] = 0
+    draft.k[0, :, 0], draft.v[0] = 8, 0
+    draft.q[..., 0] = draft.rng.integers(2, 8, draft.q.shape[:2])
+
+
 def _subnormal(draft: _Draft) -> None:
     draft.q *= 512 / np.sqrt(draft.size)
     draft.k /= 256
@@ -144,5 +152,6 @@ PROBES = (
     Probe("subnormal-codes-huge-scales", partial(_build, _subnormal, (0.09, 1.1e9, 3.3e12))),
     Probe("large-codes-tiny-scales", partial(_build, _large, (1.7, 1.1e-10, 3.3e-13))),
     Probe("zero-tokens-nearly-equal-scales", partial(_build, _zero_tokens, (0.125, 0.5, 0.5003))),
+    Probe("tiny-weights", partial(_build, _tiny_weights, _TIGHT)),
     Probe("shared-prefix", partial(_build, _ordinary, None, nan=False, share_prefix=True)),
 )

@@ -107,7 +107,7 @@ class Probe:
     name: str
     build: Callable[[Any, Numerics, np.random.Generator], Arguments]
     exact: bool = False
-    everywhere: bool = False  # it also runs at each of a contract's probe_shapes
+    everywhere: bool = False  # like an operation's first probe, it runs at every shape
 
 
 @dataclass(frozen=True)

@@ -98,11 +98,12 @@ def _range(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.
 
 
 def _zeros(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
-    """Runs of zeros of either sign, beside runs that hold one value and runs that hold no positive one."""
+    """Runs of zeros of either sign, beside runs of one value, of no positive one, and that sum to zero."""
     weight = _amax_positions(runs, length, fmt, rng)
     single = weight * (np.abs(weight) == np.abs(weight).max(axis=1, keepdims=True))
-    kinds = rng.permutation(np.arange(runs) % 5)[:, None]
-    weight = np.choose(kinds, [0.0, weight * 0.0, single, -np.abs(weight), weight])
+    kinds = rng.permutation(np.arange(runs) % 6)[:, None]
+    cancelling = single - np.roll(single, 1, axis=1)
+    weight = np.choose(kinds, [0.0, weight * 0.0, single, -np.abs(weight), cancelling, weight])
     weight[runs // 2 : runs // 2 + runs // 8] = 0.0  # whole rows of groups, too
     return weight
 
