@@ -22,6 +22,7 @@ _NORMS = {
     "norm-read-back": (1.0, 1e-5),
     "epsilon-matters": (2.0**-9, 3.3e-6),
     "epsilon-above-one": (1.0, 7.3),
+    "small-routed-small-epsilon": (2.0**-21, 3.1e-13),
     "tiny-routed-tiny-epsilon": (2.0**-45, 1.3e-27),
     "huge-routed": (2.0**48, 1e-6),
     "zero-routed-least-epsilon": (0.0, 2.0**-126),
