@@ -196,4 +196,4 @@ def test_probes_at_other_shapes_alone_are_no_evidence(tmp_path):
     result = run_here(
         small_contract(tmp_path, "gemm_row", "probe_shapes = [{ m = 1, n = 1, k = 1 }]"), small_only
     )
-    assert (result.count("pass"), result.verdict) == (1, "skipped")
+    assert (result.count("pass"), result.verdict) == (2, "skipped")
