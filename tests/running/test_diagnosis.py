@@ -22,8 +22,14 @@ def gemm(dequantize=lambda w, s: w.double() * s[:, None], store=torch.Tensor.bfl
         (gemm(lambda w, s: w.double() * s[:, None] / 2), "FP8 read mixes up OCP and FNUZ"),
         (gemm(lambda w, s: w.double() * s[:, None] * 1.01), None),
         (gemm(store=lambda y: y.bfloat16() * torch.nan), None),
-        (gemm(store=lambda y: y.bfloat16() * (y.abs().max() < 1e6)), None),
     ],
 )
 def test_a_fault_is_named_only_when_a_known_one_gives_the_same_outputs(tmp_path, kernel, diagnosis):
     assert run_here(small_contract(tmp_path, "gemm_row"), kernel).diagnosis == diagnosis
+
+
+def test_a_fault_that_would_fail_a_case_which_the_kernel_passes_is_not_named(tmp_path):
+    contract = small_contract(tmp_path, "gemm_row", shapes="{ m = 3, n = 131, k = 259 }")
+    assert run_here(contract, gemm(store=lambda y: y.bfloat16() * 0)).diagnosis == "gives zeros"
+    result = run_here(contract, gemm(store=lambda y: y.bfloat16() * (y.abs().max() < 1e6)))
+    assert (result.verdict, result.diagnosis) == ("fail", None)
