@@ -34,6 +34,7 @@ class Request:
     fmt: str
     variant: str | None
     lineage: tuple[str, ...]  # the built-in contracts that it is or extends
+    largest: float | None = None  # of a quantizer's codes, where that is not the format's
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pytest
 from kernelproof._results.model import Finding
 from kernelproof._running import runner as running
 from kernelproof._running.selection import select
-from kernelproof._schema.known_failures import builtin_failures, mark_known
+from kernelproof._schema.known_failures import recorded_failures, mark_known
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels._aiter import package
 from kernelproof.kernels._registry import Unavailable
@@ -48,7 +48,7 @@ def test_the_shipped_k_tile_is_found_on_ordinary_cases(runner):
     capped, shipped = runner.run(contract, ["aiter-triton", "aiter-triton-k128"])
     assert (capped.verdict, capped.ran_on, shipped.verdict) == ("pass", "interpreter", "fail")
     assert shipped.worst("implementation")["rrmse"].value > 0.1
-    assert mark_known(shipped, contract.lineage, builtin_failures()) == []
+    assert mark_known(shipped, contract.lineage, recorded_failures()) == []
     assert shipped.known
 
 
@@ -69,15 +69,15 @@ def test_only_the_failure_on_record_is_excused(quantizer_result, change):
             failed(result)[0].id = ZERO_ROWS.replace("zero-rows", "ties")
         case "kernel":
             result.kernel = "triton"
-    mark_known(result, ("prepack_row_aiter", "prepack_row"), builtin_failures())
+    mark_known(result, ("prepack_row_aiter", "prepack_row"), recorded_failures())
     assert result.verdict == "fail"
     assert select([], []).status([result])[0] == (1 if change else 0)
 
 
 def test_a_known_failure_that_passes_is_reported(runner, monkeypatch):
-    entry = next(each for each in builtin_failures() if each.contracts == ["prepack_row_aiter"])
+    entry = next(each for each in recorded_failures() if each.contracts == ["prepack_row_aiter"])
     mended = entry.model_copy(update={"cases": ["probe-ties-*"], "reason": "ties go astray"})
-    monkeypatch.setattr(running, "builtin_failures", lambda: [entry, mended])
+    monkeypatch.setattr(running, "recorded_failures", lambda: [entry, mended])
     monkeypatch.setattr(runner, "options", replace(runner.options, known_failures=True))
     runner.run(load_contract("prepack_row_aiter"), ["aiter-triton"])
     assert runner.notices == [

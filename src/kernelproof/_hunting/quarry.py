@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from kernelproof._errors import InputError
-from kernelproof._execution.worker_executor import WorkerExecutor
+from kernelproof._execution.executors import open_executor
 from kernelproof._results.model import CaseResult, Result
 from kernelproof._running.runner import Options
 from kernelproof._running.selection import request_of
 from kernelproof._running.setting import Setting
 from kernelproof._running.trial import Trial
 from kernelproof._schema.contract import Contract
-from kernelproof._schema.known_failures import builtin_failures, mark_known
+from kernelproof._schema.known_failures import recorded_failures, mark_known
 from kernelproof.kernels._registry import Unavailable
 
 from .shapes import listed
@@ -18,10 +18,10 @@ from .shapes import listed
 
 class Quarry:
     def __init__(self, contract: Contract, kernel: str, options: Options) -> None:
-        self.contract, self._known = contract, builtin_failures() if options.known_failures else []
+        self.contract, self._known = contract, recorded_failures() if options.known_failures else []
         self.blank = Result(contract.name, kernel, contract.digest, "", options.seed)
         self.too_large = False  # the last case was, for the interpreter
-        self._executor = WorkerExecutor(kernel, options.device, options.timeout)
+        self._executor = open_executor(kernel, options.device, options.timeout)
         try:
             self.blank.environment = self._executor.load(request_of(contract))
         except Unavailable as reason:

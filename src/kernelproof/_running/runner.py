@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from kernelproof._errors import InputError
+from kernelproof._execution.executors import open_executor
 from kernelproof._execution.messages import Executor
-from kernelproof._execution.worker_executor import WorkerExecutor
 from kernelproof._results.model import Result
 from kernelproof._schema.calibration import shipped_architectures
 from kernelproof._schema.contract import Contract, Measured
-from kernelproof._schema.known_failures import builtin_failures, mark_known
+from kernelproof._schema.known_failures import recorded_failures, mark_known
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels._registry import Unavailable
 
@@ -97,7 +97,7 @@ class Runner:
         notice = _uncalibrated(contract, result)
         if notice and notice not in self.notices:
             self.notices.append(notice)
-        known = builtin_failures() if self.options.known_failures else []
+        known = recorded_failures() if self.options.known_failures else []
         for failure in mark_known(result, contract.lineage, known):
             if self.options.case is None:  # one case says little of an entry that covers many
                 self.notices.append(
@@ -114,7 +114,7 @@ class Runner:
 
     def _executor(self, kernel: str) -> Executor:
         if kernel not in self._executors:
-            self._executors[kernel] = WorkerExecutor(kernel, self.options.device, self.options.timeout)
+            self._executors[kernel] = open_executor(kernel, self.options.device, self.options.timeout)
         return self._executors[kernel]
 
     def _load(self, kernel: str, contract: Contract) -> Result:

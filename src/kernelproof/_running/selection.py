@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelproof._errors import InputError, suggestion
+from kernelproof._execution.executors import OWN_KERNEL, is_own
 from kernelproof._results.model import Result
 from kernelproof._schema.contract import Contract
 from kernelproof._schema.load import builtin_names, load_contract
@@ -43,16 +44,18 @@ class Selection:
 
 def request_of(contract: Contract) -> Request:
     numerics = contract.numerics
-    return Request(contract.operation.name, numerics.fmt.name, numerics.variant, contract.lineage)
+    return Request(
+        contract.operation.name, numerics.fmt.name, numerics.variant, contract.lineage, numerics.largest
+    )
 
 
 def select(contract_names: Sequence[str], kernel_names: Sequence[str]) -> Selection:
     kernels = list(dict.fromkeys(kernel_names))
     for kernel in kernels:
-        if kernel not in BUILTINS and not all(kernel.rpartition(":")):
+        if kernel not in BUILTINS and not is_own(kernel):
             raise InputError(
                 f"no kernel is named {kernel!r}; {suggestion(kernel, BUILTINS)} "
-                "(a kernel of your own is FILE.py:FUNCTION or MODULE:FUNCTION)"
+                f"(a kernel of your own is {OWN_KERNEL})"
             )
         if kernel not in BUILTINS and not contract_names and kernel.rpartition(":")[2] not in builtin_names():
             raise InputError(f"name the contract that kernel {kernel} is to be held to")

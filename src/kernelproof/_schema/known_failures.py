@@ -41,7 +41,7 @@ class _File(Table):
 
 
 @cache
-def builtin_failures() -> list[KnownFailure]:
+def recorded_failures() -> list[KnownFailure]:
     return validate(_File, read_toml(_FILE), _FILE).failure
 
 

@@ -59,6 +59,7 @@ class Numerics:
     fmt: Format
     variant: str | None
     accumulator: Accumulator
+    largest: float | None = None  # of a quantizer's codes, where that is not the format's
 
 
 @dataclass(frozen=True)
