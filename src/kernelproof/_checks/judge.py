@@ -11,7 +11,7 @@ from kernelproof.operations._operation import Expected, Reference
 from kernelproof.oracles._rounding import bits
 
 from .elements import Comparison, compare, tightness
-from .location import locate
+from .location import locate, wrong_map
 from .thresholds import breaches, tolerance
 
 
@@ -89,6 +89,8 @@ def _judge_run(result: CaseResult, run: Run, standard: Standard) -> list[Finding
     lenient = standard.thresholds_bind and not declared.byte_identical and "max_code_distance" not in limits
     wrong = [c for c in comparisons if c.wrong.any() and not (lenient and _only_written_codes(c))]
     found = [_wrong_elements(comparison, distance) for comparison in wrong]
+    if wrong:
+        result.wrong = wrong_map(wrong[0].expected.name, wrong[0].wrong, wrong[0].expected.axes)
     if standard.thresholds_bind:
         worst = max(comparisons, key=lambda comparison: comparison.differing)
         breached = breaches(figures, limits, "implementation")

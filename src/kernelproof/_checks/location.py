@@ -2,8 +2,22 @@
 
 import numpy as np
 
+from kernelproof._results.model import WrongMap
+
 _TILES = (256, 128, 64, 32, 16, 8, 4)
 _MOST_RANGES = 4
+_GRID = (16, 32)
+
+
+def wrong_map(output: str, wrong: np.ndarray, axes: tuple[str, ...]) -> WrongMap:
+    flat = wrong.reshape(-1, wrong.shape[-1] if wrong.ndim else 1)
+    high, wide = (-(-size // most) for size, most in zip(flat.shape, _GRID, strict=True))
+    bands = (flat[top : top + high] for top in range(0, len(flat), high))
+    counts = [
+        [int(np.count_nonzero(band[:, left : left + wide])) for left in range(0, flat.shape[1], wide)]
+        for band in bands
+    ]
+    return WrongMap(output, list(axes), list(wrong.shape), [high, wide], counts)
 
 
 def locate(wrong: np.ndarray, axes: tuple[str, ...]) -> str:

@@ -7,7 +7,7 @@ from kernelproof._execution.messages import Environment
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
 # Figures of which less is worse. Of the others, more is.
-_LESS_IS_WORSE = ("cosine", "snr_db", "pinned")
+LESS_IS_WORSE = ("cosine", "snr_db", "pinned")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,17 @@ class Finding:
     message: str
     figure: float | None = None
     limit: float | None = None
+
+
+@dataclass(frozen=True)
+class WrongMap:
+    """Where one output is wrong, on a coarse grid. Columns are its last axis, and rows all the others."""
+
+    output: str
+    axes: list[str]
+    shape: list[int]
+    cell: list[int]  # the rows and columns that a cell spans; the last cells may span fewer
+    counts: list[list[int]]  # of wrong elements in each cell
 
 
 @dataclass
@@ -36,6 +47,7 @@ class CaseResult:
     envelope: dict[str, float] = field(default_factory=dict)
     interpreted: bool = False
     repeat: str = ""
+    wrong: WrongMap | None = None  # of the first output that has wrong elements
 
 
 @dataclass(frozen=True)
@@ -91,9 +103,9 @@ class Result:
         for case in self.cases:
             for name, value in getattr(case, kind).items() if case.source != "probe" else ():
                 found.setdefault(name, []).append(Worst(value, case.id))
-        return {
-            name: max(
-                each, key=lambda w: (w.value != w.value, -w.value if name in _LESS_IS_WORSE else w.value)
-            )
-            for name, each in found.items()
-        }
+        return {name: max(each, key=lambda w: badness(name, w.value)) for name, each in found.items()}
+
+
+def badness(name: str, value: float) -> tuple[bool, float]:
+    """Orders the values of a figure from best to worst."""
+    return value != value, -value if name in LESS_IS_WORSE else value

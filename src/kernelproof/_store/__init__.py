@@ -1,0 +1,1 @@
+"""The store of campaigns: one SQLite file."""

@@ -1,0 +1,182 @@
+"""Writing runs. Each method is one transaction, or part of the caller's."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from kernelproof._errors import InputError
+from kernelproof._execution.messages import Environment
+from kernelproof._results.model import CaseResult, badness
+from kernelproof.fixtures._units import Unit
+
+from . import database
+from .reader import Reader
+from .records import BankRecord, Ended, Pair, Planned, Run
+
+_COUNTS = {"pass": "passed", "fail": "failed", "error": "errors", "skipped": "skipped"}
+_BANK_OF_RUN = "SELECT number FROM run_banks JOIN banks ON number = bank WHERE run = ? AND name = ?"
+
+
+class Writer(Reader):
+    def transaction(self) -> AbstractContextManager[None]:
+        return database.transaction(self.connection)
+
+    def begin(self, run: Run, banks: list[BankRecord], pairs: list[Pair]) -> Run:
+        with self.transaction():
+            encoded = {key: json.dumps(getattr(run, key)) for key in ("settings", "named", "notices")}
+            number = self._insert(
+                "runs", id=run.id, campaign=run.campaign, command=run.command, started=_now(), **encoded
+            )
+            for bank in banks:
+                self._insert("banks", "OR IGNORE", **asdict(bank))
+                sql = "INSERT INTO run_banks SELECT ?, number FROM banks WHERE name = ? AND fingerprint = ?"
+                self.query(sql, number, bank.name, bank.fingerprint)
+            for pair in pairs:
+                plain = ("contract", "kernel", "contract_source", "kernel_source", "contract_hash", "reason")
+                self._insert(
+                    "results",
+                    run=number,
+                    kernel_hashes=json.dumps(pair.kernel_hashes),
+                    environment=self._environment(pair.environment),
+                    **{key: getattr(pair, key) for key in plain},
+                )
+            return self.run(run.id)
+
+    def add_units(self, run: Run, bank: str, units: Iterable[Unit]) -> None:
+        with self.transaction():
+            number = self.query(_BANK_OF_RUN, run.number, bank).fetchone()[0]
+            for unit in units:
+                self._insert("units", "OR IGNORE", bank=number, **vars(unit))
+
+    def plan(self, run: Run, cases: Iterable[Planned]) -> None:
+        """Adds to the end of the run's plan."""
+        with self.transaction():
+            for case in cases:
+                bank = case.bank and self.query(_BANK_OF_RUN, run.number, case.bank).fetchone()[0]
+                unit = None
+                if case.unit:
+                    self._insert("units", "OR IGNORE", bank=bank, **vars(case.unit))
+                    sql = "SELECT number FROM units WHERE bank = ? AND family = ? AND name = ?"
+                    unit = self.query(sql, bank, case.unit.family, case.unit.name).fetchone()[0]
+                flags = {"stand_in": case.stand_in, "retry": case.retry}
+                self._insert("cases", result=case.result, id=case.id, bank=bank, unit=unit, **flags)
+                self.query("UPDATE results SET pending = pending + 1 WHERE number = ?", case.result)
+
+    def save(self, run: Run, ended: Iterable[Ended], seconds: float = 0.0) -> None:
+        """`seconds` are added to the run's. A case that has already ended stays as it is."""
+        with self.transaction():
+            for each in ended:
+                self._save(each)
+            self.query("UPDATE runs SET seconds = seconds + ? WHERE number = ?", seconds, run.number)
+
+    def conclude(self, pair: Pair, reason: str | None, diagnosis: str | None, void: bool = False) -> None:
+        """`void` turns all its cases into skips, for that reason."""
+        with self.transaction():
+            sql = "UPDATE results SET reason = ?, diagnosis = ? WHERE number = ?"
+            self.query(sql, reason, diagnosis, pair.number)
+            if not void:
+                return
+            numbers = self.query("SELECT number FROM cases WHERE result = ? ORDER BY number", pair.number)
+            for (number,), case in zip(numbers.fetchall(), list(self.cases(pair)), strict=True):
+                skip = CaseResult(case.id, "skipped", case.source, reason=reason)
+                self._set_verdict(number, skip)
+                self.query("UPDATE details SET content = ? WHERE number = ?", _encode(skip), number)
+            self.query("DELETE FROM figures WHERE result = ?", pair.number)
+            self.query(
+                "UPDATE results SET skipped = skipped + passed + failed + errors, "
+                "passed = 0, failed = 0, errors = 0, known = 0, interpreted = 0 WHERE number = ?",
+                pair.number,
+            )
+
+    def note(self, run: Run, notices: Iterable[str]) -> None:
+        with self.transaction():
+            merged = list(dict.fromkeys([*self.run(run.id).notices, *notices]))
+            self.query("UPDATE runs SET notices = ? WHERE number = ?", json.dumps(merged), run.number)
+
+    def finish(self, run: Run) -> Run:
+        with self.transaction():
+            assert not any(pair.pending for pair in self.pairs(run))
+            self.query("UPDATE runs SET ended = ? WHERE number = ?", _now(), run.number)
+            return self.run(run.id)
+
+    def _save(self, ended: Ended) -> None:
+        planned, case = ended.planned, ended.case
+        if not self.query(
+            "SELECT 1 FROM cases WHERE number = ? AND verdict IS NULL", planned.number
+        ).fetchone():
+            return
+        self.query("UPDATE results SET pending = pending - 1 WHERE number = ?", planned.result)
+        if case is None:
+            self.query("DELETE FROM cases WHERE number = ?", planned.number)
+            return
+        self._set_verdict(planned.number, case)
+        self._insert(
+            "details",
+            number=planned.number,
+            environment=self._environment(ended.environment),
+            content=_encode(case),
+            trace=json.dumps(ended.trace),
+        )
+        count = _COUNTS[case.verdict]
+        self.query(
+            f"UPDATE results SET {count} = {count} + 1, known = known + ?, interpreted = interpreted + ? "
+            "WHERE number = ?",
+            case.known,
+            case.interpreted and case.verdict != "skipped",
+            planned.result,
+        )
+        if case.source != "probe":
+            self._keep_worst(ended, case)
+
+    def _set_verdict(self, number: int, case: CaseResult) -> None:
+        sql = "UPDATE cases SET verdict = ?, known = ?, rrmse = ?, quantization_rrmse = ? WHERE number = ?"
+        errors = case.implementation.get("rrmse"), case.quantization.get("rrmse")
+        self.query(sql, case.verdict, case.known, *errors, number)
+
+    def _keep_worst(self, ended: Ended, case: CaseResult) -> None:
+        scope = {
+            "result": ended.planned.result,
+            "dtype": ended.dtype or "",
+            "stand_in": ended.planned.stand_in,
+        }
+        sql = "SELECT kind, name, value FROM figures WHERE result = ? AND dtype = ? AND stand_in = ?"
+        worst = {(k, n): math.nan if v is None else v for k, n, v in self.query(sql, *scope.values())}
+        for kind in ("implementation", "quantization", "envelope"):
+            for name, value in getattr(case, kind).items():
+                if (kind, name) not in worst or badness(name, value) > badness(name, worst[kind, name]):
+                    figure = {"kind": kind, "name": name, "value": value, "worst": ended.planned.number}
+                    bound = ended.limits.get(kind, {}).get(name)
+                    self._insert("figures", "OR REPLACE", bound=bound, **figure, **scope)
+
+    def _environment(self, environment: Environment | None) -> int | None:
+        if environment is None:
+            return None
+        content = json.dumps(vars(environment))
+        found = self.query("SELECT number FROM environments WHERE content = ?", content).fetchone()
+        return found[0] if found else self._insert("environments", content=content)
+
+    def _insert(self, table: str, conflict: str = "", /, **row: Any) -> int | None:
+        sql = f"INSERT {conflict} INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+        return self.query(sql, *row.values()).lastrowid
+
+
+@contextmanager
+def open_writer(path: Path) -> Iterator[Writer]:
+    with database.writing(path) as connection:
+        try:
+            yield Writer(connection, path)
+        except json.JSONDecodeError as error:
+            raise InputError(f"the store {path} is damaged: {error}") from None
+
+
+def _encode(case: CaseResult) -> str:
+    return json.dumps(case, default=vars, separators=(",", ":"))
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
