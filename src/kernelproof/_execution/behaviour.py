@@ -1,8 +1,8 @@
 """The calls that make up a job, and what they show of a kernel beyond its values."""
 
 import inspect
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,8 @@ from kernelproof.operations._operation import Arguments
 from . import streams, views
 from .allocations import GuardedAllocations, poisoned_allocations
 from .buffers import FINITE
-from .calls import Calls, Placed, identical, refill
-
-_LEAST_REPEATS, _MOST_REPEATS, _REPEAT_SECONDS = 4, 300, 1.0
+from .calls import Calls, Placed, refill
+from .repeats import identical, repeat
 
 
 def exercise(calls: Calls, too_large: bool) -> None:
@@ -105,12 +104,6 @@ def _change_one_operand(calls: Calls, placed: Placed, other: Arguments) -> None:
 
 
 def _repeat(calls: Calls, placed: Placed) -> None:
-    first, deadline = calls.run("call 1 of many", placed), time.monotonic() + _REPEAT_SECONDS
-    for count in range(2, 3 if calls.outcome.interpreted else _MOST_REPEATS + 1):
-        again = calls.run(f"call {count} of many", placed)
-        if calls.job.deterministic and not identical(first, again):
-            calls.violation(
-                "deterministic", "", f"call {count} gave other bits than call 1 for the same input"
-            )
-        if count >= _LEAST_REPEATS and time.monotonic() > deadline:
-            return
+    run = partial(calls.run, placed=placed)
+    if difference := repeat(run, calls.job.deterministic, twice=calls.outcome.interpreted):
+        calls.violation("deterministic", "", difference)

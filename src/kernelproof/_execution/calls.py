@@ -1,29 +1,20 @@
 """One guarded call of a kernel, and the record of a job's calls."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from kernelproof.kernels import _interpreter
 from kernelproof.kernels._registry import Kernel
-from kernelproof.oracles._rounding import bits
 
 from .buffers import FINITE, Buffer, nan_byte, to_numpy
-from .messages import Job, Outcome, Run
+from .messages import Job, Outcome, Run, Stop
+from .repeats import identical
 from .user_kernels import describe
 
 Placed = dict[str, Buffer | float]  # a kernel's arguments, and perhaps `out`
-
-
-@dataclass
-class Stop(Exception):
-    """Ends a job. With the status `done`, a violation has been recorded."""
-
-    status: Literal["done", "refused", "raised", "too-large"]
-    message: str = ""
 
 
 class Calls:
@@ -136,12 +127,6 @@ def refill(placed: Placed, contents: dict[str, Any]) -> None:
             buffer.write(value)
         else:
             placed[name] = value
-
-
-def identical(a: list[np.ndarray], b: list[np.ndarray]) -> bool:
-    return len(a) == len(b) and all(
-        x.dtype == y.dtype and np.array_equal(bits(x), bits(y)) for x, y in zip(a, b, strict=True)
-    )
 
 
 def _with(how: str, message: str) -> str:

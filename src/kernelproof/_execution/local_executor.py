@@ -11,9 +11,9 @@ from kernelproof.kernels import _interpreter
 from kernelproof.kernels._registry import BUILTINS, Kernel, Request
 
 from . import behaviour, machine, user_kernels
-from .calls import Calls, Stop
+from .calls import Calls
 from .copies import tracing
-from .messages import Copies, Environment, Job, Outcome
+from .messages import Copies, Environment, Job, Outcome, Stop
 
 _INTERPRETER_ELEMENTS = 1 << 20  # in the largest operand
 

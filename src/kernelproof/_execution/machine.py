@@ -9,11 +9,12 @@ import torch
 from kernelproof._errors import InputError
 from kernelproof.kernels._aiter import package, target
 
-from .messages import Environment
+from .messages import AUTO, Environment
 
 
 def select_device(name: str | None) -> str:
     """The named device, or else a GPU if there is one. ROCm's GPUs are `cuda` devices too."""
+    name = None if name == AUTO else name
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:

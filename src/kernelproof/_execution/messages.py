@@ -8,6 +8,9 @@ import numpy as np
 from kernelproof.kernels._registry import Request
 from kernelproof.operations._operation import Arguments
 
+AUTO = "auto"  # as a device: the same as naming none
+Status = Literal["done", "refused", "raised", "crashed", "hung", "too-large"]
+
 
 @dataclass(frozen=True)
 class Environment:
@@ -47,7 +50,7 @@ class Run:
 
 @dataclass
 class Outcome:
-    status: Literal["done", "refused", "raised", "crashed", "hung", "too-large"] = "done"
+    status: Status = "done"
     message: str = ""
     runs: list[Run] = field(default_factory=list)  # only those whose outputs differ from the earlier ones
     violations: list[tuple[str, str]] = field(default_factory=list)  # a check's name and what it saw
@@ -55,6 +58,14 @@ class Outcome:
     interpreted: bool = False
     lines: set[tuple[str, int]] = field(default_factory=set)  # of traced copies: those that have run so far
     spoiled: bool = False  # the process or its device cannot be trusted with another job
+
+
+@dataclass
+class Stop(Exception):
+    """Ends a job. With the status `done`, a violation has been recorded."""
+
+    status: Status
+    message: str = ""
 
 
 class Executor(Protocol):

@@ -9,7 +9,8 @@ import numpy as np
 from kernelproof.oracles._rounding import bits
 
 from .buffers import BROADCAST, LAYOUTS, UNALIGNED, Buffer
-from .calls import Calls, Placed, Stop
+from .calls import Calls, Placed
+from .messages import Stop
 
 
 def pass_strided(calls: Calls, placed: Placed, result: np.ndarray | None) -> None:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from kernelproof._errors import InputError, suggestion
-from kernelproof._execution.executors import OWN_KERNEL, is_own
+from kernelproof._errors import InputError
+from kernelproof._execution.names import check_name
 from kernelproof._results.model import Result
 from kernelproof._schema.contract import Contract
 from kernelproof._schema.load import builtin_names, load_contract
@@ -52,11 +52,7 @@ def request_of(contract: Contract) -> Request:
 def select(contract_names: Sequence[str], kernel_names: Sequence[str]) -> Selection:
     kernels = list(dict.fromkeys(kernel_names))
     for kernel in kernels:
-        if kernel not in BUILTINS and not is_own(kernel):
-            raise InputError(
-                f"no kernel is named {kernel!r}; {suggestion(kernel, BUILTINS)} "
-                f"(a kernel of your own is {OWN_KERNEL})"
-            )
+        check_name(kernel)
         if kernel not in BUILTINS and not contract_names and kernel.rpartition(":")[2] not in builtin_names():
             raise InputError(f"name the contract that kernel {kernel} is to be held to")
     contracts = [load_contract(name) for name in dict.fromkeys(contract_names or builtin_names())]

@@ -1,0 +1,28 @@
+"""Calling a kernel again and again on one input."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from kernelproof.oracles._rounding import bits
+
+_LEAST, _MOST, _SECONDS = 4, 300, 1.0
+
+
+def identical(a: list[np.ndarray], b: list[np.ndarray]) -> bool:
+    return len(a) == len(b) and all(
+        x.dtype == y.dtype and np.array_equal(bits(x), bits(y)) for x, y in zip(a, b, strict=True)
+    )
+
+
+def repeat(run: Callable[[str], list[np.ndarray]], deterministic: bool, twice: bool = False) -> str | None:
+    """Says which call differed from the first, if that is a fault."""
+    first, deadline = run("call 1 of many"), time.monotonic() + _SECONDS
+    for count in range(2, 3 if twice else _MOST + 1):
+        again = run(f"call {count} of many")
+        if deterministic and not identical(first, again):
+            return f"call {count} gave other bits than call 1 for the same input"
+        if count >= _LEAST and time.monotonic() > deadline:
+            break
+    return None
