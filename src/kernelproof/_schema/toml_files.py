@@ -1,35 +1,47 @@
 """Reading a user's TOML file against a schema, with errors that name the file and the key."""
 
-import codecs
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from kernelproof._errors import InputError, suggestion
+from kernelproof._text import MOST_NESTING, check_nesting, read_text, too_deep
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _MOST_BYTES = 1 << 20
+_MOST_PROBLEMS = 10
+# tomllib's time and memory grow with the square of a dotted key's parts, so such a key is refused unread.
+_DEEP_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MOST_NESTING}}}"""
+)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, _MOST_BYTES)
+    if _DEEP_KEY.search(text):
+        raise too_deep(str(path))
     try:
-        with path.open("rb") as file:
-            raw = file.read(_MOST_BYTES + 1)
-        if len(raw) > _MOST_BYTES:
-            raise InputError(f"{path}: larger than the limit of 1 MiB")
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path}: byte {error.start} is not {error.encoding}; save the file as UTF-8"
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}") from None
+        content = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(str(path)) from None
+    except ValueError as error:
+        raise InputError(f"{path}: not valid TOML: {error}{_unseen_cause(text, str(error))}") from None
+    check_nesting(content, str(path))
+    return content
+
+
+def _unseen_cause(text: str, message: str) -> str:
+    """A word processor's quotes and spaces look like the right ones."""
+    if not (place := re.search(r"line (\d+), column (\d+)", message)):
+        return ""
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    if found.isascii():
+        return ""
+    return f"; it has U+{ord(found):04X} {unicodedata.name(found, '')} there, in place of plain ASCII"
 
 
 def validate(model: type[_Model], content: Any, path: Path, within: str = "") -> _Model:
@@ -39,7 +51,7 @@ def validate(model: type[_Model], content: Any, path: Path, within: str = "") ->
         # A misspelt key also leaves one missing; the misspelling is the cause.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         lines = [f"{path}: {_key(within, problem['loc'])}: {_cause(model, problem)}" for problem in problems]
-        raise InputError("\n".join(lines)) from None
+        raise InputError("\n".join(lines[:_MOST_PROBLEMS])) from None
 
 
 def _key(within: str, location: tuple[int | str, ...]) -> str:
@@ -60,4 +72,8 @@ def _cause(model: Any, problem: Any) -> str:
         return "should have at least 1 entry"
     if problem["type"] == "model_type":
         return "should be a table"
-    return f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r}"
+    try:
+        given = repr(problem["input"])
+    except ValueError:  # an integer of thousands of digits
+        given = "a number of this size"
+    return f"{problem['msg'].removeprefix('Input ')}, not {given if len(given) <= 80 else given[:77] + '...'}"
