@@ -1,0 +1,25 @@
+"""The gate's limits: the shipped ones, under those of a user's file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from kernelproof._schema.contract import Table
+from kernelproof._schema.toml_files import read_toml, validate
+
+_DEFAULTS = Path(__file__).with_name("limits.toml")
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Limits(Table):
+    alpha: Annotated[float, Field(gt=0, le=0.5)]
+    min_control_accuracy: _Share
+    max_control_invalid: _Share
+    max_drop: _Share
+    same_prompts: bool
+
+
+def load_limits(path: Path | None) -> Limits:
+    path = path or _DEFAULTS
+    return validate(Limits, read_toml(_DEFAULTS) | read_toml(path), path)
