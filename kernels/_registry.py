@@ -8,7 +8,9 @@ from importlib.util import find_spec
 from typing import Any
 
 Kernel = Callable[..., Any]
-_ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64")
+_QUANTIZERS = ("quantize_token", "quantize_group128", "quantize_tensor")
+_ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64", *_QUANTIZERS)
+_W8A8 = ("gemm_w8a8", "gemm_w8a8_block")
 # Contracts that exist for one AITER kernel. Ours run on them when asked to.
 _FOR_AITER = {
     "prepack_row_aiter",
@@ -17,6 +19,9 @@ _FOR_AITER = {
     "kv_store_aiter",
     "kv_read_aiter",
     "kv_read_aiter_hip",
+    "quantize_token_aiter",
+    "quantize_group128_aiter",
+    "quantize_tensor_aiter",
 }
 _NO_KERNEL = "it has no kernel for this contract"
 _BUILD_SECONDS = 1800  # on ROCm, AITER compiles HIP on import and on first use
@@ -64,8 +69,18 @@ def _load_ours(package: str, request: Request, device: str) -> Kernel:
         raise Unavailable(_NO_KERNEL)
     kernel = getattr(module, name)
     if request.operation in _ENCODERS and request.fmt == "e4m3fnuz":
-        return partial(kernel, dtype=torch.float8_e4m3fnuz)
+        kernel = partial(kernel, dtype=torch.float8_e4m3fnuz)
+    if request.operation in _QUANTIZERS and request.largest:
+        kernel = partial(kernel, largest=request.largest)
     return kernel
+
+
+def _load_scaled_mm(request: Request, device: str) -> Kernel:
+    from kernelproof.kernels._torch import scaled_mm
+
+    if request.operation not in _W8A8:
+        raise Unavailable(_NO_KERNEL)
+    return scaled_mm.load(device, request.fmt, blocked=request.operation == "gemm_w8a8_block")
 
 
 def _aiter(summary: str, **adapters: tuple[str, str]) -> Builtin:
@@ -94,6 +109,11 @@ BUILTINS = {
         lambda request: _is_ours(request) and not _is_reciprocal_store(request),
         partial(_load_ours, "triton"),
     ),
+    "scaled-mm": Builtin(
+        "torch._scaled_mm without fast accumulation, on a GPU or, for row scales, on the CPU",
+        lambda request: request.operation in _W8A8,
+        _load_scaled_mm,
+    ),
     "aiter": _aiter(
         "AITER's Kimi-K3 kernels and quantizers, and its HIP cache write and paged attention",
         prepack_row=("kimi.prepack_row", "prepack_row_kimi"),
@@ -113,6 +133,11 @@ BUILTINS = {
         kda_input=("triton_gemm.kda_input", "kda_input"),
         kv_store=("triton_kv.kv_store", "kv_store_aiter"),
         kv_read=("triton_kv.kv_read", "kv_read_aiter"),
+        gemm_w8a8=("triton_gemm.gemm_w8a8", "gemm_w8a8"),
+        gemm_w8a8_block=("triton_gemm.gemm_w8a8_block", "gemm_w8a8_block"),
+        quantize_token=("triton_quant.quantize_token", "quantize_token_aiter"),
+        quantize_group128=("triton_quant.quantize_group128", "quantize_group128_aiter"),
+        quantize_tensor=("triton_quant.quantize_tensor", "quantize_tensor_aiter"),
     ),
     "aiter-triton-k128": _aiter(
         "AITER's group-64 GEMM with the K tile of 128 that it ships with, which is wrong",

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 GROUP = 64
+BLOCK = 128
 E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _BF16 = (torch.bfloat16,)
@@ -36,10 +37,10 @@ def _tensor(
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but every dimension must be at least 1")
 
 
-def _groups(k: int) -> int:
-    if k % GROUP:
-        raise ValueError(f"K is {k}, but must be a multiple of {GROUP}")
-    return k // GROUP
+def _groups(k: int, group: int = GROUP) -> int:
+    if k % group:
+        raise ValueError(f"K is {k}, but must be a multiple of {group}")
+    return k // group
 
 
 def output(out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -73,6 +74,23 @@ def gemm(x: Tensor, weight: Tensor, scale: Tensor, *, grouped: bool) -> None:
     n, k = weight.shape
     _tensor("the activation", x, _BF16, ("M", k), weight.device)
     _tensor("scale", scale, (torch.float32,), (n, _groups(k)) if grouped else (n,), weight.device)
+
+
+def quantize(x: Tensor, dtype: torch.dtype, *, grouped: bool = False) -> None:
+    _dtype("dtype", dtype, E4M3)
+    _tensor("x", x, _BF16, ("M", "K"), x.device)
+    if grouped:
+        _groups(x.shape[1], BLOCK)
+
+
+def w8a8(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, *, blocked: bool) -> None:
+    device = weight.device
+    _tensor("weight", weight, E4M3, ("N", "K"), device)
+    n, k = weight.shape
+    _tensor("x", x, (weight.dtype,), ("M", k), device)
+    along_k, rows = ([_groups(k, BLOCK)], -(-n // BLOCK)) if blocked else ([], n)
+    _tensor("x_scale", x_scale, (torch.float32,), (len(x), *along_k), device)
+    _tensor("weight_scale", weight_scale, (torch.float32,), (rows, *along_k), device)
 
 
 def latent_tail(

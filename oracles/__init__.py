@@ -8,14 +8,17 @@ from ._gate import mla_gate
 from ._gemm import gemm_group64, gemm_row, kda_input
 from ._kv_read import kv_read
 from ._kv_store import kv_store, kv_store_reciprocal
-from ._prepack import prepack_group64, prepack_row
+from ._prepack import prepack_group64, prepack_row, quantize_group128, quantize_tensor, quantize_token
 from ._tail import latent_tail_bf16, latent_tail_fp8
+from ._w8a8 import gemm_w8a8, gemm_w8a8_block
 
 __all__ = [
     "decode",
     "encode",
     "gemm_group64",
     "gemm_row",
+    "gemm_w8a8",
+    "gemm_w8a8_block",
     "kda_input",
     "kv_read",
     "kv_store",
@@ -25,4 +28,7 @@ __all__ = [
     "mla_gate",
     "prepack_group64",
     "prepack_row",
+    "quantize_group128",
+    "quantize_tensor",
+    "quantize_token",
 ]

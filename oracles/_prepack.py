@@ -1,4 +1,4 @@
-"""Quantizing bfloat16 weights to FP8 codes with float32 scales."""
+"""Quantizing bfloat16 weights and activations to FP8 codes with float32 scales."""
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from ._envelope import FEW_ULPS, UNIT, Envelope, enclose
 from ._formats import BF16, F32, F64, get_format
 from ._rounding import bits
 
+BLOCK = 128
 _CHUNK = 1 << 16
 
 
@@ -27,7 +28,42 @@ def prepack_group64(weight: np.ndarray, *, fmt: str = "e4m3") -> tuple[np.ndarra
     return codes_for(weight, scale, fmt), scale
 
 
-def codes_for(weight: np.ndarray, scale: np.ndarray, fmt: str, stretch: float = 1.0) -> np.ndarray:
+def quantize_token(
+    x: np.ndarray, *, fmt: str = "e4m3", largest: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """`prepack_row`, with `largest` in place of the format's largest value, for scale and saturation."""
+    x = check.array("x", x, ("M", "K"), BF16)
+    codes, scale = _quantize(x, _amax(x, x.shape[1]), fmt, largest)
+    return codes, scale[:, 0]
+
+
+def quantize_group128(
+    x: np.ndarray, *, fmt: str = "e4m3", largest: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Codes [M, K] and scales [M, K / 128], as `quantize_token` gives them for each run of 128 columns."""
+    x = check.array("x", x, ("M", "K"), BF16)
+    block_count(x.shape[1])
+    return _quantize(x, _amax(x, BLOCK), fmt, largest)
+
+
+def quantize_tensor(
+    x: np.ndarray, *, fmt: str = "e4m3", largest: float | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Codes [M, K] and one scale [1], as `quantize_token` gives them for all of x in one row."""
+    x = check.array("x", x, ("M", "K"), BF16)
+    codes, scale = _quantize(x, np.full((len(x), 1), _amax(x, x.shape[1]).max()), fmt, largest)
+    return codes, scale[0].copy()
+
+
+def block_count(k: int) -> int:
+    if k % BLOCK:
+        raise ValueError(f"K must be a multiple of {BLOCK}, not {k}")
+    return k // BLOCK
+
+
+def codes_for(
+    weight: np.ndarray, scale: np.ndarray, fmt: str, stretch: float = 1.0, largest: float | None = None
+) -> np.ndarray:
     """fp8(w / scale) by float32 division, for scales [N, groups]. `stretch` models an inexact quotient."""
     codes = np.empty(weight.shape, np.uint8)
     step = max(_CHUNK // weight.shape[1], 1)
@@ -38,6 +74,8 @@ def codes_for(weight: np.ndarray, scale: np.ndarray, fmt: str, stretch: float = 
             values /= scale[rows, :, None]
             if stretch != 1:
                 values *= F32.type(stretch)
+            if largest:
+                values.clip(-largest, largest, out=values)
             codes[rows] = encode(values, fmt).reshape(len(values), -1)
     return codes
 
@@ -66,6 +104,15 @@ def reciprocal_codes_envelope(weight: np.ndarray, scale: np.ndarray, fmt: str) -
     )
 
 
+def _quantize(
+    x: np.ndarray, amax: np.ndarray, fmt: str, largest: float | None
+) -> tuple[np.ndarray, np.ndarray]:
+    if largest is not None and largest not in get_format(fmt).magnitudes[1:-1]:
+        raise ValueError(f"largest must be a positive value of {fmt.upper()}, not {largest!r}")
+    scale = _scale(amax, fmt, largest)
+    return codes_for(x, scale, fmt, largest=largest), scale
+
+
 def _amax(weight: np.ndarray, group: int) -> np.ndarray:
     """Float32 [N, groups]. Magnitudes order as their bit patterns do, with NaN on top."""
     n, k = weight.shape
@@ -77,6 +124,6 @@ def _amax(weight: np.ndarray, group: int) -> np.ndarray:
     return amax.view(BF16).astype(F32)
 
 
-def _scale(amax: np.ndarray, fmt: str) -> np.ndarray:
+def _scale(amax: np.ndarray, fmt: str, largest: float | None = None) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        return np.where(amax > 0, amax / F32.type(get_format(fmt).max), F32.type(1))
+        return np.where(amax > 0, amax / F32.type(largest or get_format(fmt).max), F32.type(1))

@@ -17,6 +17,12 @@ def dense(last: int | None = None, /, **tensors: Tensor) -> None:
             raise ValueError(f"{name} has strides {tensor.stride()}, but AITER needs {what} contiguous")
 
 
+def unbroadcast(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if 0 in tensor.stride():
+            raise ValueError(f"{name} has strides {tensor.stride()}, but AITER assumes that none is 0")
+
+
 def native_fp8(name: str, tensor: Tensor, target: Target) -> None:
     """The HIP operators take bytes, and would read one format as the other."""
     if tensor.dtype != target.fp8:

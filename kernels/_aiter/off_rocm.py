@@ -35,6 +35,8 @@ def import_module(folder: Path, name: str) -> ModuleType:
         return importlib.import_module(name)
     _answer_for_the_device()
     _trust_assumptions()
+    # The default of an argument that the adapters always pass.
+    vars(sys.modules["aiter"]).setdefault("dtypes", SimpleNamespace(fp8=torch.float8_e4m3fn))
     module = importlib.import_module(name)
     _drop_amd_options(module)
     return module

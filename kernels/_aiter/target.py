@@ -20,6 +20,13 @@ def architecture(device: str) -> str | None:
     return gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
 
 
+def native_fp8(architecture: str) -> torch.dtype | None:
+    """The E4M3 type of a GPU's matrix units, if they have one."""
+    if architecture.startswith("sm_"):
+        return _DTYPES["e4m3"] if int(architecture.removeprefix("sm_")) >= _FIRST_NVIDIA_FP8 else None
+    return _DTYPES.get("e4m3" if architecture.startswith("gfx12") else _FORMAT_OF.get(architecture, ""))
+
+
 @dataclass(frozen=True)
 class Target:
     device: str

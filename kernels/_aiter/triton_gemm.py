@@ -1,20 +1,20 @@
-"""`gemm_a16w8_blockscale`. A block of one row serves for row scales and for group scales."""
+"""The W8A8 GEMMs, and `gemm_a16w8_blockscale`, whose block of one row serves for row and group scales."""
 
 from functools import partial
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._aiter import package
+from kernelproof.kernels._aiter import arguments, package
 from kernelproof.kernels._aiter.target import Target
 from kernelproof.kernels._registry import Kernel
 
-_NAME = "gemm_a16w8_blockscale"
 _SHIPPED_K_TILE = 128
 _KDA_COLUMNS = 16
-# AITER's own configs are for AMD GPUs alone.
+# For `gemm_a16w8_blockscale` off ROCm.
 _PORTABLE = {
     "BLOCK_SIZE_M": 16,
     "BLOCK_SIZE_N": 128,
@@ -60,9 +60,36 @@ gemm_group64_shipped_tile = partial(gemm_group64, k_tile=_SHIPPED_K_TILE)
 kda_input = partial(gemm_group64, columns=_KDA_COLUMNS)
 
 
-def _load(target: Target, k_tile: int | None) -> Kernel:
+def gemm_w8a8(target: Target, blocked: bool = False) -> Kernel:
+    """With the config that AITER ships: off ROCm, that of gfx950."""
+    name = "gemm_a8w8_blockscale" if blocked else "gemm_a8w8"
+    module = _module(target, name)
+
+    def kernel(
+        x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, *, out: Tensor | None = None
+    ) -> Tensor:
+        _validate.w8a8(x, weight, x_scale, weight_scale, blocked=blocked)
+        arguments.unbroadcast(x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
+        if not blocked:
+            arguments.dense(x_scale=x_scale, weight_scale=weight_scale)  # it is not given their strides
+        (m, k), n = x.shape, len(weight)
+        out = _validate.output(out, (m, n), torch.bfloat16, x.device)
+        config = dict(_tuned(module, m, n, k))  # it writes into the config, which it caches
+        return getattr(module, name)(x, weight, x_scale, weight_scale, dtype=out.dtype, y=out, config=config)
+
+    return kernel
+
+
+gemm_w8a8_block = partial(gemm_w8a8, blocked=True)
+
+
+def _module(target: Target, name: str) -> ModuleType:
     target.require_triton_fp8()
-    module = package.operator(target, _NAME, f"triton.gemm.basic.{_NAME}", f"triton.{_NAME}")
+    return package.operator(target, name, f"triton.gemm.basic.{name}", f"triton.{name}")
+
+
+def _load(target: Target, k_tile: int | None) -> Kernel:
+    module = _module(target, "gemm_a16w8_blockscale")
 
     def multiply(x: Tensor, weight: Tensor, scale: Tensor, out: Tensor) -> Tensor:
         (m, k), n = x.shape, len(weight)

@@ -1,4 +1,6 @@
-"""The dynamic per-token quantizer, with a row of weights for a token."""
+"""The dynamic quantizers. For `prepack_row`, a row of weights is a token."""
+
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,16 +11,37 @@ from kernelproof.kernels._aiter.target import Target
 from kernelproof.kernels._registry import Kernel
 
 
-def prepack_row(target: Target) -> Kernel:
-    target.require_triton_fp8()
-    module = package.operator(target, "dynamic_per_token_quant_fp8_i8", "triton.quant.quant", "triton.quant")
+def quantize_token(target: Target, per_tensor: bool = False) -> Kernel:
+    name = "dynamic_per_tensor_quant_fp8_i8" if per_tensor else "dynamic_per_token_quant_fp8_i8"
+    quantize = _load(target, name, "quant")
 
-    def kernel(weight: Tensor) -> tuple[Tensor, Tensor]:
-        _validate.prepack(weight, target.fp8, grouped=False)
-        arguments.dense(weight=weight)  # it would write the codes with the strides of the input
-        codes = torch.empty_like(weight, dtype=target.fp8)
-        return module.dynamic_per_token_quant_fp8_i8(
-            codes, weight, weight.new_empty(len(weight), dtype=torch.float32)
+    def kernel(x: Tensor) -> tuple[Tensor, Tensor]:
+        _validate.quantize(x, target.fp8)
+        arguments.dense(x=x)  # it would write the codes with the strides of the input
+        # The tensor's scale is an atomic maximum, which AITER's own callers start from zero.
+        scale = (
+            x.new_zeros(1, dtype=torch.float32) if per_tensor else x.new_empty(len(x), dtype=torch.float32)
         )
+        return quantize(torch.empty_like(x, dtype=target.fp8), x, scale)
 
     return kernel
+
+
+prepack_row = quantize_token
+quantize_tensor = partial(quantize_token, per_tensor=True)
+
+
+def quantize_group128(target: Target) -> Kernel:
+    """AITER has none that only quantizes. This one first flattens [M, heads, D], here with one head."""
+    quantize = _load(target, "fused_flatten_fp8_group_quant", "fused_fp8_quant")
+
+    def kernel(x: Tensor) -> tuple[Tensor, Tensor]:
+        _validate.quantize(x, target.fp8, grouped=True)
+        return quantize(x[:, None], _validate.BLOCK, dtype_quant=target.fp8)
+
+    return kernel
+
+
+def _load(target: Target, function: str, module: str) -> Kernel:
+    target.require_triton_fp8()
+    return getattr(package.operator(target, function, f"triton.quant.{module}", f"triton.{module}"), function)

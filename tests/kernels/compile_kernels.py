@@ -5,6 +5,7 @@ argument types and constants are those of a real call. Prints one JSON line for 
 """
 
 import json
+import re
 import sys
 from types import SimpleNamespace
 
@@ -14,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 
 from kernelproof.kernels import _triton
 from kernelproof.kernels._triton import floor, launch
+
+FP8_MATRIX = r"wgmma\S*e4m3|v_mfma\S*(fp8|f8f6f4)"
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -37,6 +40,12 @@ def call_fp8_kernels(fp8):
     _triton.gemm_group64(empty(33, 7168), *by_group)
     _triton.kda_input(empty(1, 7168), *by_group)
     floor.read_only(*by_group)
+
+    x, x_scale = _triton.quantize_token(empty(33, 3584), dtype=fp8)
+    _triton.gemm_w8a8(x, by_row[0], x_scale, by_row[1])
+    x, x_scale = _triton.quantize_group128(empty(1, 3584), dtype=fp8)
+    _triton.gemm_w8a8_block(x, by_row[0], x_scale, empty(56, 28, dtype=torch.float32))
+    _triton.quantize_tensor(empty(33, 3584), dtype=fp8)
 
     caches = empty(8, 2, 16, 2, 128, dtype=fp8).unbind(1)
     _triton.kv_store(empty(5, 2, 128), empty(5, 2, 128), *caches, empty(5, dtype=torch.int64), 0.5, 0.25)
@@ -64,6 +73,7 @@ def compile_instead_of_launching(architecture):
             "binary_bytes": len(kernel.kernel),
             "shared_bytes": kernel.metadata.shared,
             "fp8": [name for name in ("*fp8e4nv", "*fp8e4b8") if name in kernel.src.signature.values()],
+            "fp8_matrix_units": bool(re.search(FP8_MATRIX, kernel.asm.get("ptx") or kernel.asm["amdgcn"])),
         }
         print(json.dumps(report))
 

@@ -11,9 +11,8 @@ from kernelproof.kernels._triton import launch
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 NAMES = _triton.__all__
 WITH_OUT = [name for name in NAMES if "out" in inspect.signature(getattr(_torch, name)).parameters]
-WITH_CODES = [
-    name for name in NAMES if not name.startswith(("e4m3_encode", "prepack", "mla", "latent_tail_bf"))
-]
+ENCODERS = [name for name in NAMES if name.startswith(("e4m3_encode", "prepack", "quantize"))]
+WITH_CODES = [name for name in NAMES if name not in (*ENCODERS, "mla_gate", "latent_tail_bf16")]
 
 
 @pytest.fixture(params=[_torch, _triton], ids=["torch", "triton"])
@@ -42,6 +41,11 @@ def operands(name, device):
         "prepack_group64": [weight],
         "gemm_row": [x, codes, row_scale],
         "gemm_group64": [x, codes, group_scale],
+        "gemm_w8a8": [x.to(E4M3), codes, random(3).float(), row_scale],
+        "gemm_w8a8_block": [x.to(E4M3), codes, random(3, 1).float(), random(1, 1).float()],
+        "quantize_token": [x],
+        "quantize_group128": [x],
+        "quantize_tensor": [x],
         "kda_input": [x, codes, group_scale],
         "latent_tail_bf16": [*tail, weight, 1e-5],
         "latent_tail_fp8": [*tail, codes, row_scale, 1e-5],
@@ -68,7 +72,7 @@ def test_e5m2_operands_are_refused_by_name(kernels, name, device):
         getattr(kernels, name)(*arguments)
 
 
-@pytest.mark.parametrize("name", ["e4m3_encode", "prepack_row", "prepack_group64"])
+@pytest.mark.parametrize("name", ENCODERS)
 def test_e5m2_results_are_refused_by_name(kernels, name, device):
     with pytest.raises(ValueError, match="E5M2"):
         getattr(kernels, name)(*operands(name, device), dtype=E5M2)
@@ -95,7 +99,7 @@ def test_any_operand_of_a_wrong_dtype_is_refused(kernels, name, device):
             getattr(kernels, name)(*arguments)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not name.startswith(("e4m3", "prepack"))])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in (*ENCODERS, "e4m3_decode")])
 def test_any_operand_of_a_wrong_shape_is_refused(kernels, name, device):
     for arguments in each_changed(
         operands(name, device), lambda t: t[:-1] if t.shape == (2, 2) else t[..., 1:]
@@ -107,6 +111,14 @@ def test_any_operand_of_a_wrong_shape_is_refused(kernels, name, device):
 def test_a_partial_group_is_refused(kernels, device):
     with pytest.raises(ValueError, match="K is 96, but must be a multiple of 64"):
         kernels.prepack_group64(torch.ones(2, 96, dtype=torch.bfloat16, device=device))
+
+
+@pytest.mark.parametrize("name", ["quantize_token", "quantize_group128", "quantize_tensor"])
+def test_a_quantizer_saturates_at_its_largest_and_keeps_nan(kernels, name, device):
+    x = torch.tensor([[torch.nan, 240, -1000, 2] * 32], dtype=torch.bfloat16, device=device)
+    codes, scale = getattr(kernels, name)(x, dtype=torch.float8_e4m3fnuz, largest=224)
+    values = codes.cpu().float()[0]
+    assert values[0].isnan() and values[1:4].tolist() == [224, -224, 2] and scale.item() == 1
 
 
 def test_heads_that_do_not_divide_are_refused(kernels, device):

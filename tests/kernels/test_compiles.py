@@ -1,4 +1,4 @@
-"""The Triton kernels compile for AMD GPUs. Nothing runs, so this says nothing of their results there."""
+"""The Triton kernels compile for GPUs. Nothing runs, so this says nothing of their results there."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import pytest
 
 from kernelproof.kernels import _triton
 
-AMD_SHARED_MEMORY = 64 * 1024
+SHARED_MEMORY = {"sm_90": 227 * 1024}
 
 
 def launched_kernels():
@@ -21,8 +21,8 @@ def launched_kernels():
 
 @pytest.mark.parametrize(
     ("architecture", "hardware_fp8"),
-    [("gfx950", {"*fp8e4nv"}), ("gfx942", {"*fp8e4b8"}), ("gfx1100", set())],
-    ids=["gfx950", "gfx942", "gfx1100"],
+    [("gfx950", {"*fp8e4nv"}), ("gfx942", {"*fp8e4b8"}), ("gfx1100", set()), ("sm_90", {"*fp8e4nv"})],
+    ids=["gfx950", "gfx942", "gfx1100", "sm_90"],
 )
 def test_compiles(architecture, hardware_fp8):
     # Triton 3.6 needs a process for each target.
@@ -34,6 +34,8 @@ def test_compiles(architecture, hardware_fp8):
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
     assert {kernel["kernel"] for kernel in compiled} == launched_kernels()
     assert {name for kernel in compiled for name in kernel["fp8"]} == hardware_fp8
+    on_fp8_units = {kernel["kernel"] for kernel in compiled if kernel["fp8_matrix_units"]}
+    assert on_fp8_units == ({"_w8a8_gemm"} if hardware_fp8 else set())
     for kernel in compiled:
         assert kernel["binary_bytes"] > 0, kernel
-        assert kernel["shared_bytes"] <= AMD_SHARED_MEMORY, kernel
+        assert kernel["shared_bytes"] <= SHARED_MEMORY.get(architecture, 64 * 1024), kernel

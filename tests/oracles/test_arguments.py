@@ -24,7 +24,13 @@ def good_arguments(name):
     tail = {"routed": bf16(2, 5), "shared": bf16(2, 3), "rms_weight": bf16(5), "epsilon": 1e-5}
     caches = {"k_cache": codes(3, 2, 2, 4), "v_cache": codes(3, 2, 2, 4), "k_scale": 1.0, "v_scale": 1.0}
     store = {"k": f32(2, 2, 4), "v": f32(2, 2, 4), "slot_mapping": np.array([5, 0]), **caches}
+    both = {"x": codes(2, 128), "weight": codes(3, 128)}
     return {
+        "gemm_w8a8": {**both, "x_scale": f32(2), "weight_scale": f32(3)},
+        "gemm_w8a8_block": {**both, "x_scale": f32(2, 1), "weight_scale": f32(1, 1)},
+        "quantize_token": {"x": bf16(3, 5)},
+        "quantize_group128": {"x": bf16(3, 128)},
+        "quantize_tensor": {"x": bf16(3, 5)},
         "prepack_row": {"weight": bf16(3, 5)},
         "prepack_group64": {"weight": bf16(3, 64)},
         "gemm_row": {"x": bf16(2, 5), "weight": codes(3, 5), "scale": f32(3)},

@@ -110,16 +110,17 @@ def encode(value, fmt="e4m3"):
     return code + 0x80 * negative
 
 
-def _prepack(weight, group, fmt):
+def _prepack(weight, group, fmt, largest=None):
+    largest = largest or FP8[fmt].largest
     rows, columns = weight.shape
     codes = np.zeros(weight.shape, np.uint8)
     scales = np.zeros((rows, columns // group), np.float32)
     for n, g in np.ndindex(scales.shape):
         members = range(g * group, (g + 1) * group)
         amax = max(abs(float(weight[n, k])) for k in members)
-        scales[n, g] = scale = _quotient(amax, FP8[fmt].largest) if amax > 0 else 1.0
+        scales[n, g] = scale = _quotient(amax, largest) if amax > 0 else 1.0
         for k in members:
-            codes[n, k] = encode(_quotient(float(weight[n, k]), scale), fmt)
+            codes[n, k] = encode(max(min(_quotient(float(weight[n, k]), scale), largest), -largest), fmt)
     return codes, scales
 
 
@@ -130,6 +131,20 @@ def prepack_row(weight, fmt="e4m3"):
 
 def prepack_group64(weight, fmt="e4m3"):
     return _prepack(weight, 64, fmt)
+
+
+def quantize_token(x, fmt="e4m3", largest=None):
+    codes, scales = _prepack(x, x.shape[1], fmt, largest)
+    return codes, scales[:, 0]
+
+
+def quantize_group128(x, fmt="e4m3", largest=None):
+    return _prepack(x, 128, fmt, largest)
+
+
+def quantize_tensor(x, fmt="e4m3", largest=None):
+    codes, scale = quantize_token(x.reshape(1, -1), fmt, largest)
+    return codes.reshape(x.shape), scale
 
 
 def _rows(matrix):
@@ -159,6 +174,15 @@ def gemm_row(x, weight, scale, fmt="e4m3"):
 
 
 gemm_group64 = gemm_row  # the shape of `scale` tells the groups
+
+
+def gemm_w8a8(x, weight, x_scale, weight_scale, fmt="e4m3"):
+    tokens, rows = _dequant(x, x_scale, fmt), _dequant(weight, weight_scale, fmt)
+    return _array([[nearest(_dot(token, row), BF16) for row in rows] for token in tokens], bfloat16)
+
+
+def gemm_w8a8_block(x, weight, x_scale, weight_scale, fmt="e4m3"):
+    return gemm_w8a8(x, weight, x_scale, weight_scale[np.arange(len(weight)) // 128], fmt)
 
 
 def kda_input(hidden, weight, scale, fmt="e4m3"):
