@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 from ._errors import InputError
 
 MOST_NESTING = 64
-_MOST_IN_A_LINE = 64 << 20
+_MOST_IN_A_LINE = 256 << 20
 _LFS_POINTER = b"version https://git-lfs"
 _ARCHIVES = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip", b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz"}
 _UNDECODED = re.compile(r"[\x00\udc80-\udcff]")
@@ -59,7 +59,7 @@ def read_lines(path: Path, most_bytes: int) -> Iterator[tuple[int, str]]:
             if not line:
                 return
             if len(line) > _MOST_IN_A_LINE:
-                raise InputError(f"{path}: line {number} is longer than the limit of 2^26 characters")
+                raise InputError(f"{path}: line {number} is longer than the limit of 2^28 characters")
             if ("\0" in line or not line.isascii()) and (found := _UNDECODED.search(line)):
                 raise InputError(
                     f"{path}: line {number}: the byte 0x{ord(found[0]) & 0xFF:02x} is not text in "

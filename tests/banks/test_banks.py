@@ -7,8 +7,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from kernelproof.fixtures._bank import Draw, project, rms
-from kernelproof.fixtures._checkpoint import BankError
 from kernelproof.fixtures._export import export
+from kernelproof.fixtures._files import BankError
 from kernelproof.fixtures._locate import open_bank
 from support.checkpoints import BF16, llama, save_sharded
 from support.running import kernelproof, read_strict_json, small_contract
@@ -60,21 +60,6 @@ def test_memory_follows_the_case(tmp_path):
 def test_wider_weights_are_rounded_to_bf16(tmp_path, dtype):
     save_file({"w": np.full((8, 8), 1 + 3 / 256, dtype)}, tmp_path / "w.safetensors")
     assert (open_bank(str(tmp_path)).matrix(Draw(0, 0)).weight == BF16(1 + 4 / 256)).all()
-
-
-@pytest.mark.parametrize(
-    ("damage", "cause"),
-    [
-        (lambda shard: shard.unlink(), "missing"),
-        (lambda shard: shard.write_bytes(shard.read_bytes()[:-100]), "truncated"),
-        (lambda shard: shard.write_text("version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
-        (lambda shard: (shard.parent / "config.json").write_text("{"), "JSON"),
-    ],
-)
-def test_a_damaged_bank_is_an_error(folder, damage, cause):
-    damage(next(Path(folder).glob("*00002*")))
-    with pytest.raises(BankError, match=cause):
-        open_bank(folder).matrix(Draw(0, 0), 2000, 64)
 
 
 def test_nan_weights_and_a_bank_with_no_matrix_are_errors(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from kernelproof.fixtures._bank import Draw
-from kernelproof.fixtures._checkpoint import BankError
+from kernelproof.fixtures._files import BankError
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch
 from support.checkpoints import KIMI_LAYER, kimi, save_sharded

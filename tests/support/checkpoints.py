@@ -52,3 +52,24 @@ def kimi():
         shapes |= {KIMI_LAYER.format(layer, name): shape for name, shape in parts.items()}
     text = {"rms_norm_eps": 1e-5, "linear_attn_config": {"full_attn_layers": [4]}}
     return _random(shapes), {"model_type": "kimi_k3", "text_config": text}
+
+
+def quantized(tensors, block, suffix="_scale", dtype=ml_dtypes.float8_e4m3fn, scale_dtype=np.float32):
+    """The tensors with each projection in FP8, and the values that they then stand for.
+
+    A side of `block` that is None covers the whole matrix.
+    """
+    stored, meant = dict(tensors), dict(tensors)
+    for name in (name for name in tensors if name.endswith("proj.weight")):
+        weight = tensors[name].astype(np.float64)
+        height, width = (side or whole for side, whole in zip(block, weight.shape, strict=True))
+        scales = np.zeros((-(-len(weight) // height), -(-weight.shape[1] // width)), scale_dtype)
+        stored[name], meant[name] = np.zeros(weight.shape, dtype), np.zeros(weight.shape, BF16)
+        for i, j in np.ndindex(scales.shape):
+            tile = np.s_[i * height : (i + 1) * height, j * width : (j + 1) * width]
+            scales[i, j] = np.abs(weight[tile]).max() / 128
+            stored[name][tile] = weight[tile] / float(scales[i, j])
+            mantissa, exponent = np.frexp(stored[name][tile].astype(np.float64) * float(scales[i, j]))
+            meant[name][tile] = np.ldexp(np.rint(mantissa * 256), exponent - 8)
+        stored[name + suffix] = scales
+    return stored, meant
