@@ -30,6 +30,7 @@ class Accumulator:
 
     rounding: float
     truncation: float
+    bits: int = 24  # sums that fit in this many are exact
 
     def radius(self, n: np.ndarray | int, value: np.ndarray, norm: np.ndarray) -> np.ndarray:
         return UNIT * (self.rounding * np.sqrt(n) + self.truncation * n) * (np.abs(value) + norm)
@@ -41,6 +42,8 @@ EXACT = Accumulator(0.0, 0.0)
 ACCUMULATORS = {
     # Float32 sums in any order, on vector units or on matrix units, which truncate.
     "float32": Accumulator(rounding=2.5, truncation=0.11),
+    # The FP8 matrix units, which keep fewer bits.
+    "fp8": Accumulator(rounding=1000, truncation=10, bits=13),
 }
 
 

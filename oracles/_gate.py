@@ -22,7 +22,9 @@ def gate_envelope(
 ) -> Envelope:
     logit, *interval = dot_interval(hidden, weights, accumulator)
     low, high = (end.astype(F64) for end in round_outward(interval[0], interval[1], BF16))
-    gates = round_outward(_sigmoid(low) * (1 - _slack(low)), _sigmoid(high) * (1 + _slack(high)), BF16)
+    gates = round_outward(
+        sigmoid(low) * (1 - sigmoid_error(low)), sigmoid(high) * (1 + sigmoid_error(high)), BF16
+    )
     factor = attention.astype(F64)
     flushed = np.where(np.abs(factor) < TINY, 0.0, factor)
     ends = [gate.astype(F64) * each for gate in gates for each in (factor, flushed)]
@@ -33,15 +35,15 @@ def _gated(logit: np.ndarray, attention: np.ndarray) -> np.ndarray:
     # No bfloat16 logit has a sigmoid near enough to a rounding boundary for float64, or the platform's
     # exp, to matter. The tests try them all.
     with np.errstate(invalid="ignore"):
-        gate = round_to(_sigmoid(logit.astype(F64)), BF16)
+        gate = round_to(sigmoid(logit.astype(F64)), BF16)
         return round_to(gate.astype(F64) * attention.astype(F64), BF16)
 
 
-def _sigmoid(logit: np.ndarray) -> np.ndarray:
+def sigmoid(logit: np.ndarray) -> np.ndarray:
     small = np.exp(-np.abs(logit))
     return np.where(logit < 0, small, 1.0) / (1 + small)
 
 
-def _slack(logit: np.ndarray) -> np.ndarray:
+def sigmoid_error(logit: np.ndarray) -> np.ndarray:
     """The relative error of a float32 sigmoid: exp by way of exp2, a sum, a division and a product."""
     return 2 * FEW_ULPS + (2 + 2 * np.clip(-logit, 1, 128)) * UNIT

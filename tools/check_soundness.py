@@ -14,9 +14,9 @@ from kernelproof._execution.machine import select_device
 from kernelproof._running.cases import plan
 from kernelproof._running.selection import request_of
 from kernelproof._running.setting import Setting, one_blas_thread
+from kernelproof._running.variants import variants_of
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
-from kernelproof.kernels._mutants import catalogue
 from kernelproof.kernels._registry import Kernel
 from kernelproof.operations import OPERATIONS
 
@@ -27,7 +27,7 @@ def run_seed(bank_name: str | None, device: str | None, task: tuple[str, int]) -
     contract, bank, device = load_contract(task[0]), open_bank(bank_name), select_device(device)
     request = request_of(contract)
     kernels: dict[str, Kernel | str] = {
-        v.name: v.kernel for v in catalogue(request, device) if v.kind == "sound"
+        v.name: v.kernel for v in variants_of(contract, device) if v.kind == "sound"
     }
     kernels |= {} if device == "cpu" else {"triton": "triton"}
     executors = [LocalExecutor(kernel, device) for kernel in kernels.values()]

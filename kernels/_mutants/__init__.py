@@ -3,6 +3,8 @@
 A kernel here is a record of steps, each sound by default, and a variant replaces a step or two.
 """
 
+from collections.abc import Iterable
+
 from kernelproof.kernels._mutants import attention, codec, fused, quantizers, state
 from kernelproof.kernels._mutants.variant import Variant
 from kernelproof.kernels._registry import Request
@@ -23,6 +25,11 @@ _FAMILIES = {
 }
 
 
-def catalogue(request: Request, device: str) -> list[Variant]:
-    plain, *others = _FAMILIES[request.operation](request, device)
-    return [plain, *others, *state.faults(plain.kernel, request, device)]
+def catalogue(
+    request: Request, device: str, derived: Iterable[Variant] = (), outputs: int = 1
+) -> list[Variant]:
+    """`derived` follow from the operation's formula, if it has one. A plain kernel is first."""
+    family = _FAMILIES.get(request.operation, lambda request, device: iter(()))
+    plain, *others = [*derived, *family(request, device)]
+    several = outputs > 1 or request.operation.startswith("prepack")
+    return [plain, *others, *state.faults(plain.kernel, request, device, several)]

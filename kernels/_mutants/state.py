@@ -140,7 +140,7 @@ def _past_cache(sound: Kernel, *arguments: Any) -> None:
     _last(arguments[_CACHES][1], past=1).zero_()
 
 
-def faults(sound: Kernel, request: Request, device: str) -> Iterator[Variant]:
+def faults(sound: Kernel, request: Request, device: str, several_outputs: bool) -> Iterator[Variant]:
     def fault(name: str, kernel: Kernel) -> Variant:
         return Variant("state", name, kernel, by_value=False)
 
@@ -157,7 +157,7 @@ def faults(sound: Kernel, request: Request, device: str) -> Iterator[Variant]:
         yield fault("launches on the default stream", partial(_on_default_stream, sound))
     if request.operation == "kv_store":
         yield fault("writes past the cache", partial(_past_cache, sound))
-    elif not request.operation.startswith("prepack"):
+    elif not several_outputs:
         yield fault("every call returns the same buffer", _Remembering(sound).one_buffer)
         yield fault("the last element is not written", partial(_with_out, sound, "unwritten"))
         yield fault("`out` is accumulated into", partial(_with_out, sound, "accumulated"))

@@ -8,7 +8,7 @@ import torch
 
 from kernelproof.kernels._registry import Kernel, Request
 
-Kind = Literal["sound", "format", "scale", "precision", "indexing", "nonlinear", "state", "vacuous"]
+Kind = Literal["sound", "format", "scale", "precision", "indexing", "nonlinear", "state", "vacuous", "own"]
 Step = Callable[..., Any]
 Needs = Callable[[dict[str, Any]], bool]
 ZEROS = "gives zeros"

@@ -83,9 +83,13 @@ def _judge(
     differs = ~(np.isnan(y) & np.isnan(r))
     distance = np.where(np.isnan(y) | np.isnan(r), np.inf, np.abs(ordinals(got) - ordinals(value)))
     error = np.nan_to_num(np.abs(y - r), nan=np.inf, posinf=np.inf)
+    if expected.unfair is not None:
+        differs &= ~expected.unfair.reshape(-1)[at]
     if expected.low is not None and expected.high is not None:
         low, high = (as_float64(end.reshape(-1)[at]) for end in (expected.low, expected.high))
-        if got.dtype.itemsize > 1:  # a sum may be either zero; a code keeps its sign
+        if (
+            got.dtype.itemsize > 1 or not expected.signed_zero
+        ):  # a sum may be either zero; a code keeps its sign
             differs &= y != r
         wrong = differs & (~((low <= y) & (y <= high)) | np.isnan(r) | (y == r))
     else:

@@ -11,9 +11,9 @@ from kernelproof._running.cases import Case, plan
 from kernelproof._running.runner import Options, Progress
 from kernelproof._running.selection import request_of
 from kernelproof._running.setting import Setting, one_blas_thread
+from kernelproof._running.variants import variants_of
 from kernelproof._schema.contract import Contract
 from kernelproof.fixtures._bank import Bank
-from kernelproof.kernels._mutants import catalogue
 from kernelproof.kernels._mutants.variant import ZEROS, Variant
 
 BANK_CASES = 2  # or one for each shape, if that is more
@@ -90,7 +90,7 @@ def _enter(
         for s in shapes
     ]
     running = []
-    for variant in catalogue(request_of(contract), report.device):
+    for variant in variants_of(contract, report.device):
         if not any(map(variant.needs, keys)):
             report.not_applicable.append(variant.name)
             continue

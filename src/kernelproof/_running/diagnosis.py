@@ -10,7 +10,6 @@ from kernelproof._execution.messages import Outcome
 from kernelproof._results.model import CaseResult
 from kernelproof.operations._operation import Expected
 
-from .selection import request_of
 from .setting import Setting
 
 _VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")
@@ -48,9 +47,9 @@ class Diagnosis:
         if not any(each.check in _VALUE_CHECKS for each in result.findings):
             return
         if self._suspects is None:
-            from kernelproof.kernels._mutants import catalogue  # only now, since it imports torch
+            from .variants import variants_of  # only now, since it imports torch
 
-            variants = catalogue(request_of(setting.contract), "cpu")
+            variants = variants_of(setting.contract, "cpu")
             self._suspects = [each for each in variants if each.kind != "sound" and each.by_value]
         outputs = outcome.runs[0].outputs
         self._suspects = [

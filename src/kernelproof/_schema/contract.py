@@ -73,6 +73,7 @@ class ContractFile(Table):
     summary: str = ""
     format: Literal["e4m3", "e4m3fnuz"] | None = None
     variant: str | None = None
+    largest: Annotated[float, Field(gt=0)] | None = None
     cases: Annotated[int, Field(ge=1)] = 24
     shapes: Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
     probe_shapes: list[dict[str, Any]] = []

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from kernelproof.oracles._formats import FORMATS
 
 from .calibration import find_measured
 from .contract import Contract, ContractFile
+from .own_operations import Own, find_own, operations_in
 from .toml_files import read_toml, validate
 
 _FOLDER = (Path(kernelproof.__file__).parent / "contracts").resolve()
@@ -28,24 +30,46 @@ def builtin_names() -> list[str]:
     return sorted(names, key=lambda name: [name.startswith(each) for each in OPERATIONS], reverse=True)
 
 
-def load_contract(source: str) -> Contract:
-    chain = _chain(_locate(source, Path(), ""))
+def own_operations(files: Sequence[Path]) -> list[str]:
+    return list(operations_in(files))
+
+
+def load_contract(source: str, operations: Sequence[Path] = ()) -> Contract:
+    """`operations` are the Python files whose operations a contract may name. It imports none itself."""
+    if source not in builtin_names() and (own := find_own(source, operations)):
+        chain, name = {own.path: own.keys}, own.operation.name
+    else:
+        chain, own = _chain(_locate(source, Path(), ""), operations)
+        name = next(iter(chain)).stem
     merged = _Merged(next(iter(chain)))
     for path, content in reversed(chain.items()):
         merged.overlay(path, content)
-    return _resolve(merged, source, tuple(path.stem for path in chain if path.parent == _FOLDER))
+    lineage = tuple(path.stem for path in chain if path.parent == _FOLDER)
+    return replace(_resolve(merged, source, lineage, own.operation if own else None), name=name)
 
 
-def restore_contract(stated: dict[str, Any], lineage: tuple[str, ...], path: Path) -> Contract:
-    """From a contract's `stated` keys, as they were kept in the file at `path`."""
+def restore_contract(
+    stated: dict[str, Any], lineage: tuple[str, ...], path: Path, own: Contract | None = None
+) -> Contract:
+    """From a contract's `stated` keys, as kept in the file at `path`. `own` has a user's operation."""
+    name = stated.get("operation")
+    if name not in OPERATIONS and not (own and own.operation.name == name):
+        raise InputError(
+            f"{path}: its operation {name!r} is not built in; name it with --operation FILE.py:NAME"
+        )
     merged = _Merged(path)
     merged.overlay(path, stated)
-    return _resolve(merged, str(path), lineage)
+    return _resolve(merged, str(path), lineage, own.operation if own and name not in OPERATIONS else None)
 
 
 def _locate(source: str, folder: Path, context: str) -> Path:
     if source in builtin_names():
         return _FOLDER / f"{source}.toml"
+    if source.partition(":")[0].endswith(".py"):
+        raise InputError(
+            f"{context}a contract imports no code: list the file under `operations` in the "
+            "[tool.kernelproof] of pyproject.toml, and give the operation's name alone"
+        )
     path = folder / Path(source).expanduser()
     if source and path.exists():
         return path
@@ -54,8 +78,8 @@ def _locate(source: str, folder: Path, context: str) -> Path:
     raise InputError(f"{context}no contract is named {source!r}; {suggestion(source, builtin_names())}")
 
 
-def _chain(path: Path) -> dict[Path, dict[str, Any]]:
-    """A file and those that it extends, nearest first."""
+def _chain(path: Path, operations: Sequence[Path]) -> tuple[dict[Path, dict[str, Any]], Own | None]:
+    """A file and those that it extends, nearest first, and the user's operation that they are for."""
     chain: dict[Path, dict[str, Any]] = {}
     while True:
         chain[path] = read_toml(path)
@@ -63,8 +87,10 @@ def _chain(path: Path) -> dict[Path, dict[str, Any]]:
         parent, accumulator = file.extends, file.implementation.accumulator
         if isinstance(accumulator, str) and ":" in accumulator:
             chain[path]["implementation"]["accumulator"] = find_measured(accumulator, path)
-        if parent is None:
-            return chain
+        wanted = parent or file.operation or ""
+        own = None if wanted in builtin_names() else operations_in(operations).get(wanted)
+        if own or parent is None:
+            return chain | ({own.path: own.keys} if own and parent else {}), own
         child, path = path, _locate(parent, path.parent, f"{path}: extends: ")
         if any(path.samefile(earlier) for earlier in chain):
             raise InputError(f"{child}: extends: a cycle: {' -> '.join(map(str, [*chain, path]))}")
@@ -103,31 +129,38 @@ class _Merged:
             self.refuse(key, f"{value!r} is unknown here; {hint}")
 
 
-def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...]) -> Contract:
+def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operation | None) -> Contract:
     file = validate(ContractFile, merged.content, merged.path)
     if file.operation is None:
         merged.refuse("operation", "missing; name one, or a contract to extend")
-    merged.choose("operation", file.operation, OPERATIONS)
-    operation = OPERATIONS[file.operation]
+    merged.choose("operation", file.operation, [own.name] if own else OPERATIONS)
+    operation = own or OPERATIONS[file.operation]
     if file.shapes is None:
         merged.refuse("shapes", "missing, so the contract checks nothing")
     shapes = {key: _shapes(merged, key, operation) for key in _SHAPE_KEYS}
-    _check_keys(merged, file, operation)
-    _check_limits(merged, file, [shape for each in shapes.values() for shape in each])
-    stated = file.model_dump(exclude={"extends", "summary"}, exclude_defaults=True)
-    named = file.implementation.accumulator or "float32"
-    accumulator = (
-        ACCUMULATORS[named] if isinstance(named, str) else Accumulator(named.rounding, named.truncation)
+    every_shape, numerics = (
+        [shape for each in shapes.values() for shape in each],
+        _numerics(merged, file, operation),
     )
+    hashed = stated = file.model_dump(exclude={"extends", "summary"}, exclude_defaults=True)
+    if formula := operation.formula:
+        tapes = [formula.at(shape, numerics) for shape in every_shape]
+        steps = [step for tape in tapes for step in tape.steps]
+        sums, fp8 = any(s.op in ("dot", "sum") for s in steps), any(s.dtype == "fp8" for s in steps)
+        operation = replace(operation, sums=sums, fp8=fp8)
+        if own:
+            hashed = stated | {"": repr([formula.inputs(), steps, tapes[0].outputs])}
+    _check_keys(merged, file, operation)
+    _check_limits(merged, file, every_shape, enveloped=bool(formula))
     return Contract(
         name=merged.path.stem,
         source=source,
         lineage=lineage,
         stated=stated,
-        digest=hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest(),
+        digest=hashlib.sha256(json.dumps(hashed, sort_keys=True).encode()).hexdigest(),
         summary=file.summary,
         operation=operation,
-        numerics=Numerics(FORMATS[file.format or "e4m3"], file.variant, accumulator),
+        numerics=numerics,
         cases=file.cases,
         refuses=tuple(dict.fromkeys(file.refuses)),
         deterministic=file.deterministic,
@@ -135,6 +168,19 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...]) -> Contract
         quantization=file.quantization,
         **shapes,
     )
+
+
+def _numerics(merged: _Merged, file: ContractFile, operation: Operation) -> Numerics:
+    fmt, named = FORMATS[file.format or "e4m3"], file.implementation.accumulator or "float32"
+    merged.choose("variant", file.variant, operation.variants)
+    if file.largest and not (operation.formula and "largest" in operation.formula.settings):
+        merged.refuse("largest", f"{operation.name} has no such setting")
+    if file.largest and file.largest not in fmt.values:
+        merged.refuse("largest", f"{file.largest:g} is no value of {fmt.name}, whose largest is {fmt.max:g}")
+    if not isinstance(named, str):
+        return Numerics(fmt, file.variant, Accumulator(named.rounding, named.truncation), file.largest)
+    merged.choose("implementation.accumulator", named, ACCUMULATORS)
+    return Numerics(fmt, file.variant, ACCUMULATORS[named], file.largest)
 
 
 def _shapes(merged: _Merged, key: str, operation: Operation) -> tuple[Shape, ...]:
@@ -148,9 +194,6 @@ def _shapes(merged: _Merged, key: str, operation: Operation) -> tuple[Shape, ...
 
 def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> None:
     """A key that could have no effect is an error, or its author would believe in it."""
-    merged.choose("variant", file.variant, operation.variants)
-    if isinstance(file.implementation.accumulator, str):
-        merged.choose("implementation.accumulator", file.implementation.accumulator, ACCUMULATORS)
     for word in file.refuses:
         merged.choose("refuses", word, operation.refusals)
     if file.format and not operation.fp8:
@@ -162,7 +205,7 @@ def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> No
             merged.refuse(f"quantization.{key}", f"{operation.name} quantizes no weights")
 
 
-def _check_limits(merged: _Merged, file: ContractFile, shapes: list[Shape]) -> None:
+def _check_limits(merged: _Merged, file: ContractFile, shapes: list[Shape], enveloped: bool) -> None:
     dtypes = {shape.input_dtype for shape in shapes}
     for section in ("implementation", "quantization"):
         for key, table in merged.content.get(section, {}).items():
@@ -176,7 +219,7 @@ def _check_limits(merged: _Merged, file: ContractFile, shapes: list[Shape]) -> N
                 merged.refuse(f"{section}.{key}", f"has no limit for {dtype}")
     limits = file.implementation
     stated = limits.limits(shapes[0].input_dtype)
-    if not (stated or limits.byte_identical or limits.accumulator):
+    if not (enveloped or stated or limits.byte_identical or limits.accumulator):
         merged.refuse(
             "implementation", "no limit, byte_identical or accumulator, so the contract checks nothing"
         )

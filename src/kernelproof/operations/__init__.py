@@ -1,10 +1,10 @@
 """Operations: each binds a kernel's signature to its oracle, envelope, operands and probes. Private."""
 
-from . import _codec, _gate, _gemm, _kv_read, _kv_store, _prepack, _tail
+from . import _codec, _gate, _gemm, _kv_read, _kv_store, _prepack, _tail, _w8a8
 from ._operation import Operation
 
 OPERATIONS: dict[str, Operation] = {
     operation.name: operation
-    for family in (_codec, _prepack, _gemm, _tail, _gate, _kv_store, _kv_read)
+    for family in (_codec, _prepack, _gemm, _tail, _gate, _kv_store, _kv_read, _w8a8)
     for operation in family.OPERATIONS
 }

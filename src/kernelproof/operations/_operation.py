@@ -1,8 +1,8 @@
 """What an operation consists of."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Protocol
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -11,6 +11,7 @@ from kernelproof.fixtures._bank import Bank, Draw, Provenance
 from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._envelope import Accumulator, Envelope
 from kernelproof.oracles._formats import Format
+from kernelproof.oracles._tape import Tape
 
 Size = Annotated[int, Field(ge=1, le=1 << 20)]
 Arguments = dict[str, Any]  # arrays and floats in the order of the signature; FP8 arrays carry their dtype
@@ -79,6 +80,8 @@ class Expected:
     low: np.ndarray | None = None
     high: np.ndarray | None = None
     written: np.ndarray | None = None  # of an output changed in place: which elements are to change
+    signed_zero: bool = True  # of FP8 codes; a wider zero inside an envelope may always have either sign
+    unfair: np.ndarray | None = None  # elements that are not judged, since a sound kernel may overflow there
 
     @classmethod
     def within(cls, name: str, axes: tuple[str, ...], envelope: Envelope) -> "Expected":
@@ -111,6 +114,24 @@ class Probe:
     everywhere: bool = False  # like an operation's first probe, it runs at every shape
 
 
+class Formula(Protocol):
+    """Of an operation that is defined by one."""
+
+    settings: set[str]  # the keys of a contract that it reads
+    harmless: tuple[str, ...]  # the mutants that its author says are no faults
+
+    def trace(self, shapes: Sequence[tuple[int, ...]], numerics: Numerics) -> Tape:
+        """For operands of these shapes."""
+
+    def at(self, shape: Shape, numerics: Numerics) -> Tape: ...
+
+    def kernels(self, numerics: Numerics) -> list[tuple[Any, str, Callable[..., Any]]]:
+        """The faulty and sound kernels that its author added, each after its kind and name."""
+
+    def inputs(self) -> str:
+        """All that decides the operands of its cases."""
+
+
 @dataclass(frozen=True)
 class Operation:
     name: str
@@ -128,3 +149,4 @@ class Operation:
     zeroable: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # By the word that the refusal must hold: how to turn sound arguments into ones to be refused.
     refusals: Mapping[str, Callable[[Arguments], Arguments]] = field(default_factory=dict)
+    formula: Formula | None = None

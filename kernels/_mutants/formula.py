@@ -1,0 +1,57 @@
+"""The catalogue of an operation that a formula defines: its steps in float32 torch, with one changed.
+
+A tape is plain data here. Each of its `steps` has `op`, `inputs`, `shape`, `dtype`, `detail` and `text`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernelproof.kernels._mutants import formula_changes
+from kernelproof.kernels._mutants.formula_steps import DTYPES, compute
+from kernelproof.kernels._mutants.variant import Step, Variant
+
+Trace = Callable[[Sequence[tuple[int, ...]]], Any]  # from the shapes of the operands to a tape
+
+
+@dataclass(frozen=True)
+class _Kernel:
+    trace: Trace
+    fp8: torch.dtype
+    # By a step's op, or its op and text: what takes the step and its inputs, in the place of `compute`.
+    changed: Mapping[Any, Step] = field(default_factory=dict)
+
+    def __call__(self, *operands: Any) -> Any:
+        tape = self.trace([tuple(getattr(each, "shape", ())) for each in operands])
+        values: list[torch.Tensor] = []
+        for step in tape.steps:
+            inputs = [values[each] for each in step.inputs]
+            if step.op in ("operand", "constant"):
+                given = operands[step.detail] if step.op == "operand" else step.detail
+                inputs = [
+                    given if torch.is_tensor(given) else operands[0].new_full((), given, dtype=torch.float32)
+                ]
+            function = self.changed.get((step.op, step.text), self.changed.get(step.op, compute))
+            values.append(function(step, self.fp8, *inputs).expand(step.shape))
+        dtypes = DTYPES | {"fp8": self.fp8}
+        outputs = [values[i].to(dtypes[tape.steps[i].dtype], copy=True).contiguous() for i in tape.outputs]
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def variants(trace: Trace, tapes: Sequence[Any], fp8: torch.dtype) -> Iterator[Variant]:
+    """The plain kernel first. `tapes` are the formula's at the contract's shapes."""
+    yield Variant("sound", "plain", _Kernel(trace, fp8))
+    ops = {step.op for tape in tapes for step in tape.steps}
+    for name, changed in formula_changes.SOUND.items():
+        if ops.intersection(changed):
+            yield Variant("sound", name, _Kernel(trace, fp8, changed))
+    found = {
+        (step.op, step.text, words): (kind, function)
+        for tape in tapes
+        for index, step in enumerate(tape.steps)
+        for kind, words, function in formula_changes.faults(tape, index, fp8)
+    }
+    for (op, text, words), (kind, function) in found.items():
+        yield Variant(kind, f"`{text}` {words}", _Kernel(trace, fp8, {(op, text): function}))

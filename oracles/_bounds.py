@@ -1,0 +1,215 @@
+"""Arithmetic on the ranges that a sound float32 kernel's values may take.
+
+A chain of products, or of sums, may be reordered. So its roundings stay pending until `settle` charges them
+all, or finds that every order is exact. NaN ends mark an element for which some sound choice overflows.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ._envelope import FEW_ULPS, TINY, UNIT
+from ._formats import F32, F64
+from ._gate import sigmoid, sigmoid_error
+
+LARGEST = float(np.finfo(F32).max)
+_GRAIN_OF_ZERO = 2.0**200
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What decides the error of a sum that is still open."""
+
+    size: np.ndarray  # of a typical partial sum
+    peak: np.ndarray  # that no partial sum passes
+    grain: np.ndarray  # a power of two that divides every term, or 0
+    growth: np.ndarray | float = 0.0  # the accumulator's error, as a share of the size
+    bits: int = 24
+    reduced: bool = False  # it has been through the accumulator
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """Float64 arrays. Where nothing is in doubt, all three are one object."""
+
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    pending: int = 0  # float32 roundings that `low` and `high` do not allow for yet
+    terms: Terms | None = None
+
+    @classmethod
+    def point(cls, value: np.ndarray) -> "Bounds":
+        return cls(value, value, value)
+
+    @property
+    def is_point(self) -> bool:
+        return self.low is self.high is self.value
+
+    @property
+    def magnitude(self) -> np.ndarray:
+        return np.abs(self.value) if self.is_point else np.maximum(np.abs(self.low), np.abs(self.high))
+
+
+def grain_of(x: np.ndarray) -> np.ndarray:
+    """The lowest set bit of each value."""
+    fraction, exponent = np.frexp(x)
+    whole = np.ldexp(fraction, 53).astype(np.int64)
+    return np.where(x == 0, _GRAIN_OF_ZERO, np.ldexp((whole & -whole).astype(F64), exponent - 53))
+
+
+def in_float32(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> Bounds:
+    """Allows for flushing and for subnormal rounding, and marks overflow."""
+    magnitude = np.abs(value) if low is high is value else np.maximum(np.abs(low), np.abs(high))
+    if not np.max(magnitude, initial=0.0) <= LARGEST:
+        low, high = (np.where(magnitude <= LARGEST, end, np.nan) for end in (low, high))
+    least = magnitude if low is high is value else np.minimum(np.abs(low), np.abs(high))
+    if ((least < TINY) & (magnitude > 0)).any():
+        low = np.where(np.abs(low) < TINY, np.minimum(low - (low < 0) * 2.0**-149, 0), low)
+        high = np.where(np.abs(high) < TINY, np.maximum(high + (high > 0) * 2.0**-149, 0), high)
+    return Bounds(value, low, high)
+
+
+def settle(a: Bounds) -> Bounds:
+    if not a.pending and not a.terms:
+        return a
+    if a.pending == 1 and not (a.terms and a.terms.reduced):  # one rounding, or none in a wider type
+        low, high = (end.astype(F32).astype(F64) for end in (a.low, a.high))
+        return in_float32(a.value, np.minimum(a.low, low), np.maximum(a.high, high))
+    terms = _terms(a)
+    exact = (a.low == a.high) & (terms.peak <= terms.grain * 2.0**terms.bits)
+    radius = np.where(exact, 0.0, (terms.growth + a.pending * UNIT) * terms.size)
+    radius = np.where(terms.peak <= LARGEST, radius, np.nan)
+    return in_float32(a.value, a.low - radius, a.high + radius)
+
+
+def factor(a: Bounds) -> Bounds:
+    """With only the roundings of a product pending."""
+    return settle(a) if a.terms else a
+
+
+def add(a: Bounds, b: Bounds) -> Bounds:
+    x, y = _terms(a), _terms(b)
+    terms = Terms(
+        x.size + y.size,
+        x.peak + y.peak,
+        np.minimum(x.grain, y.grain),
+        x.growth + y.growth,
+        min(x.bits, y.bits),
+        x.reduced or y.reduced,
+    )
+    pending = a.pending + b.pending + 1
+    a, b = (in_float32(each.value, each.low, each.high) for each in (a, b))
+    return Bounds(a.value + b.value, a.low + b.low, a.high + b.high, pending, terms)
+
+
+def negate(a: Bounds) -> Bounds:
+    value = -a.value
+    low, high = (value, value) if a.is_point else (-a.high, -a.low)
+    return replace(a, value=value, low=low, high=high)
+
+
+def multiply(a: Bounds, b: Bounds) -> Bounds:
+    """A factor of an accumulated sum may be applied to its terms, its partial sums or its result."""
+    a, b = sorted((a, b), key=lambda each: not (each.terms and each.terms.reduced))
+    a, b, terms = a if a.terms and a.terms.reduced else factor(a), factor(b), None
+    if a.terms:
+        by = _terms(b)
+        terms = replace(
+            a.terms, size=a.terms.size * by.size, peak=a.terms.peak * by.peak, grain=a.terms.grain * by.grain
+        )
+    return replace(_corners(np.multiply, a, b), pending=a.pending + b.pending + 1, terms=terms)
+
+
+def quotient(a: Bounds, b: Bounds) -> Bounds:
+    """A division that may be a few ulps off, as a product with a reciprocal is."""
+    b = settle(b)
+    inverse = _corners(np.divide, Bounds.point(np.ones(())), _without_zero(b))
+    slack = np.where((b.low == b.high) & (grain_of(b.low) == np.abs(b.low)), 0.0, FEW_ULPS + UNIT)
+    inverse = in_float32(
+        inverse.value, inverse.low - slack * np.abs(inverse.low), inverse.high + slack * np.abs(inverse.high)
+    )
+    return replace(multiply(a, inverse), value=a.value / b.value)
+
+
+def true_quotient(a: Bounds, b: Bounds) -> Bounds:
+    """Before its rounding to float32."""
+    return _corners(np.divide, settle(a), _without_zero(settle(b)))
+
+
+def absolute(a: Bounds) -> Bounds:
+    a = settle(a)
+    if a.is_point:
+        return Bounds.point(np.abs(a.value))
+    return Bounds(np.abs(a.value), np.maximum(np.maximum(a.low, -a.high), 0), a.magnitude)
+
+
+def monotone(function: Callable[..., np.ndarray], *operands: Bounds) -> Bounds:
+    """For an exact function that never falls as an operand rises, or that only moves elements."""
+    settled = [settle(each) for each in operands]
+    value = function(*(each.value for each in settled))
+    if all(each.is_point for each in settled):
+        return Bounds.point(value)
+    return Bounds(
+        value, function(*(each.low for each in settled)), function(*(each.high for each in settled))
+    )
+
+
+def greater(a: Bounds, b: Bounds) -> Bounds:
+    """1 or 0, and from 0 to 1 where sound kernels may disagree."""
+    return monotone(lambda x, y: np.heaviside(x + y, 0.0), a, negate(b))
+
+
+def where(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
+    a, b = settle(a), settle(b)
+    yes, no = condition.low == 1, condition.high == 0
+    low = np.where(yes, a.low, np.where(no, b.low, np.minimum(a.low, b.low) + 0 * condition.low))
+    high = np.where(yes, a.high, np.where(no, b.high, np.maximum(a.high, b.high) + 0 * condition.high))
+    return Bounds(np.where(condition.value == 1, a.value, b.value), low, high)
+
+
+# Each function, with the error of its float32 form at x, where its value is y. An exponential may go by way
+# of exp2, and tanh and erf by way of a difference from 1.
+FUNCTIONS: dict[str, tuple[Callable[..., np.ndarray], Callable[..., np.ndarray | float]]] = {
+    "exp": (np.exp, lambda x, y: y * (FEW_ULPS + 2 * np.abs(x).clip(max=128) * UNIT)),
+    "sigmoid": (sigmoid, lambda x, y: y * sigmoid_error(x)),
+    "tanh": (np.tanh, lambda x, y: 2 * FEW_ULPS),
+    "erf": (np.vectorize(math.erf, otypes=[F64]), lambda x, y: 2 * FEW_ULPS),
+    "sqrt": (np.sqrt, lambda x, y: y * (FEW_ULPS + UNIT)),
+    "rsqrt": (lambda x: 1 / np.sqrt(x), lambda x, y: y * (FEW_ULPS + UNIT)),
+}
+
+
+def approximate(name: str, a: Bounds) -> Bounds:
+    (function, error), a = FUNCTIONS[name], settle(a)
+    exact = monotone(function, a)
+    ends = [(y, error(x, y)) for x, y in ((a.low, exact.low), (a.high, exact.high))]
+    return in_float32(
+        exact.value, np.minimum(*(y - e for y, e in ends)), np.maximum(*(y + e for y, e in ends))
+    )
+
+
+def _terms(a: Bounds) -> Terms:
+    if a.terms:
+        return a.terms
+    return Terms(a.magnitude, a.magnitude, np.where(a.low == a.high, grain_of(a.low), 0.0))
+
+
+def _corners(function: np.ufunc, a: Bounds, b: Bounds) -> Bounds:
+    value = function(a.value, b.value)
+    if a.is_point and b.is_point:
+        return Bounds.point(value)
+    ends = [[each.value] if each.is_point else [each.low, each.high] for each in (a, b)]
+    corners = [function(x, y) for x in ends[0] for y in ends[1]]
+    low, high = np.minimum(*corners[:2]), np.maximum(*corners[:2])
+    for corner in corners[2:]:
+        low, high = np.minimum(low, corner), np.maximum(high, corner)
+    return Bounds(value, low, high)
+
+
+def _without_zero(b: Bounds) -> Bounds:
+    if not (spans := (b.low <= 0) & (b.high >= 0)).any():
+        return b
+    return Bounds(b.value, np.where(spans, np.nan, b.low), np.where(spans, np.nan, b.high))

@@ -1,0 +1,170 @@
+"""A formula as a list of steps, and its value and envelope on given operands."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from . import _bounds as bounds
+from ._bounds import Bounds
+from ._bounds_dot import dot, exactly, total
+from ._codec import encode
+from ._envelope import Accumulator, Envelope
+from ._formats import BF16, F16, F32, F64, Format
+from ._rounding import bits, round_to
+
+WIDE = {"bf16": BF16, "f16": F16, "f32": F32}
+_MOVES = ("index", "reshape", "transpose", "concatenate")
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    inputs: tuple[int, ...]  # earlier steps
+    shape: tuple[int, ...]
+    dtype: str | None  # bf16, f16, f32 or fp8, if it is an operand or has been rounded
+    detail: Any = None
+    text: str = field(default="", repr=False)  # as the formula has it
+
+
+@dataclass(frozen=True)
+class Tape:
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+    fmt: Format
+
+    def readers(self, index: int) -> list[Step]:
+        """The steps that compute with this one's elements, wherever those are moved in between."""
+        found = []
+        for later, step in enumerate(self.steps):
+            if index in step.inputs:
+                found += self.readers(later) if step.op in _MOVES else [step]
+        return found
+
+    def has_signed_zero(self, index: int) -> bool:
+        """Not after a sum or a maximum, unless that is a divisor, which is never zero."""
+        signed: list[bool] = []
+        for step in self.steps[: index + 1]:
+            inputs = step.inputs[:1] if step.op in ("divide", "quotient") else step.inputs
+            loses = step.op in ("add", "dot", "sum", "maximum", "max", "tanh", "erf")
+            signed.append(not loses and all(signed[each] for each in inputs))
+        return signed[index]
+
+    def sources(self, index: int) -> set[int]:
+        found = {index}
+        for earlier in range(index, -1, -1):
+            if earlier in found:
+                found.update(self.steps[earlier].inputs)
+        return found
+
+
+@dataclass(frozen=True)
+class Output:
+    envelope: Envelope
+    unfair: np.ndarray  # where some sound choice overflows or divides by zero
+
+
+def evaluate(
+    tape: Tape,
+    operands: Sequence[Any],
+    accumulator: Accumulator,
+    given: Mapping[int, np.ndarray] | None = None,
+) -> list[Output]:
+    """`given` has a kernel's own values of some outputs. Later steps take those that are sound."""
+    known: dict[int, Bounds] = {}
+    outputs: dict[int, Output] = {}
+    dots: dict[int, Callable[..., np.ndarray]] = {}
+    last_use = {each: index for index, step in enumerate(tape.steps) for each in step.inputs}
+    with np.errstate(all="ignore"):
+        for index, step in enumerate(tape.steps):
+            inputs = [known[each] for each in step.inputs]
+            if step.op == "operand":
+                result = _operand(operands[step.detail], step, tape.fmt)
+            elif step.op == "dot":
+                result = dot(inputs[0], inputs[1], accumulator)
+                dots[index] = partial(exactly, inputs[0].value, inputs[1].value, result)
+            elif step.op == "sum":
+                result = total(inputs[0], accumulator)
+            elif step.op == "round":
+                result = _round(bounds.settle(inputs[0]), step, tape.fmt, dots.pop(step.inputs[0], None))
+            elif step.op == "divide":
+                result = _round(bounds.true_quotient(*inputs), step, tape.fmt, None)
+            else:
+                result = _arithmetic(step, inputs)
+            if index in tape.outputs:
+                outputs[index] = _output(result, step, tape.fmt)
+            if given and index in given:
+                theirs = widen(given[index], tape.fmt)
+                sound = (result.low <= theirs) & (theirs <= result.high)
+                chosen = np.where(sound, theirs, result.value)
+                result = bounds.in_float32(chosen, chosen, chosen)
+            known[index] = result
+            for each in step.inputs:
+                if last_use[each] == index:
+                    known.pop(each, None)
+    return [outputs[index] for index in tape.outputs]
+
+
+def widen(array: np.ndarray, fmt: Format) -> np.ndarray:
+    return fmt.values[bits(array)] if array.itemsize == 1 else array.astype(F64)
+
+
+def narrow(values: np.ndarray, dtype: str | None, fmt: Format) -> np.ndarray:
+    """From float64, with one rounding. FP8 saturates."""
+    return encode(values, fmt.name).view(fmt.dtype) if dtype == "fp8" else round_to(values, WIDE[dtype or ""])
+
+
+def spread(scale: np.ndarray, shape: tuple[int, ...], block: tuple[int | None, ...]) -> np.ndarray:
+    """Scales, made to broadcast against the tensor whose blocks they have."""
+    scale = scale.reshape([-(-size // (each or size)) for size, each in zip(shape, block, strict=True)])
+    for axis, (size, each) in enumerate(zip(shape, block, strict=True)):
+        if each and each > 1:
+            scale = scale.take(np.arange(size) // each, axis)
+    return scale
+
+
+def _operand(operand: Any, step: Step, fmt: Format) -> Bounds:
+    value = widen(operand if isinstance(operand, np.ndarray) else np.array(operand, F32), fmt)
+    return Bounds.point(value) if step.dtype == "fp8" else bounds.in_float32(value, value, value)
+
+
+def _round(a: Bounds, step: Step, fmt: Format, redo: Callable[..., np.ndarray] | None) -> Bounds:
+    def rounded(x: np.ndarray) -> np.ndarray:
+        x = np.asarray(np.clip(x, -step.detail, step.detail) if step.dtype == "fp8" else x)
+        return widen(narrow(x, step.dtype, fmt), fmt)
+
+    value = rounded(redo(rounded) if redo else a.value)
+    low, high = (value, value) if a.is_point else (rounded(a.low), rounded(a.high))
+    return Bounds(value, low, high) if step.dtype == "fp8" else bounds.in_float32(value, low, high)
+
+
+def _arithmetic(step: Step, inputs: list[Bounds]) -> Bounds:
+    if step.op == "constant":
+        single = np.array(step.detail, F32).astype(F64)
+        ends = (np.minimum(single, step.detail), np.maximum(single, step.detail))
+        return Bounds.point(single) if single == step.detail else Bounds(single, *ends)
+    if step.op in bounds.FUNCTIONS:
+        return bounds.approximate(step.op, *inputs)
+    if step.op in _EXACT:
+        return bounds.monotone(partial(_EXACT[step.op], step), *inputs)
+    return getattr(bounds, step.op)(*inputs)
+
+
+_EXACT: dict[str, Any] = {
+    "index": lambda step, x: x[step.detail],
+    "reshape": lambda step, x: x.reshape(step.shape),
+    "transpose": lambda step, x: x.swapaxes(*step.detail),
+    "concatenate": lambda step, *parts: np.concatenate(parts, axis=step.detail),
+    "spread": lambda step, scale: spread(scale, *step.detail),
+    "maximum": lambda step, a, b: np.maximum(a, b),
+    "max": lambda step, x: x.max(axis=-1),
+}
+
+
+def _output(a: Bounds, step: Step, fmt: Format) -> Output:
+    value, low, high = (np.broadcast_to(each, step.shape) for each in (a.value, a.low, a.high))
+    unfair = np.isnan(low) | np.isnan(high)
+    ends = (value, np.fmin(low, value), np.fmax(high, value))
+    return Output(Envelope(*(narrow(np.ascontiguousarray(each), step.dtype, fmt) for each in ends)), unfair)

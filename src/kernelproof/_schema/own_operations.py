@@ -1,0 +1,72 @@
+"""Importing the operations that a user's Python files define."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from kernelproof._errors import InputError, suggestion
+from kernelproof._execution import user_kernels
+from kernelproof.operations import OPERATIONS
+from kernelproof.operations._formula.definition import Definition
+from kernelproof.operations._operation import Operation
+
+
+@dataclass(frozen=True)
+class Own:
+    path: Path
+    operation: Operation
+    keys: dict[str, Any]  # of its contract
+
+
+def find_own(source: str, files: Sequence[Path]) -> Own | None:
+    """By FILE.py:OPERATION, by a FILE.py that defines just one, or by its name among these files."""
+    place, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
+    if not place.endswith(".py"):
+        return operations_in(files).get(source) if source.isidentifier() else None
+    found = operations_in([Path(place).expanduser()])
+    if not name and len(found) == 1:
+        return next(iter(found.values()))
+    if name not in found:
+        raise InputError(f"{source}: name an operation as FILE.py:OPERATION; {suggestion(name, found)}")
+    return found[name]
+
+
+def operations_in(files: Sequence[Path]) -> dict[str, Own]:
+    found: dict[str, Own] = {}
+    for path in files:
+        if not path.is_file():
+            raise InputError(f"the file of operations {path} does not exist")
+        for definition in _definitions(path.resolve(), path.stat().st_mtime_ns):
+            own = _own(path, definition)
+            if (name := own.operation.name) in OPERATIONS:
+                raise InputError(f"{path}: {name} is a built-in operation; choose another name")
+            if name in found and not found[name].path.samefile(path):
+                raise InputError(f"{path}: the operation {name} is also defined in {found[name].path}")
+            found[name] = own
+    return found
+
+
+@cache
+def _definitions(path: Path, changed: int) -> list[Definition]:
+    try:
+        module = user_kernels._import_file(path)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"importing {path} raised {user_kernels.describe(error)}") from None
+    if found := [each for each in vars(module).values() if isinstance(each, Definition)]:
+        return found
+    raise InputError(f"{path} defines no operation; see kernelproof.formula.operation")
+
+
+def _own(path: Path, definition: Definition) -> Own:
+    name = definition.__name__
+    if reserved := {"extends", "operation"}.intersection(definition._contract):
+        raise InputError(f"{path}: {name}: {reserved.pop()} is no key of a new operation")
+    try:
+        keys = json.loads(json.dumps(definition._contract))  # as TOML gives them: lists for tuples
+        summary = (definition._formula.__doc__ or "").strip().partition("\n")[0]
+        return Own(path, definition._operation, {"operation": name, "summary": summary} | keys)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{path}: {name}: {error}") from None

@@ -1,0 +1,181 @@
+"""From a formula and its operands to an operation."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kernelproof.oracles._envelope import ACCUMULATORS
+from kernelproof.oracles._formats import get_format
+from kernelproof.oracles._tape import Tape, evaluate, narrow, widen
+
+from .._operation import Arguments, Numerics, Operation, Probe, Shape
+from . import reference
+from .operands import Operand, Signature
+from .probes import PROBES, Ordinary
+from .shapes import shape_model, sizes_of
+from .values import Recorder, Value
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_SETTINGS = ("fmt", "largest", "variant")
+
+
+def operation(
+    operands: Mapping[str, Operand],
+    *,
+    multiple_of: Mapping[str, int] | None = None,
+    variants: Sequence[str] = (),
+    harmless: Sequence[str] = (),
+    **contract: Any,
+) -> Callable[[Callable[..., Any]], "Definition"]:
+    """Makes an operation of a formula. Further keywords are the keys of its contract, `shapes` among them."""
+    return partial(
+        Definition, Signature(dict(operands), multiple_of or {}), tuple(variants), tuple(harmless), contract
+    )
+
+
+@dataclass(eq=False)
+class Definition:
+    """An operation. Call it on NumPy arrays for the oracle's result."""
+
+    _signature: Signature
+    _variants: tuple[str, ...]
+    _harmless: tuple[str, ...]
+    _contract: dict[str, Any]
+    _formula: Callable[..., Any]
+    _probes: list[tuple[Callable[..., Arguments], bool]] = field(default_factory=list)
+    _kernels: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)  # with "own" or "sound"
+
+    def __post_init__(self) -> None:
+        self.__name__, operands = self._formula.__name__, self._signature.operands
+        parameters = inspect.signature(self._formula).parameters
+        positional = [name for name, each in parameters.items() if each.kind is not each.KEYWORD_ONLY]
+        if positional != list(operands) or not all(isinstance(each, Operand) for each in operands.values()):
+            raise ValueError(f"{self.__name__} takes {positional}: declare each as an operand, in that order")
+        if not operands or not operands[positional[0]].dims:
+            raise ValueError("the first operand must be activations or weights")
+        for name, each in operands.items():
+            scaled = operands.get(each.of)
+            if each.role == "scales" and not (
+                scaled and (scaled.dtype, len(scaled.dims)) == ("fp8", len(each.block))
+            ):
+                raise ValueError(
+                    f"{name}: {each.of!r} must be an fp8 operand of {len(each.block)} dimensions"
+                )
+        if unknown := set(self._signature.multiple_of) - set(self._signature.dims):
+            raise ValueError(f"multiple_of: no operand has the dimension {unknown.pop()!r}")
+
+    def probe(self, build: Callable[..., Arguments] | None = None, *, everywhere: bool = False) -> Any:
+        """Adds a probe: a function of ordinary operands and a generator, which returns those to replace."""
+        if build is None:
+            return partial(self.probe, everywhere=everywhere)
+        self._probes.append((build, everywhere))
+        return build
+
+    def mutant(self, kernel: _Function) -> _Function:
+        """Adds a faulty kernel, which `mutate` must see fail. Its docstring names the fault."""
+        self._kernels.append(("own", kernel))
+        return kernel
+
+    def sound(self, kernel: _Function) -> _Function:
+        """Adds a sound kernel, which `mutate` must see pass."""
+        self._kernels.append(("sound", kernel))
+        return kernel
+
+    def __call__(
+        self, *operands: Any, fmt: str = "e4m3", largest: float | None = None, variant: str | None = None
+    ) -> Any:
+        numerics = Numerics(get_format(fmt), variant, ACCUMULATORS["float32"], largest)
+        tape = self._trace(tuple(map(np.shape, operands)), numerics)
+        results = [each.envelope.value for each in evaluate(tape, operands, numerics.accumulator)]
+        results = [each.view(np.uint8) if each.itemsize == 1 else each for each in results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    @cached_property
+    def _operation(self) -> Operation:
+        signature, formula = self._signature, _Formula(self)
+        probes = [
+            Probe(name, partial(self._build, build), everywhere=e) for name, (build, e) in PROBES.items()
+        ]
+        for build, everywhere in self._probes:
+            name = build.__name__.strip("_").replace("_", "-")
+            probes = [each for each in probes if each.name != name or each is probes[0]]
+            probes.append(Probe(name, partial(self._build_own, build), everywhere=everywhere))
+        packed = any(signature.operands[name].dtype == "fp8" for name in signature.matrices[:1])
+        return Operation(
+            self.__name__,
+            shape_model(signature),
+            partial(reference.from_bank, signature),
+            partial(reference.expect, formula),
+            tuple(probes),
+            partial(reference.quantization, signature, formula) if packed else None,
+            variants=self._variants,
+            zeroable={name: tuple(range(len(each.dims))) for name, each in signature.tensors.items()},
+            formula=formula,
+        )
+
+    def _build(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+        return build(self._signature, sizes_of(shape), numerics, rng)
+
+    def _build_own(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+        arguments = self._build(Ordinary(), shape, numerics, rng)
+        with reference.blaming(f"the probe {build.__name__} of {self.__name__}"):
+            for name, new in _with_settings(build, numerics)(dict(arguments), rng).items():
+                if not isinstance(old := arguments[name], np.ndarray):
+                    arguments[name] = float(np.float32(new))
+                    continue
+                new = np.broadcast_to(new, old.shape)
+                real = widen(new, numerics.fmt) if new.dtype == old.dtype else new.astype(float)
+                arguments[name] = narrow(real, self._signature.operands[name].dtype, numerics.fmt)
+        return arguments
+
+    @lru_cache(64)  # noqa: B019
+    def _trace(self, shapes: tuple[tuple[int, ...], ...], numerics: Numerics) -> Tape:
+        recorder, values = Recorder(numerics.fmt.max), []
+        for i, ((name, each), shape) in enumerate(zip(self._signature.operands.items(), shapes, strict=True)):
+            values.append(recorder.add("operand", [], shape, each.dtype, i, name))
+            values[-1]._block = each.block or None
+        returned = _with_settings(self._formula, numerics)(*values)
+        outputs = returned if isinstance(returned, tuple) else (returned,)
+        for output in outputs:
+            if not isinstance(output, Value) or not output._step.dtype or not output.shape:
+                raise TypeError("each result must be a tensor that ends in bf16, f16, f32 or fp8")
+        return Tape(tuple(recorder.steps), tuple(each._index for each in outputs), numerics.fmt)
+
+
+class _Formula:
+    """What the rest of the package needs of a definition."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition, self.harmless = definition, definition._harmless
+        self.settings = set(inspect.signature(definition._formula).parameters).intersection(_SETTINGS)
+
+    def trace(self, shapes: Sequence[tuple[int, ...]], numerics: Numerics) -> Tape:
+        with reference.blaming(f"the formula {self._definition.__name__}"):
+            return self._definition._trace(tuple(shapes), numerics)
+
+    def at(self, shape: Shape, numerics: Numerics) -> Tape:
+        shapes = self._definition._signature.shapes(sizes_of(shape.complete()))
+        return self.trace(list(shapes.values()), numerics)
+
+    def kernels(self, numerics: Numerics) -> list[tuple[str, str, Callable[..., Any]]]:
+        return [
+            (kind, (inspect.getdoc(each) or each.__name__).splitlines()[0], _with_settings(each, numerics))
+            for kind, each in self._definition._kernels
+        ]
+
+    def inputs(self) -> str:
+        codes = [build.__code__ for build, _ in self._definition._probes]
+        return repr([self._definition._signature, *map(inspect.getsource, codes)])
+
+
+def _with_settings(function: Callable[..., Any], numerics: Numerics) -> Callable[..., Any]:
+    """A function gets the contract's settings that it names as keyword-only parameters."""
+    settings = numerics.fmt.name, numerics.largest or numerics.fmt.max, numerics.variant
+    wanted = inspect.getfullargspec(function).kwonlyargs
+    return partial(
+        function, **{key: each for key, each in zip(_SETTINGS, settings, strict=True) if key in wanted}
+    )

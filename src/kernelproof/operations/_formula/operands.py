@@ -1,0 +1,170 @@
+"""How an operation declares its operands, and how a bank fills them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from kernelproof.fixtures import _values as values
+from kernelproof.fixtures._bank import Bank, Draw, Sample
+from kernelproof.oracles._formats import F32, F64, Format
+from kernelproof.oracles._tape import WIDE, narrow, spread
+
+from .._operation import Arguments, Operands
+from .values import Block
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Operand:
+    role: Literal["activations", "weights", "scales", "number"]
+    dims: tuple[str | int, ...] = ()
+    dtype: str = "f32"
+    of: str = ""  # the operand whose scales these are
+    block: Block = ()
+    ends: tuple[float, float] = (1.0, 1.0)  # of a number
+
+    def shape(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(sizes[each] if isinstance(each, str) else each for each in self.dims)
+
+
+def activations(*dims: str | int, dtype: str = "bf16") -> Operand:
+    """Tokens from the bank. A dimension is a name that the shapes give a size, or a fixed size."""
+    return _tensor("activations", dims, dtype)
+
+
+def weights(*dims: str | int, dtype: str = "bf16") -> Operand:
+    """A matrix from the bank, or with one dimension the weights of a norm."""
+    return _tensor("weights", dims, dtype)
+
+
+def scales(of: str, block: Block) -> Operand:
+    """Float32, one for each block of an FP8 operand. A side of None spans its axis, which is dropped."""
+    if not all(each is None or (isinstance(each, int) and each > 0) for each in block):
+        raise ValueError(f"the sides of a block are positive integers or None, not {block}")
+    return Operand("scales", of=of, block=tuple(block))
+
+
+def number(least: float, most: float) -> Operand:
+    """A Python float in this range, used as float32."""
+    if not 2.0**-126 <= least <= most < 2.0**127:
+        raise ValueError(f"the range of a number is positive and rising, not {least} to {most}")
+    return Operand("number", ends=(float(least), float(most)))
+
+
+def _tensor(role: Any, dims: tuple[str | int, ...], dtype: str) -> Operand:
+    if dtype not in (*WIDE, "fp8"):
+        raise ValueError(f"dtype is one of {', '.join(WIDE)} and fp8, not {dtype!r}")
+    if not dims or not all(each.isidentifier() if isinstance(each, str) else each > 0 for each in dims):
+        raise ValueError(f"dimensions are names or positive integers, as in {role}('m', 'k'), not {dims}")
+    return Operand(role, dims, dtype)
+
+
+@dataclass(frozen=True)
+class Filled(Operands):
+    unquantized: Arguments = field(default_factory=dict)  # FP8 operands as they were, under scales of one
+
+
+@dataclass(frozen=True)
+class Signature:
+    operands: Mapping[str, Operand]
+    multiple_of: Sizes
+
+    @property
+    def tensors(self) -> dict[str, Operand]:
+        return {name: each for name, each in self.operands.items() if each.dims}
+
+    @property
+    def dims(self) -> list[str]:
+        return list(
+            dict.fromkeys(d for each in self.operands.values() for d in each.dims if isinstance(d, str))
+        )
+
+    @property
+    def matrices(self) -> list[str]:
+        return [name for name, each in self.operands.items() if each.role == "weights" and len(each.dims) > 1]
+
+    @property
+    def left_to_the_bank(self) -> tuple[str, ...]:
+        """The rows and columns of the first matrix, which a shape need not give."""
+        dims = self.operands[self.matrices[0]].dims if self.matrices else ()
+        names = tuple(each for each in dims if isinstance(each, str))
+        return names if len(set(names)) == len(dims) == 2 else ()
+
+    def scales_of(self, name: str) -> str | None:
+        return next((key for key, each in self.operands.items() if each.of == name), None)
+
+    def shapes(self, sizes: Sizes) -> dict[str, tuple[int, ...]]:
+        shapes = {name: each.shape(sizes) for name, each in self.operands.items()}
+        for name, each in self.operands.items():
+            if each.role == "scales":
+                blocks = zip(shapes[each.of], each.block, strict=True)
+                shapes[name] = tuple(-(-size // side) for size, side in blocks if side) or (1,)
+        return shapes
+
+    def arguments(self, real: Arguments, fmt: Format) -> Arguments:
+        """From float64 tensors and numbers. An FP8 operand whose scales are not given is quantized."""
+        real = dict(real)
+        for name, each in self.operands.items():
+            if each.role == "scales" and name not in real:
+                real[name] = _amax_scales(real[each.of], each.block, fmt)
+                real[each.of] = real[each.of] / spread(real[name], real[each.of].shape, each.block)
+        return {
+            name: narrow(np.asarray(real[name], F64), each.dtype, fmt)
+            if each.role != "number"
+            else float(F32.type(real[name]))
+            for name, each in self.operands.items()
+        }
+
+    def from_bank(self, bank: Bank, draw: Draw, given: Sizes, fmt: Format) -> Filled:
+        sample, sizes = self._sample(bank, draw, given)
+        real: Arguments = {}
+        rng = draw.rng(1)
+        for name, each in self.operands.items():
+            shape = each.shape(sizes)
+            rows = math.prod(shape[:-1])
+            if each.role == "number":
+                real[name] = ordinary_number(each, rng)
+            elif each.role == "activations":
+                tokens = sample.activations(rows, rng, shape[-1]).reshape(shape)
+                real[name] = values.widen(tokens, WIDE.get(each.dtype, tokens.dtype), rng).astype(F64)
+            elif name in self.matrices:
+                other = replace(draw, seed=draw.seed + self.matrices.index(name))
+                weight = sample.weight if other == draw else bank.matrix(other, rows, shape[-1]).weight
+                real[name] = weight[:rows].reshape(shape).astype(F64)
+            elif each.role == "weights":
+                real[name] = np.roll(np.resize(sample.rms_weight(), shape), len(real)).astype(F64)
+        arguments = self.arguments(real, fmt)
+        unquantized = {name: real[name] for name, each in self.operands.items() if each.dtype == "fp8"}
+        unquantized |= {key: np.ones_like(arguments[key]) for key, each in self.operands.items() if each.of}
+        return Filled(arguments, sample.provenance, sample.weight, arguments | unquantized)
+
+    def _sample(self, bank: Bank, draw: Draw, given: Sizes) -> tuple[Sample, Sizes]:
+        if not self.matrices:
+            return bank.matrix(draw, 1), given
+        if not self.left_to_the_bank:
+            *rows, columns = self.operands[self.matrices[0]].shape(given)
+            return bank.matrix(draw, math.prod(rows), columns), given
+        n, k = self.left_to_the_bank
+        sample = bank.matrix(draw, given.get(n), given.get(k), self.multiple_of.get(k, 1))
+        height, step = len(sample.weight), self.multiple_of.get(n, 1)
+        if height % step:
+            sample = bank.matrix(draw, max(height - height % step, step), sample.weight.shape[1])
+        return sample, {**given, n: len(sample.weight), k: sample.weight.shape[1]}
+
+
+def ordinary_number(operand: Operand, rng: np.random.Generator) -> float:
+    """Of two digits, as people choose them. Quotients by such a number often lie beside a tie."""
+    least, most = operand.ends
+    return min(max(float(f"{least * (most / least) ** rng.random():.1e}"), least), most)
+
+
+def _amax_scales(x: np.ndarray, block: Block, fmt: Format) -> np.ndarray:
+    amax = np.abs(x)
+    for axis, side in enumerate(block):
+        amax = np.maximum.reduceat(amax, np.arange(0, x.shape[axis], side or x.shape[axis]), axis)
+    amax = amax.reshape([size for size, side in zip(amax.shape, block, strict=True) if side] or [1])
+    return np.where(amax > 0, amax / fmt.max, 1.0).astype(F32)

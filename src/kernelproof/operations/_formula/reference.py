@@ -1,0 +1,93 @@
+"""What a kernel is held to on the operands of a formula."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from kernelproof._errors import InputError
+from kernelproof.fixtures._bank import Bank, Draw
+from kernelproof.oracles._dot import Weights
+from kernelproof.oracles._rounding import bits
+from kernelproof.oracles._tape import Output, Tape, evaluate, spread
+
+from .._operation import Arguments, Expected, Formula, Numerics, Operands, Quantization, Reference, Shape
+from .operands import Filled, Signature
+from .shapes import sizes_of
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """An exception in a user's function is bad input, at the innermost line that is theirs."""
+    try:
+        yield
+    except Exception as error:
+        frames = [
+            each
+            for each in traceback.extract_tb(error.__traceback__)
+            if Path(each.filename).parent != Path(__file__).parent and "-packages" not in each.filename
+        ]
+        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        raise InputError(f"{what} raised {type(error).__name__}{where}: {error}") from None
+
+
+def from_bank(signature: Signature, bank: Bank, draw: Draw, shape: Shape, numerics: Numerics) -> Operands:
+    return signature.from_bank(bank, draw, sizes_of(shape), numerics.fmt)
+
+
+def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Reference:
+    operands = list(arguments.values())
+    tape = formula.trace([np.shape(each) for each in operands], numerics)
+    reused = [index for index in tape.outputs if tape.readers(index)]
+    outputs = _expected(tape, evaluate(tape, operands, numerics.accumulator))
+    memo: dict[bytes, tuple[Expected, ...]] = {}
+
+    def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
+        chosen = {index: theirs[tape.outputs.index(index)] for index in reused}
+        if (key := b"".join(each.tobytes() for each in chosen.values())) not in memo:
+            memo.clear()
+            memo[key] = _expected(tape, evaluate(tape, operands, numerics.accumulator, chosen))
+        return memo[key]
+
+    return Reference(outputs, given if reused else None)
+
+
+def quantization(
+    signature: Signature, formula: Formula, operands: Operands, reference: Reference, numerics: Numerics
+) -> Quantization:
+    """Of the weights: the first matrix's. Of the first output: with no operand quantized."""
+    assert isinstance(operands, Filled) and operands.original is not None
+    name, arguments = signature.matrices[0], operands.arguments
+    codes, scale = arguments[name], np.ones(1, np.float32)
+    if scales := signature.scales_of(name):
+        scale = spread(arguments[scales], codes.shape, signature.operands[scales].block)
+    rows = len(operands.original)
+    each_scale = np.broadcast_to(scale, (*codes.shape[:-1], scale.shape[-1])).reshape(rows, -1)
+    tape = formula.trace([np.shape(each) for each in arguments.values()], numerics)
+    unquantized = evaluate(tape, list(operands.unquantized.values()), numerics.accumulator)[0].envelope.value
+    return Quantization(
+        operands.original,
+        Weights(bits(codes).reshape(rows, -1), each_scale, numerics.fmt),
+        (unquantized, reference.outputs[0].value),
+    )
+
+
+def _expected(tape: Tape, outputs: list[Output]) -> tuple[Expected, ...]:
+    expected = []
+    for position, (index, output) in enumerate(zip(tape.outputs, outputs, strict=True)):
+        rank, ends = len(tape.steps[index].shape), output.envelope
+        axes = ("row", "column")[:rank] if rank < 3 else tuple(f"axis {i} index" for i in range(rank))
+        expected.append(
+            Expected(
+                "result" if len(outputs) == 1 else f"result {position} ({tape.steps[index].dtype})",
+                axes,
+                ends.value,
+                ends.low,
+                ends.high,
+                signed_zero=tape.has_signed_zero(index),
+                unfair=output.unfair if output.unfair.any() else None,
+            )
+        )
+    return tuple(expected)

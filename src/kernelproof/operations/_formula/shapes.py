@@ -1,0 +1,47 @@
+"""The entries of `shapes` for an operation that a formula defines."""
+
+import math
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, create_model
+
+from .._operation import Shape, Size
+from .operands import Signature, Sizes
+
+_USUAL = (272, 320)  # rows and columns of a probe's matrix, where a shape leaves them to the bank
+
+
+class _Named(Shape):
+    signature: ClassVar[Signature]
+
+    @property
+    def batched(self) -> bool:
+        return next(iter(self.signature.operands.values())).shape(sizes_of(self.complete()))[0] > 1
+
+    def complete(self) -> Shape:
+        sizes = {}
+        for name, usual in zip(self.signature.left_to_the_bank, _USUAL, strict=False):
+            step = self.signature.multiple_of.get(name, 1)
+            sizes[name] = getattr(self, name) or -(-usual // step) * step
+        return self.model_copy(update=sizes)
+
+    def elements(self) -> int:
+        shapes = [each.shape(sizes_of(self.complete())) for each in self.signature.tensors.values()]
+        products = [math.prod(shapes[0][:-1]) * each[-2] for each in shapes[1:] if len(each) > 1]
+        return max([*map(math.prod, shapes), *(products if self.signature.matrices else ())])
+
+
+def shape_model(signature: Signature) -> type[Shape]:
+    fields: dict[str, Any] = {}
+    for name in signature.dims:
+        if hasattr(_Named, name) or name in ("signature", "dtype") or name.startswith("_"):
+            raise ValueError(f"a dimension cannot be named {name!r}")
+        size: Any = Annotated[Size, Field(multiple_of=signature.multiple_of.get(name, 1))]
+        fields[name] = (size | None, None) if name in signature.left_to_the_bank else (size, ...)
+    model = create_model("Shape", __base__=_Named, **fields)
+    model.signature = signature
+    return model
+
+
+def sizes_of(shape: Shape) -> Sizes:
+    return shape.model_dump(exclude_none=True)
