@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,20 +14,22 @@ from kernelproof._errors import InputError
 from kernelproof._results.model import Finding
 from kernelproof._running.cases import Case, probe_of
 from kernelproof._running.setting import Setting
-from kernelproof._schema.contract import Table
+from kernelproof._schema.contract import Contract, Table
 from kernelproof._schema.load import restore_contract
 from kernelproof._schema.toml_files import validate
+from kernelproof.fixtures._bank import Provenance
 from kernelproof.operations._operation import Arguments, Operands, Probe
 from kernelproof.oracles._formats import FORMATS
 
 FORMAT = 1
 _KEY = "kernelproof.case"
 _OTHER = "other."  # before the names of a state case's second set of operands
+_ORIGINAL = "original.weight"  # the bank's weights, before they were packed
 
 
 class _Operand(Table):
     name: str
-    number: float | None = None  # of one that is no tensor
+    number: bool | int | float | None = None  # of one that is no tensor
     fp8: str | None = None  # the format of a tensor that is stored as bytes
 
 
@@ -36,13 +38,16 @@ class _Record(Table):
     contract_name: str
     contract: dict[str, Any]
     lineage: list[str]
-    kind: Literal["probe", "views", "state"]
+    kind: Literal["bank", "probe", "views", "state", "refusal"]
     probe: str
     exact: bool
     shape: dict[str, Any]
     seed: int
     operands: list[_Operand]  # in the order of the signature
     other_operands: list[_Operand]
+    entry: int | None = None  # of the bank, and the rest of this group only for a bank case
+    stand_in: bool | None = None
+    provenance: dict[str, str] | None = None
     kernel: str  # for the reader, as are the findings: a replay runs only the kernel that it is given
     findings: list[dict[str, str]]
     sha256: str = ""
@@ -51,39 +56,46 @@ class _Record(Table):
 def to_bytes(setting: Setting, kernel: str, findings: list[Finding]) -> bytes:
     contract, case = setting.contract, setting.case
     tensors: dict[str, np.ndarray] = {}
+    from_bank, origin = case.kind == "bank", setting.operands.provenance
+    if setting.operands.original is not None:
+        tensors[_ORIGINAL] = np.asarray(setting.operands.original, order="C")
     record = _Record(
         format=FORMAT,
         contract_name=contract.name,
         contract=contract.stated,
         lineage=list(contract.lineage),
-        kind=case.kind,  # type: ignore[arg-type]
+        kind=case.kind,
         probe=case.name,
         exact=probe_of(contract, case).exact,
         shape=case.shape.model_dump(exclude_none=True),
         seed=case.seed,
         operands=_store(setting.job.arguments, "", tensors),
         other_operands=_store(setting.job.other_contents or {}, _OTHER, tensors),
+        entry=case.entry if from_bank else None,
+        stand_in=case.stand_in if from_bank else None,
+        provenance=asdict(origin) if origin else None,
         kernel=kernel,
         findings=[{"check": each.check, "message": each.message} for each in findings],
     ).model_dump(exclude_none=True)
     return save(tensors, {_KEY: json.dumps(record | {"sha256": _checksum(record, tensors)})})
 
 
-def read(path: Path) -> Setting:
+def read(path: Path, own: Contract | None = None) -> Setting:
+    """`own` is a contract of the user's operation, if the case is for one."""
     if not path.is_file():
         raise InputError(f"{path} is not a file")
     try:
-        return _read(path)
+        return _read(path, own)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from None
     except (SafetensorError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or is not a saved case: {error}") from None
 
 
-def _read(path: Path) -> Setting:
+def _read(path: Path, own: Contract | None) -> Setting:
     with safe_open(path, "np") as file:
         if _KEY not in (metadata := file.metadata() or {}):
-            raise InputError(f"{path} is not a case that `kernelproof hunt` saved")
+            raise InputError(f"{path} is not a case that `kernelproof hunt` or `export` saved")
         content = json.loads(metadata[_KEY])
         if content["format"] > FORMAT:
             raise InputError(f"{path} has format {content['format']}, which needs a newer kernelproof")
@@ -91,15 +103,18 @@ def _read(path: Path) -> Setting:
     record = validate(_Record, content, path)
     if record.sha256 != _checksum(content, tensors):
         raise ValueError("its checksum does not match")
-    contract = restore_contract(record.contract, tuple(record.lineage), path)
+    contract = restore_contract(record.contract, tuple(record.lineage), path, own)
     # The file stands in for the probe, which a later version may build otherwise or not at all.
     probe = Probe(record.probe, lambda *_: _restore(record.other_operands, _OTHER, tensors), record.exact)
+    shape = validate(contract.operation.shape, record.shape, path)
+    origin = Provenance(**record.provenance) if record.provenance else None
     setting = Setting(
         replace(contract, name=record.contract_name, operation=replace(contract.operation, probes=(probe,))),
-        Case(record.kind, validate(contract.operation.shape, record.shape, path), record.seed, record.probe),
-        Operands(_restore(record.operands, "", tensors)),
+        Case(record.kind, shape, record.seed, record.probe, record.entry or 0, bool(record.stand_in)),
+        Operands(_restore(record.operands, "", tensors), origin, tensors.get(_ORIGINAL)),
     )
-    _ = setting.job, setting.standard  # the oracle refuses operands that do not fit together
+    if record.kind != "refusal":
+        _ = setting.job, setting.standard  # the oracle refuses operands that do not fit together
     return setting
 
 
@@ -108,7 +123,7 @@ def _store(arguments: Arguments, prefix: str, tensors: dict[str, np.ndarray]) ->
     for name, value in arguments.items():
         if isinstance(value, np.ndarray):
             fp8 = next((key for key, fmt in FORMATS.items() if fmt.dtype == value.dtype), None)
-            tensors[prefix + name] = np.ascontiguousarray(value.view(np.uint8) if fp8 else value)
+            tensors[prefix + name] = np.asarray(value.view(np.uint8) if fp8 else value, order="C")
             operands.append(_Operand(name=name, fp8=fp8))
         else:
             operands.append(_Operand(name=name, number=value))

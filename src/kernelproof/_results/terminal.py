@@ -11,7 +11,7 @@ from rich.text import Text
 
 from .model import CaseResult, Result, Worst
 
-_STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "known": "yellow", "skipped": "yellow"}
+STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "known": "yellow", "skipped": "yellow"}
 _SHOWN_CASES = 3
 _FIGURES = ("RRMSE\nkernel", "RRMSE\nformat", "pinned")
 
@@ -30,15 +30,19 @@ def show(console: Console, results: list[Result], notices: list[str], *, failure
         if failures and result.status in ("fail", "error"):
             say(console, f"{result.verdict.upper()} {result.contract} on {result.kernel}", "bold red")
             say(console, explain(result) + "\n")
-    # A table that is wider than the terminal is better than one that hides a name or a figure.
-    table, width = _table(results), console.width
-    console.width = max(width, console.measure(table, options=console.options.update_width(1000)).maximum)
-    console.print(table)
-    console.width = width
+    show_table(console, _table(results))
     for line in _legend(results):
         say(console, line)
     for notice in notices:
         say(console, notice, "bold yellow")
+
+
+def show_table(console: Console, table: Table) -> None:
+    """A table that is wider than the terminal is better than one that hides a name or a figure."""
+    width = console.width
+    console.width = max(width, console.measure(table, options=console.options.update_width(1000)).maximum)
+    console.print(table)
+    console.width = width
 
 
 def explain(result: Result) -> str:
@@ -85,7 +89,7 @@ def _table(results: list[Result]) -> Table:
             _figure(result.worst("envelope").get("pinned"), ".0%"),
         )
         table.add_row(
-            *(Text(printable(cell), _STYLES[cell] if i == 2 else "") for i, cell in enumerate(cells))
+            *(Text(printable(cell), STYLES[cell] if i == 2 else "") for i, cell in enumerate(cells))
         )
     return table
 

@@ -12,7 +12,7 @@ from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.operations._operation import Arguments, Numerics, Operands, Probe, Shape
 from kernelproof.oracles._envelope import EXACT
 
-_STAND_IN_BANK_CASES = 4
+STAND_IN_BANK_CASES = 4
 BROADCAST = "broadcast"
 
 
@@ -45,7 +45,7 @@ def plan(contract: Contract, count: int | None, seed: int, large: bool = False) 
     further = contract.probe_shapes + (contract.large_shapes if large else ())
     cases = _at(contract, contract.shapes, further, count, seed)
     if contract.interpreter_shapes:
-        small = _at(contract, contract.interpreter_shapes, (), min(count, _STAND_IN_BANK_CASES), seed)
+        small = _at(contract, contract.interpreter_shapes, (), min(count, STAND_IN_BANK_CASES), seed)
         cases += [replace(case, stand_in=True) for case in small]
     by_id: dict[str, Case] = {}
     for case in cases:
@@ -54,8 +54,17 @@ def plan(contract: Contract, count: int | None, seed: int, large: bool = False) 
 
 
 def find(contract: Contract, case_id: str) -> Case | None:
-    parts = re.fullmatch(r"(?:bank-(\d{1,5}))?.*-seed(\d+)", case_id)
-    cases = plan(contract, int(parts[1] or -1) + 1, int(parts[2]), large=True) if parts else []
+    """Any entry of the bank may meet any shape, as it does over a campaign's runs."""
+    if not (parts := re.fullmatch(r"(?:bank-(\d{1,9}))?.*-seed(\d{1,100})", case_id)):
+        return None
+    seed = int(parts[2])
+    if parts[1]:
+        cases = [
+            Case("bank", shape, seed, entry=int(parts[1]), stand_in=shape not in contract.shapes)
+            for shape in (*contract.shapes, *contract.interpreter_shapes)
+        ]
+    else:
+        cases = plan(contract, 0, seed, large=True)
     return next((case for case in cases if case.id == case_id), None)
 
 

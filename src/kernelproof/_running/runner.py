@@ -11,7 +11,8 @@ from kernelproof._execution.messages import Executor
 from kernelproof._results.model import Result
 from kernelproof._schema.calibration import shipped_architectures
 from kernelproof._schema.contract import Contract, Measured
-from kernelproof._schema.known_failures import recorded_failures, mark_known
+from kernelproof._schema.known_failures import mark_known, recorded_failures
+from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels._registry import Unavailable
 
@@ -85,7 +86,7 @@ class Runner:
             setting = Setting.of(contract, case, self.bank)
             answers = setting.run(*map(self._executor, takers))
             for kernel, (result, outcome) in zip(takers, answers, strict=True):
-                result.repeat = self._command(contract, trials[kernel].result, case)
+                result.repeat = repeat_command(contract, trials[kernel].result, case, self.bank, self.options)
                 trials[kernel].record(case, result, outcome)
                 diagnoses[kernel].observe(setting, result, outcome)
         for kernel, trial in trials.items():
@@ -94,15 +95,9 @@ class Runner:
 
     def _finish(self, contract: Contract, trial: Trial) -> Result:
         result = trial.finish()
-        notice = _uncalibrated(contract, result)
-        if notice and notice not in self.notices:
-            self.notices.append(notice)
-        known = recorded_failures() if self.options.known_failures else []
-        for failure in mark_known(result, contract.lineage, known):
-            if self.options.case is None:  # one case says little of an entry that covers many
-                self.notices.append(
-                    f"A known failure of {result.kernel} now passes on {contract.name}: {failure.reason}"
-                )
+        self.notices += [
+            each for each in notices_of(contract, result, self.options) if each not in self.notices
+        ]
         return result
 
     def _cases(self, contract: Contract) -> list[Case]:
@@ -126,15 +121,28 @@ class Runner:
             result.reason = str(reason)
         return result
 
-    def _command(self, contract: Contract, result: Result, case: Case) -> str:
-        assert result.environment
-        words = ["kernelproof", "check", contract.source, "--kernel", result.kernel, "--bank", self.bank.name]
-        words += ["--device", result.environment.device, "--case", case.id]
-        if self.options.timeout != DEFAULT_TIMEOUT:
-            words += ["--timeout", f"{self.options.timeout:g}"]
-        if not self.options.known_failures:
-            words.append("--no-known-failures")
-        return shlex.join(words)
+
+def repeat_command(contract: Contract, result: Result, case: Case, bank: Bank, options: Options) -> str:
+    assert result.environment
+    words = ["kernelproof", "check", contract.source, "--kernel", result.kernel, "--bank", bank.name]
+    words += ["--device", result.environment.device, "--case", case.id]
+    if options.timeout != DEFAULT_TIMEOUT:
+        words += ["--timeout", f"{options.timeout:g}"]
+    if not options.known_failures:
+        words.append("--no-known-failures")
+    return shlex.join(words)
+
+
+def notices_of(contract: Contract, result: Result, options: Options) -> list[str]:
+    """Marks the known failures of a finished result, and gives what its reader should be told."""
+    notices = list(filter(None, [_uncalibrated(contract, result)]))
+    known = recorded_failures() if options.known_failures else []
+    for failure in mark_known(result, contract.lineage, known):
+        if options.case is None:  # one case says little of an entry that covers many
+            notices.append(
+                f"A known failure of {result.kernel} now passes on {contract.name}: {failure.reason}"
+            )
+    return notices
 
 
 def _uncalibrated(contract: Contract, result: Result) -> str | None:

@@ -1,7 +1,7 @@
 """Opening a store, with one clear error for each way in which that can fail.
 
-The journal is SQLite's rollback journal, not its write-ahead log. So a store at rest, even after a kill, is one
-file that can be copied, read in a read-only folder or kept on a network disk. A reader makes writers wait.
+The journal is SQLite's rollback journal, not its write-ahead log. So a store at rest is one file, which can
+be copied, or read in a read-only folder. A reader makes writers wait.
 """
 
 import os

@@ -55,6 +55,10 @@ class Pair:
     known: int = 0
     interpreted: int = 0
 
+    @property
+    def verdict(self) -> str:
+        return "fail" if self.status == "known" else self.status
+
 
 @dataclass(frozen=True)
 class Planned:

@@ -1,0 +1,108 @@
+"""From a campaign's file and the command line to what a run is asked to do."""
+
+import os
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from kernelproof._errors import InputError, suggestion
+from kernelproof._execution import names
+from kernelproof._running.runner import DEFAULT_TIMEOUT, Options
+from kernelproof._running.selection import Selection, select
+from kernelproof._schema.contract import Table
+from kernelproof._schema.load import builtin_names
+from kernelproof._schema.project import rebase_bank
+from kernelproof._schema.toml_files import read_toml, validate
+
+_BUILT_IN = {path.stem: path for path in Path(__file__).parent.glob("*.toml")}
+_MOST_MINUTES = 1e6
+_Names = Annotated[list[Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]], Field(min_length=1)]
+
+
+class _Budget(Table):
+    cases: Annotated[int, Field(ge=1, lt=100_000)] | None = None
+    minutes: Annotated[float, Field(gt=0, le=_MOST_MINUTES)] | None = None
+
+
+class _File(Table):
+    contracts: _Names | None = None
+    kernels: _Names | None = None
+    banks: _Names | None = None
+    device: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=1 << 62)] = 0
+    timeout: Annotated[float, Field(gt=0, lt=1e7)] = DEFAULT_TIMEOUT
+    large: bool = False
+    known_failures: bool = True
+    budget: _Budget = _Budget()
+
+
+@dataclass(frozen=True)
+class Campaign:
+    name: str
+    selection: Selection
+    labels: dict[str, str]  # each kernel as it was given, by its name in the selection
+    banks: list[str]  # none: the default one
+    options: Options  # with the budget of cases, and no bank
+    minutes: float | None
+
+    def label(self, kernel: str) -> str:
+        return self.labels.get(kernel, kernel)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that a run cannot change once it has begun."""
+        keys = ("seed", "cases", "device", "large", "known_failures")
+        return {key: getattr(self.options, key) for key in keys} | {"minutes": self.minutes}
+
+
+def load_campaign(
+    source: str, contracts: list[str], kernels: list[str], banks: list[str], **given: Any
+) -> Campaign:
+    """What the command line gives takes the place of the file's; `given` is None where it gives nothing."""
+    path = _locate(source)
+    file = validate(_File, read_toml(path), path)
+    here, there = Path.cwd(), path.absolute().parent
+    labels: dict[str, str] = {}
+    for kernel in kernels or file.kernels or []:
+        names.check_name(kernel, here if kernels else there)
+        labels.setdefault(_kernel(kernel, here if kernels else there), kernel)
+    contracts = [_contract(each, here if contracts else there) for each in contracts or file.contracts or []]
+    banks = [rebase_bank(each, here if banks else there) for each in banks or file.banks or []]
+    given = {key: value for key, value in given.items() if value is not None}
+    if not given.keys() & {"cases", "minutes"}:
+        given |= file.budget.model_dump()
+    minutes = given.pop("minutes", None)
+    if given.get("cases") == 0 or (minutes is not None and not 0 < minutes <= _MOST_MINUTES):
+        raise InputError("a budget must be more than 0: --cases below 100000, --minutes at most a million")
+    options = Options(None, file.device, None, file.seed, None, file.timeout, file.known_failures, file.large)
+    options = replace(options, **given)
+    return Campaign(path.stem, select(contracts, list(labels)), labels, banks, options, minutes)
+
+
+def _locate(source: str) -> Path:
+    path = Path(source).expanduser()
+    if source in _BUILT_IN or (source and path.exists()):
+        return _BUILT_IN.get(source, path)
+    if path.suffix or len(path.parts) > 1:
+        raise InputError(f"the campaign file {path} does not exist")
+    raise InputError(f"no campaign is named {source!r}; {suggestion(source, _BUILT_IN)}")
+
+
+# Paths are made absolute, so that a stored command repeats its case from any folder.
+
+
+def _contract(name: str, folder: Path) -> str:
+    path = folder / os.path.expanduser(name)
+    is_path = name not in builtin_names() and ("." in name or "/" in name or os.path.isfile(path))
+    return os.path.normpath(path) if is_path else name
+
+
+def _kernel(name: str, folder: Path) -> str:
+    name = names.rebase(name, folder)
+    if names.is_program(name):
+        return shlex.join(names.command_of(name))
+    place, _, function = name.rpartition(":")
+    return f"{os.path.abspath(os.path.expanduser(place))}:{function}" if place.endswith(".py") else name

@@ -1,0 +1,131 @@
+"""Digests that tell whether a contract, kernel or bank is still the same, here or on another machine."""
+
+import ast
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+import kernelproof
+from kernelproof._errors import InputError
+from kernelproof._execution.executors import kernel_files
+from kernelproof._execution.user_kernels import package_of, split
+from kernelproof._running.selection import select
+from kernelproof._schema.contract import Contract
+from kernelproof._store.records import BankRecord, Pair
+from kernelproof.fixtures._bank import Bank
+from kernelproof.fixtures._checkpoint import Checkpoint
+from kernelproof.fixtures._locate import open_bank
+from kernelproof.kernels._registry import BUILTINS
+
+_KERNELS = (Path(kernelproof.__file__).parent / "kernels").resolve()
+_BANK_BYTES, _BLOCK = 1 << 29, 1 << 16  # of a larger bank, that much is read, in evenly spaced blocks
+
+
+def kernel_hashes(kernel: str) -> dict[str, str]:
+    """By the name of each file. Libraries are told by their versions, once the kernel is loaded."""
+    if kernel in BUILTINS:
+        files = sorted(p for p in _KERNELS.rglob("*.py") if p.parent.name not in ("_mutants", "dispatch"))
+        return {"its built-in code": _digest(path.read_bytes() for path in files)}
+    hashes: dict[str, str] = {}
+    try:
+        for path in kernel_files(kernel) or _python_files(kernel):  # their folder may differ between machines
+            hashes[path.name] = _digest([hashes.get(path.name, "").encode(), _digest(_blocks(path)).encode()])
+    except OSError as error:
+        raise InputError(f"kernel {kernel}: cannot read {error.filename}: {error.strerror}") from None
+    return hashes
+
+
+def same_contract(pair: Pair) -> Contract:
+    """As this machine finds it, which must be as the run found it."""
+    contract = select([pair.contract_source], ["torch"]).pairs[0][0]
+    if contract.digest != pair.contract_hash:
+        raise InputError(f"contract {pair.contract} is not the same as when the run began")
+    return replace(contract, name=pair.contract)
+
+
+def same_bank(record: BankRecord) -> Bank:
+    if bank_fingerprint(bank := open_bank(record.name)) != record.fingerprint:
+        raise InputError(f"bank {record.name} is not the same as when the run began")
+    return bank
+
+
+def differing(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [key for key in before | now if before.get(key) != now.get(key)]
+
+
+def bank_fingerprint(bank: Bank) -> str:
+    tensors = bank.model.tensors
+    if not isinstance(tensors, Checkpoint) or not os.path.isabs(bank.name):
+        return bank.origin  # synthetic, or a hub's revision, which names its content
+    paths = [tensors.fetch(name) for name in sorted(set(tensors.files.values()))]
+    try:
+        sizes = [path.stat().st_size for path in paths]
+        step = max(-(-sum(sizes) // _BANK_BYTES), 1)
+        digests = [_digest(_blocks(path, step)) for path in paths]
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+    return _digest(
+        [json.dumps([bank.model.config, dict(tensors.files), sizes, digests], sort_keys=True).encode()]
+    )
+
+
+def _digest(pieces: Iterable[bytes]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def _blocks(path: Path, step: int = 1) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            yield block
+            file.seek((step - 1) * _BLOCK, os.SEEK_CUR)
+
+
+def _python_files(kernel: str) -> list[Path]:
+    """Its file and what that imports from beside it or from its package, at any depth. Nothing is run."""
+    place, _ = split(kernel)
+    if place.endswith(".py"):
+        found = [path] if (path := Path(place).expanduser().absolute()).is_file() else []
+        roots = [str(package_of(path)[0]), os.getcwd(), str(path.parent)]
+    else:
+        found, roots = list(_modules(place, [os.getcwd(), *sys.path])), [os.getcwd()]
+    own = place.partition(".")[0]
+    for path in found:  # it grows
+        for name, level in _imports(path):
+            search = (
+                [*roots, *sys.path] if name.partition(".")[0] == own and not place.endswith(".py") else roots
+            )
+            search = [str(folder) for folder in path.parents[level - 1 : level]] if level else search
+            found += [each for each in _modules(name, search) if each not in found]
+    return found
+
+
+def _imports(path: Path) -> Iterator[tuple[str, int]]:
+    try:
+        nodes = list(ast.walk(ast.parse(path.read_bytes()))) if path.suffix == ".py" else []
+    except (SyntaxError, ValueError, RecursionError):  # loading the kernel will say so
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, 0) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            if node.level:
+                yield "__init__", node.level
+            yield from ((".".join(filter(None, (node.module, a.name))), node.level) for a in node.names)
+
+
+def _modules(name: str, search: list[str]) -> Iterator[Path]:
+    """The files of a dotted name: its packages, then its module."""
+    for part in name.split("."):
+        if not (spec := PathFinder.find_spec(part, search)):
+            return
+        if spec.origin:
+            yield Path(spec.origin)
+        search = list(spec.submodule_search_locations or ())

@@ -1,0 +1,91 @@
+"""One kernel on one contract within a run: `check`'s trial, with its cases in the store and not in memory."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from kernelproof._results.model import CaseResult, Result
+from kernelproof._running.cases import Case
+from kernelproof._running.runner import Options, notices_of
+from kernelproof._running.trial import Memory, Trial
+from kernelproof._schema.contract import Contract
+from kernelproof._schema.known_failures import mark_known, recorded_failures
+from kernelproof._store import history
+from kernelproof._store.records import Ended, Pair, Planned, Run
+from kernelproof._store.writer import Writer
+
+from .station import Answer
+
+
+class Lane:
+    def __init__(self, store: Writer, run: Run, pair: Pair, contract: Contract, options: Options) -> None:
+        self.pair, self.contract = pair, contract
+        self._store, self._run, self._options = store, run, options
+        self._several_banks = len(store.banks(run)) > 1
+        trace = history.last_trace(store, pair)
+        self._known = recorded_failures() if options.known_failures else []
+        blank = replace(store.result(run, pair, []), kernel=pair.kernel_source)
+        self.trial = Trial(blank, False, Memory(**trace.get("memory", {})))
+        self._saved: dict[str, Any] = {}
+        self.suspects: list[str] | None = trace.get("suspects")
+        self.witness: list[Any] | None = trace.get("witness")  # the id and bank of the first case that passed
+
+    @property
+    def alive(self) -> bool:
+        """Whether further bank cases could tell anything."""
+        memory = self.trial.memory
+        return not (self.pair.reason or memory.given_up or memory.device_refusal) and memory.answered
+
+    def needs(self, planned: Planned, case: Case) -> bool:
+        """Whether the kernel is to be called, going by the cases that have ended."""
+        return self._wants(planned, case) and not self.trial.skip(case)
+
+    def end(self, planned: Planned, case: Case, answer: Answer | None) -> Ended:
+        """Cases end in the order of the plan. An answer that turns out not to be needed is ignored."""
+        if not self._wants(planned, case):
+            return Ended(planned, None)
+        if skip := self.trial.skip(case):
+            return Ended(planned, self._named(skip, planned))
+        assert answer
+        self.trial.record(case, answer.result, answer.outcome)
+        result = self.trial.result.cases.pop()
+        alone = replace(self.trial.result, environment=answer.environment, cases=[result])
+        mark_known(alone, self.contract.lineage, self._known)
+        if answer.suspects is not None:
+            self.suspects = [
+                each for each in answer.suspects if self.suspects is None or each in self.suspects
+            ]
+        if answer.witness and not self.witness:
+            self.witness = [planned.id, planned.bank]
+        trace = {"memory": asdict(self.trial.memory), "suspects": self.suspects, "witness": self.witness}
+        changed, self._saved = trace != self._saved, trace
+        return Ended(
+            planned,
+            self._named(result, planned),
+            answer.environment,
+            case.shape.input_dtype,
+            answer.limits,
+            trace if changed else {},
+        )
+
+    def conclude(self, diagnosis: str | None) -> None:
+        result = Trial(self._sample(), False, self.trial.memory).finish()
+        self._store.conclude(self.pair, result.reason, diagnosis, void=bool(self.trial.memory.device_refusal))
+        self._store.note(self._run, notices_of(self.contract, result, self._options))
+
+    def _sample(self) -> Result:
+        """With every probe, and one bank case for each way in which they ended."""
+        kinds: dict[object, CaseResult] = {}
+        for case in self._store.cases(self.pair):
+            kinds.setdefault(case.id if case.source == "probe" else (case.verdict, case.reason), case)
+        return replace(self.trial.result, cases=list(kinds.values()))
+
+    def _wants(self, planned: Planned, case: Case) -> bool:
+        return planned.retry or self.trial.wants(case)
+
+    def _named(self, result: CaseResult, planned: Planned) -> CaseResult:
+        """Two banks have cases of the same id, which one result must tell apart."""
+        return (
+            replace(result, id=f"{result.id}@{planned.bank}")
+            if self._several_banks and planned.bank
+            else result
+        )

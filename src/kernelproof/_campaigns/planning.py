@@ -1,0 +1,91 @@
+"""Adding cases to a run's plan, from the store's history."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from kernelproof._running.cases import STAND_IN_BANK_CASES, find, plan
+from kernelproof._running.runner import Options
+from kernelproof._schema.contract import Contract
+from kernelproof._store import history
+from kernelproof._store.records import Pair, Planned, Run
+from kernelproof._store.writer import Writer
+from kernelproof.fixtures._bank import Bank
+from kernelproof.fixtures._families import units_of
+
+from .rotation import Rotation, unit_of
+
+_ROUND = 4  # bank cases at a time, under a budget of time
+
+
+@dataclass
+class Planner:
+    store: Writer
+    run: Run
+    banks: list[Bank]
+    options: Options
+    timed: bool
+
+    def __post_init__(self) -> None:
+        self._listed: set[tuple[str, str]] = set()
+
+    def first(self, contract: Contract, pairs: list[Pair]) -> None:
+        """Earlier failures, bank cases and probes; then the same for the stand-ins, as in `check`."""
+        probes = plan(contract, 0, self.options.seed, self.options.large)
+        cases: list[Planned] = []
+        for pair in pairs:
+            retries = {(each.id, each.bank): each for each in self._retries(contract, pair)}
+            fresh = [*self._bank_cases(contract, pair)]
+            fresh += [Planned(pair.number, probe.id, stand_in=probe.stand_in) for probe in probes]
+            # A probe keeps its place, so that one that hangs does not keep all other cases from running.
+            fresh = [
+                replace(each, retry=True) if retries.pop((each.id, each.bank), None) else each
+                for each in fresh
+            ]
+            cases += [*retries.values(), *fresh]
+        self._add(cases)
+
+    def further(self, contract: Contract, pairs: list[Pair]) -> None:
+        """Another round of bank cases."""
+        self._add([case for pair in pairs for case in self._bank_cases(contract, pair)])
+
+    def _add(self, cases: list[Planned]) -> None:
+        """Kernels that share a case stand side by side, so that its oracle runs once."""
+        places: dict[tuple[str, str | None], int] = {}
+        for case in cases:
+            places.setdefault((case.id, case.bank), len(places))
+        cases.sort(key=lambda case: (case.stand_in, case.bank is None, places[case.id, case.bank]))
+        self.store.plan(self.run, cases)
+
+    def _retries(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
+        banks, lost = {bank.name: bank for bank in self.banks}, 0
+        for case_id, name in history.open_failures(self.store, pair):
+            case = find(contract, case_id)
+            if case is None or (name and name not in banks):
+                lost += 1
+                continue
+            unit = unit_of(contract, case, banks[name]) if name else None
+            yield Planned(pair.number, case_id, name, unit, case.stand_in, retry=True)
+        if lost:
+            what = f"{lost} earlier failures of {pair.kernel} on {pair.contract} were not tried again"
+            self.store.note(self.run, [f"{what}: this run lacks their bank, shape or probe."])
+
+    def _bank_cases(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
+        for bank in self.banks:
+            wanted = self.options.cases or contract.cases
+            if self.timed:
+                left = (
+                    wanted - history.bank_cases(self.store, pair, bank.name) if self.options.cases else _ROUND
+                )
+                wanted = min(left, _ROUND)
+            if wanted <= 0:
+                continue
+            rotation = Rotation(
+                contract, bank, self.options.seed, history.visits(self.store, pair, bank.name)
+            )
+            for stand_in, most in ((False, wanted), (True, min(wanted, STAND_IN_BANK_CASES))):
+                for case, unit in islice(rotation.cases(stand_in), most):
+                    if unit and (bank.name, unit.family) not in self._listed:
+                        self._listed.add((bank.name, unit.family))
+                        self.store.add_units(self.run, bank.name, units_of(bank, unit.family))
+                    yield Planned(pair.number, case.id, bank.name, unit, stand_in)

@@ -1,0 +1,33 @@
+"""What runs a campaign's tasks."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from .station import Answer, Loaded, Station, Task
+
+Promise = Callable[[], dict[str, Answer]]  # waits for a task's answers
+
+
+class Stopped(Exception):
+    """The run cannot go on now, and stays unfinished."""
+
+
+class Pool(Protocol):
+    @property
+    def window(self) -> int:
+        """How many tasks it can usefully be given ahead."""
+
+    def load(self) -> Loaded: ...
+
+    def submit(self, task: Task) -> Promise: ...
+
+    def confirm(self, task: Task, suspect: str) -> str | None: ...
+
+    def close(self) -> None: ...
+
+
+class LocalPool(Station):
+    window = 1
+
+    def submit(self, task: Task) -> Promise:
+        return lambda: self.run(task)

@@ -1,0 +1,76 @@
+"""Reaching a Ray cluster, or starting one that stays on this machine's loopback interface."""
+
+import logging
+import os
+import socket
+from importlib.util import find_spec
+from typing import Any
+from urllib.parse import urlsplit
+
+from kernelproof._errors import InputError
+
+LOCAL = "local"
+_CONNECT_SECONDS = 10
+_OBJECT_STORE_BYTES = 1 << 27  # only small answers pass through it
+
+
+def check_address(address: str) -> None:
+    """Ray itself would try a wrong address for minutes."""
+    if find_spec("ray") is None:
+        raise InputError("--ray needs Ray, which is not installed: pip install 'kernelproof[ray]'")
+    if address in (LOCAL, "auto"):
+        return
+    try:
+        socket.create_connection(_host_and_port(address), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"no Ray cluster answers at {address}: {error}") from None
+
+
+def import_ray(loopback: bool) -> Any:
+    """Ray reads these variables when it is imported, and its processes inherit them."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not loopback:
+        return __import__("ray")
+    # Despite its name this holds on Linux too. Without it Ray turns 127.0.0.1 into the machine's outward
+    # address, and listens on every interface.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+    from ray._private.node import Node
+
+    if not hasattr(Node, "start_api_server") or not _is_loopback(ray.util.get_node_ip_address()):
+        raise InputError(f"Ray {ray.__version__} cannot be kept to this machine; give a cluster's address")
+    # With the dashboard and usage statistics both off, Ray still starts the dashboard's process, which asks
+    # cloud metadata servers where it is. No option prevents that, and a campaign needs nothing else of it.
+    Node.start_api_server = lambda *arguments, **options: None
+    return ray
+
+
+def connect(address: str) -> Any:
+    """Returns the `ray` module."""
+    local = address == LOCAL
+    ray = import_ray(local or (address != "auto" and _is_loopback(_host_and_port(address)[0])))
+    own = {
+        "include_dashboard": False,
+        "object_store_memory": _OBJECT_STORE_BYTES,
+        "resources": {"TPU": 0},  # on finding one, Ray would ask the cloud about it
+    }
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **(own if local else {}))
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise InputError(f"cannot {'start Ray' if local else f'join Ray at {address}'}: {cause}") from None
+    return ray
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        if parts.hostname and parts.port and parts.scheme in ("", "ray"):
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise InputError(f"--ray takes local, auto, HOST:PORT or ray://HOST:PORT, not {address!r}")
+
+
+def _is_loopback(host: str) -> bool:
+    return host in ("localhost", "127.0.0.1", "::1")

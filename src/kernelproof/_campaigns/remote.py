@@ -1,0 +1,52 @@
+"""A station in one of Ray's workers, which reads contracts, kernels and banks from its own machine."""
+
+import contextlib
+import os
+import socket
+from dataclasses import dataclass
+
+from kernelproof._errors import InputError
+from kernelproof._running.runner import Options
+from kernelproof._store.records import BankRecord, Pair
+
+from .fingerprints import differing, kernel_hashes, same_bank, same_contract
+from .station import Answer, Loaded, Station, Task
+
+
+@dataclass(frozen=True)
+class Brief:
+    """Names and digests only: a worker must find the same things under those names."""
+
+    folder: str
+    pairs: list[Pair]
+    banks: list[BankRecord]
+    options: Options
+
+
+class Remote:
+    def load(self, brief: Brief) -> Loaded:
+        with contextlib.suppress(OSError):  # a project needs the folder, as may a kernel named by its module
+            os.chdir(brief.folder)
+        try:
+            self._station = _station(brief)
+            return self._station.load()
+        except InputError as error:
+            raise InputError(f"on the Ray node {socket.gethostname()}: {error}") from None
+
+    def run(self, task: Task) -> dict[str, Answer]:
+        return self._station.run(task)
+
+    def confirm(self, task: Task, suspect: str) -> str | None:
+        return self._station.confirm(task, suspect)
+
+
+def _station(brief: Brief) -> Station:
+    kernels: dict[str, list[str]] = {}
+    for pair in brief.pairs:
+        kernels.setdefault(pair.contract_source, []).append(pair.kernel_source)
+    firsts = {pair.contract_source: pair for pair in brief.pairs}
+    pairs = [(same_contract(firsts[source]), its) for source, its in kernels.items()]
+    for kernel, pair in {pair.kernel_source: pair for pair in brief.pairs}.items():
+        if files := differing(pair.kernel_hashes, kernel_hashes(kernel)):
+            raise InputError(f"kernel {pair.kernel} is not the same as when the run began, in {files[0]}")
+    return Station(pairs, [same_bank(record) for record in brief.banks], brief.options)

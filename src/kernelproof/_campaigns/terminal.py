@@ -1,0 +1,77 @@
+"""A stored run for a person at a terminal. Only a few of its cases are read, however many it has."""
+
+from collections import Counter
+from itertools import islice
+from typing import cast
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kernelproof._results.model import CaseResult, Result
+from kernelproof._results.terminal import STYLES, case_lines, printable, say, show_table
+from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, Selection
+from kernelproof._store.reader import Reader
+from kernelproof._store.records import Pair, Run
+
+_SHOWN_CASES = 3
+_COUNTS = ("passed", "failed", "errors", "skipped", "pending")
+
+
+def show_run(console: Console, store: Reader, run: Run) -> int:
+    """Returns the exit status."""
+    pairs = store.pairs(run)
+    failures, skips = [], Counter[tuple[str, str]]()
+    for pair in pairs:
+        if pair.status in ("fail", "error"):
+            failures.append((pair, list(islice(filter(_is_new_failure, store.cases(pair)), _SHOWN_CASES))))
+        if pair.reason:
+            skips[pair.kernel, pair.reason] += 0
+        elif pair.skipped:
+            skips.update((pair.kernel, c.reason or "") for c in store.cases(pair) if c.verdict == "skipped")
+    for pair, cases in failures:
+        say(console, f"{pair.status.upper()} {pair.contract} on {pair.kernel}", "bold red")
+        lines = [f"matches: {pair.diagnosis}"] if pair.diagnosis else []
+        say(console, "\n".join([*lines, *(line for case in cases for line in case_lines(case)), ""]))
+    show_table(console, _table(run, pairs))
+    say(console, f"Bank {', '.join(bank.origin for bank in store.banks(run))}.")
+    for (kernel, reason), count in skips.items():
+        say(console, f"Skipped for {kernel}{f', {count} cases' if count else ''}: {reason}")
+    for notice in run.notices:
+        say(console, notice, "bold yellow")
+    status, summary = _status(run, pairs)
+    say(console, f"Run {run.id}. {summary}", "green" if status == HOLDS else "bold red")
+    return status
+
+
+def _is_new_failure(case: CaseResult) -> bool:
+    return bool(case.findings) and not case.known
+
+
+def _status(run: Run, pairs: list[Pair]) -> tuple[int, str]:
+    if not run.ended:
+        failed = sum(pair.status in ("fail", "error") for pair in pairs)
+        line = f"Unfinished: {sum(pair.pending for pair in pairs)} cases have not run"
+        line += f", and {failed} results have failed" if failed else ""
+        return FAILED if failed else NO_EVIDENCE, f"{line}. To go on: {run.command}"
+    selection = Selection([], tuple(run.named["contracts"]), tuple(run.named["kernels"]))
+    return selection.status(cast(list[Result], pairs))  # it asks a result only for its names and verdict
+
+
+def _table(run: Run, pairs: list[Pair]) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    counts = _COUNTS[:-1] if run.ended else _COUNTS
+    for title in ("contract", "kernel", "verdict", "ran on", *counts):
+        table.add_column(title, no_wrap=True, justify="right" if title in counts else "left")
+    for pair in pairs:
+        status = pair.status if run.ended or pair.reason or pair.status in ("fail", "error") else "unfinished"
+        place = pair.environment.device if pair.environment and pair.status != "skipped" else ""
+        table.add_row(
+            Text(printable(pair.contract)),
+            Text(printable(pair.kernel)),
+            Text(status, STYLES.get(status, "yellow")),
+            "interpreter" if pair.interpreted else place,
+            *(str(getattr(pair, name) or "") for name in counts),
+        )
+    return table

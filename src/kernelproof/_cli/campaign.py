@@ -1,0 +1,73 @@
+"""kernelproof campaign"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from . import options
+
+
+def campaign(
+    name: Annotated[str, Argument(metavar="CAMPAIGN", help="`nightly`, or a TOML file.")],
+    store: Annotated[Path, Option("--store", metavar="DB", help="The SQLite file; made if there is none.")],
+    run_id: Annotated[
+        str | None, Option("--run-id", metavar="ID", help="Names the run, or resumes it. Default: a new id.")
+    ] = None,
+    contracts: Annotated[
+        list[str] | None, Option("--contract", metavar="C", help="In place of the campaign's. Repeatable.")
+    ] = None,
+    kernels: options.Kernels = None,
+    banks: Annotated[
+        list[str] | None, Option("--bank", metavar="B", help="In place of the campaign's. Repeatable.")
+    ] = None,
+    device: options.Device = None,
+    cases: Annotated[
+        int | None,
+        Option("--cases", metavar="N", help="A budget of bank cases for each contract and kernel."),
+    ] = None,
+    minutes: Annotated[float | None, Option("--minutes", metavar="M", help="A budget of time.")] = None,
+    seed: Annotated[int | None, Option("--seed", metavar="N", help="In place of the campaign's.")] = None,
+    timeout: Annotated[
+        float | None, Option("--timeout", metavar="SECONDS", help="How long one call of a kernel may take.")
+    ] = None,
+    ray: Annotated[
+        str | None, Option("--ray", metavar="ADDRESS", help="Run on Ray: `local`, or a cluster's address.")
+    ] = None,
+) -> None:
+    """Run the cases that have waited longest, and save each as it ends.
+
+    Exit status: 0 all that ran holds, 1 a failure or an error, 2 bad input, 3 no evidence, or unfinished.
+    """
+    from rich.console import Console
+
+    from kernelproof._campaigns.campaign import load_campaign
+    from kernelproof._campaigns.conduct import Conductor, check_run_id, new_run_id
+    from kernelproof._campaigns.pool import Stopped
+    from kernelproof._campaigns.terminal import show_run
+    from kernelproof._results.terminal import say
+    from kernelproof._running.selection import NO_EVIDENCE
+    from kernelproof._store.database import check_place
+    from kernelproof._store.writer import open_writer
+
+    from .progress import progress
+
+    words = ["kernelproof", *sys.argv[1:]]
+    if run_id is None:
+        words += ["--run-id", run_id := new_run_id()]
+    check_run_id(run_id)
+    check_place(store)
+    given = {"device": device, "cases": cases, "minutes": minutes, "seed": seed, "timeout": timeout}
+    chosen = load_campaign(name, contracts or [], kernels or [], banks or [], **given)
+    conductor, log = Conductor(chosen, ray), Console(stderr=True)
+    with open_writer(store) as writer:
+        try:
+            with progress(len(chosen.selection.pairs)) as update:
+                conductor.conduct(writer, run_id, words, update, lambda line: say(log, line))
+        except (KeyboardInterrupt, Stopped) as cause:
+            say(log, f"Run {run_id} stopped: {str(cause) or 'it was interrupted'}.", "bold red")
+        run = writer.find(run_id)
+        status = show_run(Console(), writer, run) if run else NO_EVIDENCE
+    raise typer.Exit(status)

@@ -1,0 +1,45 @@
+"""kernelproof export"""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from kernelproof._errors import InputError
+
+from . import files
+
+
+def export(
+    store: Annotated[Path, Option("--store", metavar="DB", help="The store of a campaign.")],
+    out: Annotated[Path, Option("--out", metavar="FILE", help="The safetensors file to write.")],
+    run_id: Annotated[str | None, Option("--run-id", metavar="ID", help="Default: the last run.")] = None,
+    contract: Annotated[str | None, Option("--contract", metavar="C", help="Only of this contract.")] = None,
+    kernel: Annotated[str | None, Option("--kernel", metavar="K", help="Only of this kernel.")] = None,
+    case: Annotated[str | None, Option("--case", metavar="ID", help="Default: the first failure.")] = None,
+    bank: Annotated[str | None, Option("--bank", metavar="B", help="Where the bank has moved to.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Save a campaign's failing case with its operands, for `replay` on any machine."""
+    from rich.console import Console
+
+    from kernelproof._campaigns.export import choose, rebuild
+    from kernelproof._hunting import saved
+    from kernelproof._results.terminal import say
+    from kernelproof._store.reader import open_reader
+
+    files.check_writable(out)
+    with open_reader(store) as reader:
+        stored = choose(reader, reader.run(run_id), contract, kernel, case)
+    if out.exists() and out.samefile(store):
+        raise InputError(f"cannot write {out}: it is the store")
+    if out.is_file() and not force:
+        raise InputError(f"{out} exists; --force replaces it")
+    pair, result = stored.pair, stored.result
+    content = saved.to_bytes(rebuild(stored, bank), pair.kernel, result.findings)
+    files.write(out, content)
+    console = Console()
+    say(console, f"{result.verdict} {result.id}: {pair.contract} on {pair.kernel}, in run {stored.run.id}")
+    say(console, f"Saved {out} ({len(content):,} bytes).")
+    say(console, "repeat: " + shlex.join(["kernelproof", "replay", str(out), "--kernel", pair.kernel]))

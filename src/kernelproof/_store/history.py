@@ -1,0 +1,85 @@
+"""What earlier cases mean for the next plan, and where an unfinished run stands."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from .reader import Reader
+from .records import Pair, Planned, Run
+
+_OF_PAIR = "FROM results r JOIN cases c ON c.result = r.number"
+
+
+@dataclass(frozen=True)
+class Visits:
+    """Of one unit. Runs are given by their numbers, and 0 is never."""
+
+    ran: int = 0  # the last run in which a case on it was not skipped
+    tried: int = 0
+    count: int = 0
+
+
+def visits(store: Reader, pair: Pair, bank: str) -> dict[tuple[bool, str | None, str], Visits]:
+    """By whether they were stand-ins, then family and name. A bank is known by name, whatever its content."""
+    rows = store.query(
+        "SELECT stand_in, family, ifnull(u.name, ''), "
+        "max(iif(verdict = 'skipped', 0, run)), max(run), count(*) "
+        f"{_OF_PAIR} JOIN banks b ON b.number = c.bank LEFT JOIN units u ON u.number = unit "
+        "WHERE contract = ? AND kernel = ? AND b.name = ? AND verdict NOTNULL AND NOT retry GROUP BY 1, 2, 3",
+        pair.contract,
+        pair.kernel,
+        bank,
+    )
+    return {(bool(row[0]), row[1], row[2]): Visits(*row[3:]) for row in rows}
+
+
+def open_failures(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
+    """The id and bank of each case that failed, other than as is known, and has not passed since."""
+    rows = store.query(
+        "SELECT id, b.name, verdict = 'pass' OR c.known FROM results r "
+        "JOIN cases c INDEXED BY cases_troubled ON c.result = r.number "
+        "LEFT JOIN banks b ON b.number = c.bank WHERE contract = ? AND kernel = ? "
+        "AND (retry OR verdict IN ('fail', 'error')) AND verdict != 'skipped' ORDER BY c.number",
+        pair.contract,
+        pair.kernel,
+    )
+    settled = {(case, bank): done for case, bank, done in rows}
+    return [key for key, done in settled.items() if not done]
+
+
+def bank_cases(store: Reader, pair: Pair, bank: str) -> int:
+    """How many of its budget a result has been given."""
+    sql = (
+        "SELECT count(*) FROM cases JOIN banks b ON b.number = bank "
+        "WHERE result = ? AND name = ? AND NOT stand_in AND NOT retry"
+    )
+    return int(store.query(sql, pair.number, bank).fetchone()[0])
+
+
+def pending(store: Reader, run: Run, after: int, most: int) -> list[Planned]:
+    """The next cases that have not ended."""
+    rows = store.query(
+        "SELECT result, c.id, b.name, stand_in, retry, c.number FROM cases c INDEXED BY cases_pending "
+        "JOIN results r ON r.number = result LEFT JOIN banks b ON b.number = bank "
+        "WHERE verdict IS NULL AND c.number > ? AND run = ? ORDER BY c.number LIMIT ?",
+        after,
+        run.number,
+        most,
+    )
+    return [Planned(r[0], r[1], r[2], None, bool(r[3]), bool(r[4]), r[5]) for r in rows]
+
+
+def owes_probes(store: Reader, run: Run) -> bool:
+    """Whether a probe or an earlier failure is still to run."""
+    sql = f"SELECT 1 {_OF_PAIR} WHERE run = ? AND verdict IS NULL AND (bank IS NULL OR retry)"
+    return store.query(sql, run.number).fetchone() is not None
+
+
+def last_trace(store: Reader, pair: Pair) -> dict[str, Any]:
+    """A trace is stored only with a case that changed it."""
+    sql = (
+        "SELECT trace FROM cases JOIN details USING (number) WHERE result = ? AND trace != '{}' "
+        "ORDER BY number DESC LIMIT 1"
+    )
+    row = store.query(sql, pair.number).fetchone()
+    return dict(json.loads(row[0])) if row else {}

@@ -1,0 +1,38 @@
+import pytest
+
+from kernelproof._campaigns import station
+from kernelproof._cli import app
+from kernelproof._execution.local_executor import LocalExecutor
+from support.campaigns import steered_kernel
+from support.running import small_contract
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The current folder, with a campaign of a small contract and a kernel that can be steered."""
+    small_contract(tmp_path, "gemm_row")
+    (tmp_path / "c.toml").write_text(
+        f'contracts = ["small_gemm_row.toml"]\nkernels = ["{steered_kernel(tmp_path)}"]\n'
+        'banks = ["synthetic"]\ndevice = "cpu"\n[budget]\ncases = 6\n'
+    )
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def command(folder, monkeypatch, capsys):
+    """Runs a command, with a campaign's kernels in this process. Gives its exit status and output."""
+    monkeypatch.setattr(station, "open_executor", lambda kernel, device, _: LocalExecutor(kernel, device))
+
+    def run(*arguments):
+        status = app(list(map(str, arguments)), standalone_mode=False) or 0
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def campaign(command):
+    return lambda *arguments, store="s.db", file="c.toml": command(
+        "campaign", file, "--store", store, *arguments
+    )

@@ -1,0 +1,68 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kernelproof._errors import InputError
+from kernelproof._execution.local_executor import LocalExecutor
+from kernelproof._hunting import saved
+from kernelproof._running.cases import plan
+from kernelproof._running.selection import request_of
+from kernelproof._running.setting import Setting
+from kernelproof._schema.load import builtin_names, load_contract
+from kernelproof.fixtures._locate import open_bank
+from support import checkpoints
+from support.campaigns import results
+from support.running import kernelproof, small_contract
+
+EXPORT = ("export", "--store", "s.db", "--out", "case.safetensors")
+
+
+def test_a_failure_replays_where_there_is_no_store_bank_or_contract(campaign, command, folder):
+    (folder / "broken").touch()
+    campaign("--bank", checkpoints.save_sharded(folder / "llama", checkpoints.llama(), {}))
+    failure = results(Path("s.db"))[0].cases[2]
+    assert command(*EXPORT, "--case", failure.id)[0] == 0
+    shutil.rmtree("llama")
+    for name in ("s.db", "small_gemm_row.toml"):
+        (folder / name).unlink()
+    done = kernelproof("replay", "case.safetensors", "--kernel", "mine.py:gemm_row", cwd=folder)
+    assert done.returncode == 1
+    assert all(finding.message in done.stdout for finding in failure.findings)
+    assert kernelproof("replay", "case.safetensors", "--kernel", "torch", cwd=folder).returncode == 0
+
+
+def test_what_cannot_be_exported_is_named(campaign, command, folder):
+    campaign()
+    with pytest.raises(InputError, match="no failing case"):
+        command(*EXPORT)
+    (folder / "broken").touch()
+    campaign()
+    with pytest.raises(InputError, match=r"did you mean mine\.py:gemm_row"):
+        command(*EXPORT, "--kernel", "mine.py:gemm")
+    with pytest.raises(InputError, match="it is the store"):
+        command("export", "--store", "s.db", "--out", "s.db", "--force")
+    with pytest.raises(InputError, match=r"bank .* is not the same"):
+        command(*EXPORT, "--bank", checkpoints.save_sharded(folder / "llama", checkpoints.llama(), {}))
+    assert command(*EXPORT)[0] == 0
+    with pytest.raises(InputError, match="--force"):
+        command(*EXPORT)
+    small_contract(folder, "gemm_row", "cases = 3")
+    with pytest.raises(InputError, match="contract small_gemm_row is not the same"):
+        command(*EXPORT, "--force")
+
+
+@pytest.mark.parametrize(
+    "name", {load_contract(name).operation.name: name for name in builtin_names()[::-1]}.values()
+)
+def test_a_saved_bank_case_or_refusal_is_judged_as_it_was(tmp_path, name):
+    contract, bank = load_contract(name), open_bank("synthetic")
+    executor = LocalExecutor("torch", "cpu")
+    executor.load(request_of(contract))
+    cases = sorted(plan(contract, 2, 0), key=lambda case: case.shape.complete().elements())
+    for kind in ("bank", "refusal"):
+        for case in [each for each in cases if each.kind == kind][:1]:
+            before = Setting.of(contract, case, bank)
+            (tmp_path / "case").write_bytes(saved.to_bytes(before, "torch", []))
+            after = saved.read(tmp_path / "case")
+            assert repr(after.run(executor)[0][0]) == repr(before.run(executor)[0][0])

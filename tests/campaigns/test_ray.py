@@ -1,0 +1,98 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from kernelproof._campaigns.campaign import load_campaign
+from kernelproof._campaigns.remote import Brief, Remote
+from kernelproof._campaigns.start import pairs_of
+from kernelproof._errors import InputError
+from kernelproof._store.records import BankRecord
+from support.campaigns import contents, start, wait_for
+from support.running import ROOT, kernelproof, small_contract
+
+needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
+
+
+@needs_ray
+def test_two_nodes_of_which_one_is_killed_give_a_local_runs_results(folder):
+    (folder / "broken").touch()
+    stand_ins = "interpreter_shapes = [{ m = 1, n = 16, k = 32 }]\n"
+    small_contract(folder, "gemm_row", stand_ins, "{ m = 1, n = 1100, k = 1024 }")
+    arguments = ["c.toml", "--kernel", "mine.py:gemm_row", "--kernel", "triton", "--cases", "16", "--store"]
+    command = [sys.executable, Path(__file__).with_name("two_nodes.py"), *arguments, "ray.db"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert "Ray nodes: 2; CPU workers: 2." in done.stdout, done.stdout + done.stderr
+    assert "A Ray worker was lost" in done.stdout
+    assert done.returncode == kernelproof("campaign", *arguments, "local.db", cwd=folder).returncode == 1
+    assert contents(Path("ray.db")) == contents(Path("local.db"))
+
+
+@needs_ray
+def test_a_local_cluster_stays_on_loopback_and_its_run_resumes_without_ray(campaign, folder):
+    (folder / "gate").write_text("3")
+    process = start("c.toml", "--store", "s.db", "--run-id", "a", "--ray", "local", cwd=folder)
+    try:
+        wait_for(folder / "waiting", process)
+        family = descendants(process.pid)
+        commands = " ".join(Path(f"/proc/{pid}/cmdline").read_text() for pid in family)
+        addresses = local_addresses(family)
+    finally:
+        process.send_signal(signal.SIGINT)
+        output = process.communicate()[0]
+    assert ("gcs_server" in commands, "dashboard/dashboard.py" in commands) == (True, False)
+    assert addresses
+    assert all(each.endswith("0100007F") or each == "0" * 24 + "01000000" for each in addresses)
+    assert process.returncode == 3, output
+    (folder / "gate").unlink()
+    assert campaign("--run-id", "a")[0] == campaign(store="whole.db")[0] == 0
+    assert contents(Path("s.db")) == contents(Path("whole.db"))
+
+
+def descendants(pid):
+    children = " ".join(each.read_text() for each in Path(f"/proc/{pid}/task").glob("*/children"))
+    return [pid, *(each for child in children.split() for each in descendants(child))]
+
+
+def local_addresses(pids):
+    """Of their sockets, as the kernel writes them."""
+    links = {
+        os.path.realpath(fd).rpartition("/")[2] for pid in pids for fd in Path(f"/proc/{pid}/fd").iterdir()
+    }
+    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6", "udp", "udp6")]
+    sockets = [
+        line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]
+    ]
+    return {fields[1].partition(":")[0] for fields in sockets if f"socket:[{fields[9]}]" in links}
+
+
+@pytest.mark.parametrize("what", ["contract", "kernel", "bank"])
+def test_a_worker_must_find_the_same_contract_kernel_and_bank(folder, what):
+    chosen = load_campaign("c.toml", [], [], [])
+    bank = BankRecord("synthetic", "synthetic", "other" if what == "bank" else "synthetic")
+    brief = Brief(str(folder), pairs_of(chosen), [bank], chosen.options)
+    if what == "contract":
+        small_contract(folder, "gemm_row", "cases = 3")
+    if what == "kernel":
+        (folder / "mine.py").write_text("")
+    with pytest.raises(InputError, match=f"on the Ray node .*: {what} .* is not the same"):
+        Remote().load(brief)
+
+
+def test_without_ray_the_error_says_how_to_get_it(campaign, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(InputError, match=r"kernelproof\[ray\]"):
+        campaign("--ray", "local")
+
+
+@needs_ray
+def test_an_address_where_nothing_answers_is_bad_input(campaign):
+    with socket.socket() as silent, pytest.raises(InputError, match="no Ray cluster answers"):
+        silent.bind(("127.0.0.1", 0))
+        campaign("--ray", f"127.0.0.1:{silent.getsockname()[1]}")

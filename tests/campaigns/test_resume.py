@@ -1,0 +1,149 @@
+import resource
+import signal
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from kernelproof._campaigns.fingerprints import kernel_hashes
+from kernelproof._errors import InputError
+from support import checkpoints
+from support.campaigns import contents, results, rows, start, wait_for
+from support.running import small_contract
+
+STORE = Path("s.db")
+RUN = ("c.toml", "--store", STORE, "--run-id", "a")
+
+
+def held(folder, *arguments):
+    """A campaign whose kernel waits in its fourth case."""
+    (folder / "gate").write_text("3")
+    process = start(*arguments, cwd=folder)
+    wait_for(folder / "waiting", process)
+    return process
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_goes_on_with_nothing_lost_and_nothing_twice(campaign, folder, how):
+    (folder / "broken").touch()
+    process = held(folder, *RUN)
+    process.send_signal(how)
+    output = process.communicate()[0]
+    assert process.returncode == (-9 if how == signal.SIGKILL else 1), output
+    assert how == signal.SIGKILL or "To go on: kernelproof campaign c.toml --store s.db --run-id a" in output
+    assert (len(results(STORE)[0].cases), rows(STORE, "SELECT ended FROM runs")) == (3, [(None,)])
+    (folder / "gate").unlink()
+    (folder / "calls").unlink()
+    assert campaign("--run-id", "a")[0] == 1
+    resumed = len((folder / "calls").read_text())
+    campaign("--run-id", "a", store="whole.db")
+    assert len((folder / "calls").read_text()) == resumed + resumed + 3
+    assert contents(STORE) == contents(Path("whole.db"))
+
+
+def test_an_interrupted_run_is_no_pass(folder):
+    process = held(folder, *RUN)
+    process.send_signal(signal.SIGINT)
+    output = process.communicate()[0]
+    assert (process.returncode, "unfinished" in output, "holds" in output) == (3, True, False)
+
+
+def test_a_full_disk_stops_a_run_and_loses_nothing(campaign, folder):
+    campaign("--cases", 60, store="whole.db")
+    room = Path("whole.db").stat().st_size - 20_000
+    process = start(
+        *RUN,
+        "--cases",
+        60,
+        cwd=folder,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (room, room)),
+    )
+    output = process.communicate()[0]
+    assert (process.returncode, "disk full" in output, "Traceback" in output) == (2, True, False)
+    assert "--run-id a" in output
+    assert 0 < len(results(STORE)[0].cases) < 60
+    assert campaign("--run-id", "a", "--cases", 60)[0] == 0
+    assert contents(STORE) == contents(Path("whole.db"))
+
+
+def test_a_run_keeps_its_id_to_itself_and_shares_its_store(campaign, folder):
+    process = held(folder, *RUN)
+    try:
+        with pytest.raises(InputError, match="run a is going on in another process"):
+            campaign("--run-id", "a")
+        assert campaign("--run-id", "b", "--kernel", "torch")[0] == 0
+        assert len(results(STORE, "a")[0].cases) == 3
+    finally:
+        (folder / "gate").unlink()
+        output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert [case.id for case in results(STORE, "a")[0].cases] == [c.id for c in results(STORE, "b")[0].cases]
+
+
+def test_a_finished_run_is_shown_again_and_not_run_again(campaign, folder):
+    (folder / "broken").touch()
+    campaign("--run-id", "a")
+    before = STORE.read_bytes(), (folder / "calls").read_text()
+    status, output = campaign("--run-id", "a")
+    assert (status, "nothing is run again" in output) == (1, True)
+    assert (STORE.read_bytes(), (folder / "calls").read_text()) == before
+
+
+def change_a_weight(folder):
+    shard = next((folder / "llama").glob("*.safetensors"))
+    raw = bytearray(shard.read_bytes())
+    raw[len(raw) // 2] ^= 1
+    shard.write_bytes(raw)
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments", "words"),
+    [
+        (lambda at: small_contract(at, "gemm_row", "cases = 3"), (), "contract small_gemm_row has changed"),
+        (lambda at: (at / "mine.py").write_text("# gone"), (), "mine.py:gemm_row has changed, in mine.py"),
+        (change_a_weight, (), "bank .*llama has changed"),
+        (id, ("--kernel", "torch"), "kernel mine.py:gemm_row is left out; kernel torch is new"),
+        (id, ("--seed", 1), "seed was 0 and is now 1"),
+    ],
+)
+def test_a_changed_run_is_refused_by_name(campaign, folder, change, arguments, words):
+    same = ("--run-id", "a", "--bank", checkpoints.save_sharded(folder / "llama", checkpoints.llama(), {}))
+    campaign(*same)
+    before = STORE.read_bytes()
+    change(folder)
+    with pytest.raises(InputError, match=words):
+        campaign(*same, *arguments)
+    assert STORE.read_bytes() == before
+
+
+def test_another_version_of_a_library_is_refused_by_name(campaign):
+    campaign("--run-id", "a")
+    with closing(sqlite3.connect(STORE)) as connection, connection:
+        connection.execute("UPDATE runs SET ended = NULL")
+        connection.execute("UPDATE environments SET content = json_set(content, '$.versions.torch', '1.0')")
+    with pytest.raises(InputError, match=r"mine\.py:gemm_row has changed: torch was 1\.0 and is now"):
+        campaign("--run-id", "a")
+
+
+@pytest.mark.parametrize("kernel", ["pack/entry.py:f", "pack.entry:f"])
+def test_a_kernel_is_its_file_and_what_that_imports_from_beside_it(folder, kernel):
+    sources = {
+        "pack/__init__.py": "",
+        "pack/entry.py": "import torch\nfrom . import near\ndef f():\n    from pack.deep.late import g",
+        "pack/near.py": "import helper",
+        "pack/deep/late.py": "from ..entry import f",
+        "helper.py": "",
+        "pack/unused.py": "",
+    }
+    (folder / "pack/deep").mkdir(parents=True)
+    for name, source in sources.items():
+        (folder / name).write_text(source)
+    assert set(kernel_hashes(kernel)) == {"__init__.py", "entry.py", "near.py", "late.py", "helper.py"}
+
+
+def test_a_program_is_its_bytes(folder):
+    (folder / "run").write_text("#!/bin/sh\n")
+    before = kernel_hashes("./run")
+    (folder / "run").write_text("#!/bin/sh\nexit 1\n")
+    assert kernel_hashes("./run") != before

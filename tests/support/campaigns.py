@@ -1,0 +1,65 @@
+"""Running campaigns from tests, and reading what they stored."""
+
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import asdict
+
+from kernelproof._store.reader import open_reader
+
+SOUND = "    return ((x.double() @ weight.double().T) * scale.double()).bfloat16()\n"
+TOO_ROUNDED = "    return (x.float() @ (weight.float() * scale[:, None]).bfloat16().float().T).bfloat16()\n"
+# Files beside the kernel steer it, so that it can misbehave while its source stays the same.
+_STEERED = f"""import os, pathlib, time
+HERE = pathlib.Path(__file__).parent
+calls = 0
+
+def gemm_row(x, weight, scale):
+    global calls
+    calls += 1
+    with open(HERE / "calls", "a") as log:
+        log.write(".")
+    gate = HERE / os.environ.get("GATE", "gate")
+    while gate.exists() and calls > int(gate.read_text() or 0):
+        (HERE / "waiting").touch()
+        time.sleep(0.05)
+    if (HERE / "broken").exists():
+    {TOO_ROUNDED}{SOUND}"""
+
+
+def steered_kernel(folder):
+    """`broken` makes it wrong. While `gate` holds a number, later calls wait and leave `waiting`."""
+    (folder / "mine.py").write_text(_STEERED)
+    return "mine.py:gemm_row"
+
+
+def start(*arguments, cwd, **options):
+    command = [sys.executable, "-m", "kernelproof", "campaign", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=cwd, **pipes, **options)
+
+
+def wait_for(path, process):
+    deadline = time.monotonic() + 300
+    while not path.exists():
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def results(store, run_id=None):
+    with open_reader(store) as reader:
+        run = reader.run(run_id)
+        return [reader.result(run, pair) for pair in reader.pairs(run)]
+
+
+def contents(store, run_id=None):
+    """As text, in which NaN equals itself."""
+    return repr([asdict(result) for result in results(store, run_id)])
+
+
+def rows(store, sql, *values):
+    with closing(sqlite3.connect(store)) as connection:
+        return connection.execute(sql, values).fetchall()
