@@ -1,4 +1,4 @@
-"""For tests of an integration: prove that a kernel ran, and not a fallback in its place."""
+"""Assertions for ordinary tests: that a kernel holds to a contract, and that it ran and no fallback did."""
 
 import dis
 import inspect
@@ -12,10 +12,11 @@ from types import FrameType
 from typing import Any
 
 from kernelproof._errors import suggestion
+from kernelproof._running.assertion import assert_contract
 from kernelproof.kernels._registry import BUILTINS, Request, Unavailable
 from kernelproof.operations import OPERATIONS
 
-__all__ = ["assert_reached"]
+__all__ = ["assert_contract", "assert_reached"]
 
 
 @contextmanager

@@ -31,15 +31,19 @@ def bench(
     """Time kernels on a GPU against their parent and the read-only floor, once they pass their contract."""
     from rich.console import Console
 
+    from kernelproof._execution.names import is_program
     from kernelproof._measuring.comparison import Comparison, compare
     from kernelproof._results import terminal
     from kernelproof._running.runner import Options, Runner
     from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, select
+    from kernelproof._schema.project import chosen_bank
     from kernelproof.kernels._parents import PARENTS
 
     from .progress import progress
 
     selection = select(contracts or _KIMI, kernels or [])
+    for kernel in filter(is_program, [*selection.named_kernels, *filter(None, [parent])]):
+        raise InputError(f"kernel {kernel} is a program, and only a Python function can be timed")
     for contract, _ in selection.pairs:
         if contract.operation.name not in PARENTS:
             raise InputError(
@@ -50,7 +54,7 @@ def bench(
     if json:
         files.check_writable(json)
     results, found = [], list[Comparison]()
-    settings = Options(bank, device, cases, seed, timeout=timeout, known_failures=False)
+    settings = Options(chosen_bank(bank), device, cases, seed, timeout=timeout, known_failures=False)
     with Runner(settings) as runner, progress(len(selection.pairs)) as update:
         runner.prepare(selection)
         for contract, chosen in selection.pairs:

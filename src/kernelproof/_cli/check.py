@@ -34,10 +34,11 @@ def check(
     from kernelproof._results.json_report import to_json
     from kernelproof._running.runner import Options, Runner
     from kernelproof._running.selection import HOLDS, select
+    from kernelproof._schema.project import chosen_bank
 
     from .progress import progress
 
-    selection = select(contracts or [], kernels or [])
+    selection, bank = select(contracts or [], kernels or []), chosen_bank(bank)
     if json:
         files.check_writable(json)
     results = []

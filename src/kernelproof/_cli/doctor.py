@@ -19,9 +19,10 @@ def doctor(device: options.Device = None) -> None:
     from kernelproof._results.terminal import printable
     from kernelproof._running.runner import DEFAULT_TIMEOUT
     from kernelproof._running.selection import select
+    from kernelproof._schema.project import Project
     from kernelproof.kernels._registry import BUILTINS
 
-    pairs = select([], []).pairs
+    pairs = select([], [], Project()).pairs
     workers = {kernel: WorkerExecutor(kernel, device, DEFAULT_TIMEOUT) for kernel in BUILTINS}
     environments: list[Environment] = []
     lines = []
@@ -57,11 +58,15 @@ def _obstacle(worker: "WorkerExecutor", contract: "Contract", environments: "lis
 
 
 def _machine(environments: "list[Environment]") -> list[str]:
+    from kernelproof._schema.project import current_project
+
     facts = {"machine": platform.platform()}
     for each in environments:
         kind = each.architecture or "no GPU in use, so Triton is interpreted and large shapes are skipped"
         facts |= {"device": f"{each.device}: {each.device_name} ({kind})", **each.versions}
-    facts["default bank"] = _default_bank()
+    project = current_project()
+    facts |= {"project": str(project.file)} if project.file else {}
+    facts["default bank"] = project.bank or _default_bank()
     width = max(map(len, facts))
     return [f"{name:{width}}  {value}" for name, value in facts.items()]
 

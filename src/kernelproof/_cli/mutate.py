@@ -11,6 +11,7 @@ from . import files, options
 if TYPE_CHECKING:
     from kernelproof._running.runner import Options
     from kernelproof._running.selection import Selection
+    from kernelproof._schema.contract import Contract
 
 
 def mutate(
@@ -27,18 +28,47 @@ def mutate(
     timeout: options.Timeout = 60.0,
     large: options.Large = False,
 ) -> None:
-    """Show that contracts fail faulty kernels and pass sound ones, or which edits of a kernel they miss."""
+    """Show that contracts fail faulty kernels and pass sound ones, or which edits of a kernel they miss.
+
+    In a project, with nothing named, it does both: for the project's contracts, and for its Python kernels.
+    """
     from kernelproof._running.runner import Options
     from kernelproof._running.selection import select
+    from kernelproof._schema.project import chosen_bank
 
     selection = select(contracts or [], kernels or [])
     if json:
         files.check_writable(json)
-    settings = Options(bank, device, cases, seed, timeout=timeout, large=large)
-    status, results = (_of_source if kernels else _of_catalogue)(selection, settings)
+    settings = Options(chosen_bank(bank), device, cases, seed, timeout=timeout, large=large)
+    edited = _to_edit(selection, bool(kernels)) if kernels or not contracts else []
+    statuses, results = [], []
+    if not kernels:
+        status, results = _of_catalogue(selection, settings)
+        statuses.append(status)
+    if edited:
+        reports = _of_source(edited, settings)
+        statuses += [report["status"] for report in reports]
+        results += reports
     if json:
         files.write(json, json_module.dumps({"format": 1, "results": results}, indent=1).encode())
-    raise typer.Exit(status)
+    raise typer.Exit(min(filter(None, statuses), default=0))  # a failure outranks a lack of evidence
+
+
+def _to_edit(selection: "Selection", named: bool) -> "list[tuple[Contract, str]]":
+    """Bad input is found before the first long run."""
+    from kernelproof._execution.names import is_program
+    from kernelproof._mutation.source_reach import reach
+    from kernelproof._results.terminal import printable
+    from kernelproof.kernels._registry import BUILTINS
+
+    kernels = []
+    for kernel in selection.named_kernels:
+        if not named and (kernel in BUILTINS or is_program(kernel)):
+            print(printable(f"Not edited: {kernel}, which is not Python source of yours."))
+        else:
+            reach(kernel)
+            kernels.append(kernel)
+    return [(contract, kernel) for contract, its in selection.pairs for kernel in its if kernel in kernels]
 
 
 def _of_catalogue(selection: "Selection", settings: "Options") -> tuple[int, list[dict[str, Any]]]:
@@ -52,8 +82,8 @@ def _of_catalogue(selection: "Selection", settings: "Options") -> tuple[int, lis
     from .progress import progress
 
     bank = open_bank(settings.bank)
-    with progress(len(selection.pairs)) as update:
-        reports = [catalogue.mutate(contract, bank, settings, update) for contract, _ in selection.pairs]
+    with progress(len(selection.contracts)) as update:
+        reports = [catalogue.mutate(contract, bank, settings, update) for contract in selection.contracts]
     console, holds = Console(), all(report.holds for report in reports)
     for line in (line for report in reports for line in summary.lines(report)):
         say(console, line)
@@ -67,21 +97,17 @@ def _of_catalogue(selection: "Selection", settings: "Options") -> tuple[int, lis
     return HOLDS if holds else FAILED, [summary.as_data(report) for report in reports]
 
 
-def _of_source(selection: "Selection", settings: "Options") -> tuple[int, list[dict[str, Any]]]:
+def _of_source(edited: "list[tuple[Contract, str]]", settings: "Options") -> list[dict[str, Any]]:
     from rich.console import Console
 
     from kernelproof._mutation import source
-    from kernelproof._running.selection import HOLDS
+    from kernelproof._results.terminal import say
 
     from .progress import progress
 
-    with progress(len(selection.pairs)) as update:
-        reports = [
-            source.mutate_source(contract, kernel, settings, update)
-            for contract, kernels in selection.pairs
-            for kernel in kernels
-        ]
+    with progress(len({contract.name for contract, _ in edited})) as update:
+        reports = [source.mutate_source(contract, kernel, settings, update) for contract, kernel in edited]
     for report in reports:
+        say(Console(), f"Edits of {report.kernel} on {report.contract}", "bold")
         source.show(Console(), report)
-    # A failure outranks a lack of evidence.
-    return min((each.status for each in reports if each.status), default=HOLDS), list(map(asdict, reports))
+    return list(map(asdict, reports))

@@ -5,12 +5,14 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+KERNEL_FORMS = "A built-in name, FILE.py:FUNCTION, MODULE:FUNCTION, or a program with its arguments."
 Contracts = Annotated[
-    list[str] | None, Argument(metavar="[CONTRACT]...", help="Built-in names or TOML files. Default: all.")
+    list[str] | None,
+    Argument(metavar="[CONTRACT]...", help="Built-in names or TOML files. Default: the project's, or all."),
 ]
 Kernels = Annotated[
     list[str] | None,
-    Option("--kernel", metavar="K", help="A built-in name, FILE.py:FUNCTION or MODULE:FUNCTION. Repeatable."),
+    Option("--kernel", metavar="K", help=f"{KERNEL_FORMS} Repeatable."),
 ]
 Bank = Annotated[
     str | None, Option("--bank", metavar="B", help="A safetensors file or folder, a hub id, or `synthetic`.")

@@ -86,7 +86,7 @@ def _is_function(kernel: str, folder: Path) -> bool:
         return bool(re.fullmatch(r"[\w.-]+", place))
     # With a space, it is either a path or a program whose last argument names a function.
     first = next(iter(place.split()))
-    runs = shutil.which(folder / first if "/" in first else first)
+    runs = shutil.which(folder.absolute() / first if "/" in first else first)
     return first == place or os.path.isfile(folder / os.path.expanduser(place)) or not runs
 
 

@@ -9,6 +9,7 @@ from functools import cache, reduce
 from pathlib import Path
 
 from kernelproof._errors import InputError, suggestion
+from kernelproof._pyproject import find_pyproject
 from kernelproof.kernels._registry import Kernel
 
 from . import copies
@@ -26,6 +27,12 @@ def package_of(path: Path) -> tuple[Path, str]:
         package.insert(0, root.name)
         root = root.parent
     return root, ".".join(package)
+
+
+def search_folders() -> list[str]:
+    """A project's root comes first, so that a module's name means the same in all its folders."""
+    pyproject = find_pyproject(Path.cwd())
+    return [*([str(pyproject.parent)] if pyproject else []), os.getcwd()]
 
 
 def reload(name: str, files: dict[str, str]) -> Kernel:
@@ -72,13 +79,13 @@ def describe(error: BaseException) -> str:
 
 
 def _import(name: str) -> types.ModuleType:
-    sys.path.insert(0, os.getcwd())
+    sys.path[:0] = search_folders()
     return importlib.import_module(name)
 
 
 def _import_file(path: Path) -> types.ModuleType:
     root, package = package_of(path)
-    sys.path[:0] = [str(root), os.getcwd()]
+    sys.path[:0] = [str(root), *search_folders()]
     sys.path.append(str(path.parent))
     module = types.ModuleType(f"_kernel_{path.stem}")
     module.__file__, module.__package__ = str(path), package

@@ -10,7 +10,7 @@ from kernelproof._running.selection import request_of
 from kernelproof._running.setting import Setting
 from kernelproof._running.trial import Trial
 from kernelproof._schema.contract import Contract
-from kernelproof._schema.known_failures import recorded_failures, mark_known
+from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof.kernels._registry import Unavailable
 
 from .shapes import listed

@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kernelproof._errors import InputError
-from kernelproof._execution.user_kernels import package_of, split
+from kernelproof._execution.names import is_program
+from kernelproof._execution.user_kernels import package_of, search_folders, split
 
 Function = ast.FunctionDef | ast.Lambda
 Names = tuple[str, ...]  # a dotted name
@@ -36,11 +37,16 @@ class Module:
 
 
 def reach(kernel: str) -> list[Module]:
+    if is_program(kernel):
+        raise InputError(
+            f"kernel {kernel} is a program, and only Python source can be edited; "
+            "`kernelproof mutate CONTRACT` shows which faults its contract catches"
+        )
     place, function = split(kernel)
     if not place:
         raise InputError(f"kernel {kernel}: name the source to edit, as FILE.py:FUNCTION or MODULE:FUNCTION")
     path: Path | None = Path(place).expanduser().absolute()
-    search = [os.getcwd(), *sys.path]
+    search = [*search_folders(), *sys.path]
     if path and place.endswith(".py"):
         search = [str(package_of(path)[0]), *search, str(path.parent)]
     else:

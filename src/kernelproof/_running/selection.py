@@ -1,14 +1,17 @@
 """Which kernels run on which contracts, and what the results mean for the exit status."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from kernelproof._errors import InputError
-from kernelproof._execution.names import check_name
+from kernelproof._execution.names import check_name, is_program
 from kernelproof._results.model import Result
 from kernelproof._schema.contract import Contract
-from kernelproof._schema.load import builtin_names, load_contract
+from kernelproof._schema.known_failures import failures_of
+from kernelproof._schema.load import builtin_names, load_contract, own_operations
+from kernelproof._schema.project import Project, current_project
 from kernelproof.kernels._registry import BUILTINS, Request
 
 HOLDS, FAILED, BAD_INPUT, NO_EVIDENCE = 0, 1, 2, 3
@@ -19,6 +22,7 @@ class Selection:
     pairs: list[tuple[Contract, list[str]]]
     named_contracts: tuple[str, ...]
     named_kernels: tuple[str, ...]
+    contracts: tuple[Contract, ...] = ()  # to list or mutate, which needs no kernel
 
     def status(self, results: list[Result]) -> tuple[int, str]:
         """The exit status, and a line that says why."""
@@ -49,23 +53,96 @@ def request_of(contract: Contract) -> Request:
     )
 
 
-def select(contract_names: Sequence[str], kernel_names: Sequence[str]) -> Selection:
+def select(
+    contract_names: Sequence[str], kernel_names: Sequence[str], project: Project | None = None
+) -> Selection:
+    """What is not named comes from the project, by default the current folder's, or else is built in."""
+    project = project or current_project()
+    failures_of(project)  # a fault in them is to show before any case runs
     kernels = list(dict.fromkeys(kernel_names))
     for kernel in kernels:
         check_name(kernel)
-        if kernel not in BUILTINS and not contract_names and kernel.rpartition(":")[2] not in builtin_names():
-            raise InputError(f"name the contract that kernel {kernel} is to be held to")
-    contracts = [load_contract(name) for name in dict.fromkeys(contract_names or builtin_names())]
-    stems = Counter(contract.name for contract in contracts)
-    contracts = [replace(each, name=each.source) if stems[each.name] > 1 else each for each in contracts]
+    catalogue = _Catalogue(project)
+    if contract_names:
+        wanted = {
+            each: kernels or catalogue.kernels_for(each) for each in map(catalogue.source, contract_names)
+        }
+    elif kernels := kernels or list(project.kernels):
+        wanted = {}
+        for kernel in kernels:
+            for source in catalogue.contracts_for(kernel):
+                wanted.setdefault(source, []).append(kernel)
+    else:
+        wanted = {each: catalogue.kernels_for(each) for each in map(catalogue.source, builtin_names())}
+    stems = Counter(catalogue.loaded[source].name for source in wanted)
+    pairs = [
+        (replace(contract, name=contract.source) if stems[contract.name] > 1 else contract, its)
+        for contract, its in ((catalogue.loaded[source], its) for source, its in wanted.items())
+    ]
+    # What a project names is owed evidence, as what a command line names is.
+    is_named = contract_names or any(map(project.contracts_of, kernels))
+    owed = kernels or [kernel for _, its in pairs for kernel in its if kernel in project.kernels]
+    contracts = [contract for contract, _ in pairs]
+    named = tuple(contract.name for contract in contracts) if is_named else ()
+    if project.operations and not (contract_names or kernel_names):
+        contracts = contracts if kernels else []
+        covered = {contract.operation.name for contract in contracts}
+        others = [name for name in own_operations(project.operations) if name not in covered]
+        contracts += [catalogue.loaded[catalogue.source(name)] for name in others]
+    return Selection(
+        [pair for pair in pairs if pair[1]],
+        named,
+        tuple(dict.fromkeys(owed)),
+        tuple(contracts),
+    )
 
-    def runs(kernel: str, contract: Contract) -> bool:
-        if contract_names and kernels:
-            return True
+
+class _Catalogue:
+    """Loads each contract once, however it is spelt, and knows it by the `source` that it was first given."""
+
+    def __init__(self, project: Project) -> None:
+        self._project = project
+        self._sources: dict[str, str] = {}
+        self.loaded: dict[str, Contract] = {}
+
+    def source(self, name: str) -> str:
+        key = os.path.realpath(name) if "." in name or "/" in name else name
+        if key not in self._sources:
+            contract = load_contract(name, self._project.operations)
+            # An operation of the project's has two names: its own, and FILE.py:OPERATION.
+            twins = [each for each in self.loaded.values() if _is_twin(each, contract)]
+            self._sources[key] = twins[0].source if twins else name
+            self.loaded.setdefault(self._sources[key], contract)
+        return self._sources[key]
+
+    def contracts_for(self, kernel: str) -> list[str]:
+        if declared := self._declared(kernel):
+            return declared
         if kernel in BUILTINS:
-            return BUILTINS[kernel].has(request_of(contract))
-        return kernel.rpartition(":")[2] == contract.name
+            sources = map(self.source, builtin_names())
+            return [each for each in sources if BUILTINS[kernel].has(request_of(self.loaded[each]))]
+        function = "" if is_program(kernel) else kernel.rpartition(":")[2]
+        if function in builtin_names() or function in own_operations(self._project.operations):
+            return [self.source(function)]
+        raise InputError(f"name the contract that kernel {kernel} is to be held to")
 
-    pairs = [(each, [kernel for kernel in kernels or BUILTINS if runs(kernel, each)]) for each in contracts]
-    named = tuple(contract.name for contract in contracts) if contract_names else ()
-    return Selection([pair for pair in pairs if pair[1]], named, tuple(kernels))
+    def kernels_for(self, source: str) -> list[str]:
+        """The project's for this contract, or else for its operation, or else the built-in ones."""
+        declared, contract = (
+            {each: self._declared(each) for each in self._project.kernels},
+            self.loaded[source],
+        )
+        operations = {each: {self.loaded[s].operation.name for s in its} for each, its in declared.items()}
+        return (
+            [kernel for kernel, its in declared.items() if source in its]
+            or [kernel for kernel, its in operations.items() if contract.operation.name in its]
+            or [kernel for kernel, builtin in BUILTINS.items() if builtin.has(request_of(contract))]
+        )
+
+    def _declared(self, kernel: str) -> list[str]:
+        with self._project.blamed("kernels"):
+            return list(dict.fromkeys(map(self.source, self._project.contracts_of(kernel))))
+
+
+def _is_twin(a: Contract, b: Contract) -> bool:
+    return a.operation is b.operation and (a.name, a.digest, a.lineage) == (b.name, b.digest, b.lineage)

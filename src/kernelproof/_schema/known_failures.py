@@ -8,9 +8,11 @@ from typing import Annotated
 from pydantic import Field
 
 import kernelproof
+from kernelproof._execution.names import check_name, identity, rebase
 from kernelproof._results.model import Result
 
 from .contract import Table
+from .project import Project, current_project, rebase_contract
 from .toml_files import read_toml, validate
 
 _FILE = Path(kernelproof.__file__).parent / "kernels" / "known_failures.toml"
@@ -19,8 +21,8 @@ _Patterns = Annotated[list[str], Field(min_length=1)]
 
 class KnownFailure(Table):
     kernel: str
-    versions: Annotated[dict[str, _Patterns], Field(min_length=1)]  # by library
-    contracts: _Patterns  # built-in ones; an entry also covers those that extend them
+    versions: dict[str, _Patterns] = Field(default_factory=dict)  # by library
+    contracts: _Patterns  # an entry for a built-in one also covers those that extend it
     cases: _Patterns
     checks: _Patterns  # any other finding in the same case is a new failure
     reason: str
@@ -28,8 +30,8 @@ class KnownFailure(Table):
     def covers(self, result: Result, lineage: tuple[str, ...]) -> bool:
         versions = result.environment.versions if result.environment else {}
         return (
-            result.kernel == self.kernel
-            and any(_matches(name, self.contracts) for name in lineage)
+            identity(result.kernel) == identity(self.kernel)
+            and any(_matches(name, self.contracts) for name in (result.contract, *lineage))
             and all(
                 name in versions and _matches(versions[name], each) for name, each in self.versions.items()
             )
@@ -40,8 +42,36 @@ class _File(Table):
     failure: list[KnownFailure] = Field(default_factory=list)
 
 
-@cache
 def recorded_failures() -> list[KnownFailure]:
+    """Those of the built-in kernels, and those of the current project."""
+    return _shipped() + failures_of(current_project())
+
+
+def failures_of(project: Project) -> list[KnownFailure]:
+    if project.file is None:
+        return []
+    failures, root = [], project.file.parent
+    for i, entry in enumerate(project.known_failures):
+        failure = validate(KnownFailure, entry, project.file, f"tool.kernelproof.known_failures[{i}]")
+        with project.blamed(f"known_failures[{i}].kernel"):
+            check_name(failure.kernel, root)
+        # A contract that is given as a file goes by its short name, or by its path if two share that.
+        contracts = [
+            name
+            for each in failure.contracts
+            for name in (
+                Path(each.rpartition(":")[2]).name.removesuffix(".toml"),
+                rebase_contract(each, root),
+            )
+        ]
+        failures.append(
+            failure.model_copy(update={"kernel": rebase(failure.kernel, root), "contracts": contracts})
+        )
+    return failures
+
+
+@cache
+def _shipped() -> list[KnownFailure]:
     return validate(_File, read_toml(_FILE), _FILE).failure
 
 

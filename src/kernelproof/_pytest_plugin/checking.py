@@ -1,0 +1,87 @@
+"""The work behind the plugin's tests. It is imported only once there is some."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+import pytest
+
+from kernelproof._cli import files
+from kernelproof._execution.names import rebase
+from kernelproof._pyproject import find_pyproject
+from kernelproof._results.model import Result
+from kernelproof._running.runner import DEFAULT_TIMEOUT, Options, Runner
+from kernelproof._running.selection import Selection, select
+from kernelproof._schema.contract import Contract
+from kernelproof._schema.project import chosen_bank, rebase_bank, rebase_contract
+
+
+class Checking:
+    """Works in the folder that pytest was started in, or in the project's if that is outside it."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._option, self._started_in = config.option, config.invocation_params.dir
+        elsewhere = not find_pyproject(self._started_in) and find_pyproject(config.rootpath)
+        self._folder = elsewhere.parent if elsewhere else self._started_in
+        self._ready: dict[tuple[str, str], Result] = {}
+        named = self._option.kernelproof_contract_json
+        self.json_path: Path | None = self._started_in / named if named else None
+        if self.json_path:
+            files.check_writable(self.json_path)
+
+    @cached_property
+    def selection(self) -> Selection:
+        with self._in_folder():
+            return select(
+                [rebase_contract(each, self._started_in) for each in self._option.kernelproof_contract or ()],
+                [rebase(each, self._started_in) for each in self._option.kernelproof_kernel or ()],
+            )
+
+    @cached_property
+    def runner(self) -> Runner:
+        bank, timeout = self._option.kernelproof_bank, self._option.kernelproof_kernel_timeout
+        with self._in_folder():
+            options = Options(
+                bank=chosen_bank(bank and rebase_bank(bank, self._started_in)),
+                device=self._option.kernelproof_device,
+                cases=self._option.kernelproof_cases,
+                seed=self._option.kernelproof_seed,
+                timeout=DEFAULT_TIMEOUT if timeout is None else timeout,
+                known_failures=not self._option.kernelproof_no_known_failures,
+                large=self._option.kernelproof_large,
+            )
+            return Runner(options)
+
+    def result(self, contract: Contract, kernel: str, together: list[str]) -> Result:
+        """The kernels that run together share the oracle's work."""
+        if (contract.name, kernel) not in self._ready:
+            with self._in_folder():
+                self.runner.prepare(Selection([(contract, together)], (), ()))
+                results = self.runner.run(contract, together)
+            if self._folder != self._started_in:
+                for case in (case for result in results for case in result.cases if case.repeat):
+                    case.repeat = f"(cd {shlex.quote(str(self._folder))} && {case.repeat})"
+            self._ready |= {(result.contract, result.kernel): result for result in results}
+        return self._ready[contract.name, kernel]
+
+    def mutation(self, contract: Contract) -> tuple[list[str], list[str] | None]:
+        """The lines of its summary, and its problems unless it holds."""
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+        from kernelproof._mutation import catalogue, summary
+
+        with self._in_folder():
+            report = catalogue.mutate(contract, self.runner.bank, self.runner.options)
+        return list(summary.lines(report)), None if report.holds else list(summary.problems(report))
+
+    def close(self) -> None:
+        if "runner" in vars(self):
+            self.runner.close()
+
+    @contextlib.contextmanager
+    def _in_folder(self) -> Iterator[None]:
+        """A fixture of the project's may have left it."""
+        with contextlib.chdir(self._folder):
+            yield

@@ -1,0 +1,32 @@
+"""The tests that a project gets without writing any, and where they appear."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+
+def test_contract(check_contract: Callable[[], None]) -> None:
+    check_contract()
+
+
+def test_mutation(check_mutation: Callable[[], None]) -> None:
+    check_mutation()
+
+
+class GivenTests(pytest.Module):
+    """The tests above, as those of the project's pyproject.toml. Its `python_functions` has no say."""
+
+    def __init__(self, *, wanted: Callable[[str], bool], **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._wanted = wanted
+
+    def _getobj(self) -> Any:
+        return sys.modules[__name__]
+
+    def funcnamefilter(self, name: str) -> bool:
+        return name.startswith("test_") and self._wanted(name.removeprefix("test_"))
+
+    def classnamefilter(self, name: str) -> bool:
+        return False

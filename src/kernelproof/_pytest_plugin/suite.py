@@ -1,0 +1,216 @@
+"""The plugin's hooks and fixtures. A run with none of its tests imports nothing heavy."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from kernelproof._errors import InputError
+from kernelproof._pyproject import find_pyproject
+
+from . import options
+from .collection import GivenTests
+
+if TYPE_CHECKING:
+    from .checking import Checking
+    from .summary import Summary
+
+_CONTRACT, _MUTATION = "check_contract", "check_mutation"
+_MESSAGE = pytest.StashKey[str]()
+
+
+class Suite:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._is_worker = config, hasattr(config, "workerinput")
+        self._pyproject = find_pyproject(config.invocation_params.dir) or find_pyproject(config.rootpath)
+        self._named = bool(config.option.kernelproof_kernel or config.option.kernelproof_contract)
+        self._written: set[str] = set()  # the fixtures that a collected test takes
+        self._selected: list[tuple[str, str]] = []
+        self._last_word: str | None = None
+
+    @cached_property
+    def checking(self) -> "Checking":
+        from .checking import Checking
+
+        return Checking(self._config)
+
+    @cached_property
+    def summary(self) -> "Summary":
+        from .summary import Summary
+
+        return Summary()
+
+    def pytest_sessionstart(self) -> None:
+        """Bad input is found here, before any worker of xdist starts."""
+        if self._wants("contract") or self._wants("mutation"):
+            with self._bad_input_ends_the_run():
+                _ = self.checking.selection
+
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> GivenTests | None:
+        """For a test that is run by its id."""
+        if file_path == self._pyproject and parent.session.isinitpath(file_path):
+            return GivenTests.from_parent(parent, path=file_path, wanted=lambda kind: True)
+        return None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        report = yield
+        if isinstance(collector, pytest.Session) and report.passed:
+            report.result.append(
+                GivenTests.from_parent(
+                    collector,
+                    path=self._pyproject or self._config.rootpath / "pyproject.toml",
+                    nodeid="pyproject.toml" if self._pyproject else "kernelproof",
+                    wanted=lambda kind: f"check_{kind}" not in self._written and self._wants(kind),
+                )
+            )
+        return report
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        for fixture in {_CONTRACT, _MUTATION}.intersection(metafunc.fixturenames):
+            self._written.add(fixture)
+            with self._bad_input_ends_the_run():
+                selection = self.checking.selection
+            pairs = [
+                pytest.param((contract, kernel), id=f"{contract.name}-{kernel}", marks=pytest.mark.contract)
+                for contract, kernels in selection.pairs
+                for kernel in kernels
+            ]
+            contracts = [pytest.param(c, id=c.name, marks=pytest.mark.mutation) for c in selection.contracts]
+            metafunc.parametrize(fixture, pairs if fixture == _CONTRACT else contracts, indirect=True)
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """Mutation takes many minutes, so it waits to be asked for."""
+        if not self._wants("mutation") and (left_out := [each for each in items if _param(each, _MUTATION)]):
+            self._config.hook.pytest_deselected(items=left_out)
+            items[:] = [item for item in items if not _param(item, _MUTATION)]
+
+    @pytest.fixture
+    def check_mutation(self, request: pytest.FixtureRequest) -> Callable[[], None]:
+        """Call it to run the catalogue of faulty and sound kernels on this test's contract."""
+        from kernelproof._results.terminal import printable
+
+        def check() -> None:
+            __tracebackhide__ = True
+            with self._bad_input_ends_the_run(request.node):
+                lines, problems = self.checking.mutation(request.param)
+            _tell(request.node, mutation_lines=lines, notices=self.checking.runner.notices)
+            if problems is not None:
+                pytest.fail(printable("\n".join(problems)), pytrace=False)
+
+        return check
+
+    @pytest.fixture
+    def check_contract(self, request: pytest.FixtureRequest) -> Callable[[], None]:
+        """Call it to hold this test's kernel to this test's contract."""
+        from kernelproof._results.terminal import explain, printable
+
+        def check() -> None:
+            __tracebackhide__ = True
+            contract, kernel = request.param
+            # A contract's first test runs all its kernels, unless other workers may be given them.
+            pairs = [] if self._is_worker else [_param(item, _CONTRACT) for item in request.session.items]
+            together = dict.fromkeys([*(pair[1] for pair in pairs if pair and pair[0] is contract), kernel])
+            with self._bad_input_ends_the_run(request.node):
+                result = self.checking.result(contract, kernel, list(together))
+            _tell(request.node, result=result, notices=self.checking.runner.notices)
+            if result.verdict == "skipped":
+                pytest.skip(printable(result.reason or "no case ran"))
+            if result.known:
+                pytest.xfail(printable(next(case.reason or "" for case in result.cases if case.known)))
+            if result.verdict != "pass":
+                pytest.fail(f"{result.verdict}: {explain(result)}", pytrace=False)
+
+        return check
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        report = yield
+        if report.when == "setup" and (pair := _param(item, _CONTRACT)):
+            report.kernelproof_pair = [pair[0].name, pair[1]]
+        if report.when == "call" and _MESSAGE in item.stash:
+            report.kernelproof_message = item.stash[_MESSAGE]
+        return report
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        if hasattr(report, "kernelproof_pair"):
+            self._selected.append(tuple(report.kernelproof_pair))
+        if hasattr(report, "kernelproof_message") and not self._is_worker:
+            self.summary.add(report.kernelproof_message)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if "checking" in vars(self):
+            self.checking.close()
+        option = self._config.option
+        owed = self._selected or option.kernelproof_kernel or (self._named and not self._wants("mutation"))
+        if self._is_worker or option.collectonly or option.setuponly or not (owed or "summary" in vars(self)):
+            return
+        from kernelproof._running.selection import BAD_INPUT, NO_EVIDENCE
+
+        if self.checking.json_path:
+            self.summary.write_json(self.checking.json_path)
+        if self.summary.bad_input:
+            self._last_word, session.exitstatus = f"error: {self.summary.bad_input}", BAD_INPUT
+        elif owed and session.exitstatus == 0:
+            self._last_word = self.summary.lacks_evidence(
+                self.checking.selection, self._selected, self._named
+            )
+            session.exitstatus = NO_EVIDENCE if self._last_word else 0
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if "summary" not in vars(self):
+            return
+        from kernelproof._results.terminal import printable
+
+        for title, text in self.summary.sections().items():
+            terminalreporter.section(title)
+            terminalreporter.write(text)
+        for name in self._config.stash.get(options.TAKEN, ()):
+            line = f"{name} is this project's option, so kernelproof ignored it and reads {options.PREFIX}{name[2:]}."
+            terminalreporter.write_line(line, yellow=True)
+        if self._last_word:
+            terminalreporter.write_line(printable(self._last_word), red=True, bold=True)
+
+    def _wants(self, kind: str) -> bool:
+        """Contract tests also belong to a run of all of a project, and to one that names a kernel."""
+        config = self._config
+        if options.mentions(config.option.markexpr, kind):
+            return True
+        if kind == "mutation":
+            return False
+        whole = config.args_source != config.ArgsSource.ARGS
+        in_root = self._pyproject and self._pyproject.parent == config.invocation_params.dir
+        return self._named or bool(whole and in_root and self._has_kernels)
+
+    @cached_property
+    def _has_kernels(self) -> bool:
+        from kernelproof._schema.project import current_project
+
+        with self._bad_input_ends_the_run():
+            return bool(current_project().kernels)
+
+    @contextmanager
+    def _bad_input_ends_the_run(self, item: pytest.Item | None = None) -> Iterator[None]:
+        from kernelproof._results.terminal import printable
+        from kernelproof._running.selection import BAD_INPUT
+
+        try:
+            yield
+        except InputError as error:
+            if self._is_worker and item:  # xdist would take an exit for a crash
+                _tell(item, bad_input=str(error))
+                raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
+            pytest.exit(printable(str(error)), BAD_INPUT)
+
+
+def _param(item: pytest.Item, fixture: str) -> Any:
+    return item.callspec.params.get(fixture) if hasattr(item, "callspec") else None
+
+
+def _tell(item: pytest.Item, **found: Any) -> None:
+    from .summary import Message
+
+    item.stash[_MESSAGE] = Message(**found).encode()
