@@ -5,6 +5,7 @@ Usage: python tools/check_soundness.py [CONTRACT]... [--seeds 20] [--jobs 1] [--
 
 import argparse
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -51,8 +52,13 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--bank")
     parser.add_argument("--device")
+    parser.add_argument("--first-seed", type=int, default=0)
     options = parser.parse_args()
-    tasks = [(contract, seed) for seed in range(options.seeds) for contract in options.contracts]
+    # Each job would otherwise start a thread for every core, and they would spin against each other.
+    os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // options.jobs, 1))
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    tasks = [(contract, seed) for seed in seeds for contract in options.contracts]
     verdicts = failures = 0
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
         results = pool.map(partial(run_seed, options.bank, options.device), tasks)

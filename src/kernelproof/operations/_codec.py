@@ -72,11 +72,7 @@ def _axes(array: np.ndarray) -> tuple[str, ...]:
 
 def _floats(kind: str, shape: Floats, numerics: Numerics, rng: np.random.Generator) -> Arguments:
     dtype = values.DTYPES[shape.dtype]
-    if kind == "ties":
-        pool = values.around_ties(numerics.fmt, dtype)
-    else:
-        pool = values.every_pattern(dtype, rng) if kind == "every-pattern" else values.specials(dtype)
-    return {"x": values.fill(pool, shape.dims, rng)}
+    return {"x": values.fill(values.pool(kind, numerics.fmt, dtype, 1.0, rng), shape.dims, rng)}
 
 
 def _every_code(shape: Codes, numerics: Numerics, rng: np.random.Generator) -> Arguments:
@@ -90,8 +86,8 @@ OPERATIONS = (
         _floats_from_bank,
         _expect_codes,
         tuple(
-            Probe(kind, partial(_floats, kind), everywhere=kind == "specials")
-            for kind in ("ties", "every-pattern", "specials")
+            Probe(kind, partial(_floats, kind), everywhere=kind == "specials-and-more")
+            for kind in ("ties", "every-pattern", "specials-and-more")
         ),
         zeroable={"x": (0, -1)},
     ),

@@ -84,13 +84,14 @@ def _exact(
 def _spread_exponents(x: np.ndarray, weights: Weights, rng: np.random.Generator) -> None:
     """Keeps each term, but makes its factors differ hugely in size from one run of 64 columns to the next.
 
-    Under row scales nothing can make up for a huge input, so a few of them meet zero weights.
+    Within a run, and under row scales, nothing can make up for a huge input, so a few meet zero weights.
     """
     k = x.shape[1]
-    if weights.fmt and weights.scale.shape[1] == 1:
-        columns = rng.integers(k, size=2)
-        weights.data[:, columns] = 0
-        x[:, columns] *= 2.0**40
+    by_row = weights.fmt and weights.scale.shape[1] == 1
+    columns = np.minimum(rng.integers(k, size=2) | (0 if by_row else 64), k - 1)
+    weights.data[:, columns] = 0
+    x[:, columns] *= 2.0**40 if by_row or (columns & 64).all() else 1
+    if by_row:
         return
     factors = np.ldexp(F32.type(1), np.where(np.arange(-(-k // 64)) % 2, 60, -60))
     x /= factors.repeat(64)[:k]

@@ -1,7 +1,7 @@
 """A batch of requests for the KV read, and how it is laid out in pages."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -15,7 +15,10 @@ _Sizes = Annotated[list[Size], Field(min_length=1)]
 
 
 class Read(Shape):
-    """`lengths` has each request's tokens, and `queries` how many of them are new (one, if left out)."""
+    """`lengths` has each request's tokens, and `queries` how many of them are new (one, if left out).
+
+    With `repeats`, both lists stand that many times over.
+    """
 
     lengths: _Sizes
     queries: _Sizes | None = None
@@ -25,6 +28,16 @@ class Read(Shape):
     block_size: Size
     blocks: Annotated[int, Field(ge=1)] | None = None
     dtype: Literal["f32", "bf16"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _repeated(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or "repeats" not in fields:
+            return fields
+        fields = dict(fields)
+        if type(times := fields.pop("repeats")) is not int or not 1 <= times <= 10_000:
+            raise ValueError("repeats must be an integer from 1 to 10000")
+        return {key: each * times if isinstance(each, list) else each for key, each in fields.items()}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -115,14 +115,7 @@ def _values(
     kind: str, scales: tuple[float, float], shape: Store, numerics: Numerics, rng: np.random.Generator
 ) -> Arguments:
     dtype = values.DTYPES[shape.dtype]
-    pools = [
-        values.around_ties(numerics.fmt, dtype, float(np.float32(scale)))
-        if kind == "ties"
-        else values.every_pattern(dtype, rng)
-        if kind == "patterns"
-        else values.specials(dtype)
-        for scale in scales
-    ]
+    pools = [values.pool(kind, numerics.fmt, dtype, float(np.float32(scale)), rng) for scale in scales]
     k, v = (values.fill(pool, shape.source, rng) for pool in pools)
     return _arguments(k, v, _slots(shape, rng, 0.0), scales, shape, numerics, rng)
 
@@ -141,6 +134,10 @@ def _mapping(kind: str, shape: Store, numerics: Numerics, rng: np.random.Generat
         if kind.endswith("shuffled-inside"):  # every run of four keeps its ends
             inner = np.arange(1, shape.tokens - 2, 4)
             slots[inner], slots[inner + 1] = slots[inner + 1], slots[inner]
+    elif kind == "whole-blocks-but-one-token":  # in turn it is padded, is in order, or changes places
+        slots, size = np.arange(shape.tokens), shape.block_size
+        inner = np.arange(0, shape.tokens - size + 1, size) + size // 2
+        slots[inner[0::4]], slots[inner[2::4]] = -1, slots[inner[2::4]][::-1]
     elif kind == "zero-tokens":
         k[0::3], v[0::2], k[1::3, -1] = 0, 0, 0
     elif kind.endswith("first-and-last-slot"):
@@ -154,6 +151,7 @@ _MAPPINGS = (
     "scattered-slots",
     "consecutive-slots",
     "consecutive-slots-shuffled-inside",
+    "whole-blocks-but-one-token",
     "first-and-last-slot",
     "padded-first-and-last-slot",
     "padded-ends",
@@ -174,8 +172,12 @@ OPERATIONS = (
             Probe("nearly-equal-scales", partial(_values, "ties", (0.0234375, 0.02343751))),
             Probe("scales-near-one", partial(_values, "ties", (0.9999999, 1.0000001))),
             Probe("extreme-scales", partial(_values, "ties", (1.3e-30, 7.7e29))),
-            Probe("every-pattern", partial(_values, "patterns", (0.0146484375, 1.0))),
-            Probe("specials", partial(_values, "specials", (0.3, 1.0)), everywhere=True),
+            Probe("every-pattern", partial(_values, "every-pattern", (0.0146484375, 1.0))),
+            Probe(
+                "specials-and-more",
+                partial(_values, "specials-and-more", (0.015, 0.0146484375)),
+                everywhere=True,
+            ),
         ),
         in_place=("k_cache", "v_cache"),
         variants=("reciprocal", "approximate"),

@@ -1,5 +1,6 @@
 """What an operation consists of."""
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Protocol
@@ -27,6 +28,8 @@ class Shape(BaseModel):
         parts = []
         for key, value in self.model_dump(exclude_none=True).items():
             text = "x".join(map(str, value)) if isinstance(value, list) else value
+            if isinstance(value, list) and len(value) > 8:
+                text = f"{len(value)}.{zlib.crc32(text.encode()):08x}"
             parts.append(text if key == "dtype" else f"{key.replace('_', '')}{text}")
         return "-".join(parts)
 

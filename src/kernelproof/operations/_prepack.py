@@ -108,6 +108,15 @@ def _zeros(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.
     return weight
 
 
+def _mixed(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
+    """Runs of every kind, for a path that only some shapes take. Even one run has near ties."""
+    weight = _near_ties(runs, length, fmt, rng)
+    for start, fill in enumerate((_ties, _zeros, _range)):
+        if count := len(weight[2 * start + 1 :: 6]):
+            weight[2 * start + 1 :: 6] = fill(count, length, fmt, rng)
+    return weight
+
+
 def _probe(
     fill: _Filler, group: int | None, shape: Matrix, numerics: Numerics, rng: np.random.Generator
 ) -> Arguments:
@@ -123,6 +132,7 @@ _FILLERS: dict[str, _Filler] = {
     "near-ties": _near_ties,
     "range": _range,
     "zero-rows": _zeros,
+    "zero-rows-ties-and-range": _mixed,
 }
 
 OPERATIONS = tuple(
@@ -131,7 +141,10 @@ OPERATIONS = tuple(
         shape,
         partial(_from_bank, group),
         partial(_expect, group),
-        tuple(Probe(kind, partial(_probe, fill, group)) for kind, fill in _FILLERS.items()),
+        tuple(
+            Probe(kind, partial(_probe, fill, group), everywhere=fill is _mixed)
+            for kind, fill in _FILLERS.items()
+        ),
         quantization=_quantization,
         variants=("reciprocal",),
         zeroable={"weight": (0,)},  # to zero a column could leave an amax whose scale is subnormal

@@ -39,6 +39,7 @@ class _Tail:
             *exact_probes(self.packing, self.embed),
             Probe("every-code-one-hot" if fp8 else "one-hot", self.every_code),
             *(Probe(kind, partial(self.read_back, *norm), exact=True) for kind, norm in _NORMS.items()),
+            *(Probe(f"norm-beside-ties-{i}", partial(self.beside_ties, i), exact=True) for i in range(4)),
         )
         quantization = self.quantization if fp8 else None
         return Operation(
@@ -110,17 +111,45 @@ class _Tail:
     def read_back(
         self, size: float, epsilon: float, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator
     ) -> Arguments:
-        """Each row of the weights holds a single 1, so the result is h itself."""
-        m, n, k, fmt = shape.m, shape.n, shape.k, self.packing.fmt(numerics)
-        data = np.zeros((n, k), np.uint8 if fmt else BF16)
-        data[np.arange(n), np.resize(rng.permutation(k), n)] = (
-            oracles.encode(np.ones(1), fmt.name) if fmt else 1
-        )
+        """The result is h itself."""
+        m, n, k = shape.m, shape.n, shape.k
+        weights = self.selecting(rng.permutation(k), shape, numerics)
         routed = values.spread((m, k), -3, 0, rng) * values.signs((m, k), rng) * size
         routed[:, [0, -1]] *= 16  # the ends weigh enough in the mean to be missed
         shared = np.zeros((m, n)) if size else values.spread((m, n), -4, 4, rng)
-        weights = Weights(data, np.ones((n, 1), F32), fmt)
         return self.arguments(routed, shared, values.spread((k,), -2, 1, rng), weights, epsilon)
+
+    def beside_ties(
+        self, part: int, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator
+    ) -> Arguments:
+        """A few elements of h lie just beyond a sound norm's reach of a tie, so that a rough norm flips them.
+
+        Epsilon brings the variance to a value that was chosen first, in this quarter of two binades.
+        """
+        a, b = (1 + each / 128 for each in np.triu_indices(128))
+        variances = 4.0 ** ((part + rng.random((32, 1))) / 4)
+        steps = np.frexp(a * b / np.sqrt(variances))[0] * 256
+        sides = np.multiply.outer([1, -1], (steps % 1 - 0.5) / steps)
+        sides[sides < 32 * 2.0**-24] = 1
+        best = sides.min(axis=2).max(axis=0).argmin()
+        variance = variances[best, 0]
+        chosen = np.argsort(sides[:, best], kind="stable")[:, :5].T.ravel()[: shape.k]
+        columns = rng.permutation(shape.k)[: len(chosen)]
+        routed, rms_weight = np.zeros((shape.m, shape.k)), np.ones(shape.k)
+        routed[:, columns], rms_weight[columns] = (
+            a[chosen] * values.signs((shape.m, len(chosen)), rng),
+            b[chosen],
+        )
+        routed *= 2.0 ** np.floor(np.log2(0.9 * variance / np.mean(routed**2)) / 2)
+        weights, epsilon = self.selecting(columns, shape, numerics), variance - np.mean(routed**2)
+        return self.arguments(routed, np.zeros((shape.m, shape.n)), rms_weight, weights, epsilon)
+
+    def selecting(self, columns: np.ndarray, shape: FixedProduct, numerics: Numerics) -> Weights:
+        """Each row holds a single 1, in these columns by turns."""
+        n, fmt = shape.n, self.packing.fmt(numerics)
+        data = np.zeros((n, shape.k), np.uint8 if fmt else BF16)
+        data[np.arange(n), np.resize(columns, n)] = oracles.encode(np.ones(1), fmt.name) if fmt else 1
+        return Weights(data, np.ones((n, 1), F32), fmt)
 
 
 OPERATIONS = (_Tail(PLAIN).operation("latent_tail_bf16"), _Tail(ROW).operation("latent_tail_fp8"))
