@@ -1,0 +1,126 @@
+"""What is different from the earlier run, result by result."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernelproof._store.reader import Reader
+from kernelproof._store.records import Pair, Run
+
+from .earlier import has_run
+from .likeness import matched, samples
+from .machines import machine_changes
+from .model import Change, Entry
+from .text import clipped, counted, listed
+
+_FAILING = ("fail", "error")
+_MORE_SKIPS = 0.25  # of a result's cases; the interpreter skips a few more or less with each night's shapes
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reader: Reader
+    earlier: Run
+    history: list[Run]  # the reported run is the last
+
+    def changes(self, entries: list[Entry]) -> Iterator[Change]:
+        before = {(pair.contract, pair.kernel): pair for pair in self.reader.pairs(self.earlier)}
+        for entry in entries:
+            if found := self._outcome(entry, before.get(entry.key)):
+                yield Change(*found, *entry.key)
+        present = {entry.key for entry in entries}
+        for key, pair in before.items():
+            if key not in present and has_run(pair):
+                failed = ", and had failed" if pair.status in _FAILING else ""
+                yield Change("not-run", f"It is not in this run's plan{failed}.", *key)
+        yield from _edits([(before[entry.key], entry.pair) for entry in entries if entry.key in before])
+        yield from machine_changes(self.reader, list(before.values()), [entry.pair for entry in entries])
+        yield from self._banks()
+
+    def _outcome(self, entry: Entry, then: Pair | None) -> tuple[str, str] | None:
+        if entry.failing:
+            return self._failure(entry, then)
+        if entry.status == "skipped":
+            return ("not-run", clipped(entry.reason or "", 300)) if then and has_run(then) else None
+        if not entry.finished:
+            return None
+        if not then or not has_run(then):
+            is_new = not then or self.earlier.ended or then.reason
+            return ("added", f"{counted(entry.ran, 'case')} ran, and none had before.") if is_new else None
+        if entry.status == "known" and then.status != "known":
+            return "now-known", f"It fails {counted(entry.pair.known, 'case')}, all on record as known."
+        if entry.status == "pass" and then.status != "pass":
+            return self._recovery(entry, then)
+        if _skipped(entry.pair) - _skipped(then) > _MORE_SKIPS:
+            return "more-skips", f"{counted(entry.pair.skipped, 'case')} skipped, against {then.skipped}."
+        return None
+
+    def _failure(self, entry: Entry, then: Pair | None) -> tuple[str, str]:
+        failed = [case for case in samples(self.reader, entry.pair, [self.history[-1].number]) if case.failed]
+        runs = [run.number for run in self.history if run.number <= self.earlier.number]
+        pairs = matched(self.reader, entry.pair, failed, runs)
+        turned = sum(before.verdict == "pass" for _, before in pairs)
+        text = f"{len(failed)} of {counted(entry.ran, 'case')} did not pass"
+        if then and then.status in _FAILING and not turned:
+            return "still-failing", f"{text}. It has failed since run {self._failing_since(then, runs)}."
+        if turned:
+            text += f"; {turned} of them passed when last tried."
+        elif then and has_run(then) and not pairs:
+            text += ", all on operands that had not run before, so the fault may be old."
+        else:
+            text += "." if then and has_run(then) else ". It did not run last time."
+        cause = f" Matches: {entry.result.diagnosis}." if entry.result.diagnosis else ""
+        return "more-failures" if then and then.status in _FAILING else "new-failure", text + cause
+
+    def _failing_since(self, then: Pair, runs: list[int]) -> str:
+        sql = "SELECT run, status FROM results WHERE contract = ? AND kernel = ?"
+        statuses = dict(map(tuple, self.reader.query(sql, then.contract, then.kernel)))
+        since = self.earlier
+        for run in reversed(self.history[: len(runs)]):
+            if statuses.get(run.number) in _FAILING:
+                since = run
+            elif run.ended and statuses.get(run.number) in ("pass", "known"):
+                break
+        return since.id
+
+    def _recovery(self, entry: Entry, then: Pair) -> tuple[str, str]:
+        """A pass on other weights fixes nothing."""
+        failed = [c for c in samples(self.reader, then, [self.earlier.number]) if c.verdict != "pass"]
+        since = samples(self.reader, entry.pair, range(self.earlier.number + 1, self.history[-1].number + 1))
+        latest = {(case.bank, case.id): case.verdict for case in since}
+        if left := sum(latest.get((case.bank, case.id)) != "pass" for case in failed):
+            had = counted(len(failed), "case")
+            return (
+                "not-retried",
+                f"No case failed, but {left} of the {had} that had failed did not run again.",
+            )
+        return "fixed", f"What had failed ran again and passed: {counted(len(failed), 'case')}."
+
+    def _banks(self) -> Iterator[Change]:
+        before, after = (
+            {bank.name: bank.fingerprint for bank in self.reader.banks(run)}
+            for run in (self.earlier, self.history[-1])
+        )
+        if before.keys() != after.keys():
+            yield Change("bank", f"{', '.join(before)} → {', '.join(after)}")
+        for name in after:
+            if before.get(name, after[name]) != after[name]:
+                yield Change("bank", f"{name} has other contents.")
+
+
+def _edits(pairs: list[tuple[Pair, Pair]]) -> Iterator[Change]:
+    """One for each contract and each kernel, however many results it has."""
+    contracts, kernels = {}, dict[str, list[str]]()
+    for then, now in pairs:
+        if then.contract_hash != now.contract_hash:
+            contracts[now.contract] = (
+                f"Its hash went from {then.contract_hash[:12]} to {now.contract_hash[:12]}."
+            )
+        old, new = then.kernel_hashes, now.kernel_hashes
+        if names := [name for name in sorted(old | new) if old.get(name) != new.get(name)]:
+            kernels.setdefault(now.kernel, []).extend(names)
+    yield from (Change("contract", text, contract=name) for name, text in contracts.items())
+    yield from (Change("kernel", f"In {listed(names)}.", kernel=name) for name, names in kernels.items())
+
+
+def _skipped(pair: Pair) -> float:
+    return pair.skipped / (pair.skipped + pair.passed + pair.failed + pair.errors)

@@ -1,0 +1,136 @@
+"""All that a report says, as plain data that outlives the connection to the store."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from kernelproof._results.model import CaseResult, Result
+from kernelproof._store.records import BankRecord, Pair, Run
+
+from .coverage import LayerMap
+from .history import Series
+
+# The kinds of change in the order in which they are shown, each with its label and its weight.
+KINDS = {
+    "new-failure": ("New failure", "bad"),
+    "failure": ("Failure", "bad"),  # where there is no earlier run
+    "more-failures": ("More failures", "bad"),
+    "still-failing": ("Still failing", "bad"),
+    "not-run": ("No longer ran", "warn"),
+    "jump": ("Jumped", "warn"),
+    "drift": ("Drifting", "warn"),
+    "not-retried": ("Not retried", "warn"),
+    "more-skips": ("More skips", "warn"),
+    "fixed": ("Fixed", "good"),
+    "now-known": ("Now known", "plain"),
+    "version": ("Version", "plain"),
+    "hardware": ("Hardware", "plain"),
+    "kernel": ("Kernel changed", "plain"),
+    "contract": ("Contract changed", "plain"),
+    "bank": ("Bank changed", "plain"),
+    "added": ("Added", "plain"),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str
+    message: str
+    contract: str | None = None
+    kernel: str | None = None
+
+    @property
+    def label(self) -> str:
+        return KINDS[self.kind][0]
+
+    @property
+    def subject(self) -> str:
+        return " on ".join(filter(None, (self.contract, self.kernel)))
+
+
+@dataclass
+class Entry:
+    """One kernel on one contract."""
+
+    pair: Pair
+    result: Result
+    finished: bool  # the run is
+    series: list[Series] = field(default_factory=list)
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.pair.contract, self.pair.kernel
+
+    @property
+    def status(self) -> str:
+        """Until the run ends, more cases may be planned and a result may prove to be no evidence."""
+        status = self.result.status
+        is_open = not self.finished and not self.result.reason and status in ("pass", "skipped")
+        return "unfinished" if is_open else status
+
+    @property
+    def failing(self) -> bool:
+        return self.status in ("fail", "error")
+
+    @property
+    def ran(self) -> int:
+        return self.pair.passed + self.pair.failed + self.pair.errors
+
+    @property
+    def reason(self) -> str | None:
+        """Why it is no evidence."""
+        if self.status == "unfinished":
+            return f"the run is unfinished: {self.ran} cases have run, and {self.pair.pending} are to come"
+        if self.status == "skipped" and not self.result.reason:
+            reasons = dict.fromkeys(case.reason for case in self.result.cases if case.reason)
+            return "; ".join(reasons) or "no case ran"
+        return self.result.reason
+
+    def failures(self) -> list[CaseResult]:
+        """Those that are not known, led by one for each set of checks. A map or real weights come first."""
+        bad = [case for case in self.result.cases if case.verdict in ("fail", "error") and not case.known]
+        bad.sort(key=lambda case: (case.verdict != "fail", not case.wrong, case.source == "probe"))
+        firsts = {tuple(finding.check for finding in case.findings): case.id for case in reversed(bad)}
+        return sorted(bad, key=lambda case: case.id not in firsts.values())
+
+
+@dataclass
+class Report:
+    run: Run
+    finished: bool
+    exit_status: int
+    banks: list[BankRecord]
+    entries: list[Entry]
+    lack: str | None  # why a finished run is no evidence
+    hardware: list[str]
+    versions: dict[str, str]
+    earlier: Run | None  # what it is compared with
+    history: list[Run]  # the runs that the series span, this one last
+    changes: list[Change]
+    maps: list[LayerMap]
+    notices: list[str]
+
+    @property
+    def verdict(self) -> str:
+        if any(entry.failing for entry in self.entries):
+            return "fail"
+        return "unfinished" if not self.finished else "no-evidence" if self.lack else "pass"
+
+    @property
+    def pending(self) -> int:
+        return sum(entry.pair.pending for entry in self.entries)
+
+    def counts(self) -> Counter[str]:
+        """Of cases, by verdict."""
+        return Counter(case.verdict for entry in self.entries for case in entry.result.cases)
+
+    def by_urgency(self) -> list[Entry]:
+        """New failures first, skips last, and otherwise as they were planned."""
+        ranks = {(c.contract, c.kernel): list(KINDS).index(c.kind) for c in reversed(self.changes)}
+        quiet = list(KINDS).index("now-known")
+        order = ("known", "unfinished", "pass", "skipped")
+
+        def urgency(entry: Entry) -> tuple[bool, int, int]:
+            place = -1 if entry.failing else order.index(entry.status)
+            return not entry.failing, min(ranks.get(entry.key, quiet), quiet), place
+
+        return sorted(self.entries, key=urgency)

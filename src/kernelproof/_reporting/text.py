@@ -1,0 +1,56 @@
+"""Users' text made safe to show, and numbers as words."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from kernelproof._results.terminal import printable
+
+# What XML forbids beyond the control characters, and what breaks a line or reverses it.
+_UNSEEN = re.compile(r"[\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
+
+
+def visible(text: str) -> str:
+    return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], printable(text))
+
+
+def one_line(text: str) -> str:
+    return visible(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def clipped(text: str, most: int) -> str:
+    """The middle goes, since a traceback ends with its cause."""
+    return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-(most // 3) :]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 4) -> str:
+    names = list(dict.fromkeys(names))
+    return (
+        ", ".join(names) if len(names) <= most else f"{', '.join(names[:most])} and {len(names) - most} more"
+    )
+
+
+def figure(name: str, value: float) -> str:
+    if not math.isfinite(value):
+        return "NaN" if math.isnan(value) else "∞" if value > 0 else "−∞"
+    if name == "cosine":  # to two digits past its run of nines
+        digits = min(2 - math.floor(math.log10(1 - value)), 12) if 0 < value < 1 else 3
+        return f"{value:.{digits}f}".rstrip("0").rstrip(".")
+    if name == "snr_db":
+        return f"{value:.1f} dB"
+    return re.sub(r"\.?0*e-0?", "e-", f"{value:.2e}") if 0 < value < 0.01 else f"{value:.3g}"
+
+
+def moment(time: str) -> str:
+    """From the store's ISO 8601."""
+    return f"{time[:10]} {time[11:16]} UTC"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,124 @@
+"""The sentences that the formats share."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from .model import Change, Entry, Report
+from .text import counted, duration, listed, moment
+
+_STATUSES = ("fail", "error", "known", "unfinished", "pass", "skipped")
+
+
+@dataclass(frozen=True)
+class Omission:
+    """What did not run, for one reason."""
+
+    what: str
+    kernel: str
+    contracts: list[str]
+    reason: str
+
+
+def headline(report: Report) -> str:
+    kinds = Counter(change.kind for change in report.changes)
+    if report.verdict == "fail":
+        word = "Failed" if report.finished else "Failed, and unfinished"
+        if new := [change for change in report.changes if change.kind == "new-failure"]:
+            return f"{word}: {counted(len(new), 'new failure')}"
+        failing = sum(entry.failing for entry in report.entries)
+        return f"{word}: {failing} of {counted(len(report.entries), 'result')}"
+    if report.verdict == "unfinished":
+        return "Unfinished: no verdict yet"
+    if report.verdict == "no-evidence":
+        return "No evidence"
+    warnings = sum(kinds[kind] for kind in ("not-run", "jump", "drift", "not-retried", "more-skips"))
+    return f"Passed, with {counted(warnings, 'warning')}" if warnings else "Passed"
+
+
+def tally(report: Report) -> str:
+    statuses = Counter(entry.status for entry in report.entries)
+    results = ", ".join(f"{statuses[each]} {each}" for each in _STATUSES if statuses[each]) or "none"
+    counts = report.counts()
+    cases = [f"{counts.total() - counts['skipped']:,} ran"]
+    cases += [f"{counts['skipped']:,} skipped"] if counts["skipped"] else []
+    cases += [] if report.finished else [f"{report.pending:,} not yet run"]
+    return f"Results: {results}. Cases: {', '.join(cases)}."
+
+
+def caveat(report: Report) -> str | None:
+    """Why it cannot be a pass, whatever its cases say."""
+    if report.finished:
+        return report.lack
+    return f"The run is unfinished, with {counted(report.pending, 'planned case')} left: it is going, or was stopped."
+
+
+def about(report: Report) -> str:
+    run = report.run
+    took = f", took {duration(run.seconds)}" if report.finished else ""
+    return f"Run {run.id} of {run.campaign}, begun {moment(run.started)}{took}."
+
+
+def machine(report: Report) -> str:
+    ran = [entry for entry in report.entries if entry.result.ran_on]
+    interpreted = sum(entry.result.ran_on == "interpreter" for entry in ran)
+    note = f"; {interpreted} of {counted(len(ran), 'result')} in Triton's interpreter" if interpreted else ""
+    return (", ".join(report.hardware) or "no device") + note
+
+
+def weights(report: Report) -> str:
+    kinds = {case.source for entry in report.entries for case in entry.result.cases} - {"probe"}
+    origins = ", ".join(bank.origin for bank in report.banks) or "no bank"
+    return origins + (f" ({', '.join(sorted(kinds))})" if kinds - {origins} else "")
+
+
+def since(report: Report) -> str:
+    if not (earlier := report.earlier):
+        return "There is no earlier run to compare with."
+    other = f" of {earlier.campaign}" if earlier.campaign != report.run.campaign else ""
+    state = "" if earlier.ended else ", which is unfinished"
+    text = f"run {earlier.id}{other}, begun {moment(earlier.started)}{state}."
+    if report.changes:
+        return f"Since {text}"
+    return f"Nothing has changed{'' if report.finished else ' so far'} since {text}"
+
+
+def findings(report: Report) -> list[Change]:
+    """The changes, and with no earlier run the failures in their place."""
+    if report.earlier:
+        return report.changes
+    return [Change("failure", failed(entry), *entry.key) for entry in report.entries if entry.failing]
+
+
+def failed(entry: Entry) -> str:
+    cause = f" Matches: {entry.result.diagnosis}." if entry.result.diagnosis else ""
+    return f"{len(entry.failures())} of {counted(entry.ran, 'case')} did not pass.{cause}"
+
+
+def omissions(report: Report) -> list[Omission]:
+    groups: dict[tuple[int, str, str], Counter[str]] = {}
+    for entry in report.entries:
+        contract, kernel = entry.key
+        if entry.pair.pending:
+            groups.setdefault((0, kernel, "not yet run"), Counter())[contract] += entry.pair.pending
+        if entry.status == "skipped":
+            groups.setdefault((1, kernel, entry.reason or ""), Counter())[contract] += 1
+            continue
+        for case in entry.result.cases:
+            if case.verdict == "skipped":
+                groups.setdefault((2, kernel, case.reason or ""), Counter())[contract] += 1
+    return [
+        Omission(counted(counts.total(), "result" if order == 1 else "case"), kernel, list(counts), reason)
+        for (order, kernel, reason), counts in sorted(groups.items(), key=lambda each: each[0][0])
+    ]
+
+
+def known_failures(report: Report) -> list[str]:
+    groups: dict[tuple[str, str | None], list[str]] = {}
+    for entry in report.entries:
+        for case in entry.result.cases:
+            if case.known:
+                groups.setdefault((entry.pair.kernel, case.reason), []).append(entry.pair.contract)
+    return [
+        f"{kernel} fails {counted(len(contracts), 'case')} of {listed(contracts)}: {reason}"
+        for (kernel, reason), contracts in groups.items()
+    ]
