@@ -25,6 +25,7 @@ def command(folder, monkeypatch, capsys):
     monkeypatch.setattr(station, "open_executor", lambda kernel, device, _: LocalExecutor(kernel, device))
 
     def run(*arguments):
+        monkeypatch.setattr("sys.argv", ["kernelproof", *map(str, arguments)])
         status = app(list(map(str, arguments)), standalone_mode=False) or 0
         return status, "".join(capsys.readouterr())
 

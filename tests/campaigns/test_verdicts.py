@@ -10,9 +10,8 @@ from support.campaigns import results, rows
 from support.running import kernelproof, small_contract
 
 STORE = Path("s.db")
-_OTHERS = """import os, time
+_OTHERS = """import time
 def refuses(x, weight, scale): raise ValueError("needs a GPU, not the cpu")
-def crashes(x, weight, scale): os._exit(9)
 def hangs(x, weight, scale): time.sleep(1000)
 """
 
@@ -104,6 +103,7 @@ def test_paths_are_relative_to_the_file(campaign, folder, monkeypatch):
         ('banks = ["./gone"]', (), "gone' does not exist"),
         ("[budget]\ncases = 0", (), "budget.cases"),
         ("[budget]\nminutes = nan", (), "budget.minutes"),
+        ('kernels = ["mine.py:gemm"]\ncontracts = ["gemm_row"]\nbanks = ["synthetic"]', (), "has no 'gemm'"),
         ("", ("--cases", 0), "budget"),
         ("", ("--minutes", -1), "budget"),
         ("", ("--run-id", "a\nb"), "--run-id"),

@@ -2,18 +2,19 @@
 
 import os
 import secrets
-import shlex
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from kernelproof._errors import InputError
 from kernelproof._running.runner import Progress
 from kernelproof._schema.project import chosen_bank
 from kernelproof._store.claim import claim
-from kernelproof._store.records import BankRecord, Pair, Run
-from kernelproof._store.writer import Writer
+from kernelproof._store.database import check_place
+from kernelproof._store.records import BankRecord, Run
+from kernelproof._store.writer import Writer, open_writer
 from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._locate import open_bank
 
@@ -22,83 +23,106 @@ from .campaign import Campaign
 from .fingerprints import bank_fingerprint
 from .lane import Lane
 from .planning import Planner
-from .pool import LocalPool, Pool
+from .pool import LocalPool, Pool, Stopped
 from .ray_pool import RayPool
 from .remote import Brief
 from .sitting import Sitting
 from .station import Loaded
+
+Tell = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the command line says beside the campaign."""
+
+    store: Path
+    run_id: str
+    command: str  # that resumes the run
+    ray: str | None = None
 
 
 def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def check_run_id(run_id: str) -> None:
-    if not run_id.strip() or not run_id.isprintable() or len(run_id) > 200:
+def conduct(campaign: Campaign, call: Call, progress: Progress, tell: Tell) -> None:
+    """When it returns, the store holds the run, finished or not."""
+    if not call.run_id.strip() or not call.run_id.isprintable() or len(call.run_id) > 200:
         raise InputError("--run-id must be from 1 to 200 printable characters")
+    check_place(call.store)
+    if call.ray is not None:
+        if campaign.options.device not in (None, "auto", "cpu", "cuda"):
+            raise InputError("with --ray each worker has its own GPU, so --device is cpu or cuda")
+        ray_cluster.check_address(call.ray)
+    conductor = _Conductor(campaign, call, tell)
+    try:
+        conductor.conduct(progress)
+    except (KeyboardInterrupt, Stopped, InputError) as cause:
+        if not conductor.under_way:
+            raise InputError(str(cause)) if isinstance(cause, Stopped) else cause from None
+        if isinstance(cause, InputError):
+            raise InputError(f"{cause} (what has ended is saved; to go on: {call.command})") from None
+        tell(f"Run {call.run_id} stopped: {str(cause) or 'it was interrupted'}.")
 
 
-def _plain(bank: str) -> str:
-    """A bank's history goes by its name, which must not depend on the current folder."""
-    return os.path.abspath(bank) if bank.startswith(".") else bank
-
-
-@dataclass
-class Conductor:
-    """Bad input shows when it is made, before any store is touched."""
-
-    campaign: Campaign
-    ray: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.ray is not None:
-            if self.campaign.options.device not in (None, "auto", "cpu", "cuda"):
-                raise InputError("with --ray each worker has its own GPU, so --device is cpu or cuda")
-            ray_cluster.check_address(self.ray)
-        banks = [open_bank(_plain(name)) for name in self.campaign.banks] or [open_bank(chosen_bank(None))]
-        self._banks: list[Bank] = list({bank.name: bank for bank in banks}.values())
+class _Conductor:
+    def __init__(self, campaign: Campaign, call: Call, tell: Tell) -> None:
+        self._campaign, self._call, self._tell = campaign, call, tell
+        self._banks = list({b.name: b for b in map(_open, campaign.banks or [chosen_bank(None)])}.values())
         self._records = [BankRecord(bank.name, bank.origin, bank_fingerprint(bank)) for bank in self._banks]
-        self._pairs: list[Pair] = start.pairs_of(self.campaign)
+        self._pairs = start.pairs_of(campaign)
+        self.under_way = False
 
-    def conduct(
-        self, store: Writer, run_id: str, words: list[str], progress: Progress, tell: Callable[[str], None]
-    ) -> None:
-        """`words` are the command that resumes the run."""
-        with claim(store.path, run_id):
-            if run := store.find(run_id):
-                start.check_same(store, run, self.campaign, self._pairs, self._records)
+    def conduct(self, progress: Progress) -> None:
+        call = self._call
+        with ExitStack() as stack:
+            # A kernel that does not load is to leave no new store behind.
+            early = None if call.store.exists() else self._load(stack)
+            store = stack.enter_context(open_writer(call.store))
+            stack.enter_context(claim(call.store, call.run_id))
+            if run := store.find(call.run_id):
+                start.check_same(store, run, self._campaign, self._pairs, self._records)
                 if run.ended:
-                    tell(f"Run {run_id} finished at {run.ended}; nothing is run again.")
+                    self._tell(f"Run {run.id} finished at {run.ended}; nothing is run again.")
                     return
-            with closing(self._pool(tell)) as pool:
-                loaded = pool.load()
-                if run:
-                    start.check_same_place(store, run, loaded, self._pairs)
-                    tell(f"Resuming run {run_id}: {sum(p.pending for p in store.pairs(run))} cases are left.")
-                else:
-                    run = self._begin(store, run_id, shlex.join(words), loaded)
-                    tell(f"Run {run_id} has begun.")
-                Sitting(self._planner(store, run), self._lanes(store, run), pool, self.campaign.minutes).work(
-                    progress
+            pool, loaded = early or self._load(stack)
+            if run:
+                start.check_same_place(store, run, loaded, self._pairs)
+                self._tell(
+                    f"Resuming run {run.id}: {sum(p.pending for p in store.pairs(run))} cases are left."
                 )
+            else:
+                run = self._begin(store, loaded)
+                self._tell(f"Run {run.id} has begun.")
+            self.under_way = True
+            Sitting(self._planner(store, run), self._lanes(store, run), pool, self._campaign.minutes).work(
+                progress
+            )
 
-    def _pool(self, tell: Callable[[str], None]) -> Pool:
-        pairs, options = self.campaign.selection.pairs, self.campaign.options
-        if self.ray is None:
-            return LocalPool(pairs, self._banks, options)
-        return RayPool(self.ray, Brief(os.getcwd(), self._pairs, self._records, options), tell)
+    def _load(self, stack: ExitStack) -> tuple[Pool, Loaded]:
+        options = self._campaign.options
+        pool: Pool
+        if self._call.ray is None:
+            pool = LocalPool(self._campaign.selection.pairs, self._banks, options)
+        else:
+            pool = RayPool(
+                self._call.ray, Brief(os.getcwd(), self._pairs, self._records, options), self._tell
+            )
+        return pool, stack.enter_context(closing(pool)).load()
 
     def _planner(self, store: Writer, run: Run) -> Planner:
-        return Planner(store, run, self._banks, self.campaign.options, self.campaign.minutes is not None)
+        return Planner(store, run, self._banks, self._campaign.options, self._campaign.minutes is not None)
 
-    def _begin(self, store: Writer, run_id: str, command: str, loaded: Loaded) -> Run:
-        campaign, selection = self.campaign, self.campaign.selection
+    def _begin(self, store: Writer, loaded: Loaded) -> Run:
+        campaign, selection = self._campaign, self._campaign.selection
         named = {
             "contracts": list(selection.named_contracts),
             "kernels": list(map(campaign.label, selection.named_kernels)),
         }
         notices = [bank.notice for bank in self._banks if bank.notice]
-        run = Run(run_id, campaign.name, command, campaign.settings | {"folder": os.getcwd()}, named, notices)
+        settings = campaign.settings | {"folder": os.getcwd()}
+        run = Run(self._call.run_id, campaign.name, self._call.command, settings, named, notices)
         with store.transaction():
             run = store.begin(run, self._records, [start.placed(pair, loaded) for pair in self._pairs])
             planner, pairs = self._planner(store, run), store.pairs(run)
@@ -107,15 +131,13 @@ class Conductor:
         return run
 
     def _lanes(self, store: Writer, run: Run) -> list[Lane]:
-        contracts = {contract.name: contract for contract, _ in self.campaign.selection.pairs}
+        """A resumed run's files may have moved, with their content the same."""
+        contracts = {contract.name: contract for contract, _ in self._campaign.selection.pairs}
         sources = {pair.kernel: pair.kernel_source for pair in self._pairs}
-        return [
-            Lane(
-                store,
-                run,
-                replace(pair, kernel_source=sources[pair.kernel]),
-                contracts[pair.contract],
-                self.campaign.options,
-            )
-            for pair in store.pairs(run)
-        ]
+        pairs = [replace(pair, kernel_source=sources[pair.kernel]) for pair in store.pairs(run)]
+        return [Lane(store, run, pair, contracts[pair.contract], self._campaign.options) for pair in pairs]
+
+
+def _open(bank: str | None) -> Bank:
+    """A bank's history goes by its name, which must not depend on the current folder."""
+    return open_bank(os.path.abspath(bank) if bank and bank.startswith(".") else bank)

@@ -1,5 +1,6 @@
 """kernelproof campaign"""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -44,30 +45,21 @@ def campaign(
     from rich.console import Console
 
     from kernelproof._campaigns.campaign import load_campaign
-    from kernelproof._campaigns.conduct import Conductor, check_run_id, new_run_id
-    from kernelproof._campaigns.pool import Stopped
+    from kernelproof._campaigns.conduct import Call, conduct, new_run_id
     from kernelproof._campaigns.terminal import show_run
     from kernelproof._results.terminal import say
-    from kernelproof._running.selection import NO_EVIDENCE
-    from kernelproof._store.database import check_place
-    from kernelproof._store.writer import open_writer
+    from kernelproof._store.reader import open_reader
 
     from .progress import progress
 
     words = ["kernelproof", *sys.argv[1:]]
     if run_id is None:
         words += ["--run-id", run_id := new_run_id()]
-    check_run_id(run_id)
-    check_place(store)
     given = {"device": device, "cases": cases, "minutes": minutes, "seed": seed, "timeout": timeout}
     chosen = load_campaign(name, contracts or [], kernels or [], banks or [], **given)
-    conductor, log = Conductor(chosen, ray), Console(stderr=True)
-    with open_writer(store) as writer:
-        try:
-            with progress(len(chosen.selection.pairs)) as update:
-                conductor.conduct(writer, run_id, words, update, lambda line: say(log, line))
-        except (KeyboardInterrupt, Stopped) as cause:
-            say(log, f"Run {run_id} stopped: {str(cause) or 'it was interrupted'}.", "bold red")
-        run = writer.find(run_id)
-        status = show_run(Console(), writer, run) if run else NO_EVIDENCE
+    log = Console(stderr=True)
+    with progress(len(chosen.selection.pairs)) as update:
+        conduct(chosen, Call(store, run_id, shlex.join(words), ray), update, lambda line: say(log, line))
+    with open_reader(store) as reader:
+        status = show_run(Console(), reader, reader.run(run_id))
     raise typer.Exit(status)

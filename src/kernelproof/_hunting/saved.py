@@ -24,7 +24,6 @@ from kernelproof.oracles._formats import FORMATS
 FORMAT = 1
 _KEY = "kernelproof.case"
 _OTHER = "other."  # before the names of a state case's second set of operands
-_ORIGINAL = "original.weight"  # the bank's weights, before they were packed
 
 
 class _Operand(Table):
@@ -48,6 +47,7 @@ class _Record(Table):
     entry: int | None = None  # of the bank, and the rest of this group only for a bank case
     stand_in: bool | None = None
     provenance: dict[str, str] | None = None
+    quantization: dict[str, float] | None = None  # which no kernel changes
     kernel: str  # for the reader, as are the findings: a replay runs only the kernel that it is given
     findings: list[dict[str, str]]
     sha256: str = ""
@@ -57,8 +57,6 @@ def to_bytes(setting: Setting, kernel: str, findings: list[Finding]) -> bytes:
     contract, case = setting.contract, setting.case
     tensors: dict[str, np.ndarray] = {}
     from_bank, origin = case.kind == "bank", setting.operands.provenance
-    if setting.operands.original is not None:
-        tensors[_ORIGINAL] = np.asarray(setting.operands.original, order="C")
     record = _Record(
         format=FORMAT,
         contract_name=contract.name,
@@ -74,6 +72,7 @@ def to_bytes(setting: Setting, kernel: str, findings: list[Finding]) -> bytes:
         entry=case.entry if from_bank else None,
         stand_in=case.stand_in if from_bank else None,
         provenance=asdict(origin) if origin else None,
+        quantization=setting.standard.quantization if from_bank else None,
         kernel=kernel,
         findings=[{"check": each.check, "message": each.message} for each in findings],
     ).model_dump(exclude_none=True)
@@ -111,7 +110,8 @@ def _read(path: Path, own: Contract | None) -> Setting:
     setting = Setting(
         replace(contract, name=record.contract_name, operation=replace(contract.operation, probes=(probe,))),
         Case(record.kind, shape, record.seed, record.probe, record.entry or 0, bool(record.stand_in)),
-        Operands(_restore(record.operands, "", tensors), origin, tensors.get(_ORIGINAL)),
+        Operands(_restore(record.operands, "", tensors), origin),
+        record.quantization or {},
     )
     if record.kind != "refusal":
         _ = setting.job, setting.standard  # the oracle refuses operands that do not fit together

@@ -24,6 +24,7 @@ class Setting:
     contract: Contract
     case: Case
     operands: Operands
+    lost: dict[str, float] | None = None  # the quantization error, where the original weights are not at hand
 
     @classmethod
     def of(cls, contract: Contract, case: Case, bank: Bank) -> "Setting":
@@ -46,8 +47,8 @@ class Setting:
         contract, case, from_bank = self.contract, self.case, self.case.kind == "bank"
         operation, numerics = contract.operation, numerics_of(contract, case)
         reference = operation.expect(self.operands.arguments, numerics)
-        lost = {}
-        if from_bank and operation.quantization:
+        lost = self.lost or {}
+        if self.lost is None and from_bank and operation.quantization:
             gated = contract.quantization.max_weight_rrmse is not None
             lost = quantization_figures(operation.quantization(self.operands, reference, numerics), gated)
         # Over a stand-in's few outputs, quantization error is too noisy to gate.

@@ -38,8 +38,8 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
                 raise
             # A writer was killed within a commit. Undoing that takes a write, so it is done on a copy.
             copy = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
-            for suffix in ("-journal", ""):
-                shutil.copyfile(f"{path.resolve()}{suffix}", f"{copy}{suffix}")
+            shutil.copyfile(_journal(path), _journal(copy))
+            shutil.copyfile(path, copy)
             connection = stack.enter_context(closing(_connect(copy, "rw")))
             _begin(connection)
         if not _holds_tables(connection, path, thorough=path.stat().st_size <= _CHECKED_BYTES):
@@ -116,11 +116,20 @@ def _holds_tables(connection: sqlite3.Connection, path: Path, thorough: bool) ->
         model.executescript(_schema())
         lacking = _columns(model) - found
     problem = f"it lacks {'.'.join(min(lacking))}" if lacking else "ok"
-    if thorough and not lacking:
+    if (
+        path.stat().st_size % connection.execute("PRAGMA page_size").fetchone()[0]
+        and not _journal(path).exists()
+    ):
+        problem = "it ends within a page"  # SQLite would read zeros there
+    if thorough and problem == "ok":
         problem = connection.execute("PRAGMA quick_check(1)").fetchone()[0].splitlines()[-1]
     if problem != "ok":
         raise InputError(f"the store {path} is damaged, and was left untouched: {problem}")
     return True
+
+
+def _journal(path: Path) -> Path:
+    return Path(f"{path.resolve()}-journal")
 
 
 def _columns(connection: sqlite3.Connection) -> set[tuple[str, str]]:
