@@ -35,8 +35,8 @@ def make_project(root, *functions, more=""):
 
 def known_failure(function, checks="byte_identical"):
     return (
-        f'[[tool.kernelproof.known_failures]]\nkernel = "ops/decode.py:{function}"\ncontracts = ["{CONTRACT}"]\n'
-        f'cases = ["*"]\nchecks = ["{checks}"]\nreason = "it doubles"\n'
+        f'[[tool.kernelproof.known_failures]]\nkernel = "ops/decode.py:{function}"\n'
+        f'contracts = ["{CONTRACT}"]\ncases = ["*"]\nchecks = ["{checks}"]\nreason = "it doubles"\n'
     )
 
 

@@ -41,7 +41,7 @@ def mutate(
         files.check_writable(json)
     settings = Options(chosen_bank(bank), device, cases, seed, timeout=timeout, large=large)
     edited = _to_edit(selection, bool(kernels)) if kernels or not contracts else []
-    statuses, results = [], []
+    statuses, results = list[int](), list[dict[str, Any]]()
     if not kernels:
         status, results = _of_catalogue(selection, settings)
         statuses.append(status)

@@ -1,4 +1,4 @@
-"""Interpreting Triton kernels in a process that is the user's, where Triton may have been imported already."""
+"""Interpreting Triton kernels in the user's own process, where Triton may have been imported already."""
 
 import os
 import types

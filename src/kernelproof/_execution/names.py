@@ -52,8 +52,7 @@ def rebase(kernel: str, folder: Path) -> str:
     if words := _words(kernel, folder):
         first, *arguments = words
         if "/" in first or not shutil.which(first):
-            first = rebase_path(first, folder)
-            first = first if "/" in first else f"./{first}"
+            first = _with_slash(rebase_path(first, folder))
         return shlex.join([first, *(_rebase_argument(each, folder) for each in arguments)])
     place, _, function = kernel.rpartition(":")
     return f"{rebase_path(place, folder)}:{function}" if place.endswith(".py") else kernel
@@ -95,7 +94,7 @@ def _words(kernel: str, folder: Path) -> list[str]:
     if kernel in BUILTINS or "\0" in kernel:
         return []
     if os.path.isfile(folder / os.path.expanduser(kernel)):
-        return [kernel if "/" in kernel else f"./{kernel}"]
+        return [_with_slash(kernel)]
     if _is_function(kernel, folder):
         return []
     try:
@@ -103,6 +102,11 @@ def _words(kernel: str, folder: Path) -> list[str]:
     except ValueError as error:
         raise InputError(f"kernel {kernel}: {str(error).lower()}") from None
     return words if len(words) > 1 or "/" in kernel else []
+
+
+def _with_slash(path: str) -> str:
+    """So that it is not looked for on PATH."""
+    return path if "/" in path else f"./{path}"
 
 
 def _executable(word: str) -> str:
@@ -122,4 +126,4 @@ def _is_path(word: str, folder: Path) -> bool:
 
 def _rebase_argument(word: str, folder: Path) -> str:
     option, value = _option(word)
-    return option + rebase_path(value, folder) if _is_path(value, folder) else word
+    return option + _with_slash(rebase_path(value, folder)) if _is_path(value, folder) else word

@@ -169,7 +169,7 @@ class Suite:
             terminalreporter.section(title)
             terminalreporter.write(text)
         for name in self._config.stash.get(options.TAKEN, ()):
-            line = f"{name} is this project's option, so kernelproof ignored it and reads {options.PREFIX}{name[2:]}."
+            line = f"{name} is this project's option, so it was ignored: use {options.PREFIX}{name[2:]}."
             terminalreporter.write_line(line, yellow=True)
         if self._last_word:
             terminalreporter.write_line(printable(self._last_word), red=True, bold=True)

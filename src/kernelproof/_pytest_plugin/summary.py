@@ -17,7 +17,7 @@ from kernelproof._running.selection import Selection
 
 @dataclass
 class Message:
-    """What one test found. It goes only from this run's tests to its summary, and is never read from a file."""
+    """What one test found. It goes from this run's tests to its summary, and never through a file."""
 
     result: Result | None = None
     mutation_lines: list[str] = field(default_factory=list)

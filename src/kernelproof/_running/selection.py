@@ -11,6 +11,7 @@ from kernelproof._results.model import Result
 from kernelproof._schema.contract import Contract
 from kernelproof._schema.known_failures import failures_of
 from kernelproof._schema.load import builtin_names, load_contract, own_operations
+from kernelproof._schema.own_operations import find_own
 from kernelproof._schema.project import Project, current_project
 from kernelproof.kernels._registry import BUILTINS, Request
 
@@ -107,12 +108,11 @@ class _Catalogue:
 
     def source(self, name: str) -> str:
         key = os.path.realpath(name) if "." in name or "/" in name else name
+        if name not in builtin_names() and (own := find_own(name, self._project.operations)):
+            key = f"{os.path.realpath(own.path)}:{own.operation.name}"
         if key not in self._sources:
-            contract = load_contract(name, self._project.operations)
-            # An operation of the project's has two names: its own, and FILE.py:OPERATION.
-            twins = [each for each in self.loaded.values() if _is_twin(each, contract)]
-            self._sources[key] = twins[0].source if twins else name
-            self.loaded.setdefault(self._sources[key], contract)
+            self.loaded[name] = load_contract(name, self._project.operations)
+            self._sources[key] = name
         return self._sources[key]
 
     def contracts_for(self, kernel: str) -> list[str]:
@@ -142,7 +142,3 @@ class _Catalogue:
     def _declared(self, kernel: str) -> list[str]:
         with self._project.blamed("kernels"):
             return list(dict.fromkeys(map(self.source, self._project.contracts_of(kernel))))
-
-
-def _is_twin(a: Contract, b: Contract) -> bool:
-    return a.operation is b.operation and (a.name, a.digest, a.lineage) == (b.name, b.digest, b.lineage)
