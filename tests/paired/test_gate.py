@@ -40,10 +40,10 @@ def save(path, content):
 
 @pytest.fixture
 def gate(tmp_path):
-    def run(control, candidate, limits="", filter_name=None, metric=None):
-        (tmp_path / "limits.toml").write_text(limits)
+    def run(control, candidate, limits=None, filter_name=None, metric=None):
+        (tmp_path / "limits.toml").write_text(limits or "")
         paths = save(tmp_path / "control.jsonl", control), save(tmp_path / "candidate.jsonl", candidate)
-        return compare(*paths, load_limits(tmp_path / "limits.toml"), filter_name, metric)
+        return compare(*paths, load_limits(limits and tmp_path / "limits.toml"), filter_name, metric)
 
     return run
 
@@ -95,6 +95,8 @@ def test_limits_are_declared(gate):
     ):
         with pytest.raises(InputError, match=rf"limits\.toml: .*{cause}"):
             gate("r", "r", text)
+    with pytest.raises(InputError, match="declares no limit"):
+        gate("r", "r", "# nothing")
 
 
 def test_too_few_documents_are_no_pass_for_a_broken_candidate_or_a_declared_margin(gate):

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from kernelproof._errors import InputError
 from kernelproof._schema.contract import Table
 from kernelproof._schema.toml_files import read_toml, validate
 
@@ -22,4 +23,6 @@ class Limits(Table):
 
 def load_limits(path: Path | None) -> Limits:
     path = path or _DEFAULTS
-    return validate(Limits, read_toml(_DEFAULTS) | read_toml(path), path)
+    if not (declared := read_toml(path)):  # the defaults are lax, so they must not stand in unnoticed
+        raise InputError(f"{path} declares no limit")
+    return validate(Limits, read_toml(_DEFAULTS) | declared, path)
