@@ -105,7 +105,8 @@ def too_deep(where: str) -> InputError:
 
 
 def size_in_words(size: float) -> str:
-    return f"{size / 2**30:,.3g} GiB" if size >= 1000 << 20 else f"{size / 2**20:.3g} MiB"
+    number, unit = (size / 2**30, "GiB") if size >= 1000 << 20 else (size / 2**20, "MiB")
+    return f"{number:{',.0f' if number >= 100 else '.3g'}} {unit}"
 
 
 def _is_nest(value: Any) -> bool:

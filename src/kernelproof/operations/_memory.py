@@ -8,11 +8,11 @@ from ._codec import Codes
 from ._kv_batch import Read
 from ._kv_store import Store
 from ._operation import Shape
-from ._shapes import Matrix
+from ._shapes import Matrix, Product
 
 
 class Part(NamedTuple):
-    """Elements of one kind, and the bytes that each takes in the runner and in a kernel's process on a CPU."""
+    """Elements of one kind, and the bytes that each takes in the runner and in a CPU kernel's process."""
 
     elements: int
     runner: int
@@ -21,34 +21,45 @@ class Part(NamedTuple):
 
 @singledispatch
 def parts(shape: Shape, lean: bool) -> list[Part]:
-    """A `lean` case is one of `large_shapes`, which has no bank, no strided copies and few calls."""
+    """A `lean` case is one of `large_shapes`, which has no bank, no strided copies and few calls.
+
+    This is for the operations that a formula defines, which keep bounds on every value on the way.
+    """
     m, n, k = (getattr(shape, name, None) for name in "mnk")
     if not (m and n and k):
-        return [Part(shape.elements(), 120, 66)]
-    weights = Part(n * k, 3, 5) if lean else Part(n * k, 12, 24)
-    return [weights, Part(m * n, 70, 32), Part(m * k, 30, 22)]
+        return [Part(shape.elements(), *((90, 10) if lean else (100, 50)))]
+    return [Part(n * k, *((19, 4) if lean else (36, 16))), Part(m * n, 130, 32), Part(m * k, 90, 22)]
+
+
+@parts.register
+def _(shape: Product, lean: bool) -> list[Part]:
+    m, n, k = shape.m, shape.n or 1, shape.k or 1
+    return [Part(n * k, *((2, 4) if lean else (12, 24))), Part(m * n, 80, 32), Part(m * k, 40, 22)]
 
 
 @parts.register
 def _(shape: Codes, lean: bool) -> list[Part]:
-    return [Part(shape.elements(), *((11, 25) if lean else (30, 66)))]
+    return [Part(shape.elements(), *((9, 22) if lean else (30, 66)))]
 
 
 @parts.register
 def _(shape: Matrix, lean: bool) -> list[Part]:
-    return [Part(shape.elements(), *((24, 10) if lean else (48, 26)))]
+    return [Part(shape.elements(), *((5, 8) if lean else (12, 26)))]
 
 
 @parts.register
 def _(shape: Store, lean: bool) -> list[Part]:
-    return [Part(math.prod(shape.cache), 7, 13 if lean else 47), Part(math.prod(shape.source), 90, 90)]
+    return [
+        Part(math.prod(shape.cache), *((5, 8) if lean else (7, 47))),
+        Part(math.prod(shape.source), 90, 90),
+    ]
 
 
 @parts.register
 def _(shape: Read, lean: bool) -> list[Part]:
     logits = max(new * length for new, length in zip(shape.new, shape.lengths, strict=True))
     return [
-        Part(math.prod(shape.cache), *((2, 11) if lean else (4, 41))),
+        Part(math.prod(shape.cache), *((2, 7) if lean else (4, 41))),
         Part(sum(shape.lengths) * shape.kv_heads * shape.head_size, 104, 12),
         Part(sum(shape.new) * shape.heads * shape.head_size, 70, 32),
         Part(len(shape.pages) * max(shape.pages), 16, 32),  # the block table
