@@ -12,10 +12,11 @@ def load(tmp_path, text, name="mine.toml"):
     return load_contract(str(tmp_path / name))
 
 
-def test_every_operation_has_a_contract_of_its_name_with_24_cases():
-    assert len(OPERATIONS) == 12
-    for name in OPERATIONS:
-        assert (load_contract(name).operation.name, load_contract(name).cases) == (name, 24)
+def test_every_operation_has_a_contract_of_its_name_and_the_first_twelve_24_cases():
+    assert len(OPERATIONS) == 17
+    assert all(load_contract(name).operation.name == name for name in OPERATIONS)
+    first = [name for name in OPERATIONS if not name.startswith(("gemm_w8a8", "quantize_"))]
+    assert [load_contract(name).cases for name in first] == [24] * 12
     assert all(load_contract(name).summary for name in builtin_names())
 
 
@@ -102,3 +103,28 @@ def test_the_hash_follows_the_keys_in_force_and_not_the_text(tmp_path):
 def test_files_as_windows_saves_them(tmp_path, encoding):
     (tmp_path / "é b.toml").write_bytes(f"{GEMM}\ncases = 3\n".replace("\n", "\r\n").encode(encoding))
     assert load_contract(str(tmp_path / "é b.toml")).cases == 3
+
+
+def test_a_chain_of_extends_has_a_limit(tmp_path):
+    (tmp_path / "2.toml").write_text(GEMM)
+    for length in range(3, 66):
+        (tmp_path / f"{length}.toml").write_text(f'extends = "{length - 1}.toml"')
+    assert load_contract(str(tmp_path / "64.toml")).lineage == ("gemm_row",)
+    with pytest.raises(InputError, match=r"65\.toml: extends: .* limit of 64 files"):
+        load_contract(str(tmp_path / "65.toml"))
+
+
+def test_a_cycle_is_seen_through_a_link(tmp_path):
+    (tmp_path / "again").symlink_to(".")
+    with pytest.raises(InputError, match="a cycle"):
+        load(tmp_path, 'extends = "again/mine.toml"')
+
+
+@pytest.mark.parametrize(
+    "parent",
+    ["/dev/zero", ".", "~no-such-user/a.toml", "a" * 5000 + ".toml", "a\\u0000.toml", "a\\nb.toml"],
+    ids=lambda parent: parent[:20],
+)
+def test_a_parent_that_is_no_file_gets_one_line(tmp_path, parent):
+    with pytest.raises(InputError, match=r"\A.*(does not exist|not a regular file)\Z"):
+        load(tmp_path, f'extends = "{parent}"')

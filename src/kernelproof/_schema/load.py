@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from .toml_files import read_toml, validate
 _FOLDER = (Path(kernelproof.__file__).parent / "contracts").resolve()
 _SHAPE_KEYS = ("shapes", "probe_shapes", "interpreter_shapes", "large_shapes")
 _MOST_ELEMENTS = 1 << 32
+_MOST_FILES = 64
 
 
 def builtin_names() -> list[str]:
@@ -70,11 +72,11 @@ def _locate(source: str, folder: Path, context: str) -> Path:
             f"{context}a contract imports no code: list the file under `operations` in the "
             "[tool.kernelproof] of pyproject.toml, and give the operation's name alone"
         )
-    path = folder / Path(source).expanduser()
-    if source and path.exists():
+    path = folder / os.path.expanduser(source)
+    if source and os.path.exists(path):
         return path
     if path.suffix or len(Path(source).parts) > 1:
-        raise InputError(f"{context}the contract file {path} does not exist")
+        raise InputError(f"{context}the contract file {repr(str(path))[1:-1]:.500} does not exist")
     raise InputError(f"{context}no contract is named {source!r}; {suggestion(source, builtin_names())}")
 
 
@@ -94,6 +96,8 @@ def _chain(path: Path, operations: Sequence[Path]) -> tuple[dict[Path, dict[str,
         child, path = path, _locate(parent, path.parent, f"{path}: extends: ")
         if any(path.samefile(earlier) for earlier in chain):
             raise InputError(f"{child}: extends: a cycle: {' -> '.join(map(str, [*chain, path]))}")
+        if len(chain) == _MOST_FILES:
+            raise InputError(f"{next(iter(chain))}: extends: a chain past the limit of {_MOST_FILES} files")
 
 
 @dataclass
@@ -178,7 +182,7 @@ def _numerics(merged: _Merged, file: ContractFile, operation: Operation) -> Nume
     if file.largest and file.largest not in fmt.values:
         merged.refuse("largest", f"{file.largest:g} is no value of {fmt.name}, whose largest is {fmt.max:g}")
     if not isinstance(named, str):
-        return Numerics(fmt, file.variant, Accumulator(named.rounding, named.truncation), file.largest)
+        return Numerics(fmt, file.variant, Accumulator(**named.model_dump(exclude={"architecture"})), file.largest)
     merged.choose("implementation.accumulator", named, ACCUMULATORS)
     return Numerics(fmt, file.variant, ACCUMULATORS[named], file.largest)
 
