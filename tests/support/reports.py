@@ -22,6 +22,10 @@ MACHINE = Environment("cuda:0", "Test GPU", "sm_90", {"torch": "2.11.0", "triton
 RANKS = [Unit("kda", f"layer {i}, rank {r}", i, r, f"rank {r}") for i in range(93) for r in range(8)]
 _PARTS = [f"mlp.{each}_proj" for each in ("down", "gate", "up")] + [f"self_attn.{e}_proj" for e in "koqv"]
 MATRICES = [Unit.named("matrix", f"model.layers.{i}.{part}.weight") for i in range(30) for part in _PARTS]
+HOSTILE = (
+    '"><script>alert(1)</script><img src=x> a|b\\|c @team #1 [red](x) **b** `c` ]]> &lt; {{7}} $x$ :smile:'
+    " www.a.invalid\n# h\n```\r\x00\x1b[2J\x9b\u2028\u202e\uffff\udc80é😀"
+)
 SUFFIXES = {"json": "json", "html": "html", "junit": "xml", "markdown": "md"}
 
 

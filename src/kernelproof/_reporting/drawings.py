@@ -37,7 +37,10 @@ def chart(series: Series, history: list[Run]) -> Chart:
     xs = [round(100 * places[p.run] / (len(history) - 1), 1) if history[1:] else 100 for p in series.points]
     marks = []
     for x, share, point in zip(xs, shares, series.points, strict=True):
-        kind = "fail" if point.failed else "off" if share > top else "now" if point is series.now else "dot"
+        # The format is to blame for a failure only where it is past its limit.
+        past = point.bound is not None and share > series.share(point.bound)
+        failed = point.failed and (past or series.kind == "implementation")
+        kind = "fail" if failed else "off" if share > top else "now" if point is series.now else "dot"
         if kind != "dot" or len(xs) <= _MOST_DOTS:
             marks.append((x, y(share), kind))
     limit, start = "", 0.0

@@ -4,9 +4,10 @@ from collections import Counter
 from pathlib import Path
 
 from kernelproof._errors import InputError
-from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, Selection
+from kernelproof._results.model import Result
+from kernelproof._running.selection import Selection
 from kernelproof._store.reader import Reader, open_reader
-from kernelproof._store.records import Run
+from kernelproof._store.records import Pair, Run
 
 from . import machines
 from .changes import Comparison
@@ -22,54 +23,48 @@ _HISTORY = 366  # runs
 
 def gather(store: Path, run_id: str | None) -> Report:
     with open_reader(store) as reader:
-        run = reader.run(run_id)
-        entries = _entries(reader, run)
-        pairs = [entry.pair for entry in entries]
-        before = [each for each in reader.runs() if each.number < run.number]
-        earlier = choose_earlier(reader, run, before)
-        campaign = (earlier or run).campaign
-        history = [*(each for each in before if each.campaign == campaign), run][-_HISTORY:]
-        for entry in entries:
-            entry.series = read_series(reader, entry.pair, history)
-        changes = _changes(reader, entries, earlier, history) if earlier else []
-        environments = machines.environments(reader, pairs)
-        banks, maps = reader.banks(run), read_maps(reader, run, pairs)
+        try:
+            return _read(reader, reader.run(run_id))
+        except (TypeError, KeyError) as error:  # SQLite has no checksums, so a record may have lost a field
+            raise _damaged(reader, f"a record cannot be read ({error!r})") from error
+
+
+def _read(reader: Reader, run: Run) -> Report:
+    pairs = reader.pairs(run)
     finished = run.ended is not None and not any(pair.pending for pair in pairs)
+    entries = [Entry(pair, _result(reader, run, pair), finished) for pair in pairs]
+    before = [each for each in reader.runs() if each.number < run.number]
+    earlier = choose_earlier(reader, run, before)
+    campaign = (earlier or run).campaign
+    history = [*(each for each in before if each.campaign == campaign), run][-_HISTORY:]
+    for entry in entries:
+        entry.series = read_series(reader, entry.pair, history)
     selection = Selection([], tuple(run.named["contracts"]), tuple(run.named["kernels"]))
     ran = [entry.key for entry in entries if entry.result.verdict != "skipped"]
-    lack = selection.lacks_evidence(ran) if finished else None
-    failing = any(entry.failing for entry in entries)
+    environments = machines.environments(reader, pairs)
     return Report(
         run=run,
         finished=finished,
-        exit_status=FAILED if failing else NO_EVIDENCE if lack or not finished else HOLDS,
-        banks=banks,
+        banks=reader.banks(run),
         entries=entries,
-        lack=lack,
+        lack=selection.lacks_evidence(ran) if finished else None,
         hardware=machines.hardware(environments),
         versions=machines.versions(environments),
         earlier=earlier,
         history=history,
-        changes=changes,
-        maps=maps,
+        changes=_changes(reader, entries, earlier, history) if earlier else [],
+        maps=read_maps(reader, run, pairs),
         notices=run.notices + _passed_over(earlier, history),
     )
 
 
-def _entries(reader: Reader, run: Run) -> list[Entry]:
+def _result(reader: Reader, run: Run, pair: Pair) -> Result:
     """A large store's pages are not all checked, so the run's own rows are held to its counts."""
-    try:
-        pairs = reader.pairs(run)
-        finished = run.ended is not None and not any(pair.pending for pair in pairs)
-        entries = [Entry(pair, reader.result(run, pair), finished) for pair in pairs]
-    except (TypeError, KeyError, AttributeError):
-        raise _damaged(reader, f"a record of run {run.id!r} cannot be read") from None
-    for entry in entries:
-        pair, found = entry.pair, Counter(case.verdict for case in entry.result.cases)
-        counts = {"pass": pair.passed, "fail": pair.failed, "error": pair.errors, "skipped": pair.skipped}
-        if found != Counter(counts):
-            raise _damaged(reader, f"the cases of {pair.contract!r} in run {run.id!r} do not add up")
-    return entries
+    result = reader.result(run, pair)
+    counts = {"pass": pair.passed, "fail": pair.failed, "error": pair.errors, "skipped": pair.skipped}
+    if Counter(case.verdict for case in result.cases) != Counter(counts):
+        raise _damaged(reader, f"the cases of {pair.contract!r} in run {run.id!r} do not add up")
+    return result
 
 
 def _damaged(reader: Reader, problem: str) -> InputError:

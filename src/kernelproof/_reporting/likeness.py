@@ -41,7 +41,7 @@ def samples(reader: Reader, pair: Pair, runs: Iterable[int]) -> list[Sample]:
 
 
 def matched(reader: Reader, pair: Pair, cases: list[Sample], runs: list[int]) -> list[tuple[Sample, Sample]]:
-    """Each case that has its like in these runs, with the latest such, or the very same case if it is there."""
+    """Each case that has its like in these runs, with the very same case or else the latest such."""
     units = json.dumps(sorted({case.unit for case in cases if case.unit}))
     found = _select(reader, pair, runs[-_RUNS_FOR_PROBES:], "AND unit IS NULL")
     found += _select(reader, pair, runs, "AND units.name IN (SELECT value FROM json_each(?))", units)

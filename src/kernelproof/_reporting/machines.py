@@ -11,7 +11,8 @@ from .model import Change
 
 _USED = """
     SELECT content FROM environments WHERE number IN (
-        SELECT environment FROM cases JOIN details USING (number) WHERE result = ? AND verdict != 'skipped')"""
+        SELECT environment FROM cases JOIN details USING (number)
+        WHERE result = ? AND verdict != 'skipped')"""
 
 
 def environments(reader: Reader, pairs: Iterable[Pair]) -> list[Environment]:

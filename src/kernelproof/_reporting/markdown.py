@@ -1,4 +1,4 @@
-"""Markdown for a pull request. In a code span nothing is markup, a link or a mention, so users' text goes there."""
+"""Markdown for a pull request. Users' text goes in code spans, where nothing is markup or a mention."""
 
 import re
 from collections.abc import Iterator
@@ -9,7 +9,9 @@ from . import wording
 from .model import Entry, Report
 from .text import clipped, counted, figure, listed, one_line, visible
 
-_PLAIN = re.compile(r"(?!.*www\.)\(?([a-z0-9]+([-.,'+][a-z0-9]+)*%?|[→…∞])[),.:;]*", re.IGNORECASE | re.ASCII)
+_PLAIN = re.compile(
+    r"(?!.*www\.)\(?([a-z0-9]+([-.,'+][a-z0-9]+)*%?|\d\d:\d\d|[→…∞])[),.:;]*", re.IGNORECASE | re.ASCII
+)
 _COLUMNS = {
     "Worst RRMSE": ("implementation", "rrmse"),
     "Least cosine": ("implementation", "cosine"),
@@ -22,7 +24,7 @@ _COLUMNS = {
 
 def render(report: Report) -> str:
     """Each part has a budget of characters, so that the whole fits the 65,536 of a comment on GitHub."""
-    blocks = [f"## kernelproof: {wording.headline(report)}"]
+    blocks = [f"## kernelproof: {_prose(wording.headline(report))}"]
     if caveat := wording.caveat(report):
         blocks.append(f"**{_prose(caveat)}**")
     changes = [
@@ -37,8 +39,8 @@ def render(report: Report) -> str:
         head = f"| {' | '.join(titles)} |\n|{'---|' * 3}--:|---|{'--:|' * len(_COLUMNS)}"
         blocks += [
             f"{head}\n{_within(rows, 26000)}",
-            "Figures are the worst over the bank cases. The first three are the kernel's implementation error, "
-            "and the last three the format's quantization error.",
+            "Figures are the worst over the bank cases. The first three are the kernel's implementation "
+            "error, and the last three the format's quantization error.",
         ]
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     facts = {"Hardware": wording.machine(report), "Weights": wording.weights(report), "Versions": versions}

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from kernelproof._results.model import CaseResult, Result
+from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
 from kernelproof._store.records import BankRecord, Pair, Run
 
 from .coverage import LayerMap
@@ -97,7 +98,6 @@ class Entry:
 class Report:
     run: Run
     finished: bool
-    exit_status: int
     banks: list[BankRecord]
     entries: list[Entry]
     lack: str | None  # why a finished run is no evidence
@@ -114,6 +114,10 @@ class Report:
         if any(entry.failing for entry in self.entries):
             return "fail"
         return "unfinished" if not self.finished else "no-evidence" if self.lack else "pass"
+
+    @property
+    def exit_status(self) -> int:
+        return {"pass": HOLDS, "fail": FAILED}.get(self.verdict, NO_EVIDENCE)
 
     @property
     def pending(self) -> int:

@@ -9,10 +9,9 @@ from markupsafe import Markup
 
 from . import drawings, text, wording
 from .history import leading
-from .model import KINDS, Report
+from .model import KINDS, Entry, Report
 
 _OPEN_RESULTS = 12
-_OPEN_MAPS = 2
 _FAILED_CASES = 800  # are drawn in all, but at least a few for each result
 
 
@@ -27,34 +26,33 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.globals |= {"text": text, "wording": wording, "drawings": drawings, "leading": leading}
-    entries = report.by_urgency()
+    entries, urgent = _ordered(report)
     failing = [entry for entry in entries if entry.failing]
-    troubled = {
-        (change.contract, change.kernel) for change in report.changes if KINDS[change.kind][1] != "plain"
-    }
-    urgent = [entry for entry in entries if entry.failing or entry.key in troubled]
-    calm = [entry for entry in entries if not entry.failing and entry.key not in troubled]
-    room = max(_OPEN_RESULTS - len(urgent), 0)
-    if len(calm) > room + 4:
-        calm.sort(key=lambda e: -max((s.used for s in e.series if s.kind == "implementation"), default=-1))
-    else:
-        room = len(calm)
+    room = len(entries) if len(entries) <= _OPEN_RESULTS + 4 else _OPEN_RESULTS
     planned = {entry.key: i for i, entry in enumerate(report.entries)}
-    contracts = list(dict.fromkeys(entry.pair.contract for entry in urgent + calm))
+    contracts = [entry.pair.contract for entry in entries]
+    groups = groupby(wording.findings(report), lambda change: change.kind)
     return environment.get_template("page.html").render(
         report=report,
         anchors={key: f"result-{i}" for key, i in planned.items()},
-        groups=[
-            (KINDS[kind][1], list(its)) for kind, its in groupby(wording.findings(report), lambda c: c.kind)
-        ],
+        groups=[(KINDS[kind][1], list(changes)) for kind, changes in groups],
         failing=failing,
         most_cases=max(_FAILED_CASES // max(len(failing), 1), 5),
-        shown=urgent + calm[:room],
-        folded=sorted(calm[room:], key=lambda entry: planned[entry.key]),
+        shown=entries[:room],
+        folded=sorted(entries[room:], key=lambda entry: (not entry.failing, planned[entry.key])),
+        more_urgent=urgent > room,
         maps=sorted(report.maps, key=lambda each: (not each.failed, contracts.index(each.contract))),
-        open_maps=_OPEN_MAPS,
         names={run.number: text.clipped(run.id, 40) for run in report.history},
     )
+
+
+def _ordered(report: Report) -> tuple[list[Entry], int]:
+    """The urgent results and then the nearest to their limits, and how many are urgent."""
+    noted = {(each.contract, each.kernel) for each in report.changes if KINDS[each.kind][1] != "plain"}
+    urgent = [entry for entry in report.by_urgency() if entry.failing or entry.key in noted]
+    calm = [entry for entry in report.entries if not entry.failing and entry.key not in noted]
+    calm.sort(key=lambda e: -max((s.used for s in e.series if s.kind == "implementation"), default=-1))
+    return urgent + calm, len(urgent)
 
 
 def _shown(value: Any) -> Any:

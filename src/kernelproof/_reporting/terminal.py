@@ -14,7 +14,7 @@ _MOST_LINES = 12
 
 def show_verdict(console: Console, report: Report) -> None:
     style = "green" if report.verdict == "pass" else "bold red"
-    say(console, f"{wording.headline(report)}. {wording.tally(report)}", style)
+    say(console, one_line(f"{wording.headline(report)}. {wording.tally(report)}"), style)
     if caveat := wording.caveat(report):
         say(console, one_line(caveat), style)
 

@@ -7,7 +7,7 @@ cases must then bear out: on the same weights as before, where there are enough 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, median_low
 
 from kernelproof._store.reader import Reader
 
@@ -103,7 +103,7 @@ class Watch:
 def runs_to_limit(shares: list[float]) -> float | None:
     """How soon a steady rise reaches 1, if there is one and that is soon. A single step is no such rise."""
     third = len(shares) // 3
-    first, middle, last = median(shares[:third]), median(shares[third:-third]), median(shares[-third:])
+    first, middle, last = median(shares[:third]), median_low(shares[third:-third]), median(shares[-third:])
     horizon = max(_HORIZON, len(shares))
     if last - first < _LEAST_RISE or min(middle - first, last - middle) < (last - first) / 8:
         return None

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from .model import Change, Entry, Report
-from .text import counted, duration, listed, moment
+from .text import clipped, counted, duration, listed, moment
 
 _STATUSES = ("fail", "error", "known", "unfinished", "pass", "skipped")
 
@@ -23,8 +23,11 @@ def headline(report: Report) -> str:
     kinds = Counter(change.kind for change in report.changes)
     if report.verdict == "fail":
         word = "Failed" if report.finished else "Failed, and unfinished"
-        if new := [change for change in report.changes if change.kind == "new-failure"]:
-            return f"{word}: {counted(len(new), 'new failure')}"
+        new = [change.subject for change in report.changes if change.kind == "new-failure"]
+        if len(new) == 1:
+            return f"{word}: a new failure of {clipped(new[0], 90)}"
+        if new:
+            return f"{word}: {len(new)} new failures"
         failing = sum(entry.failing for entry in report.entries)
         return f"{word}: {failing} of {counted(len(report.entries), 'result')}"
     if report.verdict == "unfinished":
@@ -49,7 +52,8 @@ def caveat(report: Report) -> str | None:
     """Why it cannot be a pass, whatever its cases say."""
     if report.finished:
         return report.lack
-    return f"The run is unfinished, with {counted(report.pending, 'planned case')} left: it is going, or was stopped."
+    left = counted(report.pending, "planned case")
+    return f"The run is unfinished, with {left} left. It is still going, or was stopped."
 
 
 def about(report: Report) -> str:
