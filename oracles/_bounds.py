@@ -15,6 +15,7 @@ from ._formats import F32, F64
 from ._gate import sigmoid, sigmoid_error
 
 LARGEST = float(np.finfo(F32).max)
+EXACT_UP_TO = 2.0**24  # in grains of a float32 sum
 _GRAIN_OF_ZERO = 2.0**200
 
 
@@ -24,9 +25,8 @@ class Terms:
 
     size: np.ndarray  # of a typical partial sum
     peak: np.ndarray  # that no partial sum passes
-    grain: np.ndarray  # a power of two that divides every term, or 0
+    grain: np.ndarray  # a power of two that divides every term, or 0 if the sum is not known to be exact
     growth: np.ndarray | float = 0.0  # the accumulator's error, as a share of the size
-    bits: int = 24
     reduced: bool = False  # it has been through the accumulator
 
 
@@ -79,7 +79,7 @@ def settle(a: Bounds) -> Bounds:
         low, high = (end.astype(F32).astype(F64) for end in (a.low, a.high))
         return in_float32(a.value, np.minimum(a.low, low), np.maximum(a.high, high))
     terms = _terms(a)
-    exact = (a.low == a.high) & (terms.peak <= terms.grain * 2.0**terms.bits)
+    exact = (a.low == a.high) & (terms.peak <= terms.grain * EXACT_UP_TO)
     radius = np.where(exact, 0.0, (terms.growth + a.pending * UNIT) * terms.size)
     radius = np.where(terms.peak <= LARGEST, radius, np.nan)
     return in_float32(a.value, a.low - radius, a.high + radius)
@@ -97,7 +97,6 @@ def add(a: Bounds, b: Bounds) -> Bounds:
         x.peak + y.peak,
         np.minimum(x.grain, y.grain),
         x.growth + y.growth,
-        min(x.bits, y.bits),
         x.reduced or y.reduced,
     )
     pending = a.pending + b.pending + 1

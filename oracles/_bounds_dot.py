@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ._bounds import Bounds, Terms, factor, grain_of
+from ._bounds import EXACT_UP_TO, Bounds, Terms, factor, grain_of
 from ._envelope import TINY, Accumulator
 from ._exact_sum import sums_rounded_to_odd
 from ._rounding import undecided
@@ -23,14 +23,12 @@ def dot(x: Bounds, w: Bounds, accumulator: Accumulator) -> Bounds:
     pieces = [
         Bounds.point(w.value[r]) if w.is_point else Bounds(w.value[r], w.low[r], w.high[r]) for r in rows
     ]
-    left = _Left(x, accumulator.bits)
+    left = _Left(x, accumulator)
     value, low, high, size, peak, grain = (
         np.concatenate(each, axis=-1) for each in zip(*map(left.times, pieces), strict=True)
     )
     growth = accumulator.radius(left.count, np.ones(()), np.zeros(()))
-    return Bounds(
-        value, low, high, x.pending + w.pending, Terms(size, peak, grain, growth, accumulator.bits, True)
-    )
+    return Bounds(value, low, high, x.pending + w.pending, Terms(size, peak, grain, growth, True))
 
 
 def total(x: Bounds, accumulator: Accumulator) -> Bounds:
@@ -45,7 +43,7 @@ def total(x: Bounds, accumulator: Accumulator) -> Bounds:
         np.reshape(each, shape[:-1])
         for each in (sums.value, sums.low, sums.high, t.size, t.peak, t.grain, t.growth)
     )
-    return Bounds(value, low, high, x.pending, Terms(size, peak, grain, growth, t.bits, True))
+    return Bounds(value, low, high, x.pending, Terms(size, peak, grain, growth, True))
 
 
 def exactly(
@@ -70,8 +68,8 @@ def exactly(
 class _Left:
     """What every chunk of the weights needs of x."""
 
-    def __init__(self, x: Bounds, bits: int) -> None:
-        self.x, self.magnitude, self.room = x, x.magnitude, 2.0**bits
+    def __init__(self, x: Bounds, accumulator: Accumulator) -> None:
+        self.x, self.magnitude, self.accumulator = x, x.magnitude, accumulator
         self.squares = self.magnitude**2
         self.count = np.count_nonzero(self.magnitude, axis=-1, keepdims=True)
         self.grain, self.most = _grain(x, slice(None)), self.magnitude.max(axis=-1, keepdims=True)
@@ -85,12 +83,27 @@ class _Left:
             centre = ((x.low + x.high) / 2) @ ((w.low + w.high) / 2).mT
             spread = (((x.high - x.low) / 2) @ magnitude.mT) + self.magnitude @ ((w.high - w.low) / 2).mT
         peak, grain = np.sqrt(self.count) * norm, np.zeros(value.shape)
-        if (norm <= 2 * self.room * self.grain * _grain(w, slice(_SAMPLE)).mT).any():
+        if (norm <= 2 * EXACT_UP_TO * self.grain * _grain(w, slice(_SAMPLE)).mT).any():
             peak = (self.magnitude @ magnitude.mT + np.abs(centre) + spread) / 2
             grain = self.grain * _grain(w, slice(None)).mT
+            if self.accumulator.bits < 24 and (peak > grain * 2.0**self.accumulator.bits).any():
+                grain *= self._runs_fit(w)
         flushed = self.count * TINY * _CODES * (2 + self.most + magnitude.max(axis=-1)[..., None, :])
-        spread = spread + flushed * ((norm > 0) & ((grain < 2.0**-100) | (peak > grain * self.room)))
+        spread = spread + flushed * ((norm > 0) & ((grain < 2.0**-100) | (peak > grain * EXACT_UP_TO)))
         return value, centre - spread, centre + spread, np.abs(centre) + spread + norm, peak, grain
+
+    def _runs_fit(self, w: Bounds) -> np.ndarray:
+        """Whether a narrow accumulator sums each run exactly. Any run lies within two aligned ones."""
+        k = w.value.shape[-1]
+        run, fits = self.accumulator.run or k, np.array(True)
+        for start in range(0, max(k - run, 1), run):
+            columns = slice(start, start + 2 * run)
+            left, right = self.x.value[..., columns], w.value[..., columns].mT
+            peak = (np.abs(left) @ np.abs(right) + np.abs(left @ right)) / 2
+            fits = fits & (
+                peak <= _grain(self.x, columns) * _grain(w, columns).mT * 2.0**self.accumulator.bits
+            )
+        return fits
 
 
 def _grain(a: Bounds, columns: slice) -> np.ndarray:

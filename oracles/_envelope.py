@@ -26,14 +26,20 @@ class Accumulator:
 
     Each addition errs in proportion to its partial sum, and partial sums are of the size of |v| plus a
     random walk of size ‖t‖₂. Errors of rounding to nearest add up as √n, and errors of truncation as n.
+
+    One of fewer than 24 bits is that of FP8 matrix units. Its coefficients hold for a run of adjacent terms,
+    and the sums of the runs are added in float32. So its error stops growing at the length of a run.
     """
 
     rounding: float
     truncation: float
     bits: int = 24  # sums that fit in this many are exact
+    run: int | None = None  # None: all terms are one run
 
     def radius(self, n: np.ndarray | int, value: np.ndarray, norm: np.ndarray) -> np.ndarray:
-        return UNIT * (self.rounding * np.sqrt(n) + self.truncation * n) * (np.abs(value) + norm)
+        in_run = np.minimum(n, self.run) if self.run else n
+        own = UNIT * (self.rounding * np.sqrt(in_run) + self.truncation * in_run) * (np.abs(value) + norm)
+        return own if self.bits >= 24 else own * (n > 1) + ACCUMULATORS["float32"].radius(n, value, norm)
 
 
 # For operands built so that every order of summation is exact.
@@ -42,8 +48,10 @@ EXACT = Accumulator(0.0, 0.0)
 ACCUMULATORS = {
     # Float32 sums in any order, on vector units or on matrix units, which truncate.
     "float32": Accumulator(rounding=2.5, truncation=0.11),
-    # The FP8 matrix units, which keep fewer bits.
-    "fp8": Accumulator(rounding=1000, truncation=10, bits=13),
+    # FP8 matrix units, with and without a move to float32 after each run. These coefficients cover an
+    # emulation of Hopper's. They are not calibrated on a GPU.
+    "fp8": Accumulator(rounding=4000, truncation=400, bits=13, run=128),
+    "fp8-fast": Accumulator(rounding=4000, truncation=400, bits=13),
 }
 
 

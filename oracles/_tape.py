@@ -1,7 +1,7 @@
 """A formula as a list of steps, and its value and envelope on given operands."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -77,6 +77,9 @@ def evaluate(
     outputs: dict[int, Output] = {}
     dots: dict[int, Callable[..., np.ndarray]] = {}
     last_use = {each: index for index, step in enumerate(tape.steps) for each in step.inputs}
+    # FP8 units align a product as if a subnormal factor were the least normal one, which costs them bits.
+    with_subnormals = replace(accumulator, bits=accumulator.bits - tape.fmt.mantissa_bits)
+    least_normal = tape.fmt.magnitudes[1 << tape.fmt.mantissa_bits]
     with np.errstate(all="ignore"):
         for index, step in enumerate(tape.steps):
             inputs = [known[each] for each in step.inputs]
@@ -93,6 +96,9 @@ def evaluate(
                 result = _round(bounds.true_quotient(*inputs), step, tape.fmt, None)
             else:
                 result = _arithmetic(step, inputs)
+            if step.dtype == "fp8" and accumulator.bits < 24:
+                subnormal = (result.magnitude > 0) & (result.magnitude < least_normal)
+                accumulator = with_subnormals if subnormal.any() else accumulator
             if index in tape.outputs:
                 outputs[index] = _output(result, step, tape.fmt)
             if given and index in given:

@@ -4,27 +4,34 @@ import torch
 import triton
 import triton.language as tl
 
-_TILE, _STEP = 64, 16
+_TILE = 64
 
 
 @triton.jit
 def _dot(
-    x: tl.tensor, w: tl.tensor, y: tl.tensor, n: int, k: int, TILE: tl.constexpr, STEP: tl.constexpr
+    x: tl.tensor,
+    w: tl.tensor,
+    y: tl.tensor,
+    n: int,
+    k: int,
+    TILE: tl.constexpr,
+    STEP: tl.constexpr,
+    PROMOTE: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     total = tl.zeros((TILE, TILE), tl.float32)
     for start in range(0, k, STEP):
         along = start + tl.arange(0, STEP)
-        total = tl.dot(
-            tl.load(x + rows * k + along[None, :]), tl.load(w + columns * k + along[:, None]), total
-        )
+        left = tl.load(x + rows * k + along[None, :], along[None, :] < k, 0.0)
+        right = tl.load(w + columns * k + along[:, None], along[:, None] < k, 0.0)
+        total = total + tl.dot(left, right) if PROMOTE else tl.dot(left, right, total)
     tl.store(y + rows * n + columns, total)
 
 
-def chained_dot(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """For contiguous operands whose M and N are multiples of 64, and K of 16."""
+def chained_dot(x: torch.Tensor, weight: torch.Tensor, step: int = 16, promote: bool = False) -> torch.Tensor:
+    """For contiguous operands with multiples of 64 rows. `promote` adds the sum of each step in float32."""
     (m, k), n = x.shape, len(weight)
     result = torch.empty(m, n, dtype=torch.float32, device=x.device)
-    _dot[(m // _TILE, n // _TILE)](x, weight, result, n, k, _TILE, _STEP)
+    _dot[(m // _TILE, n // _TILE)](x, weight, result, n, k, _TILE, step, promote)
     return result

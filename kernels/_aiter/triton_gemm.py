@@ -65,17 +65,13 @@ def gemm_w8a8(target: Target, blocked: bool = False) -> Kernel:
     name = "gemm_a8w8_blockscale" if blocked else "gemm_a8w8"
     module = _module(target, name)
 
-    def kernel(
-        x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, *, out: Tensor | None = None
-    ) -> Tensor:
+    def kernel(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> Tensor:
         _validate.w8a8(x, weight, x_scale, weight_scale, blocked=blocked)
         arguments.unbroadcast(x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
         if not blocked:
             arguments.dense(x_scale=x_scale, weight_scale=weight_scale)  # it is not given their strides
-        (m, k), n = x.shape, len(weight)
-        out = _validate.output(out, (m, n), torch.bfloat16, x.device)
-        config = dict(_tuned(module, m, n, k))  # it writes into the config, which it caches
-        return getattr(module, name)(x, weight, x_scale, weight_scale, dtype=out.dtype, y=out, config=config)
+        config = dict(_tuned(module, len(x), *weight.shape))  # it writes into the config, which it caches
+        return getattr(module, name)(x, weight, x_scale, weight_scale, dtype=torch.bfloat16, config=config)
 
     return kernel
 

@@ -5,7 +5,7 @@ A kernel here is a record of steps, each sound by default, and a variant replace
 
 from collections.abc import Iterable
 
-from kernelproof.kernels._mutants import attention, codec, fused, quantizers, state
+from kernelproof.kernels._mutants import activations, attention, codec, fused, quantizers, state, w8a8
 from kernelproof.kernels._mutants.variant import Variant
 from kernelproof.kernels._registry import Request
 
@@ -22,6 +22,11 @@ _FAMILIES = {
     "mla_gate": fused.gates,
     "kv_store": quantizers.stores,
     "kv_read": attention.reads,
+    "gemm_w8a8": w8a8.gemms,
+    "gemm_w8a8_block": w8a8.gemms,
+    "quantize_token": activations.quantizers,
+    "quantize_group128": activations.quantizers,
+    "quantize_tensor": activations.quantizers,
 }
 
 

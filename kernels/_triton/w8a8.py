@@ -72,7 +72,7 @@ def _gemm(
         FNUZ=is_fnuz(weight),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        BLOCK=_validate.BLOCK,
+        BLOCK=1024 if INTERPRETED and not blocked and k > 1024 else _validate.BLOCK,
     )
     return out
 

@@ -1,13 +1,19 @@
 import tomllib
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
 
 from kernelproof._execution.messages import Environment
+from kernelproof._measuring import calibrate
 from kernelproof._measuring.calibrate import LENGTHS, MARGIN, Measurement
 from kernelproof._running.runner import _uncalibrated
+from kernelproof._schema.calibration import provisional
 from kernelproof._schema.load import load_contract
-from kernelproof.kernels import _torch
+from kernelproof.fixtures._locate import open_bank
+from kernelproof.kernels import _accumulators, _torch
+from kernelproof.kernels._accumulators.hopper import run_sums
 from support.running import kernelproof, run_here, small_contract
 
 
@@ -50,3 +56,39 @@ def test_an_uncalibrated_architecture_is_named(tmp_path, accumulator, architectu
     )
     notice = _uncalibrated(load_contract(path), result)
     assert notice.startswith(f"{architecture} is uncalibrated") if noticed else notice is None
+
+
+def test_fp8_sums_are_measured_covered_and_named(tmp_path, monkeypatch):
+    """On a device that is the CPU with Hopper's emulation for its FP8 units."""
+
+    def hopper(x, weight, run=None):
+        return run_sums(x.float(), weight.float(), run or x.shape[1], 2.0**-6).sum(0)
+
+    sums = {"fp8-dot": partial(hopper, run=128), "fp8-dot-fast": hopper}
+    monkeypatch.setattr(_accumulators, "fp8_dtype", lambda device: torch.float8_e4m3fn)
+    monkeypatch.setattr(_accumulators, "fp8_on", lambda device: sums)
+    monkeypatch.setattr(calibrate, "LENGTHS", (16, 64, 256, 1024))
+    found = calibrate.measure(open_bank("synthetic"), "cpu", 0, lambda *_: None)
+    for name in sums:
+        assert 0.05 < found[name].share_of_default() < 1 / MARGIN
+        assert Measurement(found[name].errors, "float32").share_of_default() > 10
+    assert Measurement(found["fp8-dot-fast"].errors, "fp8").share_of_default() > 1
+
+    (tmp_path / "here.toml").write_text(calibrate.to_toml(found, Environment("cpu", "CPU", None, {})))
+    for name, run in (("fp8-dot", 128), ("fp8-dot-fast", None)):
+        keys = f'[implementation]\naccumulator = "here.toml:{name}"'
+        contract = load_contract(small_contract(tmp_path, "gemm_w8a8", keys, "{ m = 1 }"))
+        assert contract.numerics.accumulator == found[name].fit()
+        assert (contract.numerics.accumulator.bits, contract.numerics.accumulator.run) == (13, run)
+        assert provisional(contract) is None
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_the_call_of_scaled_mm(fast):
+    x = torch.arange(-8.0, 8).repeat(16, 1).to(torch.float8_e4m3fn)
+    assert torch.equal(_accumulators._scaled_mm(x, x, fast), x.float() @ x.float().T)
+
+
+def test_the_fp8_accumulator_says_that_it_is_not_calibrated():
+    assert "fp8 is not yet calibrated on a GPU" in provisional(load_contract("gemm_w8a8_block"))
+    assert provisional(load_contract("gemm_row")) is provisional(load_contract("quantize_token")) is None

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from kernelproof._execution.messages import Environment
 from kernelproof._running.runner import Progress
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.kernels import _accumulators
+from kernelproof.kernels._torch import quantize_token
 from kernelproof.oracles._envelope import ACCUMULATORS, UNIT, Accumulator
 
 LENGTHS = (16, 64, 256, 1024, 4096, 7168, 16384)
@@ -24,39 +25,51 @@ _LEAST_ROUNDING = 1.0
 @dataclass(frozen=True)
 class Measurement:
     errors: dict[int, float]  # by K, the largest in units of 2^-24 × (|v| + ‖t‖₂)
+    builtin: str = "float32"  # the accumulator that is meant to cover it, whose bits and run it has
 
     def fit(self) -> Accumulator:
         """The narrowest model, over all K alike, that covers every error with the margin."""
-        k, needed = np.array(list(self.errors)), MARGIN * np.array(list(self.errors.values()))
-        models = []
-        for rounding in np.arange(
-            _LEAST_ROUNDING, max((needed / np.sqrt(k)).max(), _LEAST_ROUNDING) + 0.1, 0.1
-        ):
+        builtin, needed = ACCUMULATORS[self.builtin], MARGIN * np.array(list(self.errors.values()))
+        k = np.minimum(list(self.errors), builtin.run or max(self.errors))
+        most = max((needed / np.sqrt(k)).max(), _LEAST_ROUNDING)
+        # A sum of a few FP8 terms with a subnormal factor errs more, for its length, than any of these.
+        least = min(builtin.rounding, most) if builtin.bits < 24 else _LEAST_ROUNDING
+        models, step = [], max(0.1, most / 1000)
+        for rounding in np.arange(least, most + step, step):
             truncation = max(((needed - rounding * np.sqrt(k)) / k).max(), 0.0)
-            models.append(Accumulator(round(float(rounding), 1), math.ceil(truncation * 1000) / 1000))
+            rounding, truncation = round(float(rounding), 1), math.ceil(truncation * 1000) / 1000
+            models.append(replace(builtin, rounding=rounding, truncation=truncation))
         return min(models, key=lambda model: np.log(_allowed(model, k)).sum())
 
     def share_of_default(self) -> float:
-        """The most of the built-in float32 envelope that any error takes."""
-        allowed = _allowed(ACCUMULATORS["float32"], np.array(list(self.errors)))
+        """The most of the built-in envelope that any error takes."""
+        allowed = _allowed(ACCUMULATORS[self.builtin], np.array(list(self.errors)))
         return float((np.array(list(self.errors.values())) / allowed).max())
 
 
 def measure(bank: Bank, device: str, seed: int, progress: Progress) -> dict[str, Measurement]:
-    sums = _accumulators.on(device)
-    found = {name: Measurement(dict.fromkeys(LENGTHS, 0.0)) for name in sums}
+    sums, fp8_sums, fp8 = (
+        each(device) for each in (_accumulators.on, _accumulators.fp8_on, _accumulators.fp8_dtype)
+    )
+    found = {name: Measurement(dict.fromkeys(LENGTHS, 0.0), _builtin(name)) for name in sums | fp8_sums}
     m, n = (64, 256) if device == "cpu" else (512, 2048)
     for done, k in enumerate(LENGTHS):
         progress("calibrate", done, len(LENGTHS))
         for pair in _operands(bank, m, n, k, seed):
-            x, w = (torch.from_numpy(each.astype(np.float32)).to(device).bfloat16() for each in pair)
-            # Float64 is 2^29 times finer than what is measured, which is exact enough.
-            exact, norm = x.double() @ w.double().T, (x.double() ** 2 @ (w.double() ** 2).T).sqrt()
-            unit = (UNIT * (exact.abs() + norm)).clamp(min=1e-300)
-            for name, total in sums.items():
-                error = float(((total(x, w) - exact).abs() / unit).max())
+            wide = [torch.from_numpy(each.astype(np.float32)).to(device).bfloat16() for each in pair]
+            errors = largest_errors(sums, *wide)
+            if fp8:
+                errors |= largest_errors(fp8_sums, *(quantize_token(each, dtype=fp8)[0] for each in wide))
+            for name, error in errors.items():
                 found[name].errors[k] = float(np.maximum(found[name].errors[k], error))
     return found
+
+
+def largest_errors(sums: dict[str, _accumulators.Sum], x: torch.Tensor, w: torch.Tensor) -> dict[str, float]:
+    left, right = x.float().double(), w.float().double().T  # 2^29 times finer than what is measured
+    exact, norm = left @ right, (left**2 @ right**2).sqrt()
+    unit = (UNIT * (exact.abs() + norm)).clamp(min=1e-300)
+    return {name: float(((total(x, w) - exact).abs() / unit).max()) for name, total in sums.items()}
 
 
 def to_toml(found: dict[str, Measurement], machine: Environment) -> str:
@@ -75,8 +88,14 @@ def to_toml(found: dict[str, Measurement], machine: Environment) -> str:
             f"# Largest error by K: {', '.join(f'{k}: {e:.1f}' for k, e in measurement.errors.items())}",
             f"rounding = {model.rounding}",
             f"truncation = {model.truncation}",
+            *([f"bits = {model.bits}"] if model.bits < 24 else []),
+            *([f"run = {model.run}"] if model.run else []),
         ]
     return "\n".join(lines) + "\n"
+
+
+def _builtin(name: str) -> str:
+    return "float32" if not name.startswith("fp8") else "fp8-fast" if name.endswith("-fast") else "fp8"
 
 
 def _allowed(model: Accumulator, k: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from pydantic import Field
 import kernelproof
 from kernelproof._errors import InputError, suggestion
 
-from .contract import Measured, Table
+from .contract import Contract, Measured, Table
 from .toml_files import read_toml, validate
 
 _FOLDER = Path(kernelproof.__file__).parent / "contracts" / "calibrations"
@@ -26,6 +26,17 @@ def shipped_architectures() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
+def provisional(contract: Contract) -> str | None:
+    """The notice for a contract that names a built-in FP8 accumulator."""
+    named = contract.implementation.accumulator
+    if not isinstance(named, str) or contract.numerics.accumulator.bits == 24:
+        return None
+    return (
+        f"The accumulator {named} is not yet calibrated on a GPU: its envelope comes from an emulation of "
+        "Hopper's tensor cores. `kernelproof calibrate` measures a GPU against it."
+    )
+
+
 def find_measured(reference: str, contract: Path) -> dict[str, Any]:
     """The keys of ARCHITECTURE:NAME or FILE.toml:NAME, where a file is relative to the contract."""
     place, _, name = reference.rpartition(":")
@@ -39,4 +50,4 @@ def find_measured(reference: str, contract: Path) -> dict[str, Any]:
     found = validate(Calibration, read_toml(path), path)
     if name not in found.accumulators:
         raise InputError(f"{context}: {place} has no {name!r}; {suggestion(name, found.accumulators)}")
-    return found.accumulators[name].model_dump() | {"architecture": found.architecture}
+    return found.accumulators[name].model_dump(exclude_defaults=True) | {"architecture": found.architecture}

@@ -27,6 +27,8 @@ class Measured(Table):
 
     rounding: Annotated[float, Field(gt=0, le=1e6)]
     truncation: Annotated[float, Field(ge=0, le=1e6)]
+    bits: Annotated[int, Field(ge=8, le=24)] = 24
+    run: Annotated[int, Field(ge=16)] | None = None
     architecture: str | None = None
 
 

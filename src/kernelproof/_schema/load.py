@@ -182,7 +182,8 @@ def _numerics(merged: _Merged, file: ContractFile, operation: Operation) -> Nume
     if file.largest and file.largest not in fmt.values:
         merged.refuse("largest", f"{file.largest:g} is no value of {fmt.name}, whose largest is {fmt.max:g}")
     if not isinstance(named, str):
-        return Numerics(fmt, file.variant, Accumulator(**named.model_dump(exclude={"architecture"})), file.largest)
+        measured = Accumulator(**named.model_dump(exclude={"architecture"}))
+        return Numerics(fmt, file.variant, measured, file.largest)
     merged.choose("implementation.accumulator", named, ACCUMULATORS)
     return Numerics(fmt, file.variant, ACCUMULATORS[named], file.largest)
 

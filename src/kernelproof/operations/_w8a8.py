@@ -1,16 +1,24 @@
 """W8A8 GEMMs and the dynamic quantizers of their activations, defined as a user's operation is."""
 
+from kernelproof.oracles._prepack import BLOCK
+
 from . import _formula as kp
+from . import _w8a8_probes as probes
 from ._formula import Value
 
-BLOCK = 128
 _CODES = {"x": kp.activations("m", "k", dtype="fp8"), "weight": kp.weights("n", "k", dtype="fp8")}
 _TOKENS = {"x": kp.activations("m", "k")}
+_VARIANTS = ["reciprocal", "floored"]  # both divide approximately
+
+
+def _gemm(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> Value:
+    x, weight = kp.dequantize(x, x_scale), kp.dequantize(weight, weight_scale)
+    return kp.bf16(kp.dot(x, weight))
 
 
 @kp.operation(_CODES | {"x_scale": kp.scales("x", (1, None)), "weight_scale": kp.scales("weight", (1, None))})
 def gemm_w8a8(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> Value:
-    return kp.bf16(kp.dot(kp.dequantize(x, x_scale), kp.dequantize(weight, weight_scale)))
+    return _gemm(x, weight, x_scale, weight_scale)
 
 
 @kp.operation(
@@ -18,30 +26,46 @@ def gemm_w8a8(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> V
     multiple_of={"k": BLOCK},
 )
 def gemm_w8a8_block(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> Value:
-    return kp.bf16(kp.dot(kp.dequantize(x, x_scale), kp.dequantize(weight, weight_scale)))
+    return _gemm(x, weight, x_scale, weight_scale)
 
 
 def _quantize(x: Value, groups: Value, largest: float, variant: str | None) -> tuple[Value, Value]:
     amax = kp.max(abs(groups))
-    scale = kp.f32(kp.where(amax > 0, amax / largest, 1))
-    quotient = groups / scale[..., None] if variant == "reciprocal" else kp.divide(groups, scale[..., None])
+    if variant == "floored":
+        scale = kp.f32(kp.maximum(amax, 1e-10) / largest)
+    else:
+        scale = kp.f32(kp.where(amax > 0, amax / largest, 1))
+    quotient = groups / scale[..., None] if variant else kp.divide(groups, scale[..., None])
     return kp.fp8(quotient, largest).reshape(*x.shape), scale
 
 
-@kp.operation(_TOKENS, variants=["reciprocal"])
+@kp.operation(_TOKENS, variants=_VARIANTS)
 def quantize_token(x: Value, *, largest: float, variant: str | None) -> tuple[Value, Value]:
     return _quantize(x, x, largest, variant)
 
 
-@kp.operation(_TOKENS, variants=["reciprocal"], multiple_of={"k": BLOCK})
+@kp.operation(_TOKENS, variants=_VARIANTS, multiple_of={"k": BLOCK})
 def quantize_group128(x: Value, *, largest: float, variant: str | None) -> tuple[Value, Value]:
     return _quantize(x, x.reshape(x.shape[0], -1, BLOCK), largest, variant)
 
 
-@kp.operation(_TOKENS, variants=["reciprocal"])
+@kp.operation(_TOKENS, variants=_VARIANTS)
 def quantize_tensor(x: Value, *, largest: float, variant: str | None) -> tuple[Value, Value]:
     return _quantize(x, x.reshape(1, -1), largest, variant)
 
+
+for _product in (gemm_w8a8, gemm_w8a8_block):
+    _product.probe(probes.large_partial_sums, everywhere=True)
+    _product.probe(probes.one_hot, everywhere=True)
+    _product.probe(probes.two_hot)
+    _product.probe(probes.every_activation_code)
+    _product.probe(probes.far_apart_scales)
+
+for _quantizer, _length in ((quantize_token, None), (quantize_group128, BLOCK), (quantize_tensor, 0)):
+    _runs = probes.Quantizer(_length)
+    _quantizer.probe(_runs.amax_positions, everywhere=True)
+    for _probe in (_runs.ties, _runs.near_ties, _runs.range, probes.amax_first, probes.all_zeros):
+        _quantizer.probe(_probe)
 
 OPERATIONS = tuple(
     each._operation

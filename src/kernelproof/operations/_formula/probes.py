@@ -27,7 +27,8 @@ class Integers:
         k = max((shapes[name][-1] for name in signature.matrices), default=1)
         # So many terms that no partial sum passes the accumulator's bits, even under unequal scales.
         scaled = sum(each.role == "scales" for each in signature.operands.values())
-        terms = min(k, 2**numerics.accumulator.bits / ((self.most + 1) ** 2 / 4 * 1.5**scaled))
+        stretches = max(k / (2 * (numerics.accumulator.run or k)), 1)
+        terms = min(k, stretches * 2**numerics.accumulator.bits / ((self.most + 1) ** 2 / 4 * 1.5**scaled))
         unit = 2.0 ** -round(math.log2(math.sqrt(terms) * self.most**2 / 6))  # sums of about 2
         for name, each in signature.operands.items():
             if each.role == "number":

@@ -187,7 +187,9 @@ def dequantize(codes: Value, scale: Value) -> Value:
     if scale._block is None or len(scale._block) != len(codes.shape):
         raise TypeError("dequantize takes an FP8 operand, and the operand that is declared as its scales")
     shape = tuple(size if each else 1 for size, each in zip(codes.shape, scale._block, strict=True))
-    return codes * scale._recorder.add("spread", [scale], shape, "f32", (codes.shape, scale._block))
+    return codes * scale._recorder.add(
+        "spread", [scale], shape, "f32", (codes.shape, scale._block), scale._step.text
+    )
 
 
 def exp(x: Value) -> Value:

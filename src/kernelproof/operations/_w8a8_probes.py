@@ -1,0 +1,131 @@
+"""Probes of the W8A8 GEMMs and the quantizers. Each takes ordinary operands and returns those to replace."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from kernelproof.fixtures import _values as values
+from kernelproof.oracles._formats import F32, get_format
+from kernelproof.oracles._prepack import BLOCK
+
+from . import _prepack
+from ._operation import Arguments
+
+Rng = np.random.Generator
+
+
+def _scale_shapes(operands: Arguments) -> list[tuple[int, int]]:
+    """With an axis along K, which row scales lack."""
+    return [(len(each), each.size // len(each)) for each in (operands["x_scale"], operands["weight_scale"])]
+
+
+def _with_scales(operands: Arguments, x_scale: np.ndarray, weight_scale: np.ndarray) -> Arguments:
+    new = {"x_scale": x_scale, "weight_scale": weight_scale}
+    return {name: scale.reshape(operands[name].shape) for name, scale in new.items()}
+
+
+def large_partial_sums(operands: Arguments, rng: Rng) -> Arguments:
+    """Integers that climb for half of K and cancel in the rest. Any 256 adjacent terms fit in 13 bits.
+
+    A long sum also carries 19 bits from its first run to its last, which only float32 can add the rest to.
+    """
+    (m, k), n = operands["x"].shape, len(operands["weight"])
+    x, weight = np.zeros((m, k)), values.choose(np.arange(1.0, 11), (n, k), rng)
+    last = (k - 1) // BLOCK * BLOCK
+    start, end = (2 * BLOCK, last - BLOCK) if last >= 4 * BLOCK else (0, k)
+    half = (end - start) // 2
+    up, down = start + np.arange(half), end - 1 - rng.permutation(half)
+    x[:, start:end] = values.choose(np.arange(1.0, 9), (m, end - start), rng)
+    x[:, down], weight[:, down] = -x[:, up], weight[:, up]
+    weight[:, start] = rng.integers(1, 16, n)
+    if start:
+        width = min(k - last, 8)
+        x[:, :width], x[:, -width:], weight[:, :start], weight[:, end:] = 224, -224, 224, 224
+    scales = (np.ldexp(np.ones(each), rng.integers(-8, 0, (each[0], 1))) for each in _scale_shapes(operands))
+    return {"x": x * values.signs((m, 1), rng), "weight": weight} | _with_scales(operands, *scales)
+
+
+def one_hot(operands: Arguments, rng: Rng, *, fmt: str) -> Arguments:
+    """Each token reads back a column of every code. Scales put products 2^-20 from bfloat16 ties."""
+    (m, k), n, row = operands["x"].shape, len(operands["weight"]), get_format(fmt)
+    codes = row.values[np.abs(row.values) > 0]
+    columns, hot = np.append(k - 1, rng.integers(k, size=m - 1)), rng.choice(codes, m)
+    x, weight = np.zeros((m, k)), values.fill(codes, (k, n), rng).T
+    x[np.arange(m), columns] = hot
+    x_scale, weight_scale = (
+        values.spread(each, -40, 30, rng).astype(F32) for each in _scale_shapes(operands)
+    )
+    groups, height = columns // (k // x_scale.shape[1]), BLOCK if operands["x_scale"].ndim == 2 else 1
+
+    def aim(tokens: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        size = hot[tokens] * weight[rows * height, columns[tokens]]
+        size = size * x_scale[tokens, groups[tokens]] * weight_scale[rows, groups[tokens]]
+        steps = np.frexp(np.abs(size))[0] * 256
+        return (np.floor(steps) + 0.5) / steps * (1 + values.signs(steps.shape, rng) * 2.0**-20)
+
+    tokens, rows = np.arange(m), np.arange(1, len(weight_scale))
+    x_scale[tokens, groups] *= aim(tokens, 0 * tokens)
+    weight_scale[rows, groups[rows % m]] *= aim(rows % m, rows)
+    return {"x": x, "weight": weight} | _with_scales(operands, x_scale, weight_scale)
+
+
+def two_hot(operands: Arguments, rng: Rng) -> Arguments:
+    """The sum of two adjacent terms has too many bits for a narrow type, and still a tight envelope."""
+    m, k = operands["x"].shape
+    first = rng.integers(k, size=(m, 1)) // 2
+    return {"x": values.spread((m, k), 0, 2, rng) * (np.arange(k) // 2 == first)}
+
+
+def every_activation_code(operands: Arguments, rng: Rng, *, fmt: str) -> Arguments:
+    """Each row of the weights reads back one column of x."""
+    (n, k), row = operands["weight"].shape, get_format(fmt)
+    weight = np.zeros((n, k))
+    weight[np.arange(n), np.resize(rng.permutation(k), n)] = rng.choice(row.magnitudes[1:-1], n)
+    return {
+        "x": values.fill(row.values[values.finite_codes(row)], operands["x"].shape, rng),
+        "weight": weight,
+    }
+
+
+def far_apart_scales(operands: Arguments, rng: Rng) -> Arguments:
+    """The ratio of two neighbouring scales is past float32's range or, beside a scale of 0, no number."""
+    x_shape, weight_shape = _scale_shapes(operands)
+    x_scale = rng.uniform(1, 2, x_shape) * (np.arange(np.prod(x_shape)).reshape(x_shape) % 5 != 1)
+    exponents = np.where(np.indices(weight_shape).sum(axis=0) % 2, -72, 64)
+    return _with_scales(operands, x_scale, np.ldexp(rng.uniform(1, 2, weight_shape), exponents))
+
+
+class Quantizer:
+    """The prepacks' probes, for runs of `length` that share a scale: a row if None, and all of x if 0."""
+
+    def __init__(self, length: int | None) -> None:
+        self._length = length
+
+    def _filled(self, kind: str, operands: Arguments, rng: Rng, fmt: str, largest: float) -> Arguments:
+        x, row = operands["x"], get_format(fmt)
+        length = x.shape[1] if self._length is None else self._length or x.size
+        up_to_largest = replace(row, max_code=int(np.searchsorted(row.magnitudes, largest)))
+        return {"x": _prepack._FILLERS[kind](x.size // length, length, up_to_largest, rng).reshape(x.shape)}
+
+    def amax_positions(self, operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
+        return self._filled("amax-positions", operands, rng, fmt, largest)
+
+    def ties(self, operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
+        return self._filled("ties", operands, rng, fmt, largest)
+
+    def near_ties(self, operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
+        return self._filled("near-ties", operands, rng, fmt, largest)
+
+    def range(self, operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
+        return self._filled("range", operands, rng, fmt, largest)
+
+
+def amax_first(operands: Arguments, rng: Rng) -> Arguments:
+    """In the top binade."""
+    x = rng.uniform(-1, 1, operands["x"].shape)
+    x[0, 0] = -rng.uniform(1.1, 1.99)
+    return {"x": x * 2.0**127}
+
+
+def all_zeros(operands: Arguments, rng: Rng) -> Arguments:
+    return {"x": 0 * values.signs(operands["x"].shape, rng)}
