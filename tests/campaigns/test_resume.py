@@ -34,12 +34,14 @@ def test_a_stopped_run_goes_on_with_nothing_lost_and_nothing_twice(campaign, fol
     assert how == signal.SIGKILL or "To go on: kernelproof campaign c.toml --store s.db --run-id a" in output
     assert (len(results(STORE)[0].cases), rows(STORE, "SELECT ended FROM runs")) == (3, [(None,)])
     (folder / "gate").unlink()
+    *ended, unended = dict.fromkeys((folder / "calls").read_text().split())
     (folder / "calls").unlink()
     assert campaign("--run-id", "a")[0] == 1
-    resumed = len((folder / "calls").read_text())
+    resumed = (folder / "calls").read_text().split()
+    assert (resumed[0], set(ended) & set(resumed)) == (unended, set())
     campaign("--run-id", "a", store="whole.db")
-    assert len((folder / "calls").read_text()) == resumed + resumed + 3
     assert contents(STORE) == contents(Path("whole.db"))
+    assert (list(folder.glob("s.db-*")), rows(STORE, "PRAGMA journal_mode")) == ([], [("delete",)])
 
 
 def test_an_interrupted_run_is_no_pass(folder):

@@ -12,17 +12,17 @@ from kernelproof._store.reader import open_reader
 SOUND = "    return ((x.double() @ weight.double().T) * scale.double()).bfloat16()\n"
 TOO_ROUNDED = "    return (x.float() @ (weight.float() * scale[:, None]).bfloat16().float().T).bfloat16()\n"
 # Files beside the kernel steer it, so that it can misbehave while its source stays the same.
-_STEERED = f"""import os, pathlib, time
+_STEERED = f"""import os, pathlib, time, zlib
 HERE = pathlib.Path(__file__).parent
-calls = 0
+seen = set()
 
 def gemm_row(x, weight, scale):
-    global calls
-    calls += 1
+    case = zlib.crc32(repr(x.tolist()).encode())
+    seen.add(case)
     with open(HERE / "calls", "a") as log:
-        log.write(".")
+        print(case, file=log)
     gate = HERE / os.environ.get("GATE", "gate")
-    while gate.exists() and calls > int(gate.read_text() or 0):
+    while gate.exists() and len(seen) > int(gate.read_text() or 0):
         (HERE / "waiting").touch()
         time.sleep(0.05)
     if (HERE / "broken").exists():
@@ -30,7 +30,7 @@ def gemm_row(x, weight, scale):
 
 
 def steered_kernel(folder):
-    """`broken` makes it wrong. While `gate` holds a number, later calls wait and leave `waiting`."""
+    """`broken` makes it wrong. While `gate` holds a number, later cases wait and leave `waiting`."""
     (folder / "mine.py").write_text(_STEERED)
     return "mine.py:gemm_row"
 

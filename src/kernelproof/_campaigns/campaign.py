@@ -25,6 +25,7 @@ _Names = Annotated[list[Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"
 class _Budget(Table):
     cases: Annotated[int, Field(ge=1, lt=100_000)] | None = None
     minutes: Annotated[float, Field(gt=0, le=_MOST_MINUTES)] | None = None
+    probes: Annotated[int, Field(ge=1)] | None = None
 
 
 class _File(Table):
@@ -47,6 +48,7 @@ class Campaign:
     banks: list[str]  # none: the default one
     options: Options  # with the budget of cases, and no bank
     minutes: float | None
+    probes: int | None  # for all the contracts together
 
     def label(self, kernel: str) -> str:
         return self.labels.get(kernel, kernel)
@@ -55,7 +57,10 @@ class Campaign:
     def settings(self) -> dict[str, Any]:
         """Those that a run cannot change once it has begun."""
         keys = ("seed", "cases", "device", "large", "known_failures")
-        return {key: getattr(self.options, key) for key in keys} | {"minutes": self.minutes}
+        return {key: getattr(self.options, key) for key in keys} | {
+            "minutes": self.minutes,
+            "probes": self.probes,
+        }
 
 
 def load_campaign(
@@ -73,13 +78,15 @@ def load_campaign(
     banks = [rebase_bank(each, here if banks else there) for each in banks or file.banks or []]
     given = {key: value for key, value in given.items() if value is not None}
     if not given.keys() & {"cases", "minutes"}:
-        given |= file.budget.model_dump()
+        given |= file.budget.model_dump(exclude={"probes"})
     minutes = given.pop("minutes", None)
     if given.get("cases") == 0 or (minutes is not None and not 0 < minutes <= _MOST_MINUTES):
         raise InputError("a budget must be more than 0: --cases below 100000, --minutes at most a million")
     options = Options(None, file.device, None, file.seed, None, file.timeout, file.known_failures, file.large)
     options = replace(options, **given)
-    return Campaign(path.stem, select(contracts, list(labels)), labels, banks, options, minutes)
+    return Campaign(
+        path.stem, select(contracts, list(labels)), labels, banks, options, minutes, file.budget.probes
+    )
 
 
 def _locate(source: str) -> Path:

@@ -13,6 +13,7 @@ from kernelproof._running.runner import Progress
 from kernelproof._schema.project import chosen_bank
 from kernelproof._store.claim import claim
 from kernelproof._store.database import check_place
+from kernelproof._store.log import write_ahead
 from kernelproof._store.records import BankRecord, Run
 from kernelproof._store.writer import Writer, open_writer
 from kernelproof.fixtures._bank import Bank
@@ -76,11 +77,11 @@ class _Conductor:
 
     def conduct(self, progress: Progress) -> None:
         call = self._call
-        with ExitStack() as stack:
+        with ExitStack() as outermost, ExitStack() as stack:
             # A kernel that does not load is to leave no new store behind.
             early = None if call.store.exists() else self._load(stack)
             store = stack.enter_context(open_writer(call.store))
-            stack.enter_context(claim(call.store, call.run_id))
+            outermost.enter_context(claim(call.store, call.run_id))
             if run := store.find(call.run_id):
                 start.check_same(store, run, self._campaign, self._pairs, self._records)
                 if run.ended:
@@ -96,6 +97,7 @@ class _Conductor:
                 run = self._begin(store, loaded)
                 self._tell(f"Run {run.id} has begun.")
             self.under_way = True
+            stack.enter_context(write_ahead(store.connection, call.store))
             Sitting(self._planner(store, run), self._lanes(store, run), pool, self._campaign.minutes).work(
                 progress
             )
@@ -125,9 +127,7 @@ class _Conductor:
         run = Run(self._call.run_id, campaign.name, self._call.command, settings, named, notices)
         with store.transaction():
             run = store.begin(run, self._records, [start.placed(pair, loaded) for pair in self._pairs])
-            planner, pairs = self._planner(store, run), store.pairs(run)
-            for contract, _ in selection.pairs:
-                planner.first(contract, [p for p in pairs if p.contract == contract.name and not p.reason])
+            self._planner(store, run).first([contract for contract, _ in selection.pairs], campaign.probes)
         return run
 
     def _lanes(self, store: Writer, run: Run) -> list[Lane]:

@@ -1,7 +1,6 @@
 """Opening a store, with one clear error for each way in which that can fail.
 
-The journal is SQLite's rollback journal, not its write-ahead log. So a store at rest is one file, which can
-be copied, or read in a read-only folder. A reader makes writers wait.
+A store at rest is in SQLite's rollback mode: one file, which can be copied, or read in a read-only folder.
 """
 
 import os
@@ -23,7 +22,7 @@ _CHECKED_BYTES = 1 << 26  # a reader checks the pages of a larger store only as 
 
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """One unchanging view of the store, which is never created. Leave it soon: a run waits for it."""
+    """One unchanging view of the store, which is never created. Leave it soon: a run may wait for it."""
     with ExitStack() as stack:
         stack.enter_context(_explained(path, "read"))
         if not path.exists():
@@ -34,11 +33,12 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
         try:
             _begin(connection)
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_READONLY_ROLLBACK:
+            if error.sqlite_errorcode & 0xFF not in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN):
                 raise
-            # A writer was killed within a commit. Undoing that takes a write, so it is done on a copy.
+            # A writer was killed. Mending what it left takes a write, so that is done on a copy.
             copy = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "store"
-            shutil.copyfile(_journal(path), _journal(copy))
+            for journal in _journals(path):
+                shutil.copyfile(journal, f"{copy}-{journal.name.rpartition('-')[2]}")
             shutil.copyfile(path, copy)
             connection = stack.enter_context(closing(_connect(copy, "rw")))
             _begin(connection)
@@ -116,10 +116,7 @@ def _holds_tables(connection: sqlite3.Connection, path: Path, thorough: bool) ->
         model.executescript(_schema())
         lacking = _columns(model) - found
     problem = f"it lacks {'.'.join(min(lacking))}" if lacking else "ok"
-    if (
-        path.stat().st_size % connection.execute("PRAGMA page_size").fetchone()[0]
-        and not _journal(path).exists()
-    ):
+    if path.stat().st_size % connection.execute("PRAGMA page_size").fetchone()[0] and not _journals(path):
         problem = "it ends within a page"  # SQLite would read zeros there
     if thorough and problem == "ok":
         problem = connection.execute("PRAGMA quick_check(1)").fetchone()[0].splitlines()[-1]
@@ -128,8 +125,8 @@ def _holds_tables(connection: sqlite3.Connection, path: Path, thorough: bool) ->
     return True
 
 
-def _journal(path: Path) -> Path:
-    return Path(f"{path.resolve()}-journal")
+def _journals(path: Path) -> list[Path]:
+    return [each for suffix in ("journal", "wal") if (each := Path(f"{path.resolve()}-{suffix}")).exists()]
 
 
 def _columns(connection: sqlite3.Connection) -> set[tuple[str, str]]:
