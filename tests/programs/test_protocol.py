@@ -17,9 +17,6 @@ from kernelproof._schema.load import load_contract
 from support.running import SMALL_SHAPES, checks, messages, small_contract
 
 PROGRAM = Path(__file__).with_name("oracle_program.py")
-TWELVE = [
-    name for name in SMALL_SHAPES if name.startswith(("e4m3", "pre", "gemm", "kda", "lat", "mla", "kv"))
-]
 
 
 @pytest.fixture(autouse=True)
@@ -54,7 +51,7 @@ def alive(record):
     return [pid for pid in json.loads(record.read_text()) if Path(f"/proc/{pid}").exists()]
 
 
-@pytest.mark.parametrize("parent", TWELVE)
+@pytest.mark.parametrize("parent", SMALL_SHAPES)
 def test_a_sound_program_passes_every_operation(tmp_path, parent):
     result = run(tmp_path, program(), parent, "bank")
     assert result.verdict == "pass", messages(result)

@@ -43,9 +43,11 @@ class Checking:
     @cached_property
     def runner(self) -> Runner:
         bank, timeout = self._option.kernelproof_bank, self._option.kernelproof_kernel_timeout
+        if bank and self._folder != self._started_in:
+            bank = rebase_bank(bank, self._started_in)
         with self._in_folder():
             options = Options(
-                bank=chosen_bank(bank and rebase_bank(bank, self._started_in)),
+                bank=chosen_bank(bank),
                 device=self._option.kernelproof_device,
                 cases=self._option.kernelproof_cases,
                 seed=self._option.kernelproof_seed,
