@@ -19,15 +19,33 @@ from support.running import ROOT, kernelproof, small_contract
 needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installed")
 
 
+def on_cluster(*arguments):
+    command = [sys.executable, Path(__file__).with_name("clusters.py"), *arguments]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+
+
+@needs_ray
+def test_each_gpu_has_one_worker(folder):
+    """The GPUs are only declared, so the kernel is a program that notes which one it was given."""
+    (folder / "note").write_text(
+        f"#!/bin/sh\necho $CUDA_VISIBLE_DEVICES$HIP_VISIBLE_DEVICES >> {folder}/seen\n"
+    )
+    (folder / "note").chmod(0o755)
+    done = on_cluster(
+        "declare_two_gpus", "c.toml", "--store", "s.db", "--kernel", "./note", "--device", "cuda"
+    )
+    assert "Ray nodes: 1; GPU workers: 2." in done.stdout, done.stdout + done.stderr
+    assert set((folder / "seen").read_text().split()) == {"0", "1"}
+
+
 @needs_ray
 def test_two_nodes_of_which_one_is_killed_give_a_local_runs_results(folder):
     (folder / "broken").touch()
     stand_ins = "interpreter_shapes = [{ m = 1, n = 16, k = 32 }]\n"
     small_contract(folder, "gemm_row", stand_ins, "{ m = 1, n = 1100, k = 1024 }")
     arguments = ["c.toml", "--kernel", "mine.py:gemm_row", "--kernel", "triton", "--cases", "16", "--store"]
-    command = [sys.executable, Path(__file__).with_name("two_nodes.py"), *arguments, "ray.db"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    done = on_cluster("kill_one_of_two_nodes", *arguments, "ray.db")
     assert "Ray nodes: 2; CPU workers: 2." in done.stdout, done.stdout + done.stderr
     assert "A Ray worker was lost" in done.stdout
     assert done.returncode == kernelproof("campaign", *arguments, "local.db", cwd=folder).returncode == 1

@@ -70,7 +70,8 @@ def conduct(campaign: Campaign, call: Call, progress: Progress, tell: Tell) -> N
 class _Conductor:
     def __init__(self, campaign: Campaign, call: Call, tell: Tell) -> None:
         self._campaign, self._call, self._tell = campaign, call, tell
-        self._banks = list({b.name: b for b in map(_open, campaign.banks or [chosen_bank(None)])}.values())
+        banks = [_open(name) for name in campaign.banks] or [_open(chosen_bank(None))]
+        self._banks = list({bank.name: bank for bank in banks}.values())
         self._records = [BankRecord(bank.name, bank.origin, bank_fingerprint(bank)) for bank in self._banks]
         self._pairs = start.pairs_of(campaign)
         self.under_way = False

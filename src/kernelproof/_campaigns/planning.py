@@ -30,7 +30,7 @@ class Planner:
         self._listed: set[tuple[str, str]] = set()
 
     def first(self, contracts: list[Contract], budget: int | None) -> None:
-        """`budget` is of probes. The contracts share it evenly, and what one does not need goes to the rest."""
+        """`budget` is of probes. Contracts share it evenly, and what one does not need goes to the rest."""
         probes = {each.name: plan(each, 0, self.options.seed, self.options.large) for each in contracts}
         sizes = {name: sum(not probe.stand_in for probe in each) for name, each in probes.items()}
         shares: dict[str, int] = {}

@@ -74,10 +74,10 @@ class RayPool:
         return loaded
 
     def submit(self, task: Task) -> Promise:
-        calls = [_Call("run", (task,), frozenset((task.contract, kernel) for kernel in task.kernels))]
+        calls = [_Call("run", (task,), _needs(task))]
         if not any(worker.can(calls[0]) for worker in self._workers):  # each kernel may have its own GPUs
             parts = [replace(task, kernels={kernel: each}) for kernel, each in task.kernels.items()]
-            calls = [_Call("run", (part,), frozenset({(task.contract, *part.kernels)})) for part in parts]
+            calls = [_Call("run", (part,), _needs(part)) for part in parts]
         self._queue += calls
         self._hand_out()
         return lambda: {kernel: answer for call in calls for kernel, answer in self._wait(call).items()}
@@ -169,6 +169,10 @@ class RayPool:
             )
         self._queue.extendleft(reversed(calls))
         self._tell(f"A Ray worker was lost; its {len(calls)} cases are run again.")
+
+
+def _needs(task: Task) -> frozenset[tuple[str, str]]:
+    return frozenset((task.contract, kernel) for kernel in task.kernels)
 
 
 def _give(worker: _Worker, call: _Call) -> None:

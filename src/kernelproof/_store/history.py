@@ -35,8 +35,9 @@ def visits(store: Reader, pair: Pair, bank: str) -> dict[tuple[bool, str | None,
 
 def probed(store: Reader, pair: Pair) -> dict[str, int]:
     """The last run in which each probe had its turn."""
-    sql = f"SELECT id, max(run) {_OF_PAIR} WHERE contract = ? AND kernel = ? AND bank ISNULL AND verdict NOTNULL"
-    return dict(map(tuple, store.query(f"{sql} GROUP BY id", pair.contract, pair.kernel)))
+    sql = f"SELECT id, max(run) {_OF_PAIR} WHERE contract = ? AND kernel = ? "
+    sql += "AND bank ISNULL AND verdict NOTNULL GROUP BY id"
+    return dict(map(tuple, store.query(sql, pair.contract, pair.kernel)))
 
 
 def open_failures(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:

@@ -75,10 +75,7 @@ class Reader:
 @contextmanager
 def open_reader(path: Path) -> Iterator[Reader]:
     with database.reading(path) as connection:
-        try:
-            yield Reader(connection, path)
-        except json.JSONDecodeError as error:
-            raise InputError(f"the store {path} is damaged, and was left untouched: {error}") from None
+        yield Reader(connection, path)
 
 
 def _run(row: sqlite3.Row) -> Run:

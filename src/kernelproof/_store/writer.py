@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from kernelproof._errors import InputError
 from kernelproof._execution.messages import Environment
 from kernelproof._results.model import CaseResult, badness
 from kernelproof.fixtures._units import Unit
@@ -168,10 +167,7 @@ class Writer(Reader):
 @contextmanager
 def open_writer(path: Path) -> Iterator[Writer]:
     with database.writing(path) as connection:
-        try:
-            yield Writer(connection, path)
-        except json.JSONDecodeError as error:
-            raise InputError(f"the store {path} is damaged: {error}") from None
+        yield Writer(connection, path)
 
 
 def _encode(case: CaseResult) -> str:
