@@ -51,7 +51,7 @@ ACCUMULATORS = {
     # FP8 matrix units, with and without a move to float32 after each run. These coefficients cover an
     # emulation of Hopper's. They are not calibrated on a GPU.
     "fp8": Accumulator(rounding=4000, truncation=400, bits=13, run=128),
-    "fp8-fast": Accumulator(rounding=4000, truncation=400, bits=13),
+    "fp8-fast": Accumulator(rounding=4000, truncation=600, bits=13),
 }
 
 

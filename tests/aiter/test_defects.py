@@ -10,7 +10,7 @@ import pytest
 from kernelproof._results.model import Finding
 from kernelproof._running import runner as running
 from kernelproof._running.selection import select
-from kernelproof._schema.known_failures import recorded_failures, mark_known
+from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels._aiter import package
 from kernelproof.kernels._registry import Unavailable
@@ -99,3 +99,19 @@ def test_exit_status(python, tmp_path, flags, status):
 def test_the_reproducers_give_the_output_shown(python):
     done = python(Path(__file__).with_name("reproduce.py"))
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "probes"),
+    [
+        ("quantize_token_aiter_fnuz", ["zeros", "all-zeros"]),
+        ("quantize_tensor_aiter_fnuz", ["all-zeros"]),
+        ("quantize_group128_aiter_fnuz", []),
+    ],
+)
+def test_the_activation_quantizers_fail_on_zeros_alone(runner, name, probes):
+    contract = load_contract(name)
+    (result,) = runner.run(contract, ["aiter-triton"])
+    assert [case.id for case in failed(result)] == [f"probe-{probe}-m7-k515-seed0" for probe in probes]
+    assert mark_known(result, contract.lineage, recorded_failures()) == []
+    assert result.status == ("known" if probes else "pass")

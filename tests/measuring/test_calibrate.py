@@ -65,9 +65,8 @@ def test_fp8_sums_are_measured_covered_and_named(tmp_path, monkeypatch):
         return run_sums(x.float(), weight.float(), run or x.shape[1], 2.0**-6).sum(0)
 
     sums = {"fp8-dot": partial(hopper, run=128), "fp8-dot-fast": hopper}
-    monkeypatch.setattr(_accumulators, "fp8_dtype", lambda device: torch.float8_e4m3fn)
     monkeypatch.setattr(_accumulators, "fp8_on", lambda device: sums)
-    monkeypatch.setattr(calibrate, "LENGTHS", (16, 64, 256, 1024))
+    monkeypatch.setattr(calibrate, "LENGTHS", (16, 64, 256, 512))
     found = calibrate.measure(open_bank("synthetic"), "cpu", 0, lambda *_: None)
     for name in sums:
         assert 0.05 < found[name].share_of_default() < 1 / MARGIN

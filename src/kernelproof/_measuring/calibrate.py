@@ -48,28 +48,21 @@ class Measurement:
 
 
 def measure(bank: Bank, device: str, seed: int, progress: Progress) -> dict[str, Measurement]:
-    sums, fp8_sums, fp8 = (
-        each(device) for each in (_accumulators.on, _accumulators.fp8_on, _accumulators.fp8_dtype)
-    )
+    sums, fp8_sums = _accumulators.on(device), _accumulators.fp8_on(device)
+    fp8 = _accumulators.fp8_dtype(device) or torch.float8_e4m3fn
     found = {name: Measurement(dict.fromkeys(LENGTHS, 0.0), _builtin(name)) for name in sums | fp8_sums}
     m, n = (64, 256) if device == "cpu" else (512, 2048)
     for done, k in enumerate(LENGTHS):
         progress("calibrate", done, len(LENGTHS))
         for pair in _operands(bank, m, n, k, seed):
             wide = [torch.from_numpy(each.astype(np.float32)).to(device).bfloat16() for each in pair]
-            errors = largest_errors(sums, *wide)
-            if fp8:
-                errors |= largest_errors(fp8_sums, *(quantize_token(each, dtype=fp8)[0] for each in wide))
-            for name, error in errors.items():
+            errors = _errors(sums, *wide)
+            # FP8 units do worst where an outlier leads terms of one sign, so each pair also loses its signs.
+            for both in (wide, [each.abs() for each in wide]) if fp8_sums else ():
+                errors += _errors(fp8_sums, *(quantize_token(each, dtype=fp8)[0] for each in both))
+            for name, error in errors:
                 found[name].errors[k] = float(np.maximum(found[name].errors[k], error))
     return found
-
-
-def largest_errors(sums: dict[str, _accumulators.Sum], x: torch.Tensor, w: torch.Tensor) -> dict[str, float]:
-    left, right = x.float().double(), w.float().double().T  # 2^29 times finer than what is measured
-    exact, norm = left @ right, (left**2 @ right**2).sqrt()
-    unit = (UNIT * (exact.abs() + norm)).clamp(min=1e-300)
-    return {name: float(((total(x, w) - exact).abs() / unit).max()) for name, total in sums.items()}
 
 
 def to_toml(found: dict[str, Measurement], machine: Environment) -> str:
@@ -92,6 +85,14 @@ def to_toml(found: dict[str, Measurement], machine: Environment) -> str:
             *([f"run = {model.run}"] if model.run else []),
         ]
     return "\n".join(lines) + "\n"
+
+
+def _errors(sums: dict[str, _accumulators.Sum], x: torch.Tensor, w: torch.Tensor) -> list[tuple[str, float]]:
+    # Float64 is 2^29 times finer than what is measured, which is exact enough.
+    left, right = x.float().double(), w.float().double().T
+    exact, norm = left @ right, (left**2 @ right**2).sqrt()
+    unit = (UNIT * (exact.abs() + norm)).clamp(min=1e-300)
+    return [(name, float(((total(x, w) - exact).abs() / unit).max())) for name, total in sums.items()]
 
 
 def _builtin(name: str) -> str:

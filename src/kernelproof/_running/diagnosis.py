@@ -28,15 +28,8 @@ class Diagnosis:
         """None unless exactly one fits, and it passes a case that the kernel passes."""
         if not self._suspects or len(self._suspects) > 1:
             return None
-        if self._passed:
-            theirs, wanted = (
-                _outputs(self._suspects[0], self._passed),
-                self._passed.standard.reference.outputs,
-            )
-            if theirs is None or any(
-                compare(*pair, 0, None).wrong.any() for pair in zip(wanted, theirs, strict=True)
-            ):
-                return None
+        if self._passed and not _passes(self._suspects[0], self._passed):
+            return None
         return str(self._suspects[0].name)
 
     def observe(self, setting: Setting, result: CaseResult, outcome: Outcome) -> None:
@@ -44,6 +37,8 @@ class Diagnosis:
             return
         if result.verdict == "pass" and outcome.runs:
             self._passed = self._passed or setting
+            if self._suspects and len(self._suspects) > 1:  # two faults may differ only where one is harmless
+                self._suspects = [each for each in self._suspects if _passes(each, setting)]
         if not any(each.check in _VALUE_CHECKS for each in result.findings):
             return
         if self._suspects is None:
@@ -61,6 +56,13 @@ def _outputs(suspect: Any, setting: Setting) -> list[np.ndarray] | None:
     from kernelproof._execution.buffers import call_plainly
 
     return call_plainly(suspect.kernel, setting.job.arguments, setting.job.in_place)
+
+
+def _passes(suspect: Any, setting: Setting) -> bool:
+    theirs, wanted = _outputs(suspect, setting), setting.standard.reference.outputs
+    return theirs is not None and not any(
+        compare(*pair, 0, None).wrong.any() for pair in zip(wanted, theirs, strict=True)
+    )
 
 
 def _reproduces(theirs: list[np.ndarray] | None, outputs: list[np.ndarray], setting: Setting) -> bool:

@@ -28,6 +28,7 @@ def large_partial_sums(operands: Arguments, rng: Rng) -> Arguments:
     """Integers that climb for half of K and cancel in the rest. Any 256 adjacent terms fit in 13 bits.
 
     A long sum also carries 19 bits from its first run to its last, which only float32 can add the rest to.
+    Every fourth row of the weights is sparse instead, so that all of its terms fit.
     """
     (m, k), n = operands["x"].shape, len(operands["weight"])
     x, weight = np.zeros((m, k)), values.choose(np.arange(1.0, 11), (n, k), rng)
@@ -36,11 +37,13 @@ def large_partial_sums(operands: Arguments, rng: Rng) -> Arguments:
     half = (end - start) // 2
     up, down = start + np.arange(half), end - 1 - rng.permutation(half)
     x[:, start:end] = values.choose(np.arange(1.0, 9), (m, end - start), rng)
+    weight[3::4, up[200:]] = 0
     x[:, down], weight[:, down] = -x[:, up], weight[:, up]
     weight[:, start] = rng.integers(1, 16, n)
     if start:
         width = min(k - last, 8)
         x[:, :width], x[:, -width:], weight[:, :start], weight[:, end:] = 224, -224, 224, 224
+        weight[3::4, :start] = weight[3::4, end:] = 0
     scales = (np.ldexp(np.ones(each), rng.integers(-8, 0, (each[0], 1))) for each in _scale_shapes(operands))
     return {"x": x * values.signs((m, 1), rng), "weight": weight} | _with_scales(operands, *scales)
 
