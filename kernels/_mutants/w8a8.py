@@ -1,69 +1,38 @@
 """The W8A8 GEMMs: what the variants that follow from their formulas leave out."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial, reduce
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelproof.kernels._accumulators.hopper import run_sums
-from kernelproof.kernels._mutants.codec import Decoder, decoder_faults, reading
+from kernelproof.kernels._mutants.codec import decoder_faults, reading
 from kernelproof.kernels._mutants.dot import _keeping, rounding_faults
 from kernelproof.kernels._mutants.variant import (
     Change,
     Needs,
-    Step,
     Variant,
     fp8_dtype,
-    same,
     through,
     truncated,
     variants,
+)
+from kernelproof.kernels._mutants.w8a8_steps import (
+    Gemm,
+    add_up,
+    block_sums,
+    in_two_splits,
+    picking,
+    rescaling,
 )
 from kernelproof.kernels._registry import Request
 from kernelproof.kernels._validate import BLOCK
 
 _BF16, _F16 = through(torch.bfloat16), through(torch.half)
 _pad = torch.nn.functional.pad
-
-
-def _run_sums(x: Tensor, w: Tensor) -> Tensor:
-    x, w = (_pad(each, (0, -each.shape[1] % BLOCK)).reshape(len(each), -1, BLOCK) for each in (x, w))
-    return x.transpose(0, 1) @ w.permute(1, 2, 0)
-
-
-def _add(parts: Tensor, scales: Tensor, carry: Step = same) -> Tensor:
-    return reduce(lambda total, each: carry(total + each), (parts * scales).unbind())
-
-
-@dataclass(frozen=True)
-class _Gemm:
-    inputs: Step = same
-    decode: Step = Decoder()
-    x_scales: Step = same  # [M, blocks of K]
-    weight_scales: Step = same  # [rows of scales, blocks of K]
-    scale_rows: Step = lambda rows, count: rows // BLOCK  # for block scales
-    combine: Step = torch.mul  # the scales [blocks, M, 1] and [blocks, 1, N]
-    parts: Step = _run_sums  # [runs, M, N], unscaled
-    total: Step = _add
-    store: Step = _BF16
-    only: Needs = lambda shape: True  # the sizes at which the steps are these, and not the defaults
-
-    def __call__(self, x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> Tensor:
-        if not self.only({"m": len(x), "n": len(weight), "k": x.shape[1]}):
-            return _Gemm()(x, weight, x_scale, weight_scale)
-        by_token = self.x_scales(x_scale.reshape(len(x), -1))
-        by_row = self.weight_scales(weight_scale.reshape(len(weight_scale), -1))
-        if x_scale.ndim == 2:
-            rows = self.scale_rows(torch.arange(len(weight), device=x.device), len(by_row))
-            by_row = by_row[rows.clamp(0, len(by_row) - 1)]
-        tokens, height = self.inputs(self.decode(x)), max((1 << 22) // x.shape[1], 1)
-        sums = [
-            self.total(self.parts(tokens, self.decode(w)), self.combine(by_token.T[..., None], s.T[:, None]))
-            for w, s in zip(weight.split(height), by_row.split(height), strict=True)
-        ]
-        return self.store(torch.cat(sums, 1)).bfloat16()
 
 
 def _longer_than(k: int) -> Needs:
@@ -75,22 +44,6 @@ def _on_a_path(when: str, only: Needs, change: Change) -> Change:
         return only(shape) and change.needs(shape)
 
     return Change(change.kind, f"{change.name}, {when}", needs, only=only, **change.steps)
-
-
-def _rescaling(parts: Tensor, scales: Tensor) -> Tensor:
-    """Keeps the sum in units of the current scale."""
-    total = parts[0]
-    for part, before, now in zip(parts[1:], scales[:-1], scales[1:], strict=True):
-        total = total * (before / now) + part
-    return total * scales[-1]
-
-
-def _in_two_splits(parts: Tensor, scales: Tensor) -> Tensor:
-    return reduce(torch.add, (_BF16(half.sum(0)) for half in (parts * scales).chunk(2)))
-
-
-def _picking(axis: int, index: Callable[[Tensor], Tensor]) -> Step:
-    return lambda x: x.index_select(axis, index(torch.arange(x.shape[axis], device=x.device)))
 
 
 def _without_k_tail(tile: int) -> Change:
@@ -118,14 +71,14 @@ def _sums(request: Request, blocked: bool) -> list[Change]:
         changes.append(
             Change("sound", "sums runs of 128 as Ada's do", parts=partial(on_units, run=BLOCK, step=16))
         )
-    steps = {"parts": lambda x, w: on_units(x, w, x.shape[1])}
+    steps: dict[str, Any] = {"parts": lambda x, w: on_units(x, w, x.shape[1])}
     name = "accumulates all of K in the FP8 units (fast accumulation)"
     if coarse and not request.run:
         return changes if blocked else [*changes, Change("sound", name, **steps)]
     if blocked:  # the units cannot apply a scale, so each block leaves them
         name = "keeps the scaled sum in the 14 bits of the FP8 units"
-        steps = {"total": partial(_add, carry=partial(truncated, dropped_bits=10))}
-    narrow = partial(_add, carry=partial(truncated, dropped_bits=8))
+        steps = {"total": partial(add_up, carry=partial(truncated, dropped_bits=10))}
+    narrow = partial(add_up, carry=partial(truncated, dropped_bits=8))
     return [
         *changes,
         fast := Change("precision", name, long, **steps),
@@ -151,9 +104,9 @@ def _block_scales() -> list[Change]:
         return _pad(scales.flatten(), (0, -blocks % 4 * rows)).view(rows, -1)[:, :blocks]
 
     along_k = {
-        "is the first block's throughout": _picking(1, torch.zeros_like),
-        "is that of the block before along K": _picking(1, lambda i: (i - 1).clamp(min=0)),
-        "serves a K tile of 256": _picking(1, lambda i: i & ~1),
+        "is the first block's throughout": picking(1, torch.zeros_like),
+        "is that of the block before along K": picking(1, lambda i: (i - 1).clamp(min=0)),
+        "serves a K tile of 256": picking(1, lambda i: i & ~1),
     }
     return [
         *(Change("scale", f"x_scale {name}", several, x_scales=step) for name, step in along_k.items()),
@@ -197,7 +150,7 @@ def _block_scales() -> list[Change]:
             lambda shape: tall(shape) and -shape["n"] % BLOCK >= -(-shape["n"] // BLOCK),
             scale_rows=lambda rows, count: rows // -(-len(rows) // count),
         ),
-        Change("nonlinear", "rescales its sum by the ratio of two scales", several, total=_rescaling),
+        Change("nonlinear", "rescales its sum by the ratio of two scales", several, total=rescaling),
     ]
 
 
@@ -219,7 +172,7 @@ def _row_scales() -> list[Change]:
 
 def gemms(request: Request, device: str) -> Iterator[Variant]:
     blocked, several = request.operation == "gemm_w8a8_block", _longer_than(BLOCK)
-    splits = Change("precision", "split-K parts are rounded to bf16", several, total=_in_two_splits)
+    splits = Change("precision", "split-K parts are rounded to bf16", several, total=in_two_splits)
     in_bf16 = Change("scale", "the scales' product is held in bf16", combine=lambda a, b: _BF16(a * b))
     changes = [
         *_sums(request, blocked),
@@ -228,9 +181,12 @@ def gemms(request: Request, device: str) -> Iterator[Variant]:
         *reading(decoder_faults(fp8_dtype(request))[2:]),
         Change("precision", "the result rounds twice, through f16", store=_F16),
         Change(
-            "precision", "sums of 128 are rounded to bf16", several, parts=lambda x, w: _BF16(_run_sums(x, w))
+            "precision",
+            "sums of 128 are rounded to bf16",
+            several,
+            parts=lambda x, w: _BF16(block_sums(x, w)),
         ),
-        Change("precision", "sums of 128 are held in f16", parts=lambda x, w: _F16(_run_sums(x, w))),
+        Change("precision", "sums of 128 are held in f16", parts=lambda x, w: _F16(block_sums(x, w))),
         splits,
         _on_a_path("from K of 4096", _longer_than(4095), splits),
         in_bf16,
@@ -253,19 +209,19 @@ def gemms(request: Request, device: str) -> Iterator[Variant]:
             "scale",
             "every token takes the first one's scale",
             lambda s: s["m"] > 1,
-            x_scales=_picking(0, torch.zeros_like),
+            x_scales=picking(0, torch.zeros_like),
         ),
         Change(
             "indexing",
             "x_scale wraps after 64 tokens",
             lambda s: s["m"] > 64,
-            x_scales=_picking(0, lambda i: i % 64),
+            x_scales=picking(0, lambda i: i % 64),
         ),
         Change(
             "indexing",
             "tokens past the 16th repeat it",
             lambda s: s["m"] > 16,
-            inputs=_picking(0, lambda i: i.clamp(max=15)),
+            inputs=picking(0, lambda i: i.clamp(max=15)),
         ),
         Change(
             "indexing",
@@ -275,5 +231,5 @@ def gemms(request: Request, device: str) -> Iterator[Variant]:
         ),
         *map(_without_k_tail, (256, 2048)),
     ]
-    plain, *others = variants(_Gemm(), changes)
+    plain, *others = variants(Gemm(), changes)
     return iter([replace(plain, name="scales each run's sum by the product of both scales"), *others])

@@ -36,9 +36,9 @@ def load(device: str, fmt: str, *, blocked: bool) -> Kernel:
         kernel(codes, codes, *scales)
     except (RuntimeError, ValueError) as error:
         kind = "block" if blocked else "row"
+        place = f"{where.architecture}: {package.cause(error)}" if where.architecture else "a CPU"
         raise Unavailable(
-            f"no such operator: torch {torch.__version__} takes no {kind} scales on "
-            f"{where.architecture or 'a CPU'}: {package.cause(error)}"
+            f"no such operator: torch {torch.__version__} takes no {kind} scales on {place}"
         ) from None
     return kernel
 
