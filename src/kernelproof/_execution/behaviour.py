@@ -71,14 +71,30 @@ def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments, too_large: bo
     returned = calls.call("", placed, too_large)
     earlier = calls.outputs("", placed, returned)
     own = calls.job.arguments
-    refill(placed, own)
-    calls.run("after a call with other contents in the same buffers", placed)
+    for what, before in (("contents that differ in a few elements", _nearly(own)), ("other contents", other)):
+        refill(placed, before)
+        calls.call("", placed)
+        refill(placed, own)
+        calls.run(f"after a call with {what} in the same buffers", placed)
 
     def is_kept() -> None:
         if not calls.job.in_place and not identical(earlier, calls.outputs("", placed, returned)):
             calls.violation("state", "", "a later call overwrote the result of an earlier one")
 
     return is_kept
+
+
+def _nearly(arguments: Arguments) -> Arguments:
+    """With each float tensor's largest element in a few more places, which a sampled checksum would miss."""
+    changed = dict(arguments)
+    for name, value in arguments.items():
+        if isinstance(value, np.ndarray) and value.dtype.kind != "i":
+            flat = value.flatten()
+            sample = flat[: 1 << 16]
+            largest = np.nan_to_num(np.abs(sample.astype(np.float32)), posinf=0).argmax()
+            flat[[int(flat.size * share) for share in (0.382, 0.618, 0.854)]] = sample[largest]
+            changed[name] = flat.reshape(value.shape)
+    return changed
 
 
 def _change_one_operand(calls: Calls, placed: Placed, other: Arguments) -> None:

@@ -24,6 +24,11 @@ def _swapped(dims: Dims) -> Dims:
     return (*dims[:2][::-1], *dims[2:])
 
 
+def _channels_last(shape: Dims) -> Dims:
+    strides = _contiguous((*shape[:1], *shape[2:], *shape[1:2]))
+    return (strides[0], 1, *strides[1:-1])[: len(shape)]
+
+
 # The strides of each layout, from the shape.
 LAYOUTS: dict[str, Callable[[Dims], Dims]] = {
     "contiguous": _contiguous,
@@ -31,6 +36,8 @@ LAYOUTS: dict[str, Callable[[Dims], Dims]] = {
     "as one of two slices of a buffer": lambda shape: (2 * math.prod(shape[1:]), *_contiguous(shape[1:])),
     "with a step of 2": lambda shape: tuple(2 * stride for stride in _contiguous(shape)),
     "transposed": lambda shape: _contiguous(shape[::-1])[::-1],
+    "transposed, with padded columns": lambda shape: _contiguous((*shape[:0:-1], shape[0] + 16))[::-1],
+    "with its second axis innermost": _channels_last,
     "with its first two axes swapped": lambda shape: _swapped(_contiguous(_swapped(shape))),
     "with its last two axes swapped": lambda shape: _swapped(_contiguous(_swapped(shape[::-1])[::-1])[::-1])[
         ::-1

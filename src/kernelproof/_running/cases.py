@@ -111,9 +111,22 @@ def _at(
         *(Case("probe", by_dtype[dtype], seed, probe.name) for probe in others for dtype in main),
         Case("state", complete[0], seed),
         *(Case("views", shape, seed) for shape in {each.rank: each for each in reversed(complete)}.values()),
+        *(Case("views", shape, seed, further=True) for shape in _roundest(further)),
         *([Case("views", complete[0], seed, BROADCAST)] if complete[0].batched else []),
         *(Case("refusal", complete[0], seed, word) for word in contract.refuses),
     ]
+
+
+def _roundest(shapes: tuple[Shape, ...]) -> list[Shape]:
+    """The small shape, if there is one, that is likeliest to take a kernel's path for aligned sizes."""
+
+    def twos(shape: Shape) -> list[int]:
+        sizes = np.hstack([each for each in shape.model_dump().values() if isinstance(each, int | list)])
+        return sorted(sizes & -sizes)
+
+    complete = (shape.complete() for shape in shapes)
+    small = [shape for shape in complete if shape.elements() <= 1 << 14 and twos(shape)[0] > 1]
+    return [max(small, key=twos)] if small else []
 
 
 def probe_of(contract: Contract, case: Case) -> Probe:
