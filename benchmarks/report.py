@@ -1,6 +1,6 @@
 """A report in all four formats over a year of nights: `python benchmarks/report.py [FOLDER]`.
 
-The store takes about 1 GB. It is kept if a folder is given.
+The store takes about 600 MB. It is kept if a folder is given.
 """
 
 import os
@@ -20,14 +20,15 @@ NIGHTS, RESULTS, BANK_CASES, PROBES = 365, 80, 20, 15
 TARGET = 10
 
 
-def outcomes(number: int, failing: int = 0) -> list[Outcome]:
+def outcomes(number: int, verdict: str = "pass", scale: float = 1) -> list[Outcome]:
     rng, made = random.Random(number), []
     for i in range(RESULTS):
         units = RANKS if i < RESULTS // 2 else MATRICES
         places = [(number * BANK_CASES + j) * 283 % len(units) for j in range(BANK_CASES)]
-        verdict = "fail" if i < failing else "pass"
-        cases = [Case(at, verdict, rng.uniform(2e-5, 2e-4), rng.uniform(0.025, 0.027)) for at in places]
-        cases += [Case(f"p{j}", verdict) for j in range(PROBES)]
+        cases = [
+            Case(at, verdict, scale * rng.uniform(2e-5, 2e-4), rng.uniform(0.025, 0.027)) for at in places
+        ]
+        cases += [Case(f"p{j}", verdict, scale * 1e-4) for j in range(PROBES)]
         made.append(Outcome(cases, f"contract_{i // 4}", f"kernel_{i % 4}", units=units))
     return made
 
@@ -66,10 +67,11 @@ def copy_night(db: sqlite3.Connection, number: int) -> None:
 def build(store: Path) -> None:
     night(store, "night-1", *outcomes(0))
     with closing(sqlite3.connect(store)) as db, db:
-        for number in range(2, NIGHTS - 1):
+        for number in range(2, NIGHTS - 2):
             copy_night(db, number)
-    night(store, "quiet", *outcomes(NIGHTS - 2))
-    night(store, "failing", *outcomes(NIGHTS - 1, failing=RESULTS))
+    night(store, "quiet", *outcomes(NIGHTS - 3))
+    night(store, "jumping", *outcomes(NIGHTS - 2, scale=2.4))
+    night(store, "failing", *outcomes(NIGHTS - 1, "fail"))
 
 
 def measure(store: Path, run_id: str, status: int) -> None:
@@ -79,9 +81,7 @@ def measure(store: Path, run_id: str, status: int) -> None:
     done = subprocess.run(command, capture_output=True, text=True)
     seconds, cpu = time.perf_counter() - start, sum(os.times()[2:4]) - sum(before[2:4])
     assert done.returncode == status, done.stderr[-2000:]
-    assert not any(
-        line.endswith("| torch") for line in map(" ".join, map(str.split, done.stderr.splitlines()))
-    )
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     size = (store.parent / "report.html").stat().st_size / 1e6
     print(
         f"the {run_id} night: {seconds:.1f} s, {cpu:.1f} s of CPU time (target under {TARGET}); "
@@ -96,6 +96,7 @@ def main(folder: Path) -> None:
         runs, cases = db.execute("SELECT (SELECT count(*) FROM runs), count(*) FROM cases").fetchone()
     print(f"{runs} runs, {cases:,} cases, {store.stat().st_size / 1e6:.0f} MB, on {os.cpu_count()} cores")
     measure(store, "quiet", 0)
+    measure(store, "jumping", 0)
     measure(store, "failing", 1)
 
 

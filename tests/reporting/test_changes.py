@@ -123,3 +123,17 @@ def test_a_new_failure_leads_every_format_ahead_of_old_ones(store):
     night(store, "2", *others, replace(FAILING, kernel="planted"))
     for text in all_formats(store)[1].values():
         assert text.index("planted") < text.index("old0")
+
+
+def test_probes_that_take_turns_are_compared_with_their_own_last_turn(store):
+    for number in range(8):
+        night(store, str(number), Outcome([Case(number), Case(f"p{number}")]))
+    night(store, "8", Outcome([Case(8), Case("p0", "fail")]))
+    assert "1 of them passed when last tried" in changes(store)[0][2]
+
+
+@pytest.mark.parametrize("case", [Case("odd", "skipped"), Case("odd", "fail", known=True)])
+def test_a_probe_that_comes_and_goes_is_no_change(store, case):
+    for number in range(4):
+        night(store, str(number), Outcome([Case(number), case if number % 2 else Case("even")]))
+        assert changes(store) == []

@@ -102,3 +102,8 @@ def test_a_floor_is_watched_as_a_ceiling_is(store):
         night(store, str(number), Outcome(cases, limits={"implementation": {"snr_db": 66.0}}))
     ((kind, _, message),) = changes(store)
     assert kind == "drift" and "SNR went from 80.0 dB to 69.1 dB" in message
+
+
+def test_a_few_weights_and_a_few_probes_together_show_a_jump(store):
+    nights(store, [0.1, 0.1, 0.5], cases=4, units=4, probes=4)
+    assert "had run before" in changes(store)[0][2]

@@ -13,7 +13,6 @@ from .model import Change, Entry
 from .text import clipped, counted, listed
 
 _FAILING = ("fail", "error")
-_MORE_SKIPS = 0.25  # of a result's cases; the interpreter skips a few more or less with each night's shapes
 
 
 @dataclass(frozen=True)
@@ -46,22 +45,30 @@ class Comparison:
         if not then or not has_run(then):
             is_new = not then or self.earlier.ended or then.reason
             return ("added", f"{counted(entry.ran, 'case')} ran, and none had before.") if is_new else None
-        if entry.status == "known" and then.status != "known":
+        if entry.status == "pass" and then.status != "pass" and (found := self._recovery(entry, then)):
+            return found
+        if entry.status == "known" and (then.status in _FAILING or self._turned(entry, "fail")):
             return "now-known", f"It fails {counted(entry.pair.known, 'case')}, all on record as known."
-        if entry.status == "pass" and then.status != "pass":
-            return self._recovery(entry, then)
-        if _skipped(entry.pair) - _skipped(then) > _MORE_SKIPS:
-            return "more-skips", f"{counted(entry.pair.skipped, 'case')} skipped, against {then.skipped}."
+        if entry.pair.skipped and (skipped := self._turned(entry, "skipped")):
+            return "more-skips", f"{counted(skipped, 'case')} skipped that passed when last tried."
         return None
+
+    @property
+    def _before(self) -> list[int]:
+        return [run.number for run in self.history if run.number <= self.earlier.number]
+
+    def _turned(self, entry: Entry, verdict: str) -> int:
+        """How many of the cases with this verdict passed when they were last tried."""
+        now = [c for c in samples(self.reader, entry.pair, [self.history[-1].number]) if c.verdict == verdict]
+        return sum(then.verdict == "pass" for _, then in matched(self.reader, entry.pair, now, self._before))
 
     def _failure(self, entry: Entry, then: Pair | None) -> tuple[str, str]:
         failed = [case for case in samples(self.reader, entry.pair, [self.history[-1].number]) if case.failed]
-        runs = [run.number for run in self.history if run.number <= self.earlier.number]
-        pairs = matched(self.reader, entry.pair, failed, runs)
+        pairs = matched(self.reader, entry.pair, failed, self._before)
         turned = sum(before.verdict == "pass" for _, before in pairs)
         text = f"{len(failed)} of {counted(entry.ran, 'case')} did not pass"
         if then and then.status in _FAILING and not turned:
-            return "still-failing", f"{text}. It has failed since run {self._failing_since(then, runs)}."
+            return "still-failing", f"{text}. It has failed since run {self._failing_since(then)}."
         if turned:
             text += f"; {turned} of them passed when last tried."
         elif then and has_run(then) and not pairs:
@@ -71,23 +78,25 @@ class Comparison:
         cause = f" Matches: {entry.result.diagnosis}." if entry.result.diagnosis else ""
         return "more-failures" if then and then.status in _FAILING else "new-failure", text + cause
 
-    def _failing_since(self, then: Pair, runs: list[int]) -> str:
+    def _failing_since(self, then: Pair) -> str:
         sql = "SELECT run, status FROM results WHERE contract = ? AND kernel = ?"
         statuses = dict(map(tuple, self.reader.query(sql, then.contract, then.kernel)))
         since = self.earlier
-        for run in reversed(self.history[: len(runs)]):
+        for run in reversed(self.history[: len(self._before)]):
             if statuses.get(run.number) in _FAILING:
                 since = run
             elif run.ended and statuses.get(run.number) in ("pass", "known"):
                 break
         return since.id
 
-    def _recovery(self, entry: Entry, then: Pair) -> tuple[str, str]:
+    def _recovery(self, entry: Entry, then: Pair) -> tuple[str, str] | None:
         """A pass on other weights fixes nothing."""
-        failed = [c for c in samples(self.reader, then, [self.earlier.number]) if c.verdict != "pass"]
+        failed = [c for c in samples(self.reader, then, [self.earlier.number]) if c.verdict in _FAILING]
         since = samples(self.reader, entry.pair, range(self.earlier.number + 1, self.history[-1].number + 1))
         latest = {(case.bank, case.id): case.verdict for case in since}
         if left := sum(latest.get((case.bank, case.id)) != "pass" for case in failed):
+            if then.status == "known":  # such cases wait for their turn
+                return None
             had = counted(len(failed), "case")
             return (
                 "not-retried",
@@ -119,8 +128,6 @@ def _edits(pairs: list[tuple[Pair, Pair]]) -> Iterator[Change]:
         if names := [name for name in sorted(old | new) if old.get(name) != new.get(name)]:
             kernels.setdefault(now.kernel, []).extend(names)
     yield from (Change("contract", text, contract=name) for name, text in contracts.items())
-    yield from (Change("kernel", f"In {listed(names)}.", kernel=name) for name, names in kernels.items())
-
-
-def _skipped(pair: Pair) -> float:
-    return pair.skipped / (pair.skipped + pair.passed + pair.failed + pair.errors)
+    yield from (
+        Change("kernel", f"It differs in {listed(names)}.", kernel=name) for name, names in kernels.items()
+    )

@@ -77,7 +77,7 @@ def read_maps(reader: Reader, run: Run, pairs: list[Pair]) -> list[LayerMap]:
         cells = {place: Cell(units) for place, units in sizes[family].items()}
         maps.append(LayerMap(contract, family.bank_name, family.name, cells))
         _fill(reader, run, maps[-1], its, family.bank, places[family])
-    return maps
+    return [each for each in maps if each.cells]
 
 
 def _places(reader: Reader, family: _Family) -> dict[int, Place]:
@@ -97,7 +97,7 @@ def _fill(
     reader: Reader, run: Run, layers: LayerMap, pairs: list[Pair], bank: int, places: dict[int, Place]
 ) -> None:
     """From each kernel's latest run on each unit."""
-    covered, now = set(), set()
+    covered, now = set[int](), set[int]()
     for pair in pairs:
         latest: dict[int, int] = {}
         oldest = run.number

@@ -1,4 +1,4 @@
-"""Reading all that a report needs in one view of the store, which a run that is going has to wait for."""
+"""Reading all that a report needs in one view of the store."""
 
 from collections import Counter
 from pathlib import Path

@@ -13,8 +13,11 @@ _CASES = """
     SELECT banks.name, units.name, cases.id, verdict, cases.known, rrmse, quantization_rrmse
     FROM results JOIN cases ON cases.result = results.number
         LEFT JOIN units ON units.number = unit LEFT JOIN banks ON banks.number = cases.bank
-    WHERE contract = ? AND kernel = ? AND verdict != 'skipped' AND run IN (SELECT value FROM json_each(?))"""
-_RUNS_FOR_PROBES = 3  # they are in every run
+    WHERE contract = ? AND kernel = ? AND verdict IS NOT NULL AND run IN (SELECT value FROM json_each(?))"""
+_RELATED = """
+    AND (units.name IN (SELECT value FROM json_each(?)) OR cases.id IN (SELECT value FROM json_each(?))
+        OR (unit IS NULL AND run >= ?))"""
+_RUNS_OF_ANY_SEED = 3  # further back, a probe is sought by its whole id
 
 
 class Sample(NamedTuple):
@@ -32,26 +35,28 @@ class Sample(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        return self.verdict != "pass" and not self.known
+        return self.verdict in ("fail", "error") and not self.known
 
 
 def samples(reader: Reader, pair: Pair, runs: Iterable[int]) -> list[Sample]:
-    """The cases that ran, oldest first."""
+    """The cases that have ended, oldest first."""
     return _select(reader, pair, runs, "")
 
 
 def matched(reader: Reader, pair: Pair, cases: list[Sample], runs: list[int]) -> list[tuple[Sample, Sample]]:
     """Each case that has its like in these runs, with the very same case or else the latest such."""
-    units = json.dumps(sorted({case.unit for case in cases if case.unit}))
-    found = _select(reader, pair, runs[-_RUNS_FOR_PROBES:], "AND unit IS NULL")
-    found += _select(reader, pair, runs, "AND units.name IN (SELECT value FROM json_each(?))", units)
+    if not cases or not runs:
+        return []
+    units = json.dumps([case.unit for case in cases if case.unit])
+    ids = json.dumps([case.id for case in cases if not case.unit])
+    found = _select(reader, pair, runs, _RELATED, units, ids, runs[-_RUNS_OF_ANY_SEED:][0])
     same = {(case.bank, case.unit, case.id): case for case in found}
     alike = {case.likeness: case for case in found}
     pairs = [(case, same.get((case.bank, case.unit, case.id)) or alike.get(case.likeness)) for case in cases]
     return [(now, then) for now, then in pairs if then]
 
 
-def _select(reader: Reader, pair: Pair, runs: Iterable[int], condition: str, *values: str) -> list[Sample]:
+def _select(reader: Reader, pair: Pair, runs: Iterable[int], condition: str, *values: object) -> list[Sample]:
     sql = f"{_CASES} {condition} ORDER BY run, cases.number"
     rows = reader.query(sql, pair.contract, pair.kernel, json.dumps(list(runs)), *values)
     return list(map(Sample._make, rows))

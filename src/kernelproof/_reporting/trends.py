@@ -20,12 +20,14 @@ _WINDOWS = (240, 120, 60, 30, 20, 14, 10, 8, 6)  # in runs
 _TREND_P = 0.002  # six runs that each are worse than the last just reach it
 _CASES_P = 0.005
 _LEAST_MATCHES = 8
+_LEAST_UNMOVED = 3
 _LEAST_RISE = 0.05  # of the limit
 _HORIZON = 30  # runs, or the window's length if that is more
 _HORIZON_ON_OTHER_WEIGHTS = 10
 _RECENT = 10
 _FAR = 10.0  # limits; a failure's figure, which may be infinite, counts as no more in a trend
 _SAME, _PROBES = "It rose on the same weights too.", "It rose on the probes too."
+_BOTH = "It rose on the weights and probes that had run before too."
 _OTHER = "These runs took other weights, which may be the cause."
 
 
@@ -86,12 +88,18 @@ class Watch:
             pairs = [(now, then) for now, then in pairs if series.dtype in now.id.split("-")] or pairs
         weights = _errors(series, [each for each in pairs if each[0].bank])
         probes = _errors(series, [each for each in pairs if not each[0].bank])
-        if _grew(weights, least_growth):
+        # Probes with the very same errors as before, not all zero, speak for an unchanged kernel.
+        unmoved = same_bank and len(probes) >= _LEAST_UNMOVED and all(now == then for now, then in probes)
+        unmoved = unmoved and any(now for now, _ in probes)
+        if _grew(weights, least_growth, _CASES_P / 25 if unmoved else _CASES_P):
             return _SAME
-        if _grew(probes, least_growth):
+        if _grew(probes, least_growth, _CASES_P):
             return _PROBES
-        unmoved = len(probes) >= _LEAST_MATCHES and all(now == then for now, then in probes)
-        if len(weights) >= _LEAST_MATCHES or (same_bank and unmoved and any(now for now, _ in probes)):
+        if max(len(weights), len(probes)) < _LEAST_MATCHES and _grew(
+            weights + probes, least_growth, _CASES_P
+        ):
+            return _BOTH
+        if len(weights) >= _LEAST_MATCHES or unmoved:
             return None
         others = samples(self.reader, self.entry.pair, early[-_RECENT:])
         return _OTHER if _exceed(_values(series, cases), _values(series, others)) else None
@@ -136,7 +144,7 @@ def _values(series: Series, cases: list[Sample]) -> list[float]:
     return [value for case in cases if case.bank and (value := getattr(case, series.kind)) is not None]
 
 
-def _grew(pairs: list[tuple[float, float]], least: float) -> bool:
+def _grew(pairs: list[tuple[float, float]], least: float, p: float) -> bool:
     """Wilcoxon's signed-rank test on the relative changes."""
     changes = [(now - then) / (now + then) for now, then in pairs if now != then]
     if len(changes) < _LEAST_MATCHES or median(changes) < (least - 1) / (least + 1):
@@ -145,7 +153,7 @@ def _grew(pairs: list[tuple[float, float]], least: float) -> bool:
 
     # Of its exact methods, the one for ties takes seconds. Tiny steps part them, and keep every sign.
     parted = [change * (1 + 1e-12 * i) for i, change in enumerate(changes)]
-    return bool(stats.wilcoxon(parted, alternative="greater").pvalue < _CASES_P)
+    return bool(stats.wilcoxon(parted, alternative="greater").pvalue < p)
 
 
 def _exceed(late: list[float], early: list[float]) -> bool:

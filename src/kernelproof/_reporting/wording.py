@@ -1,11 +1,13 @@
 """The sentences that the formats share."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
 from .model import Change, Entry, Report
 from .text import clipped, counted, duration, listed, moment
 
+_REVISION = re.compile(r"(@[0-9a-f]{10})[0-9a-f]{30}$")
 _STATUSES = ("fail", "error", "known", "unfinished", "pass", "skipped")
 
 
@@ -71,7 +73,7 @@ def machine(report: Report) -> str:
 
 def weights(report: Report) -> str:
     kinds = {case.source for entry in report.entries for case in entry.result.cases} - {"probe"}
-    origins = ", ".join(bank.origin for bank in report.banks) or "no bank"
+    origins = ", ".join(_REVISION.sub(r"\1", bank.origin) for bank in report.banks) or "no bank"
     return origins + (f" ({', '.join(sorted(kinds))})" if kinds - {origins} else "")
 
 
