@@ -17,6 +17,7 @@ _CASES = """
 _RELATED = """
     AND (units.name IN (SELECT value FROM json_each(?)) OR cases.id IN (SELECT value FROM json_each(?))
         OR (unit IS NULL AND run >= ?))"""
+_RUNS_AT_A_TIME = 12
 _RUNS_OF_ANY_SEED = 3  # further back, a probe is sought by its whole id
 
 
@@ -44,16 +45,21 @@ def samples(reader: Reader, pair: Pair, runs: Iterable[int]) -> list[Sample]:
 
 
 def matched(reader: Reader, pair: Pair, cases: list[Sample], runs: list[int]) -> list[tuple[Sample, Sample]]:
-    """Each case that has its like in these runs, with the very same case or else the latest such."""
-    if not cases or not runs:
-        return []
-    units = json.dumps([case.unit for case in cases if case.unit])
-    ids = json.dumps([case.id for case in cases if not case.unit])
-    found = _select(reader, pair, runs, _RELATED, units, ids, runs[-_RUNS_OF_ANY_SEED:][0])
-    same = {(case.bank, case.unit, case.id): case for case in found}
-    alike = {case.likeness: case for case in found}
-    pairs = [(case, same.get((case.bank, case.unit, case.id)) or alike.get(case.likeness)) for case in cases]
-    return [(now, then) for now, then in pairs if then]
+    """Each case that has its like in these runs, with the latest such."""
+    pairs: dict[Sample, Sample] = {}
+    for end in range(len(runs), 0, -_RUNS_AT_A_TIME):
+        if not (left := [case for case in cases if case not in pairs]):
+            break
+        units = json.dumps([case.unit for case in left if case.unit])
+        ids = json.dumps([case.id for case in left if not case.unit])
+        some = runs[max(end - _RUNS_AT_A_TIME, 0) : end]
+        found = _select(reader, pair, some, _RELATED, units, ids, runs[-_RUNS_OF_ANY_SEED:][0])
+        same = {(case.bank, case.unit, case.id): case for case in found}
+        alike = {case.likeness: case for case in found}
+        for case in left:
+            if then := same.get((case.bank, case.unit, case.id)) or alike.get(case.likeness):
+                pairs[case] = then
+    return list(pairs.items())
 
 
 def _select(reader: Reader, pair: Pair, runs: Iterable[int], condition: str, *values: object) -> list[Sample]:
