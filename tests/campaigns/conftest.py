@@ -2,8 +2,7 @@ import pytest
 
 from kernelproof._campaigns import station
 from kernelproof._cli import app
-from kernelproof._execution.local_executor import LocalExecutor
-from support.campaigns import steered_kernel
+from support.campaigns import InProcess, steered_kernel
 from support.running import small_contract
 
 
@@ -22,7 +21,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def command(folder, monkeypatch, capsys):
     """Runs a command, with a campaign's kernels in this process. Gives its exit status and output."""
-    monkeypatch.setattr(station, "open_executor", lambda kernel, device, _: LocalExecutor(kernel, device))
+    monkeypatch.setattr(station, "open_executor", InProcess)
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["kernelproof", *map(str, arguments)])

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from kernelproof._errors import InputError
-from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._hunting import saved
 from kernelproof._running.cases import plan
 from kernelproof._running.selection import request_of
@@ -12,7 +11,7 @@ from kernelproof._running.setting import Setting
 from kernelproof._schema.load import builtin_names, load_contract
 from kernelproof.fixtures._locate import open_bank
 from support import checkpoints
-from support.campaigns import results
+from support.campaigns import InProcess, results
 from support.running import kernelproof, small_contract
 
 EXPORT = ("export", "--store", "s.db", "--out", "case.safetensors")
@@ -57,7 +56,7 @@ def test_what_cannot_be_exported_is_named(campaign, command, folder):
 )
 def test_a_saved_bank_case_or_refusal_is_judged_as_it_was(tmp_path, name):
     contract, bank = load_contract(name), open_bank("synthetic")
-    executor = LocalExecutor("torch", "cpu")
+    executor = InProcess("torch")
     executor.load(request_of(contract))
     cases = sorted(plan(contract, 2, 0), key=lambda case: case.shape.complete().elements())
     for kind in ("bank", "refusal"):

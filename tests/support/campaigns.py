@@ -7,7 +7,10 @@ import time
 from contextlib import closing
 from dataclasses import asdict
 
+from kernelproof._execution import user_kernels
+from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._store.reader import open_reader
+from kernelproof.kernels._registry import BUILTINS
 
 SOUND = "    return ((x.double() @ weight.double().T) * scale.double()).bfloat16()\n"
 TOO_ROUNDED = "    return (x.float() @ (weight.float() * scale[:, None]).bfloat16().float().T).bfloat16()\n"
@@ -27,6 +30,19 @@ def gemm_row(x, weight, scale):
         time.sleep(0.05)
     if (HERE / "broken").exists():
     {TOO_ROUNDED}{SOUND}"""
+
+
+class InProcess(LocalExecutor):
+    """Loads a kernel by name without Triton's interpreter, which other tests may have ruled out."""
+
+    def __init__(self, name, *_):
+        super().__init__(name, "cpu")
+        self._name = name
+
+    def load(self, request):
+        name = self._name
+        self._kernel = BUILTINS[name].load(request, "cpu") if name in BUILTINS else user_kernels.load(name)
+        return super().load(request)
 
 
 def steered_kernel(folder):
