@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -14,10 +15,11 @@ from kernelproof._errors import InputError
 from kernelproof._results.model import Finding
 from kernelproof._running.cases import Case, probe_of
 from kernelproof._running.setting import Setting
-from kernelproof._schema.contract import Contract, Table
-from kernelproof._schema.load import restore_contract
+from kernelproof._schema.contract import Table
+from kernelproof._schema.load import load_contract, own_operations, restore_contract
 from kernelproof._schema.toml_files import validate
 from kernelproof.fixtures._bank import Provenance
+from kernelproof.operations import OPERATIONS
 from kernelproof.operations._operation import Arguments, Operands, Probe
 from kernelproof.oracles._formats import FORMATS
 
@@ -79,19 +81,19 @@ def to_bytes(setting: Setting, kernel: str, findings: list[Finding]) -> bytes:
     return save(tensors, {_KEY: json.dumps(record | {"sha256": _checksum(record, tensors)})})
 
 
-def read(path: Path, own: Contract | None = None) -> Setting:
-    """`own` is a contract of the user's operation, if the case is for one."""
+def read(path: Path, operation: str | None = None, operations: Sequence[Path] = ()) -> Setting:
+    """A user's own operation is the one that is named, or else is looked for in the files `operations`."""
     if not path.is_file():
         raise InputError(f"{path} is not a file")
     try:
-        return _read(path, own)
+        return _read(path, operation, operations)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error}") from None
     except (SafetensorError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or is not a saved case: {error}") from None
 
 
-def _read(path: Path, own: Contract | None) -> Setting:
+def _read(path: Path, operation: str | None, operations: Sequence[Path]) -> Setting:
     with safe_open(path, "np") as file:
         if _KEY not in (metadata := file.metadata() or {}):
             raise InputError(f"{path} is not a case that `kernelproof hunt` or `export` saved")
@@ -102,6 +104,10 @@ def _read(path: Path, own: Contract | None) -> Setting:
     record = validate(_Record, content, path)
     if record.sha256 != _checksum(content, tensors):
         raise ValueError("its checksum does not match")
+    stated = record.contract.get("operation")
+    if operation is None and stated not in OPERATIONS and stated in own_operations(operations):
+        operation = stated
+    own = load_contract(operation, operations) if operation else None
     contract = restore_contract(record.contract, tuple(record.lineage), path, own)
     # The file stands in for the probe, which a later version may build otherwise or not at all.
     probe = Probe(record.probe, lambda *_: _restore(record.other_operands, _OTHER, tensors), record.exact)
