@@ -19,6 +19,9 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/oracles.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/campaigns.py
+	$(BIN)/python benchmarks/report.py
 
 setup:
 	@$(PYTHON) tools/set_up.py

@@ -1,6 +1,6 @@
 """Finding the pyproject.toml that asks for kernelproof. Every pytest run imports this, so it stays light."""
 
-import codecs
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -20,8 +20,7 @@ def find_pyproject(folder: Path) -> Path | None:
 
 
 def _asks(raw: bytes) -> bool:
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if wide else "utf-8-sig", "replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = raw.decode(json.detect_encoding(raw), "replace").replace("\r\n", "\n").replace("\r", "\n")
     if "kernelproof" not in text:
         return False
     try:

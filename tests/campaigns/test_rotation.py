@@ -66,16 +66,6 @@ def test_two_empty_stores_get_the_same_plan(campaign):
     assert contents(Path("one.db")) == contents(Path("two.db"))
 
 
-def test_probes_take_turns_under_a_budget_and_the_run_says_so(campaign, folder):
-    campaign(store="whole.db")
-    every = [case.id for case in results(Path("whole.db"))[0].cases if case.source == "probe"]
-    (folder / "c.toml").write_text((folder / "c.toml").read_text() + "probes = 5\n")
-    for night in "ab":
-        assert f"takes 5 of {len(every)} probes" in campaign("--run-id", night)[1]
-    taken = [case.id for night in "ab" for case in results(STORE, night)[0].cases if case.source == "probe"]
-    assert taken == every[:10]
-
-
 def test_each_kernel_waits_on_its_own(campaign):
     campaign("--run-id", "a")
     campaign("--run-id", "b", "--kernel", "mine.py:gemm_row", "--kernel", "torch")

@@ -96,6 +96,7 @@ def test_paths_are_relative_to_the_file(campaign, folder, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "arguments", "words"),
     [
+        ("# nothing", (), "has no keys"),
         ("kernel = []", (), "kernel: unknown key; did you mean kernels"),
         ("contracts = []", (), "contracts: should have at least 1"),
         ('contracts = ["gemm_rwo"]', (), "did you mean gemm_row"),
@@ -104,10 +105,10 @@ def test_paths_are_relative_to_the_file(campaign, folder, monkeypatch):
         ("[budget]\ncases = 0", (), "budget.cases"),
         ("[budget]\nminutes = nan", (), "budget.minutes"),
         ('kernels = ["mine.py:gemm"]\ncontracts = ["gemm_row"]\nbanks = ["synthetic"]', (), "has no 'gemm'"),
-        ("", ("--cases", 0), "budget"),
-        ("", ("--minutes", -1), "budget"),
-        ("", ("--run-id", "a\nb"), "--run-id"),
-        ("", ("--ray", "nowhere"), "HOST:PORT|not installed"),
+        ("seed = 0", ("--cases", 0), "budget"),
+        ("seed = 0", ("--minutes", -1), "budget"),
+        ("seed = 0", ("--run-id", "a\nb"), "--run-id"),
+        ("seed = 0", ("--ray", "nowhere"), "HOST:PORT|not installed"),
     ],
 )
 def test_bad_input_is_named_and_makes_no_store(campaign, folder, content, arguments, words):

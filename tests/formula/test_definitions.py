@@ -1,12 +1,14 @@
 """A user's file of operations, and the contracts that name them."""
 
 import os
+import re
 
 import pytest
 
 from kernelproof._errors import InputError
 from kernelproof._running.cases import plan, probe_arguments
 from kernelproof._schema.load import load_contract, restore_contract
+from support.running import kernelproof, run_here
 
 HEAD = "import numpy as np\nfrom kernelproof import formula as kp\n"
 
@@ -79,3 +81,17 @@ def test_a_probe_of_ones_own_replaces_operands_in_their_dtype(tmp_path):
     [case] = [each for each in plan(contract, 0, 0) if each.name == "all-largest"]
     x = probe_arguments(contract, case, 0)["x"]
     assert (x.dtype.name, x.shape, set(x.ravel().tolist())) == ("bfloat16", (3, 8), {448})
+
+
+def test_a_formula_that_is_undefined_on_the_bank_passes_no_kernel(tmp_path):
+    with pytest.raises(InputError, match="no kernel can be judged"):
+        run_here(str(write(tmp_path, body="kp.bf16(kp.sqrt(-abs(x) - 1))")), lambda x: x.clone())
+
+
+def test_a_hunted_case_replays_with_the_printed_command(tmp_path):
+    write(tmp_path, tail="def kernel(x): return x * x.abs()")
+    hunted = kernelproof("hunt", "ops.py:square", "--kernel", "ops.py:kernel", cwd=tmp_path)
+    replay = re.search("repeat: kernelproof (.*)", hunted.stdout)[1].split()
+    assert kernelproof(*replay, cwd=tmp_path).returncode == 1
+    unnamed = kernelproof(*replay[:-2], cwd=tmp_path)
+    assert (unnamed.returncode, "--operation" in unnamed.stderr) == (2, True)

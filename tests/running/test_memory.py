@@ -12,7 +12,7 @@ from kernelproof._running.setting import Setting
 from kernelproof._schema.load import builtin_names, load_contract
 from kernelproof.fixtures._locate import open_bank
 from support.checkpoints import BF16
-from support.running import small_contract
+from support.running import kernelproof, small_contract
 
 # Its operands are within the limit on elements, and its logits take tens of terabytes.
 PREFILL = (
@@ -96,3 +96,10 @@ def test_free_memory_is_within_a_containers_limit(tmp_path, files, free):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert available(tmp_path) == free
+
+
+@pytest.mark.parametrize("command", [["check"], ["campaign", "nightly", "--store", "runs.db", "--contract"]])
+def test_a_command_refuses_the_case_before_building_it(tmp_path, command):
+    contract = small_contract(tmp_path, "kv_read", shapes=PREFILL)
+    done = kernelproof(*command, contract, "--kernel", "torch", "--bank", "synthetic", cwd=tmp_path)
+    assert done.returncode == 2 and "the case bank-" in done.stderr and "needs about" in done.stderr

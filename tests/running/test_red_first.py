@@ -44,7 +44,9 @@ def test_the_kv_store_without_its_division_fails_byte_identity(name):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_contract_passes_its_kernel_and_fails_one_wrong_element(tmp_path, name):
-    sound, contract = getattr(_torch, name), small_contract(tmp_path, name)
+    # FP8 matrix units may soundly be as far off as this fault is.
+    keys = '[implementation]\naccumulator = "float32"' if "w8a8" in name else ""
+    sound, contract = getattr(_torch, name), small_contract(tmp_path, name, keys)
 
     def wrong(*arguments):
         result = sound(*arguments)

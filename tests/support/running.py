@@ -25,6 +25,11 @@ SMALL_SHAPES = {
     "kv_store": '{ tokens = 19, kv_heads = 2, head_size = 40, block_size = 7, dtype = "f32" }',
     "kv_read": "{ lengths = [1, 37], queries = [1, 5], heads = 4, kv_heads = 2, head_size = 16, "
     'block_size = 8, dtype = "f32" }',
+    "gemm_w8a8": "{ m = 3, n = 131, k = 203 }",
+    "gemm_w8a8_block": "{ m = 3, n = 131, k = 256 }",
+    "quantize_token": "{ m = 33, k = 203 }",
+    "quantize_group128": "{ m = 33, k = 256 }",
+    "quantize_tensor": "{ m = 33, k = 203 }",
 }
 
 

@@ -25,7 +25,6 @@ _Names = Annotated[list[Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$"
 class _Budget(Table):
     cases: Annotated[int, Field(ge=1, lt=100_000)] | None = None
     minutes: Annotated[float, Field(gt=0, le=_MOST_MINUTES)] | None = None
-    probes: Annotated[int, Field(ge=1)] | None = None
 
 
 class _File(Table):
@@ -48,7 +47,6 @@ class Campaign:
     banks: list[str]  # none: the default one
     options: Options  # with the budget of cases, and no bank
     minutes: float | None
-    probes: int | None  # for all the contracts together
 
     def label(self, kernel: str) -> str:
         return self.labels.get(kernel, kernel)
@@ -57,10 +55,7 @@ class Campaign:
     def settings(self) -> dict[str, Any]:
         """Those that a run cannot change once it has begun."""
         keys = ("seed", "cases", "device", "large", "known_failures")
-        return {key: getattr(self.options, key) for key in keys} | {
-            "minutes": self.minutes,
-            "probes": self.probes,
-        }
+        return {key: getattr(self.options, key) for key in keys} | {"minutes": self.minutes}
 
 
 def load_campaign(
@@ -68,7 +63,9 @@ def load_campaign(
 ) -> Campaign:
     """What the command line gives takes the place of the file's; `given` is None where it gives nothing."""
     path = _locate(source)
-    file = validate(_File, read_toml(path), path)
+    if not (content := read_toml(path)):
+        raise InputError(f"{path}: it has no keys; for the defaults, run the campaign `nightly`")
+    file = validate(_File, content, path)
     here, there = Path.cwd(), path.absolute().parent
     labels: dict[str, str] = {}
     for kernel in kernels or file.kernels or []:
@@ -78,20 +75,18 @@ def load_campaign(
     banks = [rebase_bank(each, here if banks else there) for each in banks or file.banks or []]
     given = {key: value for key, value in given.items() if value is not None}
     if not given.keys() & {"cases", "minutes"}:
-        given |= file.budget.model_dump(exclude={"probes"})
+        given |= file.budget.model_dump()
     minutes = given.pop("minutes", None)
     if given.get("cases") == 0 or (minutes is not None and not 0 < minutes <= _MOST_MINUTES):
         raise InputError("a budget must be more than 0: --cases below 100000, --minutes at most a million")
     options = Options(None, file.device, None, file.seed, None, file.timeout, file.known_failures, file.large)
     options = replace(options, **given)
-    return Campaign(
-        path.stem, select(contracts, list(labels)), labels, banks, options, minutes, file.budget.probes
-    )
+    return Campaign(path.stem, select(contracts, list(labels)), labels, banks, options, minutes)
 
 
 def _locate(source: str) -> Path:
-    path = Path(source).expanduser()
-    if source in _BUILT_IN or (source and path.exists()):
+    path = Path(os.path.expanduser(source))
+    if source in _BUILT_IN or (source and os.path.exists(path)):
         return _BUILT_IN.get(source, path)
     if path.suffix or len(path.parts) > 1:
         raise InputError(f"the campaign file {path} does not exist")

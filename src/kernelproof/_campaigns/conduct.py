@@ -128,7 +128,7 @@ class _Conductor:
         run = Run(self._call.run_id, campaign.name, self._call.command, settings, named, notices)
         with store.transaction():
             run = store.begin(run, self._records, [start.placed(pair, loaded) for pair in self._pairs])
-            self._planner(store, run).first([contract for contract, _ in selection.pairs], campaign.probes)
+            self._planner(store, run).first([contract for contract, _ in selection.pairs])
         return run
 
     def _lanes(self, store: Writer, run: Run) -> list[Lane]:

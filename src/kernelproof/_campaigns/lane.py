@@ -70,10 +70,7 @@ class Lane:
     def conclude(self, diagnosis: str | None) -> None:
         result = Trial(self._sample(), False, self.trial.memory).finish()
         self._store.conclude(self.pair, result.reason, diagnosis, void=bool(self.trial.memory.device_refusal))
-        # Some of the probes say too little of whether a known failure has gone.
-        every_probe = not self._run.settings.get("probes")
-        options = replace(self._options, known_failures=self._options.known_failures and every_probe)
-        self._store.note(self._run, notices_of(self.contract, result, options))
+        self._store.note(self._run, notices_of(self.contract, result, self._options))
 
     def _sample(self) -> Result:
         """With every probe, and one bank case for each way in which they ended."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from kernelproof._running.cases import STAND_IN_BANK_CASES, Case, find, plan
+from kernelproof._running.cases import STAND_IN_BANK_CASES, find, plan
 from kernelproof._running.runner import Options
 from kernelproof._schema.contract import Contract
 from kernelproof._store import history
@@ -29,31 +29,19 @@ class Planner:
     def __post_init__(self) -> None:
         self._listed: set[tuple[str, str]] = set()
 
-    def first(self, contracts: list[Contract], budget: int | None) -> None:
-        """`budget` is of probes. Contracts share it evenly, and what one does not need goes to the rest."""
-        probes = {each.name: plan(each, 0, self.options.seed, self.options.large) for each in contracts}
-        sizes = {name: sum(not probe.stand_in for probe in each) for name, each in probes.items()}
-        shares: dict[str, int] = {}
-        for name in sorted(sizes, key=sizes.__getitem__) if budget else ():
-            even = ((budget or 0) - sum(shares.values())) // (len(sizes) - len(shares))
-            shares[name] = min(sizes[name], max(even, 1))
+    def first(self, contracts: list[Contract]) -> None:
         pairs = [pair for pair in self.store.pairs(self.run) if not pair.reason]
         for contract in contracts:
-            name = contract.name
-            share = shares[name] if shares and shares[name] < sizes[name] else None
-            self._first(contract, [pair for pair in pairs if pair.contract == name], probes[name], share)
-        if shares and (taken := sum(shares.values())) < (total := sum(sizes.values())):
-            self.store.note(
-                self.run, [f"The budget takes {taken} of {total} probes; the rest wait for later runs."]
-            )
+            self._first(contract, [pair for pair in pairs if pair.contract == contract.name])
 
-    def _first(self, contract: Contract, pairs: list[Pair], probes: list[Case], share: int | None) -> None:
+    def _first(self, contract: Contract, pairs: list[Pair]) -> None:
         """Earlier failures, bank cases and probes; then the same for the stand-ins, as in `check`."""
+        probes = plan(contract, 0, self.options.seed, self.options.large)
         cases: list[Planned] = []
         for pair in pairs:
             retries = {(each.id, each.bank): each for each in self._retries(contract, pair)}
             fresh = [*self._bank_cases(contract, pair)]
-            fresh += [Planned(pair.number, p.id, stand_in=p.stand_in) for p in self._due(pair, probes, share)]
+            fresh += [Planned(pair.number, p.id, stand_in=p.stand_in) for p in probes]
             # A probe keeps its place, so that one that hangs does not keep all other cases from running.
             fresh = [
                 replace(each, retry=True) if retries.pop((each.id, each.bank), None) else each
@@ -73,15 +61,6 @@ class Planner:
             places.setdefault((case.id, case.bank), len(places))
         cases.sort(key=lambda case: (case.stand_in, case.bank is None, places[case.id, case.bank]))
         self.store.plan(self.run, cases)
-
-    def _due(self, pair: Pair, probes: list[Case], share: int | None) -> list[Case]:
-        if share is None:
-            return probes
-        last = history.probed(self.store, pair)
-        waiting = sorted(probes, key=lambda probe: last.get(probe.id, 0))
-        return [
-            p for kind in (False, True) for p in [each for each in waiting if each.stand_in == kind][:share]
-        ]
 
     def _retries(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
         banks, lost = {bank.name: bank for bank in self.banks}, 0

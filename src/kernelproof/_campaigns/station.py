@@ -98,7 +98,8 @@ class Station:
 
     def _setting(self, task: Task) -> Setting:
         contract = self._contracts[task.contract]
-        return Setting.of(contract, find_planned(contract, task.case), self._banks[task.bank])
+        devices = [self._serving[kernel][1].device for kernel in task.kernels if kernel in self._serving]
+        return Setting.of(contract, find_planned(contract, task.case), self._banks[task.bank], devices)
 
     def _serve(self, kernel: str, contract: Contract) -> Environment:
         if kernel not in self._serving or self._serving[kernel][0] != contract.source:

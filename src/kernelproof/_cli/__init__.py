@@ -1,5 +1,6 @@
 """The `kernelproof` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
+import io
 import os
 import signal
 import sys
@@ -8,7 +9,22 @@ import typer
 
 from kernelproof._errors import InputError
 
-from . import bank, bench, calibrate, check, doctor, hunt, listing, mutate, replay
+from . import (
+    bank,
+    bench,
+    calibrate,
+    campaign,
+    check,
+    doctor,
+    export,
+    hunt,
+    listing,
+    mutate,
+    paired,
+    replay,
+    report,
+    vectors,
+)
 
 app = typer.Typer(
     help="Check low-precision GPU kernels against bit-exact oracles on real weights.",
@@ -23,16 +39,26 @@ app.command()(doctor.doctor)
 app.command()(mutate.mutate)
 app.command()(hunt.hunt)
 app.command()(replay.replay)
+app.command()(campaign.campaign)
+app.command()(report.report)
+app.command()(export.export)
+app.command()(paired.paired)
 app.command()(calibrate.calibrate)
 app.command()(bench.bench)
+app.command()(vectors.vectors)
 app.add_typer(bank.app, name="bank")
 
 
 def main() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads are ruinous on a busy machine
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers are ended, as on Ctrl-C
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name with an accent, in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
+    except MemoryError as error:  # under `ulimit -v`, which a case's estimate does not look at
+        print(f"error: out of memory: {error}", file=sys.stderr)
+        sys.exit(2)
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -21,13 +21,14 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")] = False,
 ) -> None:
     """Write a small bank for a machine with no network. Use it there with --bank OUT."""
+    from kernelproof._schema.project import chosen_bank
     from kernelproof.fixtures import _export
     from kernelproof.fixtures._locate import open_bank
 
     files.check_writable(out)
     if out.exists() and not force:
         raise InputError(f"{out} exists; pass --force to replace it")
-    source = open_bank(bank)
+    source = open_bank(chosen_bank(bank))
     content = _export.export(source, layers, max_mb * 10**6)
     files.write(out, content)
     print(f"Wrote {out}: {len(content) / 1e6:.1f} MB from {source.origin}")

@@ -20,13 +20,14 @@ def calibrate(
     from kernelproof._execution import machine
     from kernelproof._measuring.calibrate import measure, to_toml
     from kernelproof._running.runner import Options
+    from kernelproof._schema.project import chosen_bank
     from kernelproof.fixtures._locate import open_bank
 
     from .progress import progress
 
     if out:
         files.check_writable(out)
-    settings, source = Options(bank, machine.select_device(device), seed=seed), open_bank(bank)
+    settings, source = Options(bank, machine.select_device(device), seed=seed), open_bank(chosen_bank(bank))
     assert settings.device
     with progress(1) as update:
         found = measure(source, settings.device, seed, update)
@@ -35,8 +36,8 @@ def calibrate(
     for name, measurement in found.items():
         model, share = measurement.fit(), measurement.share_of_default()
         print(
-            f"  {name:15} rounding {model.rounding:4}  truncation {model.truncation:5}  "
-            f"{'within' if share <= 1 else 'OUTSIDE'} the built-in float32 envelope ({share:.0%} of it)"
+            f"  {name:18} rounding {model.rounding:4}  truncation {model.truncation:5}  "
+            f"{'within' if share <= 1 else 'OUTSIDE'} the built-in {measurement.builtin} envelope ({share:.0%} of it)"
         )
     if out:
         files.write(out, to_toml(found, environment).encode())

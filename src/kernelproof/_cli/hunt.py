@@ -59,7 +59,7 @@ def hunt(
             named = Path(f"hunt-{resolved.name}-{hashlib.sha256(content).hexdigest()[:12]}.safetensors")
             path = out if out and (force or not os.path.lexists(out)) else named
             files.write(path, content)
-            failure.result.repeat = replay.command(path, kernel, device, timeout)
+            failure.result.repeat = replay.command(path, kernel, device, timeout, resolved.source)
             terminal.show_case(console, failure.setting, failure.result)
             say(console, f"Saved {path} ({len(content):,} bytes).")
             quarry.close()

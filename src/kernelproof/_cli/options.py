@@ -8,7 +8,10 @@ from typer import Argument, Option
 KERNEL_FORMS = "A built-in name, FILE.py:FUNCTION, MODULE:FUNCTION, or a program with its arguments."
 Contracts = Annotated[
     list[str] | None,
-    Argument(metavar="[CONTRACT]...", help="Built-in names or TOML files. Default: the project's, or all."),
+    Argument(
+        metavar="[CONTRACT]...",
+        help="Names, TOML files or FILE.py:OPERATION. Default: the project's, or all.",
+    ),
 ]
 Kernels = Annotated[
     list[str] | None,

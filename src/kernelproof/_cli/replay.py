@@ -9,17 +9,18 @@ import typer
 
 from . import options
 
-Kernel = Annotated[
-    str, typer.Option("--kernel", metavar="K", help="A built-in name, FILE.py:FUNCTION or MODULE:FUNCTION.")
-]
+Kernel = Annotated[str, typer.Option("--kernel", metavar="K", help=options.KERNEL_FORMS)]
 _TIMEOUT = 60.0
 
 
 def replay(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A case that `hunt` saved.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A case that `hunt` or `export` saved.")],
     kernel: Kernel,
     device: options.Device = None,
     timeout: options.Timeout = _TIMEOUT,
+    operation: Annotated[
+        str | None, typer.Option(metavar="FILE.py:NAME", help="The case's operation, if it is your own.")
+    ] = None,
 ) -> None:
     """Run a kernel on a saved case.
 
@@ -27,21 +28,27 @@ def replay(
     """
     from rich.console import Console
 
+    from kernelproof._execution.names import check_name
     from kernelproof._hunting import saved, terminal
     from kernelproof._hunting.quarry import Quarry
     from kernelproof._running.runner import Options
-    from kernelproof._running.selection import select
+    from kernelproof._schema.project import current_project
 
-    chosen, setting = Options(device=device, timeout=timeout), saved.read(file)
-    select([setting.contract.operation.name], [kernel])  # a misspelt kernel is bad input
+    check_name(kernel)
+    chosen = Options(device=device, timeout=timeout)
+    setting = saved.read(file, operation, current_project().operations)
     with closing(Quarry(setting.contract, kernel, chosen)) as quarry:
         result = quarry.run(setting)
-    result.repeat = command(file, kernel, device, timeout)
+    result.repeat = command(file, kernel, device, timeout, operation)
     raise typer.Exit(terminal.show_case(Console(), setting, result))
 
 
-def command(file: Path, kernel: str, device: str | None, timeout: float) -> str:
+def command(
+    file: Path, kernel: str, device: str | None, timeout: float = _TIMEOUT, source: str | None = None
+) -> str:
+    """`source` names the case's contract."""
     words = ["kernelproof", "replay", str(file), "--kernel", kernel]
+    words += ["--operation", source] if source and source.partition(":")[0].endswith(".py") else []
     words += ["--device", device] if device else []
     words += ["--timeout", f"{timeout:g}"] if timeout != _TIMEOUT else []
     return shlex.join(words)

@@ -35,7 +35,7 @@ class Quarry:
         self._executor.close()
 
     def run(self, setting: Setting) -> CaseResult:
-        shape = setting.case.shape
+        shape = setting.case.shape.complete()
         if self.blank.reason:
             return CaseResult(setting.case.id, "skipped", "probe", reason=self.blank.reason)
         [(judged, outcome)] = setting.run(self._executor)

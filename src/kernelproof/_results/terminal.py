@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 
 from rich import box
 from rich.console import Console
@@ -134,11 +135,9 @@ def _legend(results: list[Result]) -> Iterator[str]:
     known = [(result.kernel, case.reason) for result in results for case in result.cases if case.known]
     for (kernel, why), count in Counter(known).items():
         yield f"Known failure of {kernel}, {count} cases: {why}"
-    for result in results:
+    for result, kind in product(results, ("excused", "not ")):
         passed = [case for case in result.cases if case.verdict == "pass"]
-        if excused := [
-            (case, note) for case in passed for note in case.notes if note.startswith(("excused", "not "))
-        ]:
-            case, note = excused[0]
-            more = f" (and {len(excused) - 1} more)" if len(excused) > 1 else ""
+        if noted := [(case, note) for case in passed for note in case.notes if note.startswith(kind)]:
+            case, note = noted[0]
+            more = f" (and {len(noted) - 1} more)" if len(noted) > 1 else ""
             yield f"Note on {result.contract}, {result.kernel}, {case.id}: {note}{more}"

@@ -9,7 +9,7 @@ from kernelproof._errors import InputError
 from kernelproof._execution.executors import open_executor
 from kernelproof._execution.messages import Executor
 from kernelproof._results.model import Result
-from kernelproof._schema.calibration import shipped_architectures
+from kernelproof._schema.calibration import provisional, shipped_architectures
 from kernelproof._schema.contract import Contract, Measured
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof.fixtures._bank import Bank
@@ -18,6 +18,7 @@ from kernelproof.kernels._registry import Unavailable
 
 from .cases import Case, find, plan
 from .diagnosis import Diagnosis
+from .memory import check_fits
 from .selection import Selection, request_of
 from .setting import Setting, one_blas_thread
 from .trial import Trial
@@ -67,7 +68,8 @@ class Runner:
         """Start the workers side by side, and find bad input before any case runs."""
         firsts = {kernel: contract for contract, kernels in reversed(selection.pairs) for kernel in kernels}
         for contract, _ in selection.pairs:
-            self._cases(contract)
+            for case in self._cases(contract):
+                check_fits(contract, case)
         for kernel in firsts:
             self._executor(kernel)
         for kernel, contract in firsts.items():
@@ -83,7 +85,8 @@ class Runner:
                 progress(contract.name, done, len(cases))
             if not (takers := [kernel for kernel, trial in trials.items() if trial.takes(case)]):
                 continue
-            setting = Setting.of(contract, case, self.bank)
+            loaded = [trials[kernel].result.environment for kernel in takers]
+            setting = Setting.of(contract, case, self.bank, [each.device for each in loaded if each])
             answers = setting.run(*map(self._executor, takers))
             for kernel, (result, outcome) in zip(takers, answers, strict=True):
                 result.repeat = repeat_command(contract, trials[kernel].result, case, self.bank, self.options)
@@ -150,6 +153,8 @@ def _uncalibrated(contract: Contract, result: Result) -> str | None:
     if not contract.operation.sums or not result.environment or result.verdict == "skipped":
         return None
     here, named = result.environment.architecture, contract.implementation.accumulator
+    if notice := provisional(contract):
+        return notice
     if isinstance(named, Measured):
         if named.architecture in (None, here or "cpu"):
             return None

@@ -1,5 +1,6 @@
 """A case made ready: its operands and its oracle, which all its kernels share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -7,6 +8,7 @@ from threadpoolctl import threadpool_limits
 
 from kernelproof._checks.figures import quantization_figures
 from kernelproof._checks.judge import Standard, conclude, judge, judge_refusal
+from kernelproof._errors import InputError
 from kernelproof._execution.messages import Executor, Job, Outcome
 from kernelproof._results.model import CaseResult
 from kernelproof._schema.contract import Contract
@@ -14,6 +16,7 @@ from kernelproof.fixtures._bank import Bank
 from kernelproof.operations._operation import Operands
 
 from .cases import BROADCAST, Case, build, numerics_of, other_contents
+from .memory import check_fits
 
 # The oracle's products are small, and it runs beside the kernels: more threads would only spin against them.
 one_blas_thread = threadpool_limits.wrap(limits=1, user_api="blas")
@@ -27,7 +30,9 @@ class Setting:
     lost: dict[str, float] | None = None  # the quantization error, where the original weights are not at hand
 
     @classmethod
-    def of(cls, contract: Contract, case: Case, bank: Bank) -> "Setting":
+    def of(cls, contract: Contract, case: Case, bank: Bank, devices: Sequence[str] = ("cpu",)) -> "Setting":
+        """`devices` has that of each kernel that is to run it."""
+        check_fits(contract, case, bank, devices)
         return cls(contract, case, build(contract, case, bank))
 
     @cached_property
@@ -47,6 +52,10 @@ class Setting:
         contract, case, from_bank = self.contract, self.case, self.case.kind == "bank"
         operation, numerics = contract.operation, numerics_of(contract, case)
         reference = operation.expect(self.operands.arguments, numerics)
+        if from_bank and any(each.unfair is not None for each in reference.outputs):
+            raise InputError(
+                f"{operation.name} may overflow or divide by zero on {case.id}, so no kernel can be judged"
+            )
         lost = self.lost or {}
         if self.lost is None and from_bank and operation.quantization:
             gated = contract.quantization.max_weight_rrmse is not None

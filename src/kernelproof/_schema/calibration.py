@@ -1,5 +1,6 @@
 """Measured accumulators: the file that `kernelproof calibrate` writes, and how a contract names one."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -42,7 +43,7 @@ def find_measured(reference: str, contract: Path) -> dict[str, Any]:
     place, _, name = reference.rpartition(":")
     context = f"{contract}: implementation.accumulator"
     path = _FOLDER / f"{place}.toml" if place in shipped_architectures() else contract.parent / place
-    if not path.is_file():
+    if not os.path.isfile(path):
         shipped = ", ".join(shipped_architectures())
         raise InputError(
             f"{context}: {place} is no calibration file, and none is shipped for it, only for {shipped}"

@@ -33,13 +33,6 @@ def visits(store: Reader, pair: Pair, bank: str) -> dict[tuple[bool, str | None,
     return {(bool(row[0]), row[1], row[2]): Visits(*row[3:]) for row in rows}
 
 
-def probed(store: Reader, pair: Pair) -> dict[str, int]:
-    """The last run in which each probe had its turn."""
-    sql = f"SELECT id, max(run) {_OF_PAIR} WHERE contract = ? AND kernel = ? "
-    sql += "AND bank ISNULL AND verdict NOTNULL GROUP BY id"
-    return dict(map(tuple, store.query(sql, pair.contract, pair.kernel)))
-
-
 def open_failures(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
     """The id and bank of each case that failed, other than as is known, and has not passed since."""
     rows = store.query(

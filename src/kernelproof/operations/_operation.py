@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Annotated, Any, Protocol
 
 import numpy as np
@@ -83,6 +83,7 @@ class Expected:
     low: np.ndarray | None = None
     high: np.ndarray | None = None
     written: np.ndarray | None = None  # of an output changed in place: which elements are to change
+    _: KW_ONLY
     signed_zero: bool = True  # of FP8 codes; a wider zero inside an envelope may always have either sign
     unfair: np.ndarray | None = None  # elements that are not judged, since a sound kernel may overflow there
 

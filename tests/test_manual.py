@@ -1,0 +1,59 @@
+"""The manual's examples, page by page, in an empty folder.
+
+A block whose first line is a comment with a file name is written to that file. In a `console` block, each
+command must exit with 0, or with N if it ends in `# exit N`, and print the lines that follow it.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.running import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if "console" in dict(blocks(p))], ids=lambda p: p.stem)
+def test_examples(page, tmp_path):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for language, text in blocks(page):
+        if named := re.match(r"# ([\w./-]+\.\w+)\n", text):
+            (tmp_path / named[1]).write_text(text)
+        for example in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:] if language == "console" else ():
+            command, *lines = example.splitlines()
+            done = subprocess.run(
+                command,
+                shell=True,
+                cwd=tmp_path,
+                env=environment,
+                capture_output=True,
+                text=True,
+                timeout=900,
+            )
+            printed, status = done.stdout + done.stderr, re.search(r"# exit (\d)$", command)
+            assert done.returncode == (int(status[1]) if status else 0), f"{command}\n{printed}"
+            for line in lines:
+                assert line.strip() in printed, f"{command}\n{printed}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.stem)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_worked_example_is_the_one_that_ships():
+    shown = blocks(ROOT / "docs" / "own-operations.md")[0][1].partition("import torch")[2]
+    assert (ROOT / "examples" / "swiglu.py").read_text().partition("import torch")[2] == shown
