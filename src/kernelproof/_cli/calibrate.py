@@ -37,7 +37,8 @@ def calibrate(
         model, share = measurement.fit(), measurement.share_of_default()
         print(
             f"  {name:18} rounding {model.rounding:4}  truncation {model.truncation:5}  "
-            f"{'within' if share <= 1 else 'OUTSIDE'} the built-in {measurement.builtin} envelope ({share:.0%} of it)"
+            f"{'within' if share <= 1 else 'OUTSIDE'} the built-in {measurement.builtin} envelope "
+            f"({share:.0%} of it)"
         )
     if out:
         files.write(out, to_toml(found, environment).encode())
