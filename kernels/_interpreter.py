@@ -69,7 +69,11 @@ def install() -> None:
 
     if not isinstance(tl.sum, InterpretedFunction):
         raise RuntimeError("Triton was imported before its interpreter was turned on: set TRITON_INTERPRET=1")
+    correct()
 
+
+@functools.cache
+def correct() -> None:
     from kernelproof.kernels import _interpreter_launch, _interpreter_numerics
 
     _interpreter_numerics.correct()

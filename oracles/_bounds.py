@@ -111,9 +111,11 @@ def negate(a: Bounds) -> Bounds:
 
 
 def multiply(a: Bounds, b: Bounds) -> Bounds:
-    """A factor of an accumulated sum may be applied to its terms, its partial sums or its result."""
-    a, b = sorted((a, b), key=lambda each: not (each.terms and each.terms.reduced))
-    a, b, terms = a if a.terms and a.terms.reduced else factor(a), factor(b), None
+    """A factor of a sum may be applied to its terms, its partial sums or its result."""
+    a, b = sorted((a, b), key=lambda each: (not each.terms, not (each.terms and each.terms.reduced)))
+    if a.terms and b.terms and not a.terms.reduced:  # nobody multiplies out two short sums
+        a = settle(a)
+    b, terms = factor(b), None
     if a.terms:
         by = _terms(b)
         terms = replace(

@@ -79,7 +79,7 @@ def faults(tape: Any, index: int, fp8: torch.dtype) -> Iterator[Fault]:
         for position in (0, 1) if step.op in ("add", "multiply") else (1,):
             if inputs[position].dtype != "fp8":
                 kept = _instead(lambda *both, position=position: both[1 - position])
-                yield "scale", f"leaves out `{inputs[position].text}`", kept
+                yield "scale", f"leaves out `{_unnegated(tape, inputs[position]).text}`", kept
     elif step.op == "absolute":
         yield "nonlinear", "keeps the sign", _instead(lambda x: x)
     elif step.op == "where":
@@ -94,6 +94,11 @@ def faults(tape: Any, index: int, fp8: torch.dtype) -> Iterator[Fault]:
     scaling = step.op != "add" and any(map(_is_power_of_two, inputs))
     if step.op in _INEXACT and not rounded_next and not scaling:
         yield "precision", "is rounded to bf16", _after(_BF16)
+
+
+def _unnegated(tape: Any, step: Any) -> Any:
+    """A difference is recorded as a sum, whose negated term has the text of the whole."""
+    return tape.steps[step.inputs[0]] if step.op == "negate" else step
 
 
 def _is_power_of_two(step: Any) -> bool:

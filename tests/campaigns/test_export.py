@@ -39,7 +39,7 @@ def test_what_cannot_be_exported_is_named(campaign, command, folder):
     campaign()
     with pytest.raises(InputError, match=r"did you mean mine\.py:gemm_row"):
         command(*EXPORT, "--kernel", "mine.py:gemm")
-    with pytest.raises(InputError, match="it is the store"):
+    with pytest.raises(InputError, match="overwrite a store"):
         command("export", "--store", "s.db", "--out", "s.db", "--force")
     with pytest.raises(InputError, match=r"bank .* is not the same"):
         command(*EXPORT, "--bank", checkpoints.save_sharded(folder / "llama", checkpoints.llama(), {}))

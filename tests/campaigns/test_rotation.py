@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from kernelproof._errors import InputError
 from kernelproof._running.cases import find
 from kernelproof._schema.load import load_contract
 from support import checkpoints
@@ -120,3 +121,26 @@ def test_two_banks_share_a_result(campaign, folder):
     assert campaign("--bank", "synthetic", "--bank", bank, "--cases", 2)[0] == 0
     assert [case.source for case in from_bank()] == ["synthetic"] * 2 + ["mosaic"] * 2
     assert len({case.id for case in from_bank()}) == 4
+
+
+def test_a_failure_outlasts_a_pass_by_another_file_of_its_name_and_another_spelling(campaign, folder):
+    sound, contract = "from kernelproof.kernels._torch import gemm_row", "../small_gemm_row.toml"
+    for team, source in (("a", "def gemm_row(x, *rest): return x"), ("b", sound)):
+        (folder / team).mkdir()
+        (folder / team / "k.py").write_text(source)
+        (folder / team / "c.toml").write_text(
+            f'contracts = ["{contract}"]\nkernels = ["k.py:gemm_row"]\nbanks = ["synthetic"]\nbudget.cases=1'
+        )
+    runs = [campaign("--run-id", i, file=f"{team}/c.toml")[0] for i, team in enumerate("aba")]
+    runs.append(campaign("--run-id", 3, "--kernel", "./a/k.py:gemm_row", file="a/c.toml")[0])
+    (first,) = from_bank("0")
+    assert runs == [1, 0, 1, 1]
+    assert all(first.id in [case.id for case in from_bank(run)] for run in "23")
+
+
+def test_no_output_replaces_a_store(campaign, command):
+    campaign()
+    before = STORE.read_bytes()
+    with pytest.raises(InputError, match="would overwrite a store"):
+        command("check", "gemm_row", "--json", STORE)
+    assert STORE.read_bytes() == before

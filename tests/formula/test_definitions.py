@@ -88,6 +88,13 @@ def test_a_formula_that_is_undefined_on_the_bank_passes_no_kernel(tmp_path):
         run_here(str(write(tmp_path, body="kp.bf16(kp.sqrt(-abs(x) - 1))")), lambda x: x.clone())
 
 
+def test_a_probe_that_judges_nothing_is_skipped(tmp_path):
+    tail = "@square.probe\ndef nothing(operands, rng):\n    return {'x': np.nan}\n"
+    result = run_here(str(write(tmp_path, tail=tail)), lambda x: x * x)
+    assert [case.id for case in result.cases if case.verdict != "pass"] == ["probe-nothing-m3-k8-seed0"]
+    assert result.count("skipped") == 1
+
+
 def test_a_hunted_case_replays_with_the_printed_command(tmp_path):
     write(tmp_path, tail="def kernel(x): return x * x.abs()")
     hunted = kernelproof("hunt", "ops.py:square", "--kernel", "ops.py:kernel", cwd=tmp_path)

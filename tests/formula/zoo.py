@@ -19,7 +19,7 @@ PRODUCTS = [{"m": 19, "n": 131, "k": 203}]
 def add_norm_quant(x, residual, weight, epsilon, *, largest):
     total = kp.bf16(x + residual)
     h = kp.bf16(total * weight * kp.rsqrt(kp.sum(total * total) / x.shape[1] + epsilon)[:, None])
-    amax = kp.max(abs(h))
+    amax = kp.max(kp.abs(h))
     scale = kp.f32(kp.where(amax > 0, amax / largest, 1))
     return kp.fp8(kp.divide(h, scale[:, None])), scale, total
 
@@ -65,7 +65,6 @@ def gelu_mul_kernel(x):
         "v": kp.activations("h", "s", "d"),
     },
     shapes=[{"h": 2, "t": 9, "s": 70, "d": 40}],
-    harmless=["`kp.max(logits)` misses its last term"],
 )
 def attention(q, k, v):
     logits = kp.dot(q, k) * q.shape[-1] ** -0.5
@@ -127,3 +126,33 @@ def ragged_blocks(x, weight, scale):
 def scales_partial_sums(x, weight, scale):
     parts = zip(x.float().split(48, 1), weight.float().split(48, 1), scale.T, strict=True)
     return sum((a @ b.T) * s.repeat_interleave(32)[: len(b)] for a, b, s in parts).bfloat16()
+
+
+@kp.operation({"x": TOKENS}, shapes=ROWS)
+def softmax(x):
+    weights = kp.exp(x - kp.max(x)[:, None])
+    return kp.bf16(weights / kp.sum(weights)[:, None])
+
+
+@softmax.sound
+def softmax_kernel(x):
+    return x.float().softmax(1).bfloat16()
+
+
+def _softmax_less(x, maximum):
+    weights = (x.float() - maximum.float()).exp()
+    return (weights / weights.sum(1, keepdim=True)).bfloat16()
+
+
+softmax.mutant(lambda x: _softmax_less(x, x.amax(1, keepdim=True).clamp(min=0)))
+softmax.mutant(lambda x: _softmax_less(x, x[:, :1024].amax(1, keepdim=True)))
+
+
+@kp.operation({"x": TOKENS, "y": TOKENS, "scale": kp.number(0.1, 3)}, shapes=ROWS)
+def scaled_difference(x, y, scale):
+    return kp.bf16((x - y) * scale)
+
+
+@scaled_difference.sound
+def multiplied_out(x, y, scale):
+    return (x.float() * scale - y.float() * scale).bfloat16()

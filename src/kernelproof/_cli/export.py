@@ -1,6 +1,5 @@
 """kernelproof export"""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +7,7 @@ from typer import Option
 
 from kernelproof._errors import InputError
 
-from . import files
+from . import files, replay
 
 
 def export(
@@ -32,8 +31,6 @@ def export(
     files.check_writable(out)
     with open_reader(store) as reader:
         stored = choose(reader, reader.run(run_id), contract, kernel, case)
-    if out.exists() and out.samefile(store):
-        raise InputError(f"cannot write {out}: it is the store")
     if out.is_file() and not force:
         raise InputError(f"{out} exists; --force replaces it")
     pair, result = stored.pair, stored.result
@@ -42,4 +39,4 @@ def export(
     console = Console()
     say(console, f"{result.verdict} {result.id}: {pair.contract} on {pair.kernel}, in run {stored.run.id}")
     say(console, f"Saved {out} ({len(content):,} bytes).")
-    say(console, "repeat: " + shlex.join(["kernelproof", "replay", str(out), "--kernel", pair.kernel]))
+    say(console, f"repeat: {replay.command(out, pair.kernel, None, source=pair.contract_source)}")

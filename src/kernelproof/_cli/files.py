@@ -8,6 +8,17 @@ from kernelproof._errors import InputError
 
 def check_writable(path: Path) -> None:
     """Before a long run rather than after it."""
+    try:
+        _check_writable(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _check_writable(path: Path) -> None:
+    if path.is_file() and os.access(path, os.R_OK):
+        with path.open("rb") as file:
+            if file.read(16) == b"SQLite format 3\0":
+                raise InputError(f"cannot write {path}: it would overwrite a store or another database")
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():

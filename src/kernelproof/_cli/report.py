@@ -53,19 +53,7 @@ def _check_outputs(paths: list[Path], store: Path) -> None:
         real = os.path.realpath(path)
         if real in ours:
             raise InputError(f"cannot write {path}: it would overwrite the store")
-        try:
-            files.check_writable(path)
-            if _is_database(path):
-                raise InputError(f"cannot write {path}: it would overwrite a store or another database")
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        files.check_writable(path)
         if real in taken and (path.is_file() or not path.exists()):
             raise InputError(f"cannot write {path}: it is named for two formats")
         taken.add(real)
-
-
-def _is_database(path: Path) -> bool:
-    if not path.is_file() or not os.access(path, os.R_OK):
-        return False
-    with path.open("rb") as file:
-        return file.read(16) == b"SQLite format 3\0"

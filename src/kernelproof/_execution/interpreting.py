@@ -29,10 +29,7 @@ def _divert(stack: ExitStack) -> None:
     before = os.environ.get("TRITON_INTERPRET")
     stack.callback(_set_variable, before)
     _set_variable("1")
-    if isinstance(tl.sum, InterpretedFunction):
-        _interpreter.install()
-    else:
-        _correct()
+    _interpreter.correct()
 
     @cache
     def twin(function: Any) -> Any:
@@ -51,15 +48,6 @@ def _divert(stack: ExitStack) -> None:
 
     for name, method in {"run": run, "__call__": call, "__get__": bind}.items():
         stack.enter_context(patch.object(JITFunction, name, method, create=True))
-
-
-@cache
-def _correct() -> None:
-    """As `_interpreter.install` does, which insists on being first."""
-    from kernelproof.kernels import _interpreter_launch, _interpreter_numerics
-
-    _interpreter_numerics.correct()
-    _interpreter_launch.correct(_interpreter._watches)
 
 
 def _set_variable(value: str | None) -> None:

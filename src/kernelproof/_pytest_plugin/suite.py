@@ -181,9 +181,10 @@ class Suite:
             return True
         if kind == "mutation":
             return False
-        whole = config.args_source != config.ArgsSource.ARGS
-        in_root = self._pyproject and self._pyproject.parent == config.invocation_params.dir
-        return self._named or bool(whole and in_root and self._has_kernels)
+        paths = config.args if config.args_source == config.ArgsSource.ARGS else ["."]
+        folders = [(config.invocation_params.dir / each).resolve() for each in paths]
+        whole = self._pyproject and self._pyproject.parent.resolve() in folders
+        return self._named or bool(whole and self._has_kernels)
 
     @cached_property
     def _has_kernels(self) -> bool:

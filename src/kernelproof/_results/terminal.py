@@ -73,8 +73,8 @@ def case_lines(case: CaseResult) -> Iterator[str]:
 
 def _table(results: list[Result]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in ("contract", "kernel", "verdict", "cases", "weights", "ran on", *_FIGURES):
-        table.add_column(title, no_wrap=True, justify="right" if title in ("cases", *_FIGURES) else "left")
+    for title in ("contract", "kernel", "verdict", "passed", "weights", "ran on", *_FIGURES):
+        table.add_column(title, no_wrap=True, justify="right" if title in ("passed", *_FIGURES) else "left")
     for result in results:
         ran = [case for case in result.cases if case.verdict != "skipped"]
         quantization = result.worst("quantization")
@@ -110,7 +110,7 @@ def _figure(worst: Worst | None, form: str) -> str:
 
 def _legend(results: list[Result]) -> Iterator[str]:
     if any(result.worst("implementation") for result in results):
-        yield "Cases are passed/all. Figures are the worst over the bank cases, with that case's number."
+        yield "Passed is of all cases. Figures are the worst over the bank cases, with that case's number."
         yield "kernel: implementation error. format: quantization error. pinned: share with one sound value."
     for bank, seed in dict.fromkeys((result.bank, result.seed) for result in results):
         activations = {case.activations for result in results for case in result.cases if case.activations}

@@ -88,6 +88,9 @@ class Setting:
             judge_refusal(result, outcome, self.case.name)
         elif outcome.runs or outcome.violations or outcome.status == "refused":
             judge(result, outcome, self.standard)
+            unjudged = (e.unfair is not None and e.unfair.all() for e in self.standard.reference.outputs)
+            if result.verdict == "pass" and all(unjudged):
+                result.verdict, result.reason = "skipped", "a sound kernel may overflow on every element"
         else:
             conclude(result, outcome)
         return result

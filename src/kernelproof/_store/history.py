@@ -8,6 +8,7 @@ from .reader import Reader
 from .records import Pair, Planned, Run
 
 _OF_PAIR = "FROM results r JOIN cases c ON c.result = r.number"
+_ALIKE = "(contract = ?1 OR contract_source = ?2) AND (kernel = ?3 OR kernel_source = ?4)"
 
 
 @dataclass(frozen=True)
@@ -34,17 +35,25 @@ def visits(store: Reader, pair: Pair, bank: str) -> dict[tuple[bool, str | None,
 
 
 def open_failures(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
-    """The id and bank of each case that failed, other than as is known, and has not passed since."""
+    """The id and bank of each case that failed, other than as is known, and has not passed since.
+
+    The same names may mean a moved checkout, or another team's files. So a failure under them is tried
+    here too, but only these very files' pass settles their own failure.
+    """
     rows = store.query(
-        "SELECT id, b.name, verdict = 'pass' OR c.known FROM results r "
-        "JOIN cases c INDEXED BY cases_troubled ON c.result = r.number "
-        "LEFT JOIN banks b ON b.number = c.bank WHERE contract = ? AND kernel = ? "
+        "SELECT id, b.name, verdict = 'pass' OR c.known, contract_source = ?2 AND kernel_source = ?4 "
+        "FROM results r CROSS JOIN cases c INDEXED BY cases_troubled ON c.result = r.number "
+        f"LEFT JOIN banks b ON b.number = c.bank WHERE {_ALIKE} "
         "AND (retry OR verdict IN ('fail', 'error')) AND verdict != 'skipped' ORDER BY c.number",
-        pair.contract,
-        pair.kernel,
+        *_names(pair),
     )
-    settled = {(case, bank): done for case, bank, done in rows}
-    return [key for key, done in settled.items() if not done]
+    failed_here: dict[tuple[str, str | None], bool] = {}
+    for case, bank, done, here in rows:
+        if not done:
+            failed_here[case, bank] = here or failed_here.get((case, bank), False)
+        elif here or not failed_here.get((case, bank)):
+            failed_here.pop((case, bank), None)
+    return list(failed_here)
 
 
 def bank_cases(store: Reader, pair: Pair, bank: str) -> int:
@@ -83,3 +92,7 @@ def last_trace(store: Reader, pair: Pair) -> dict[str, Any]:
     )
     row = store.query(sql, pair.number).fetchone()
     return dict(json.loads(row[0])) if row else {}
+
+
+def _names(pair: Pair) -> tuple[str, ...]:
+    return pair.contract, pair.contract_source, pair.kernel, pair.kernel_source

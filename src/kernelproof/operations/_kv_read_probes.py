@@ -153,5 +153,9 @@ PROBES = (
     Probe("large-codes-tiny-scales", partial(_build, _large, (1.7, 1.1e-10, 3.3e-13))),
     Probe("zero-tokens-nearly-equal-scales", partial(_build, _zero_tokens, (0.125, 0.5, 0.5003))),
     Probe("tiny-weights", partial(_build, _tiny_weights, _TIGHT)),
-    Probe("shared-prefix", partial(_build, _ordinary, None, nan=False, share_prefix=True), everywhere=True),
+    Probe(
+        "shared-prefix-offset-logits",
+        partial(_build, _offset, _TIGHT, nan=False, share_prefix=True),
+        everywhere=True,
+    ),
 )

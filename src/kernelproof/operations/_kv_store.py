@@ -168,6 +168,7 @@ OPERATIONS = (
         (
             *(Probe(kind, partial(_mapping, kind)) for kind in _MAPPINGS),
             Probe("ties", partial(_values, "ties", (1.0, 0.25))),
+            Probe("unit-scales", partial(_values, "specials-and-more", (1.0, 1.0))),
             Probe("ties-after-division", partial(_values, "ties", (0.015, 0.0234375))),
             Probe("nearly-equal-scales", partial(_values, "ties", (0.0234375, 0.02343751))),
             Probe("scales-near-one", partial(_values, "ties", (0.9999999, 1.0000001))),

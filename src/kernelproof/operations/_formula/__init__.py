@@ -4,6 +4,7 @@ from .definition import operation
 from .operands import activations, number, scales, weights
 from .values import (
     Value,
+    abs,
     bf16,
     concatenate,
     dequantize,
@@ -27,6 +28,7 @@ from .values import (
 
 __all__ = [
     "Value",
+    "abs",
     "activations",
     "bf16",
     "concatenate",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -109,11 +110,21 @@ def _one_hot(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
         rows *= np.ldexp(1.0, rng.integers(-18, 1, rows.shape))
 
 
-def _outliers(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
-    """One in each token, the first token's at the end."""
+def _outliers(sign: int, rows: np.ndarray, operand: Operand, rng: Rng) -> None:
+    """One in each token: the first token's at the end, the second's at the start."""
     if operand.role == "activations":
-        columns = np.append(-1, rng.integers(rows.shape[1], size=len(rows) - 1))
-        rows[np.arange(len(rows)), columns] = -values.spread((len(rows),), 5, 14, rng)
+        columns = np.append([-1, 0], rng.integers(rows.shape[1], size=len(rows)))[: len(rows)]
+        rows[np.arange(len(rows)), columns] = sign * values.spread((len(rows),), 7, 14, rng)
+
+
+def _far_from_zero(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
+    """Where an exponential vanishes or overflows for a whole token, unless its maximum is taken out."""
+    if operand.role == "activations":
+        rows[...] = 8 * rows + np.resize([-160, 160], (len(rows), 1))
+
+
+def _tiny_vectors(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
+    rows *= 2.0**-28 if operand.role == "activations" or len(operand.dims) == 1 else 1
 
 
 def _zeros(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
@@ -123,7 +134,9 @@ def _zeros(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
 
 
 def _one_sign(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
+    """The last token is far the largest, so it also has the largest product with any other."""
     rows[...] = -np.abs(rows) if operand.role == "activations" else np.abs(rows) / math.sqrt(rows.shape[1])
+    rows[-1] *= 32 if operand.role == "activations" else 1
 
 
 def _few_bits(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
@@ -141,12 +154,14 @@ PROBES: dict[str, tuple[Integers | Ordinary, bool]] = {
     "rounding-ties": (Integers(15), False),
     "few-bits": (Ordinary(_few_bits), False),
     "one-hot": (Ordinary(_one_hot), False),
-    "outliers": (Ordinary(_outliers), False),
+    "outliers": (Ordinary(partial(_outliers, 1)), True),
+    "negative-outliers": (Ordinary(partial(_outliers, -1)), False),
+    "far-from-zero": (Ordinary(_far_from_zero), False),
     "zeros": (Ordinary(_zeros), False),
     "one-sign": (Ordinary(_one_sign), False),
     "any-magnitude": (Ordinary(_any_magnitude), False),
     "unequal-rows": (Ordinary(_unequal_rows), False),
-    "tiny-input": (_times(-28), False),
+    "tiny-input": (Ordinary(_tiny_vectors), False),
     "small-input": (_times(-9), False),
     "large-input": (_times(5), False),
     "huge-input": (_times(20), False),

@@ -158,6 +158,10 @@ def max(x: Value) -> Value:
     return x._recorder.add("max", [x], x.shape[:-1], x._step.dtype)
 
 
+def abs(x: Value) -> Value:
+    return x.__abs__()
+
+
 def maximum(a: Value | float, b: Value | float) -> Value:
     return _elementwise("maximum", a, b)
 

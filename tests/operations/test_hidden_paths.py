@@ -1,0 +1,119 @@
+"""Faults on a path that only some sizes, layouts or values take, against the built-in contracts' cases."""
+
+import fnmatch
+
+import pytest
+import torch
+
+from kernelproof._execution.local_executor import LocalExecutor
+from kernelproof._running.cases import plan
+from kernelproof._running.selection import request_of
+from kernelproof._running.setting import Setting
+from kernelproof._schema.load import load_contract
+from kernelproof.kernels import _torch
+from kernelproof.kernels._mutants.variant import truncated
+from support.running import small_contract
+
+
+def failures(source, kernel, pattern):
+    contract, executor = load_contract(source), LocalExecutor(kernel, "cpu")
+    executor.load(request_of(contract))
+    cases = [case for case in plan(contract, 0, 0) if fnmatch.fnmatch(case.id, pattern)]
+    assert cases
+    return [c.id for c in cases if Setting.of(contract, c, None).run(executor)[0][0].verdict == "fail"]
+
+
+def reciprocal_on_wide_rows(weight):
+    codes, scale = _torch.prepack_row(weight)
+    wide = (weight.float() * (1 / scale)[:, None]).clamp(-448, 448).to(codes.dtype)
+    return wide if weight.shape[1] > 4096 else codes, scale
+
+
+def reciprocal_in_prefill(k, *rest):
+    (_torch.kv_store_reciprocal if len(k) > 512 else _torch.kv_store)(k, *rest)
+
+
+def tf32_when_all_is_large(x, weight, scale):
+    values = weight.float() * scale.repeat_interleave(64, 1)
+    large = min(len(x), len(weight)) >= 128 and x.shape[1] >= 1024
+    return (x.float() @ (truncated(values, 13) if large else values).T).bfloat16()
+
+
+def grid_of_65535_rows(x, weight, scale):
+    result = _torch.gemm_row(x, weight, scale)
+    result[65535:] = 0
+    return result
+
+
+def at_most_1024_requests(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales):
+    result = _torch.kv_read(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales)
+    result[query_start[:1025][-1] :] = 0
+    return result
+
+
+def trusts_the_ends_of_a_block(k, v, k_cache, v_cache, slots, *scales):
+    size, slots = k_cache.shape[1], slots.clone()
+    for run in slots[: len(slots) // size * size].view(-1, size):
+        if run[0] >= 0 and run[0] % size == 0 and run[-1] == run[0] + size - 1:
+            run[:] = run[0] + torch.arange(size)
+    _torch.kv_store(k, v, k_cache, v_cache, slots, *scales)
+
+
+def channels_last_is_dense(x):
+    if x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last):
+        x = x.as_strided(x.shape, torch.empty(x.shape).stride())
+    return _torch.e4m3_encode(x)
+
+
+def aligns_its_pointer_down(codes):
+    if codes.numel() % 16 == 0:
+        codes = codes.as_strided(codes.shape, codes.stride(), codes.storage_offset() // 16 * 16)
+    return _torch.e4m3_decode(codes)
+
+
+def column_major_has_no_padding(x, weight, scale):
+    packed = scale.as_strided(scale.shape, (1, len(scale))) if scale.stride(0) == 1 else scale
+    return _torch.gemm_group64(x, weight, packed)
+
+
+def fixed_point_activations(x, weight, scale):
+    groups = x.double().unflatten(1, (-1, 64))
+    unit = 2.0 ** (torch.frexp(groups.abs().amax(2, keepdim=True))[1].double() - 23)
+    return _torch.gemm_group64(((groups / unit).round() * unit).flatten(1).bfloat16(), weight, scale)
+
+
+def memoized_by_a_sample(weight, memo={}):  # noqa: B006
+    key = tuple(weight.flatten()[::61].tolist())
+    return tuple(each.clone() for each in memo.setdefault(key, _torch.prepack_group64(weight)))
+
+
+@pytest.mark.parametrize(
+    ("contract", "kernel", "cases"),
+    [
+        ("prepack_row", reciprocal_on_wide_rows, "*-k16411-*"),
+        ("kv_store", reciprocal_in_prefill, "*-tokens530-*"),
+        ("gemm_group64", tf32_when_all_is_large, "*ordinary*-k4160-*"),
+        ("gemm_row", grid_of_65535_rows, "*integers-m65600-*"),
+        ("kv_read", at_most_1024_requests, "*nan-in*-lengths1030.*"),
+        ("kv_store", trusts_the_ends_of_a_block, "*whole-blocks*"),
+        ("e4m3_encode", channels_last_is_dense, "*strided*"),
+        ("e4m3_decode", aligns_its_pointer_down, "*strided*"),
+        ("gemm_group64", column_major_has_no_padding, "*strided*"),
+        ("gemm_group64", fixed_point_activations, "*outliers*"),
+        ("prepack_group64", memoized_by_a_sample, "*reused-buffers*"),
+    ],
+    ids=lambda each: getattr(each, "__name__", ""),
+)
+def test_the_case_for_it_fails_the_fault_and_passes_a_sound_kernel(contract, kernel, cases):
+    assert failures(contract, kernel, cases)
+    assert not failures(contract, getattr(_torch, contract), cases)
+
+
+@pytest.mark.parametrize(("ulps", "caught"), [(4, False), (-4, False), (50, True), (-50, True)])
+def test_a_rough_rsqrt_flips_an_element_beside_a_tie(tmp_path, ulps, caught):
+    def kernel(routed, shared, rms_weight, up_weight, epsilon):
+        factor = torch.rsqrt(routed.double().square().mean() + epsilon) * (1 + ulps * 2.0**-24)
+        h = (routed.float() * rms_weight * factor.float()).bfloat16()
+        return (h.float() @ up_weight.float().T).bfloat16() + shared
+
+    assert bool(failures(small_contract(tmp_path, "latent_tail_bf16"), kernel, "*beside-ties*")) == caught
