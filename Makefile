@@ -1,15 +1,16 @@
 # PYTHON is the interpreter whose torch, Triton and AITER are to be used, if it has them.
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 # pytest is given its config by name, or it would look for one beside any path in ARGS.
 
 .PHONY: check test lint bench setup
 
 check: setup
-	$(BIN)/python -m pytest -c pyproject.toml -m contract $(ARGS)
+	$(BIN)/python -m pytest -c pyproject.toml -m contract tests/contracts $(ARGS)
 
 test: setup
-	$(BIN)/python -m pytest -c pyproject.toml $(ARGS)
+	$(BIN)/python -m pytest -c pyproject.toml -n $(JOBS) --dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/python -m ruff check .

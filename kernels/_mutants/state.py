@@ -96,7 +96,7 @@ class _Remembering:
     def race(self, *arguments: Any) -> Any:
         self._count = self._count + 1 if self._seen_before(arguments[0]) else 0
         result = self._sound(*arguments)
-        if self._count == 5:
+        if self._count % 4 == 3:
             _flip_a_bit(_last(_written(result, arguments)))
         return result
 
@@ -152,7 +152,7 @@ def faults(sound: Kernel, request: Request, device: str, several_outputs: bool) 
     )
     yield fault("an input is changed", partial(_changes_input, sound))
     yield fault("an input is cached by its identity", _Remembering(sound).stale)
-    yield fault("one repeat in six differs", _Remembering(sound).race)
+    yield fault("one repeat in four differs", _Remembering(sound).race)
     if device != "cpu":
         yield fault("launches on the default stream", partial(_on_default_stream, sound))
     if request.operation == "kv_store":

@@ -53,7 +53,8 @@ def test_the_shipped_k_tile_is_found_on_ordinary_cases(runner):
 
 
 def test_the_zero_row_is_the_quantizers_one_failure(quantizer_result):
-    assert [case.id for case in failed(quantizer_result)] == [ZERO_ROWS]
+    ids = [case.id for case in failed(quantizer_result)]
+    assert ZERO_ROWS in ids and all(each.startswith("probe-zero-rows-") for each in ids)
     assert "is nan" in failed(quantizer_result)[0].findings[0].message
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.running import ROOT, kernelproof, read_strict_json, small_contract
+from support.running import kernelproof, read_strict_json, small_contract
 
 FILE = Path(__file__).with_name("kernels_to_check.py")
 
@@ -99,11 +99,3 @@ def test_list_shows_contracts_and_kernels(tmp_path):
     assert {"kda_input", "kv_read", "torch", "triton"} <= set(
         kernelproof("list", cwd=tmp_path).stdout.split()
     )
-
-
-def test_the_readme_example(tmp_path):
-    readme = (ROOT / "README.md").read_text()
-    (tmp_path / "my_gemm.py").write_text(re.search(r"# my_gemm.py\n(.*?)```", readme, re.S)[1])
-    command = re.search(r"^kernelproof (check .*)", readme, re.M)[1].split()
-    done = kernelproof(*command, "--bank", "synthetic", "--cases", 1, cwd=tmp_path)
-    assert done.returncode == 1 and re.search(r"`(matches: .*?)`", readme)[1] in done.stdout

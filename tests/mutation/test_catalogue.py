@@ -42,7 +42,7 @@ def test_a_survivor_a_mutant_that_only_raises_and_a_false_alarm_each_fail(tmp_pa
         Variant("scale", "refuses", refuses),
         Variant("sound", "wrong", lambda *arguments: torch.neg(_torch.gemm_row(*arguments))),
     ]
-    monkeypatch.setattr(catalogue, "catalogue", lambda request, device: variants)
+    monkeypatch.setattr(catalogue, "variants_of", lambda contract, device: variants)
     report = mutate(small_contract(tmp_path, "gemm_row"))
     assert [each.outcome for each in report.problems] == ["survived", "raised", "raised", "false-alarm"]
 

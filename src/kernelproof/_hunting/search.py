@@ -20,7 +20,7 @@ from kernelproof.operations._operation import Shape
 
 from .candidates import Candidate, candidates, whole_axes
 from .quarry import Quarry
-from .shapes import listed
+from .shapes import is_open, listed, smaller
 
 _LEAST_SHRINK_SECONDS = 10
 _MOST_ZEROINGS = 64  # tries for one axis
@@ -75,10 +75,11 @@ class Hunt:
                     hypothesis.find(strategy, self._fails, settings=_SETTINGS, random=random.Random(seed))
             finally:
                 set_hypothesis_home_dir(None)
-        if self.failure:
-            self._allow(max(self.seconds, _LEAST_SHRINK_SECONDS) / 2)
+        for shrink in (self._cut_sizes, self._zero_operands):
+            self._allow(max(self.seconds, _LEAST_SHRINK_SECONDS) / 3)
             with contextlib.suppress(_OutOfTime):
-                self._zero_operands(self.failure)
+                if self.failure:
+                    shrink(self.failure)
 
     def _given_shapes(self) -> list[Shape]:
         contract = self.quarry.contract
@@ -116,12 +117,21 @@ class Hunt:
     def _keep(self, failure: Failure) -> bool:
         """While shrinking, a wrong value must not slip into a crash, nor a crash into a refusal."""
         if self.failure is None:
-            self._allow(max(self.seconds, _LEAST_SHRINK_SECONDS) / 2)
+            self._allow(max(self.seconds, _LEAST_SHRINK_SECONDS) / 3)
         elif failure.result.findings[0].check != self.failure.result.findings[0].check:
             return False
         if self.failure is None or failure.size <= self.failure.size:
             self.failure = failure
         return True
+
+    def _cut_sizes(self, failure: Failure) -> None:
+        """Hypothesis seldom gets from a listed shape to a free one."""
+        names = deque(failure.candidate.case.shape.model_dump() if is_open(self.quarry.contract) else ())
+        while names:
+            found, name = (self.failure or failure).candidate, names.popleft()
+            cases = (replace(found.case, shape=each) for each in smaller(found.case.shape, name))
+            if any(self._fails(replace(found, case=case)) for case in cases):
+                names += [] if (self.failure or failure).candidate is found else [name]
 
     def _zero_operands(self, failure: Failure) -> None:
         """Along each axis, zero a part if the case still fails, and else try its halves."""

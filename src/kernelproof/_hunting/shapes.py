@@ -1,6 +1,7 @@
 """The shapes at which a contract may be hunted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -32,6 +33,7 @@ def is_open(contract: Contract) -> bool:
 @st.composite
 def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
     """Each field takes a word that the examples have, or a size within their range."""
+    examples = [each for each in examples if each.elements() <= _MOST_ELEMENTS] or examples
     model = type(examples[0])
     fields: _Fields = {}
     for name, step in _steps(model).items():
@@ -52,6 +54,16 @@ def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
         reject()
     assume(shape.elements() <= max(_MOST_ELEMENTS, min(example.elements() for example in examples)))
     return shape
+
+
+def smaller(shape: Shape, name: str) -> Iterator[Shape]:
+    """With one size cut to its least, and then by less and less."""
+    size, step = getattr(shape, name), _steps(type(shape))[name]
+    cut = size // step - 1 if isinstance(size, int) else 0
+    while cut > 0:
+        with suppress(ValidationError):
+            yield shape.model_validate(shape.model_dump() | {name: size - cut * step})
+        cut //= 2
 
 
 @cache
