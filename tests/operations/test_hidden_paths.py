@@ -51,6 +51,17 @@ def at_most_1024_requests(q, k_cache, v_cache, block_table, seq_lens, query_star
     return result
 
 
+def takes_the_first_request_for_all(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales):
+    if query_start[1] * len(seq_lens) == len(q):
+        query_start = torch.arange(len(query_start), dtype=torch.int32) * query_start[1]
+    return _torch.kv_read(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales)
+
+
+def unsaturated_under_unit_scales(k, v, k_cache, v_cache, slots, *scales):
+    k = k.where(k.abs() < 465, torch.nan) if scales == (1, 1) else k
+    _torch.kv_store(k, v, k_cache, v_cache, slots, *scales)
+
+
 def trusts_the_ends_of_a_block(k, v, k_cache, v_cache, slots, *scales):
     size, slots = k_cache.shape[1], slots.clone()
     for run in slots[: len(slots) // size * size].view(-1, size):
@@ -95,6 +106,8 @@ def memoized_by_a_sample(weight, memo={}):  # noqa: B006
         ("gemm_group64", tf32_when_all_is_large, "*ordinary*-k4160-*"),
         ("gemm_row", grid_of_65535_rows, "*integers-m65600-*"),
         ("kv_read", at_most_1024_requests, "*nan-in*-lengths1030.*"),
+        ("kv_read", takes_the_first_request_for_all, "*-queries2x2*"),
+        ("kv_store", unsaturated_under_unit_scales, "*unit-scales*"),
         ("kv_store", trusts_the_ends_of_a_block, "*whole-blocks*"),
         ("e4m3_encode", channels_last_is_dense, "*strided*"),
         ("e4m3_decode", aligns_its_pointer_down, "*strided*"),

@@ -81,8 +81,12 @@ def paged(
     unused: int,
     share_prefix: bool = False,
 ) -> Arguments:
-    """The requests in random order, in scattered blocks. Every other slot holds the code `unused`."""
-    requests = [requests[i] for i in rng.permutation(len(requests))]
+    """The requests in scattered blocks. Every other slot holds the code `unused`.
+
+    Their order is random, but with `share_prefix` it is the shape's, which may have been chosen with care.
+    """
+    if not share_prefix:
+        requests = [requests[i] for i in rng.permutation(len(requests))]
     caches = [np.full(shape.cache, unused, np.uint8) for _ in "kv"]
     blocks = shape.cache[0]
     # Block 0 is left unused and pads the table, as engines do. The last block is used: the highest offset.

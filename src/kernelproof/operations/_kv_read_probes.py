@@ -75,6 +75,12 @@ def _offset(draft: _Draft) -> None:
     draft.q[..., 0] = 25 * np.sign(draft.q[..., 0])
 
 
+def _raised(draft: _Draft) -> None:
+    """Ordinary logits around ±48, where a maximum or a log-sum-exp in bfloat16 has steps of a quarter."""
+    _offset(draft)
+    draft.q[..., 0] *= 0.24
+
+
 def _rising(draft: _Draft) -> None:
     """Logits that rise or fall along the request, so that the running maximum changes often or never."""
     _ordinary(draft)
@@ -154,8 +160,8 @@ PROBES = (
     Probe("zero-tokens-nearly-equal-scales", partial(_build, _zero_tokens, (0.125, 0.5, 0.5003))),
     Probe("tiny-weights", partial(_build, _tiny_weights, _TIGHT)),
     Probe(
-        "shared-prefix-offset-logits",
-        partial(_build, _offset, _TIGHT, nan=False, share_prefix=True),
+        "shared-prefix-raised-logits",
+        partial(_build, _raised, _TIGHT, nan=False, share_prefix=True),
         everywhere=True,
     ),
 )
