@@ -155,7 +155,9 @@ def _round(x: np.ndarray, weights: Weights, sums: np.ndarray, norms: np.ndarray 
 def _flushable(x: np.ndarray, weights: Weights, terms: np.ndarray) -> np.ndarray:
     """A bound on what a sum loses when subnormal operands, products and partial sums are flushed."""
     largest_code = weights.fmt.max if weights.fmt else 1.0
-    other_factors = 2 + np.abs(x).max(axis=1)[:, None] + np.abs(weights.scale).max(axis=1)
+    # Sums of codes times x, which a scale multiplies later, are subnormal only where some x is nearly so.
+    unscaled = ((x != 0) & (np.abs(x) < 2.0**-100)).any(axis=1, keepdims=True)
+    other_factors = 3 + np.abs(x).max(axis=1)[:, None] + unscaled * np.abs(weights.scale).max(axis=1)
     lost = terms * TINY * largest_code * other_factors
     subnormal = np.where(np.abs(x) < TINY, np.abs(x), 0.0)
     columns = np.flatnonzero(subnormal.any(axis=0))

@@ -11,7 +11,7 @@ from kernelproof._running.selection import request_of
 from kernelproof._running.setting import Setting
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
-from kernelproof.kernels._mutants.variant import truncated
+from kernelproof.kernels._mutants.variant import flushed, truncated
 from support.running import small_contract
 
 
@@ -62,6 +62,24 @@ def unsaturated_under_unit_scales(k, v, k_cache, v_cache, slots, *scales):
     _torch.kv_store(k, v, k_cache, v_cache, slots, *scales)
 
 
+def stops_at_a_tile_of_padding(k, v, k_cache, v_cache, slots, *scales):
+    if len(slots) >= 64 and (slots[:64] < 0).all():
+        return
+    _torch.kv_store(k, v, k_cache, v_cache, slots, *scales)
+
+
+def tail_loses_the_sign_of_zero(codes):
+    result = _torch.e4m3_decode(codes)
+    result.view(-1)[codes.numel() // 16 * 16 :] += 0.0
+    return result
+
+
+def scales_relative_to_the_largest(x, weight, scale):
+    largest = scale.amax(1)
+    relative = flushed(scale / largest[:, None]).repeat_interleave(64, 1)
+    return (x.float() @ (weight.float() * relative).T * largest).bfloat16()
+
+
 def trusts_the_ends_of_a_block(k, v, k_cache, v_cache, slots, *scales):
     size, slots = k_cache.shape[1], slots.clone()
     for run in slots[: len(slots) // size * size].view(-1, size):
@@ -108,6 +126,9 @@ def memoized_by_a_sample(weight, memo={}):  # noqa: B006
         ("kv_read", at_most_1024_requests, "*nan-in*-lengths1030.*"),
         ("kv_read", takes_the_first_request_for_all, "*-queries2x2*"),
         ("kv_store", unsaturated_under_unit_scales, "*unit-scales*"),
+        ("kv_store", stops_at_a_tile_of_padding, "*padded-but*"),
+        ("e4m3_decode", tail_loses_the_sign_of_zero, "*special*"),
+        ("gemm_group64", scales_relative_to_the_largest, "*far-apart*"),
         ("kv_store", trusts_the_ends_of_a_block, "*whole-blocks*"),
         ("e4m3_encode", channels_last_is_dense, "*strided*"),
         ("e4m3_decode", aligns_its_pointer_down, "*strided*"),

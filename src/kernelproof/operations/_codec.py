@@ -79,6 +79,12 @@ def _every_code(shape: Codes, numerics: Numerics, rng: np.random.Generator) -> A
     return {"codes": values.fill(np.arange(256, dtype=np.uint8), shape.dims, rng).view(numerics.fmt.dtype)}
 
 
+def _special_codes(shape: Codes, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    """So few that even a short tail has each: zeros, NaNs, and the least and largest codes."""
+    codes = np.resize(np.array([0x80, 0xFF, 0x7F, 0x81, 0xFE, 0x00, 0x07], np.uint8), shape.elements())[::-1]
+    return {"codes": codes.reshape(shape.dims).copy().view(numerics.fmt.dtype)}
+
+
 OPERATIONS = (
     Operation(
         "e4m3_encode",
@@ -96,7 +102,7 @@ OPERATIONS = (
         Codes,
         _codes_from_bank,
         _expect_values,
-        (Probe("every-code", _every_code),),
+        (Probe("every-code", _every_code), Probe("special-codes", _special_codes, everywhere=True)),
         zeroable={"codes": (0, -1)},
     ),
 )

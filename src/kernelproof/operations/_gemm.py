@@ -80,6 +80,8 @@ class _Gemm:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         exponents = rng.choice([-72, 64], weights.scale.shape)
         weights.scale[...] = np.ldexp(rng.uniform(1, 2, weights.scale.shape), exponents)
+        large = (exponents > 0).repeat(shape.k // exponents.shape[1], axis=1)
+        weights.data[1::2][large[1::2]] = 0  # so that in these rows the small groups make the result
         return self.arguments(rng.standard_normal((shape.m, shape.k)), weights, rng)
 
     def zero_input(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:

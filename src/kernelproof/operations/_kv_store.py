@@ -127,6 +127,8 @@ def _mapping(kind: str, shape: Store, numerics: Numerics, rng: np.random.Generat
     slots = _slots(shape, rng, 0.25)
     if kind == "padded-ends":
         slots[[0, -1]] = -1
+    elif kind == "padded-but-the-last":
+        slots = np.append(np.full(shape.tokens - 1, -1), slots.max())
     elif kind == "all-padded":
         slots[:] = -1
     elif kind.startswith("consecutive"):
@@ -155,6 +157,7 @@ _MAPPINGS = (
     "first-and-last-slot",
     "padded-first-and-last-slot",
     "padded-ends",
+    "padded-but-the-last",
     "all-padded",
     "zero-tokens",
 )
