@@ -7,7 +7,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from kernelproof.kernels._mutants.quantizers import _amax, _divide_wide
+from kernelproof.kernels._mutants.quantizers import TRUE_DIVISION_FAULTS, _amax
 from kernelproof.kernels._mutants.variant import Change, Step, Variant, fp8_dtype, same, through, variants
 from kernelproof.kernels._registry import Request
 from kernelproof.kernels._validate import BLOCK
@@ -126,14 +126,7 @@ def quantizers(request: Request, device: str) -> Iterator[Variant]:
             )
         )
     if not request.variant:
-        changes += [
-            Change("precision", "divides in float64", divide=_divide_wide),
-            Change(
-                "scale",
-                "codes are for another scale than the one returned",
-                returned_scale=lambda scale: scale.nextafter(2 * scale),
-            ),
-        ]
+        changes += TRUE_DIVISION_FAULTS
     plain = _Quantizer(operation, dtype, largest, _FLOOR * floored)
     yield from islice(variants(plain, changes), 1, None)
     if whole:

@@ -49,6 +49,27 @@ class _Prepack:
         )
 
 
+def _divide_wide(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Float32 values that round to FP8 as the float64 quotient does."""
+    exact = x.double() / scale.double()
+    near = exact.float()
+    on_grid = near.view(torch.int32) & 0xFFFF == 0
+    return torch.where(
+        on_grid & (near != exact), near.nextafter(torch.where(exact > near, 1e38, -1e38)), near
+    )
+
+
+# Of any quantizer that is held to a true division. An approximate one hides them.
+TRUE_DIVISION_FAULTS = (
+    Change("precision", "divides in float64", divide=_divide_wide),
+    Change(
+        "scale",
+        "codes are for another scale than the one returned",
+        returned_scale=lambda scale: scale.nextafter(2 * scale),
+    ),
+)
+
+
 def prepacks(request: Request, device: str) -> Iterator[Variant]:
     dtype, true_scale = fp8_dtype(request), _Prepack.scale
     group = 64 if request.operation == "prepack_group64" else None
@@ -98,29 +119,12 @@ def prepacks(request: Request, device: str) -> Iterator[Variant]:
         ),
     ]
     if not approximate:
-        changes += [
-            Change("precision", "divides in float64", divide=_divide_wide),
-            Change(
-                "scale",
-                "codes are for another scale than the one returned",
-                returned_scale=lambda scale: scale.nextafter(2 * scale),
-            ),
-        ]
+        changes += TRUE_DIVISION_FAULTS
     return variants(_Prepack(Encoder(dtype), group), changes)
 
 
 def _amax(runs: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.pad(runs.abs(), (0, 1)).amax(-1)
-
-
-def _divide_wide(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """Float32 values that round to FP8 as the float64 quotient does."""
-    exact = x.double() / scale.double()
-    near = exact.float()
-    on_grid = near.view(torch.int32) & 0xFFFF == 0
-    return torch.where(
-        on_grid & (near != exact), near.nextafter(torch.where(exact > near, 1e38, -1e38)), near
-    )
 
 
 @dataclass(frozen=True)
