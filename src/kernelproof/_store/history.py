@@ -8,7 +8,6 @@ from .reader import Reader
 from .records import Pair, Planned, Run
 
 _OF_PAIR = "FROM results r JOIN cases c ON c.result = r.number"
-_ALIKE = "(contract = ?1 OR contract_source = ?2) AND (kernel = ?3 OR kernel_source = ?4)"
 
 
 @dataclass(frozen=True)
@@ -43,9 +42,13 @@ def open_failures(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
     rows = store.query(
         "SELECT id, b.name, verdict = 'pass' OR c.known, contract_source = ?2 AND kernel_source = ?4 "
         "FROM results r CROSS JOIN cases c INDEXED BY cases_troubled ON c.result = r.number "
-        f"LEFT JOIN banks b ON b.number = c.bank WHERE {_ALIKE} "
+        "LEFT JOIN banks b ON b.number = c.bank "
+        "WHERE (contract = ?1 OR contract_source = ?2) AND (kernel = ?3 OR kernel_source = ?4) "
         "AND (retry OR verdict IN ('fail', 'error')) AND verdict != 'skipped' ORDER BY c.number",
-        *_names(pair),
+        pair.contract,
+        pair.contract_source,
+        pair.kernel,
+        pair.kernel_source,
     )
     failed_here: dict[tuple[str, str | None], bool] = {}
     for case, bank, done, here in rows:
@@ -92,7 +95,3 @@ def last_trace(store: Reader, pair: Pair) -> dict[str, Any]:
     )
     row = store.query(sql, pair.number).fetchone()
     return dict(json.loads(row[0])) if row else {}
-
-
-def _names(pair: Pair) -> tuple[str, ...]:
-    return pair.contract, pair.contract_source, pair.kernel, pair.kernel_source
