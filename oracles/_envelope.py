@@ -48,8 +48,7 @@ EXACT = Accumulator(0.0, 0.0)
 ACCUMULATORS = {
     # Float32 sums in any order, on vector units or on matrix units, which truncate.
     "float32": Accumulator(rounding=2.5, truncation=0.11),
-    # FP8 matrix units, with and without a move to float32 after each run. These coefficients cover an
-    # emulation of Hopper's. They are not calibrated on a GPU.
+    # FP8 matrix units, with and without a move to float32 after each run. They cover what Hopper gives.
     "fp8": Accumulator(rounding=4000, truncation=400, bits=13, run=128),
     "fp8-fast": Accumulator(rounding=4000, truncation=600, bits=13),
 }

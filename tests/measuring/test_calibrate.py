@@ -9,11 +9,11 @@ from kernelproof._execution.messages import Environment
 from kernelproof._measuring import calibrate
 from kernelproof._measuring.calibrate import LENGTHS, MARGIN, Measurement
 from kernelproof._running.runner import _uncalibrated
-from kernelproof._schema.calibration import provisional
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _accumulators, _torch
 from kernelproof.kernels._accumulators.hopper import run_sums
+from kernelproof.oracles._envelope import ACCUMULATORS
 from support.running import kernelproof, run_here, small_contract
 
 
@@ -79,7 +79,6 @@ def test_fp8_sums_are_measured_covered_and_named(tmp_path, monkeypatch):
         contract = load_contract(small_contract(tmp_path, "gemm_w8a8", keys, "{ m = 1 }"))
         assert contract.numerics.accumulator == found[name].fit()
         assert (contract.numerics.accumulator.bits, contract.numerics.accumulator.run) == (13, run)
-        assert provisional(contract) is None
 
 
 @pytest.mark.parametrize("fast", [False, True])
@@ -88,6 +87,10 @@ def test_the_call_of_scaled_mm(fast):
     assert torch.equal(_accumulators._scaled_mm(x, x, fast), x.float() @ x.float().T)
 
 
-def test_the_fp8_accumulator_says_that_it_is_not_calibrated():
-    assert "fp8 is not yet calibrated on a GPU" in provisional(load_contract("gemm_w8a8_block"))
-    assert provisional(load_contract("gemm_row")) is provisional(load_contract("quantize_token")) is None
+@pytest.mark.parametrize("name", ["fp8-dot", "fp8-dot-fast", "fp8-scaled-mm", "fp8-scaled-mm-fast"])
+def test_the_built_in_fp8_accumulators_cover_what_hopper_gave(tmp_path, name):
+    keys = f'[implementation]\naccumulator = "sm_90:{name}"'
+    measured = load_contract(small_contract(tmp_path, "gemm_w8a8", keys, "{ m = 1 }")).numerics.accumulator
+    builtin = ACCUMULATORS["fp8-fast" if name.endswith("fast") else "fp8"]
+    assert (measured.bits, measured.run) == (builtin.bits, builtin.run)
+    assert measured.rounding <= builtin.rounding and measured.truncation <= builtin.truncation

@@ -9,7 +9,7 @@ from pydantic import Field
 import kernelproof
 from kernelproof._errors import InputError, suggestion
 
-from .contract import Contract, Measured, Table
+from .contract import Measured, Table
 from .toml_files import read_toml, validate
 
 _FOLDER = Path(kernelproof.__file__).parent / "contracts" / "calibrations"
@@ -25,17 +25,6 @@ class Calibration(Table):
 
 def shipped_architectures() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
-
-
-def provisional(contract: Contract) -> str | None:
-    """The notice for a contract that names a built-in FP8 accumulator."""
-    named = contract.implementation.accumulator
-    if not isinstance(named, str) or contract.numerics.accumulator.bits == 24:
-        return None
-    return (
-        f"The accumulator {named} is not yet calibrated on a GPU: its envelope comes from an emulation of "
-        "Hopper's tensor cores. `kernelproof calibrate` measures a GPU against it."
-    )
 
 
 def find_measured(reference: str, contract: Path) -> dict[str, Any]:
