@@ -1,13 +1,13 @@
 """The dynamic quantizers: what the variants that follow from their formulas leave out."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
 from torch import Tensor
 
-from kernelproof.kernels._mutants.quantizers import TRUE_DIVISION_FAULTS, _amax
+from kernelproof.kernels._mutants.quantizers import _amax, true_division_faults
 from kernelproof.kernels._mutants.variant import Change, Step, Variant, fp8_dtype, same, through, variants
 from kernelproof.kernels._registry import Request
 from kernelproof.kernels._validate import BLOCK
@@ -26,6 +26,10 @@ class _Quantizer:
     scale: Step = same
     divide: Step = torch.div
     returned_scale: Step = same
+
+    def given(self, outputs: Mapping[int, Tensor]) -> "_Quantizer":
+        """With another kernel's choice of scale."""
+        return replace(self, scale=lambda own: outputs.get(1, own))
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         shape = {"quantize_group128": (len(x), -1, BLOCK), "quantize_tensor": (1, -1)}
@@ -126,7 +130,7 @@ def quantizers(request: Request, device: str) -> Iterator[Variant]:
             )
         )
     if not request.variant:
-        changes += TRUE_DIVISION_FAULTS
+        changes += true_division_faults(largest)
     plain = _Quantizer(operation, dtype, largest, _FLOOR * floored)
     yield from islice(variants(plain, changes), 1, None)
     if whole:

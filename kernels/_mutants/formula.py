@@ -4,7 +4,7 @@ A tape is plain data here. Each of its `steps` has `op`, `inputs`, `shape`, `dty
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -22,11 +22,17 @@ class _Kernel:
     fp8: torch.dtype
     # By a step's op, or its op and text: what takes the step and its inputs, in the place of `compute`.
     changed: Mapping[Any, Step] = field(default_factory=dict)
+    chosen: Mapping[int, torch.Tensor] = field(default_factory=dict)
+
+    def given(self, outputs: Mapping[int, torch.Tensor]) -> "_Kernel":
+        """With another kernel's choice for some of its outputs, by their positions."""
+        return replace(self, chosen=outputs)
 
     def __call__(self, *operands: Any) -> Any:
         tape = self.trace([tuple(getattr(each, "shape", ())) for each in operands])
         values: list[torch.Tensor] = []
-        for step in tape.steps:
+        chosen = {tape.outputs[position]: each.float() for position, each in self.chosen.items()}
+        for index, step in enumerate(tape.steps):
             inputs = [values[each] for each in step.inputs]
             if step.op in ("operand", "constant"):
                 given = operands[step.detail] if step.op == "operand" else step.detail
@@ -34,7 +40,8 @@ class _Kernel:
                     given if torch.is_tensor(given) else operands[0].new_full((), given, dtype=torch.float32)
                 ]
             function = self.changed.get((step.op, step.text), self.changed.get(step.op, compute))
-            values.append(function(step, self.fp8, *inputs).expand(step.shape))
+            value = chosen[index] if index in chosen else function(step, self.fp8, *inputs)
+            values.append(value.expand(step.shape))
         dtypes = DTYPES | {"fp8": self.fp8}
         outputs = [values[i].to(dtypes[tape.steps[i].dtype], copy=True).contiguous() for i in tape.outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)

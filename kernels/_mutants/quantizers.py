@@ -1,7 +1,7 @@
 """The prepacks and the KV store."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -35,13 +35,19 @@ class _Prepack:
     scale: Step = lambda amax, largest: torch.where(amax > 0, amax / largest, 1.0)
     divide: Step = torch.div
     returned_scale: Step = same
+    chosen: torch.Tensor | None = None
+
+    def given(self, outputs: Mapping[int, torch.Tensor]) -> "_Prepack":
+        """With another kernel's choice of scale."""
+        return replace(self, chosen=outputs.get(1))
 
     def __call__(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         largest = torch.full((1,), torch.finfo(self.encode.dtype).max, device=weight.device)
-        codes, scales = [], []
-        for rows in weight.split(max((1 << 18) // weight.shape[1], 1)):
-            runs = rows.float().reshape(len(rows), -1, self.group or weight.shape[1])
-            scales.append(self.scale(self.amax(runs), largest))
+        codes, scales, step = [], [], max((1 << 18) // weight.shape[1], 1)
+        for start in range(0, len(weight), step):
+            runs = weight[start : start + step].float().unflatten(1, (-1, self.group or weight.shape[1]))
+            own = self.scale(self.amax(runs), largest)
+            scales.append(own if self.chosen is None else self.chosen[start : start + step].view_as(own))
             codes.append(self.encode(self.divide(runs, scales[-1][..., None])).view(torch.uint8).flatten(1))
         scale = torch.cat(scales)
         return torch.cat(codes).view(self.encode.dtype), self.returned_scale(
@@ -59,15 +65,22 @@ def _divide_wide(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     )
 
 
-# Of any quantizer that is held to a true division. An approximate one hides them.
-TRUE_DIVISION_FAULTS = (
-    Change("precision", "divides in float64", divide=_divide_wide),
-    Change(
-        "scale",
-        "codes are for another scale than the one returned",
-        returned_scale=lambda scale: scale.nextafter(2 * scale),
-    ),
-)
+def true_division_faults(largest: float) -> list[Change]:
+    """Of any quantizer that is held to a true division. An approximate one hides them."""
+
+    def by_amax(runs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        amax = _amax(runs)[..., None]
+        return runs * torch.where(amax > 0, amax.new_full((), largest) / amax, 1.0)
+
+    return [
+        Change("precision", "divides in float64", divide=_divide_wide),
+        Change("precision", "multiplies by largest / amax, and does not divide by the scale", divide=by_amax),
+        Change(
+            "scale",
+            "codes are for another scale than the one returned",
+            returned_scale=lambda scale: scale.nextafter(2 * scale),
+        ),
+    ]
 
 
 def prepacks(request: Request, device: str) -> Iterator[Variant]:
@@ -119,7 +132,7 @@ def prepacks(request: Request, device: str) -> Iterator[Variant]:
         ),
     ]
     if not approximate:
-        changes += TRUE_DIVISION_FAULTS
+        changes += true_division_faults(torch.finfo(dtype).max)
     return variants(_Prepack(Encoder(dtype), group), changes)
 
 

@@ -33,3 +33,36 @@ def test_a_fault_that_would_fail_a_case_which_the_kernel_passes_is_not_named(tmp
     assert run_here(contract, gemm(store=lambda y: y.bfloat16() * 0)).diagnosis == "gives zeros"
     result = run_here(contract, gemm(store=lambda y: y.bfloat16() * (y.abs().max() < 1e6)))
     assert (result.verdict, result.diagnosis) == ("fail", None)
+
+
+def quantizer(scale_of, quotient):
+    def kernel(x):
+        amax = x.float().abs().amax(1, keepdim=True)
+        scale = torch.where(amax > 0, scale_of(amax), 1.0)
+        return quotient(x.float(), scale, amax).clamp(-448, 448).to(torch.float8_e4m3fn), scale[:, 0]
+
+    return kernel
+
+
+@pytest.mark.parametrize("operation", ["prepack_row", "quantize_token"])
+@pytest.mark.parametrize("scale_of", [lambda amax: amax / 448, lambda amax: amax * (1 / 448)])
+@pytest.mark.parametrize(
+    ("quotient", "words"),
+    [
+        (lambda x, scale, amax: x * (1 / scale), "reciprocal"),
+        (lambda x, scale, amax: x * (torch.tensor(448.0) / amax).nan_to_num(posinf=1), "largest / amax"),
+        (lambda x, scale, amax: (x / scale).half().float(), "through f16"),
+    ],
+)
+def test_a_quantizers_fault_is_named_whichever_sound_scale_it_has(
+    tmp_path, operation, scale_of, quotient, words
+):
+    shapes = f"{{ {'n' if operation == 'prepack_row' else 'm'} = 67, k = 259 }}"
+    result = run_here(small_contract(tmp_path, operation, shapes=shapes), quantizer(scale_of, quotient))
+    assert words in (result.diagnosis or "")
+
+
+def test_a_wrong_scale_is_not_lent_to_a_fault_of_the_codes(tmp_path):
+    kernel = quantizer(lambda amax: amax / 447, lambda x, scale, amax: x * (1 / scale))
+    result = run_here(small_contract(tmp_path, "quantize_token", shapes="{ m = 67, k = 259 }"), kernel)
+    assert (result.verdict, result.diagnosis) == ("fail", None)

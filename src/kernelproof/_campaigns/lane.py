@@ -5,6 +5,7 @@ from typing import Any
 
 from kernelproof._results.model import CaseResult, Result
 from kernelproof._running.cases import Case
+from kernelproof._running.diagnosis import Suspects
 from kernelproof._running.runner import Options, notices_of
 from kernelproof._running.trial import Memory, Trial
 from kernelproof._schema.contract import Contract
@@ -26,8 +27,7 @@ class Lane:
         blank = replace(store.result(run, pair, []), kernel=pair.kernel_source)
         self.trial = Trial(blank, False, Memory(**trace.get("memory", {})))
         self._saved: dict[str, Any] = {}
-        self.suspects: list[str] | None = trace.get("suspects")
-        self.witness: list[Any] | None = trace.get("witness")  # the id and bank of the first case that passed
+        self.suspects: Suspects = trace.get("suspects")
 
     @property
     def alive(self) -> bool:
@@ -54,9 +54,7 @@ class Lane:
             self.suspects = [
                 each for each in answer.suspects if self.suspects is None or each in self.suspects
             ]
-        if answer.witness and not self.witness:
-            self.witness = [planned.id, planned.bank]
-        trace = {"memory": asdict(self.trial.memory), "suspects": self.suspects, "witness": self.witness}
+        trace = {"memory": asdict(self.trial.memory), "suspects": self.suspects}
         changed, self._saved = trace != self._saved, trace
         return Ended(
             planned,

@@ -82,8 +82,8 @@ class RayPool:
         self._hand_out()
         return lambda: {kernel: answer for call in calls for kernel, answer in self._wait(call).items()}
 
-    def confirm(self, task: Task, suspect: str) -> str | None:
-        self._queue.append(call := _Call("confirm", (task, suspect)))
+    def passing(self, task: Task, suspects: list[str]) -> list[str]:
+        self._queue.append(call := _Call("passing", (task, suspects)))
         return self._wait(call)
 
     def close(self) -> None:

@@ -36,8 +36,8 @@ class Remote:
     def run(self, task: Task) -> dict[str, Answer]:
         return self._station.run(task)
 
-    def confirm(self, task: Task, suspect: str) -> str | None:
-        return self._station.confirm(task, suspect)
+    def passing(self, task: Task, suspects: list[str]) -> list[str]:
+        return self._station.passing(task, suspects)
 
 
 def _station(brief: Brief) -> Station:

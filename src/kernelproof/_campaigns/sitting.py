@@ -3,10 +3,12 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from time import monotonic
 
 from kernelproof._running.cases import Case
+from kernelproof._running.diagnosis import name_fault
 from kernelproof._running.runner import Progress
 from kernelproof._store import history
 from kernelproof._store.records import Ended, Planned
@@ -126,9 +128,9 @@ class Sitting:
         self._store.save(self._run, [Ended(planned, None) for planned in self._pending()])
 
     def _diagnosis(self, lane: Lane) -> str | None:
-        if not lane.suspects or len(lane.suspects) > 1:
-            return None
-        if not lane.witness:
-            return lane.suspects[0]
-        case, bank = lane.witness
-        return self._pool.confirm(Task(lane.contract.source, case, bank, {}), lane.suspects[0])
+        contract, passed = lane.contract, history.passed(self._store, lane.pair) if lane.suspects else []
+        tasks = (Task(contract.source, case, bank, {}) for case, bank in passed)
+        return name_fault(
+            lane.suspects,
+            ((find_planned(contract, task.case), partial(self._pool.passing, task)) for task in tasks),
+        )

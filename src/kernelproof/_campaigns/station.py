@@ -8,6 +8,7 @@ from kernelproof._execution.executors import open_executor
 from kernelproof._execution.messages import Environment, Executor, Outcome, Run
 from kernelproof._results.model import CaseResult, Result
 from kernelproof._running.cases import Case
+from kernelproof._running.diagnosis import Suspects, narrow, passing
 from kernelproof._running.runner import Options, repeat_command
 from kernelproof._running.selection import request_of
 from kernelproof._running.setting import Setting, one_blas_thread
@@ -15,7 +16,6 @@ from kernelproof._schema.contract import Contract
 from kernelproof.fixtures._bank import Bank
 from kernelproof.kernels._registry import Unavailable
 
-from . import suspects
 from .rotation import find_planned
 
 # For a contract's source and a kernel: where the kernel runs, or why it cannot.
@@ -29,7 +29,7 @@ class Task:
     contract: str  # its source
     case: str
     bank: str | None  # None for a probe
-    kernels: dict[str, list[str] | None]  # each with the faults that still fit its failures
+    kernels: dict[str, Suspects]  # each with the faults that still fit its failures
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,7 @@ class Answer:
     outcome: Outcome  # without its outputs
     environment: Environment
     limits: dict[str, dict[str, float]]
-    suspects: list[str] | None
-    witness: bool  # it passed in a way that can clear a suspect
+    suspects: Suspects
 
 
 class Station:
@@ -83,14 +82,14 @@ class Station:
                 replace(outcome, runs=[Run(run.how, []) for run in outcome.runs]),
                 environment,
                 _limits(setting.contract, setting.case),
-                *suspects.narrow(task.kernels[kernel], setting, result, outcome),
+                narrow(task.kernels[kernel], setting, result, outcome),
             )
         return answers
 
     @one_blas_thread
-    def confirm(self, task: Task, suspect: str) -> str | None:
-        """The suspect, if it too passes the task's case. No kernel is called."""
-        return suspects.confirm(suspect, self._setting(task))
+    def passing(self, task: Task, suspects: list[str]) -> list[str]:
+        """Those that pass the task's case. No kernel is called."""
+        return passing(suspects, self._setting(task))
 
     def close(self) -> None:
         for executor in self._executors.values():

@@ -1,5 +1,9 @@
-"""Naming a fault: the one mutant that gives a kernel's wrong outputs in every failed case."""
+"""Naming a fault: the one mutant that gives a kernel's wrong outputs in every failed case.
 
+Suspects are kept as names, so that a campaign can store them and send them to a worker.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,74 +14,113 @@ from kernelproof._execution.messages import Outcome
 from kernelproof._results.model import CaseResult
 from kernelproof.operations._operation import Expected
 
+from .cases import Case
 from .setting import Setting
 
 _VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")
 _MOST_ELEMENTS = 1 << 27
+_MOST_BANK_CASES = 2  # among the passed cases that are tried: they are all much alike
 # Two kernels with one fault still sum in their own orders, so they agree closely, and on nearly all elements.
 _CLOSE, _SHARE = 0.02, 0.9
 
-
-class Diagnosis:
-    def __init__(self) -> None:
-        self._suspects: list[Any] | None = None
-        self._passed: Setting | None = None
-
-    @property
-    def fault(self) -> str | None:
-        """None unless exactly one fits, and it passes a case that the kernel passes."""
-        if not self._suspects or len(self._suspects) > 1:
-            return None
-        if self._passed and not _passes(self._suspects[0], self._passed):
-            return None
-        return str(self._suspects[0].name)
-
-    def observe(self, setting: Setting, result: CaseResult, outcome: Outcome) -> None:
-        if self._suspects == [] or setting.case.shape.elements() > _MOST_ELEMENTS:
-            return
-        if result.verdict == "pass" and outcome.runs:
-            self._passed = self._passed or setting
-            if self._suspects and len(self._suspects) > 1:  # two faults may differ only where one is harmless
-                self._suspects = [each for each in self._suspects if _passes(each, setting)]
-        if not any(each.check in _VALUE_CHECKS for each in result.findings):
-            return
-        if self._suspects is None:
-            from .variants import variants_of  # only now, since it imports torch
-
-            variants = variants_of(setting.contract, "cpu")
-            self._suspects = [each for each in variants if each.kind != "sound" and each.by_value]
-        outputs = outcome.runs[0].outputs
-        self._suspects = [
-            each for each in self._suspects if _reproduces(_outputs(each, setting), outputs, setting)
-        ]
+Suspects = list[str] | None  # None until a case has wrong values
+Passing = Callable[[list[str]], list[str]]  # `passing`, for one case
 
 
-def _outputs(suspect: Any, setting: Setting) -> list[np.ndarray] | None:
+def narrow(suspects: Suspects, setting: Setting, result: CaseResult, outcome: Outcome) -> Suspects:
+    """Those that fit this case too."""
+    wrong_values = any(each.check in _VALUE_CHECKS for each in result.findings)
+    if suspects == [] or not wrong_values or setting.case.shape.elements() > _MOST_ELEMENTS:
+        return suspects
+    outputs = outcome.runs[0].outputs
+    wanted = _wanted(setting, outputs)
+    wrong = _wrong(wanted, outputs)
+    sound = {position: output for position, output in enumerate(outputs) if not wrong[position].any()}
+
+    def reproduces(kernel: Any) -> bool:
+        if (theirs := _outputs(kernel, setting)) is None:
+            return False
+        either = map(np.logical_or, wrong, _wrong(_wanted(setting, theirs), theirs))
+        count, agreeing = np.sum(list(map(_agreement, wanted, either, outputs, theirs)), axis=0)
+        return bool(count and agreeing >= (_SHARE if setting.contract.operation.sums else 1) * count)
+
+    def fits(kernel: Any) -> bool:
+        """A quantizer may choose its scale, and which of its codes are wrong follows from that choice."""
+        if reproduces(kernel):
+            return True
+        return bool(sound) and _chooses(kernel, setting) and reproduces(kernel.given(_tensors(sound)))
+
+    return [each.name for each in _variants(suspects, setting) if fits(each.kernel)]
+
+
+def passing(suspects: list[str], setting: Setting) -> list[str]:
+    """A quantizer's code counts as wrong only if it is so at both ends of the sound scales too."""
+    outputs = setting.standard.reference.outputs
+    scales = {i: each for i, each in enumerate(outputs) if each.low is not None and each.value.itemsize == 4}
+
+    def wrong_of(kernel: Any) -> list[np.ndarray]:
+        if (theirs := _outputs(kernel, setting)) is None:
+            return [np.ones(each.value.shape, bool) for each in outputs]
+        return _wrong(_wanted(setting, theirs), theirs)
+
+    def passes(kernel: Any) -> bool:
+        wrong = wrong_of(kernel)
+        if _chooses(kernel, setting) and not any(wrong[i].any() for i in scales):
+            for end in ("low", "high"):
+                other = kernel.given(_tensors({i: getattr(each, end) for i, each in scales.items()}))
+                wrong = list(map(np.logical_and, wrong, wrong_of(other)))
+        return not any(map(np.any, wrong))
+
+    return [each.name for each in _variants(suspects, setting) if passes(each.kernel)]
+
+
+def name_fault(suspects: Suspects, passed: Iterable[tuple[Case, Passing]]) -> str | None:
+    """A suspect must pass a case that the kernel passed, and as many more as tell it from the others."""
+    bank_cases = 0
+    for case, those_passing in passed if suspects else ():
+        bank_cases += case.kind == "bank"
+        idle = case.kind == "refusal" or (case.kind == "bank" and bank_cases > _MOST_BANK_CASES)
+        if suspects and not idle and case.shape.elements() <= _MOST_ELEMENTS:
+            suspects = those_passing(suspects)
+            if len(suspects) < 2:
+                break
+    return suspects[0] if suspects and len(suspects) == 1 else None
+
+
+def _variants(suspects: Suspects, setting: Setting) -> list[Any]:
+    from .variants import variants_of  # only now, since it imports torch
+
+    faults = [each for each in variants_of(setting.contract, "cpu") if each.kind != "sound" and each.by_value]
+    return [each for each in faults if suspects is None or each.name in suspects]
+
+
+def _chooses(kernel: Any, setting: Setting) -> bool:
+    return setting.standard.reference.given is not None and hasattr(kernel, "given")
+
+
+def _tensors(arrays: dict[int, np.ndarray]) -> dict[int, Any]:
+    from kernelproof._execution.buffers import to_torch
+
+    return {position: to_torch(array) for position, array in arrays.items()}
+
+
+def _outputs(kernel: Any, setting: Setting) -> list[np.ndarray] | None:
     from kernelproof._execution.buffers import call_plainly
 
-    return call_plainly(suspect.kernel, setting.job.arguments, setting.job.in_place)
+    return call_plainly(kernel, setting.job.arguments, setting.job.in_place)
 
 
-def _passes(suspect: Any, setting: Setting) -> bool:
-    theirs, wanted = _outputs(suspect, setting), setting.standard.reference.outputs
-    return theirs is not None and not any(
-        compare(*pair, 0, None).wrong.any() for pair in zip(wanted, theirs, strict=True)
-    )
+def _wanted(setting: Setting, outputs: list[np.ndarray]) -> Sequence[Expected]:
+    reference = setting.standard.reference
+    return reference.given(outputs) if reference.given else reference.outputs
 
 
-def _reproduces(theirs: list[np.ndarray] | None, outputs: list[np.ndarray], setting: Setting) -> bool:
-    if theirs is None:
-        return False
-    wanted = setting.standard.reference.outputs
-    wrong, agreeing = np.sum(
-        [_agreement(*each) for each in zip(wanted, outputs, theirs, strict=True)], axis=0
-    )
-    return bool(wrong and agreeing >= (_SHARE if setting.contract.operation.sums else 1) * wrong)
+def _wrong(wanted: Sequence[Expected], outputs: list[np.ndarray]) -> list[np.ndarray]:
+    return [compare(*pair, 0, None).wrong for pair in zip(wanted, outputs, strict=True)]
 
 
-def _agreement(expected: Expected, got: np.ndarray, theirs: np.ndarray) -> tuple[int, int]:
+def _agreement(expected: Expected, wrong: np.ndarray, got: np.ndarray, theirs: np.ndarray) -> tuple[int, int]:
     """Of the elements that either has wrong: how many, and on how many the two agree."""
-    wrong = compare(expected, got, 0, None).wrong | compare(expected, theirs, 0, None).wrong
     y, m, r = (as_float64(each[wrong]) for each in (got, theirs, expected.value))
     with np.errstate(invalid="ignore"):
         close = (np.abs(y - m) < _CLOSE * np.abs(y - r)) & np.isfinite(y) & (expected.low is not None)

@@ -3,13 +3,14 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from kernelproof._errors import InputError
 from kernelproof._execution.executors import open_executor
 from kernelproof._execution.messages import Executor
 from kernelproof._results.model import Result
-from kernelproof._schema.calibration import provisional, shipped_architectures
+from kernelproof._schema.calibration import shipped_architectures
 from kernelproof._schema.contract import Contract, Measured
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof.fixtures._bank import Bank
@@ -17,7 +18,7 @@ from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels._registry import Unavailable
 
 from .cases import Case, find, plan
-from .diagnosis import Diagnosis
+from .diagnosis import Suspects, name_fault, narrow, passing
 from .memory import check_fits
 from .selection import Selection, request_of
 from .setting import Setting, one_blas_thread
@@ -78,7 +79,7 @@ class Runner:
     @one_blas_thread
     def run(self, contract: Contract, kernels: list[str], progress: Progress | None = None) -> list[Result]:
         trials = {kernel: Trial(self._load(kernel, contract), bool(self.options.case)) for kernel in kernels}
-        diagnoses = {kernel: Diagnosis() for kernel in kernels}
+        suspects: dict[str, Suspects] = dict.fromkeys(kernels)
         cases = self._cases(contract)
         for done, case in enumerate(cases):
             if progress:
@@ -91,10 +92,15 @@ class Runner:
             for kernel, (result, outcome) in zip(takers, answers, strict=True):
                 result.repeat = repeat_command(contract, trials[kernel].result, case, self.bank, self.options)
                 trials[kernel].record(case, result, outcome)
-                diagnoses[kernel].observe(setting, result, outcome)
+                suspects[kernel] = narrow(suspects[kernel], setting, result, outcome)
         for kernel, trial in trials.items():
-            trial.result.diagnosis = diagnoses[kernel].fault
+            ids = {each.id for each in trial.result.cases if each.verdict == "pass"}
+            passed = ((case, partial(self._passing, contract, case)) for case in cases if case.id in ids)
+            trial.result.diagnosis = name_fault(suspects[kernel], passed)
         return [self._finish(contract, trial) for trial in trials.values()]
+
+    def _passing(self, contract: Contract, case: Case, suspects: list[str]) -> list[str]:
+        return passing(suspects, Setting.of(contract, case, self.bank))
 
     def _finish(self, contract: Contract, trial: Trial) -> Result:
         result = trial.finish()
@@ -153,8 +159,6 @@ def _uncalibrated(contract: Contract, result: Result) -> str | None:
     if not contract.operation.sums or not result.environment or result.verdict == "skipped":
         return None
     here, named = result.environment.architecture, contract.implementation.accumulator
-    if notice := provisional(contract):
-        return notice
     if isinstance(named, Measured):
         if named.architecture in (None, here or "cpu"):
             return None

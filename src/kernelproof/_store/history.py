@@ -59,6 +59,15 @@ def open_failures(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
     return list(failed_here)
 
 
+def passed(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
+    """The id and bank of each case of this result that passed, in the order of the plan."""
+    sql = (
+        "SELECT id, b.name FROM cases c LEFT JOIN banks b ON b.number = bank "
+        "WHERE result = ? AND verdict = 'pass' ORDER BY c.number"
+    )
+    return [(case, bank) for case, bank in store.query(sql, pair.number)]
+
+
 def bank_cases(store: Reader, pair: Pair, bank: str) -> int:
     """How many of its budget a result has been given."""
     sql = (
