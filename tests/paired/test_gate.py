@@ -105,6 +105,11 @@ def test_too_few_documents_are_no_pass_for_a_broken_candidate_or_a_declared_marg
     assert gate("r" * 200, "r" * 200, "max_drop = 0.02").status == 0
 
 
+def test_an_improvement_is_no_pass_for_a_broken_candidate(gate):
+    result = gate("r" * 25 + "w" * 75, "r" * 40 + "i" * 60)
+    assert (result.verdict, result.conclusive, result.status) == ("improvement", False, 3)
+
+
 def test_an_answer_may_change_and_stay_wrong(gate):
     result = gate("rrrww", "rrwiw")
     assert (result.changed_answers, result.lost, result.candidate.invalid) == (2, [2], 1)

@@ -138,6 +138,10 @@ def test_it_leaves_the_store_as_it_was_and_imports_no_torch(store):
         (lambda path: path.write_bytes(b""), "is empty"),
         (lambda path: path.write_text("notes"), "not a kernelproof store"),
         (lambda path: os.truncate(path, 9000), "damaged"),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b"TABLE runs", b"TABL\xc5 runs")),
+            "damaged",
+        ),
         (lambda path: edit(path, "PRAGMA user_version = 99"), "newer kernelproof"),
         (lambda path: edit(path, "UPDATE details SET content = '{'"), "damaged"),
         (lambda path: edit(path, "UPDATE details SET content = '{}'"), "damaged"),

@@ -118,12 +118,15 @@ def _judge(result: Comparison, candidate: Score, limits: Limits) -> None:
     result.difference = (result.wins - result.losses) / result.pairs
     result.interval = interval(result.wins, result.losses, result.pairs, limits.alpha)
     result.verdict, result.conclusive = "no-difference", True
-    drop = -result.interval[0]
+    drop, fault = -result.interval[0], candidate.fault(limits)
     if result.p_value < limits.alpha:
         better = result.wins > result.losses
         result.verdict = "improvement" if better else "regression"
         result.reason = f"the candidate is {'better' if better else 'worse'}, at alpha = {limits.alpha:g}"
-    elif fault := candidate.fault(limits):
+        if better and fault:
+            result.conclusive = False
+            result.reason += f", but it would not serve as a control: {fault}"
+    elif fault:
         result.conclusive = False
         result.reason = f"none was detected, but the candidate would not serve as a control: {fault}"
     elif drop > limits.max_drop:

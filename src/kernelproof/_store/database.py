@@ -153,7 +153,7 @@ def _schema() -> str:
 def _explained(path: Path, verb: str) -> Iterator[None]:
     try:
         yield
-    except (sqlite3.DatabaseError, json.JSONDecodeError) as error:
+    except (sqlite3.DatabaseError, json.JSONDecodeError, UnicodeDecodeError) as error:
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
             raise InputError(f"the store {path} is damaged, and was left untouched: {error}") from None
