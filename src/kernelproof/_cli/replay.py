@@ -47,8 +47,10 @@ def command(
     file: Path, kernel: str, device: str | None, timeout: float = _TIMEOUT, source: str | None = None
 ) -> str:
     """`source` names the case's contract."""
+    from kernelproof._schema.own_operations import names_python_file
+
     words = ["kernelproof", "replay", str(file), "--kernel", kernel]
-    words += ["--operation", source] if source and source.partition(":")[0].endswith(".py") else []
+    words += ["--operation", source] if source and names_python_file(source) else []
     words += ["--device", device] if device else []
     words += ["--timeout", f"{timeout:g}"] if timeout != _TIMEOUT else []
     return shlex.join(words)

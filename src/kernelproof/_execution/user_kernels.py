@@ -49,9 +49,7 @@ def load(name: str) -> Kernel:
     if place.endswith(".py") and not Path(place).expanduser().is_file():
         raise InputError(f"kernel {name}: the file {place} does not exist")
     try:
-        module = (
-            _import_file(Path(place).expanduser().absolute()) if place.endswith(".py") else _import(place)
-        )
+        module = import_file(Path(place).expanduser().absolute()) if place.endswith(".py") else _import(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"kernel {name}: importing {place} raised {describe(error)}") from None
     try:
@@ -83,7 +81,7 @@ def _import(name: str) -> types.ModuleType:
     return importlib.import_module(name)
 
 
-def _import_file(path: Path) -> types.ModuleType:
+def import_file(path: Path) -> types.ModuleType:
     root, package = package_of(path)
     sys.path[:0] = [str(root), *search_folders()]
     sys.path.append(str(path.parent))

@@ -95,7 +95,7 @@ class Comparison:
         since = samples(self.reader, entry.pair, range(self.earlier.number + 1, self.history[-1].number + 1))
         latest = {(case.bank, case.id): case.verdict for case in since}
         if left := sum(latest.get((case.bank, case.id)) != "pass" for case in failed):
-            if then.status == "known":  # such cases wait for their turn
+            if then.status == "known":  # known failures are not tried again
                 return None
             had = counted(len(failed), "case")
             return (

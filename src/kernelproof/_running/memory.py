@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelproof._errors import InputError
 from kernelproof._schema.contract import Contract
 from kernelproof._text import size_in_words
-from kernelproof.fixtures._bank import _MOST_WEIGHTS, Bank, Draw
+from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.operations._memory import parts
 from kernelproof.operations._operation import Shape
 
@@ -68,11 +68,8 @@ def _text(path: Path) -> str:
 
 def _from_bank(case: Case, bank: Bank) -> Shape:
     """With the sides that the shape leaves to the bank's matrix."""
-    shape, model = case.shape, bank.model
-    n, k = getattr(shape, "n", 1), getattr(shape, "k", 1)
+    n, k = getattr(case.shape, "n", 1), getattr(case.shape, "k", 1)
     if n and k:
-        return shape
-    position = Draw(case.entry, case.seed).position(len(model.candidates))
-    rows, columns = model.tensors.shape(model.matrix(position))
-    k = k or columns
-    return shape.model_copy(update={"n": n or min(rows, max(_MOST_WEIGHTS // k, 1)), "k": k})
+        return case.shape
+    n, k = bank.sides(Draw(case.entry, case.seed), n, k)
+    return case.shape.model_copy(update={"n": n, "k": k})

@@ -17,7 +17,7 @@ from kernelproof.oracles._formats import FORMATS
 
 from .calibration import find_measured
 from .contract import Contract, ContractFile
-from .own_operations import Own, find_own, operations_in
+from .own_operations import Own, find_own, names_python_file, operations_in
 from .toml_files import read_toml, validate
 
 _FOLDER = (Path(kernelproof.__file__).parent / "contracts").resolve()
@@ -67,7 +67,7 @@ def restore_contract(
 def _locate(source: str, folder: Path, context: str) -> Path:
     if source in builtin_names():
         return _FOLDER / f"{source}.toml"
-    if source.partition(":")[0].endswith(".py"):
+    if names_python_file(source):
         raise InputError(
             f"{context}a contract imports no code: list the file under `operations` in the "
             "[tool.kernelproof] of pyproject.toml, and give the operation's name alone"

@@ -21,11 +21,15 @@ class Own:
     keys: dict[str, Any]  # of its contract
 
 
+def names_python_file(source: str) -> bool:
+    return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
+
+
 def find_own(source: str, files: Sequence[Path]) -> Own | None:
     """By FILE.py:OPERATION, by a FILE.py that defines just one, or by its name among these files."""
-    place, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
-    if not place.endswith(".py"):
+    if not names_python_file(source):
         return operations_in(files).get(source) if source.isidentifier() else None
+    place, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
     found = operations_in([Path(place).expanduser()])
     if not name and len(found) == 1:
         return next(iter(found.values()))
@@ -52,7 +56,7 @@ def operations_in(files: Sequence[Path]) -> dict[str, Own]:
 @cache
 def _definitions(path: Path, changed: int) -> list[Definition]:
     try:
-        module = user_kernels._import_file(path)
+        module = user_kernels.import_file(path)
     except (Exception, SystemExit) as error:
         raise InputError(f"importing {path} raised {user_kernels.describe(error)}") from None
     if found := [each for each in vars(module).values() if isinstance(each, Definition)]:
