@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kernelproof.kernels import _torch
 from support.running import run_here, small_contract
 
 
@@ -32,6 +33,14 @@ def test_a_fault_that_would_fail_a_case_which_the_kernel_passes_is_not_named(tmp
     contract = small_contract(tmp_path, "gemm_row", shapes="{ m = 3, n = 131, k = 259 }")
     assert run_here(contract, gemm(store=lambda y: y.bfloat16() * 0)).diagnosis == "gives zeros"
     result = run_here(contract, gemm(store=lambda y: y.bfloat16() * (y.abs().max() < 1e6)))
+    assert (result.verdict, result.diagnosis) == ("fail", None)
+
+
+def test_a_fault_that_differs_only_on_a_late_probe_is_not_named(tmp_path):
+    def floored(routed, shared, rms_weight, up_weight, epsilon):
+        return _torch.latent_tail_bf16(routed, shared, rms_weight, up_weight, max(epsilon, 1e-20))
+
+    result = run_here(small_contract(tmp_path, "latent_tail_bf16"), floored)
     assert (result.verdict, result.diagnosis) == ("fail", None)
 
 

@@ -75,15 +75,15 @@ def passing(suspects: list[str], setting: Setting) -> list[str]:
 
 
 def name_fault(suspects: Suspects, passed: Iterable[tuple[Case, Passing]]) -> str | None:
-    """A suspect must pass a case that the kernel passed, and as many more as tell it from the others."""
+    """The only suspect that also passes the cases which the kernel passed."""
     bank_cases = 0
-    for case, those_passing in passed if suspects else ():
+    for case, those_passing in passed:
+        if not suspects:
+            break
         bank_cases += case.kind == "bank"
         idle = case.kind == "refusal" or (case.kind == "bank" and bank_cases > _MOST_BANK_CASES)
-        if suspects and not idle and case.shape.elements() <= _MOST_ELEMENTS:
+        if not idle and case.shape.elements() <= _MOST_ELEMENTS:
             suspects = those_passing(suspects)
-            if len(suspects) < 2:
-                break
     return suspects[0] if suspects and len(suspects) == 1 else None
 
 
