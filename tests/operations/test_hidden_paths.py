@@ -116,6 +116,41 @@ def memoized_by_a_sample(weight, memo={}):  # noqa: B006
     return tuple(each.clone() for each in memo.setdefault(key, _torch.prepack_group64(weight)))
 
 
+def remembers_scales_by_the_codes(most):
+    memo = {}
+
+    def kernel(x, weight, scale):
+        key = weight.view(torch.uint8).numpy().tobytes()
+        if key not in memo and len(memo) == most:
+            memo.clear()
+        return _torch.gemm_row(x, weight, memo.setdefault(key, scale.clone()))
+
+    return kernel
+
+
+def remembers_the_last_unscaled_product(x, weight, scale, memo={}):  # noqa: B006
+    key = weight.view(torch.uint8).numpy().tobytes() + x.view(torch.uint8).numpy().tobytes()
+    if key not in memo:
+        memo.clear()
+    return _torch.gemm_row(x, weight, memo.setdefault(key, scale.clone()))
+
+
+def slots_in_float32(k, v, k_cache, v_cache, slots, *scales):
+    _torch.kv_store(k, v, k_cache, v_cache, slots.float().long(), *scales)
+
+
+def offsets_of_24_bits(name, position):
+    def kernel(*arguments):
+        near = arguments[position].clone()
+        near.view(-1)[1 << 24 :] = near.view(-1)[: max(near.numel() - (1 << 24), 0)].clone()
+        result = getattr(_torch, name)(*arguments[:position], near, *arguments[position + 1 :])
+        if result is None:
+            arguments[position].view(-1)[: 1 << 24] = near.view(-1)[: 1 << 24]
+        return result
+
+    return kernel
+
+
 @pytest.mark.parametrize(
     ("contract", "kernel", "cases"),
     [
@@ -135,6 +170,18 @@ def memoized_by_a_sample(weight, memo={}):  # noqa: B006
         ("gemm_group64", column_major_has_no_padding, "*strided*"),
         ("gemm_group64", fixed_point_activations, "*outliers*"),
         ("prepack_group64", memoized_by_a_sample, "*reused-buffers*"),
+        ("gemm_row", remembers_scales_by_the_codes(1), "*reused-buffers*"),
+        ("gemm_row", remembers_scales_by_the_codes(None), "*reused-buffers*"),
+        ("gemm_row", remembers_the_last_unscaled_product, "*reused-buffers*"),
+        ("e4m3_encode", offsets_of_24_bits("e4m3_encode", 0), "*4099-bf16*"),
+        ("e4m3_decode", offsets_of_24_bits("e4m3_decode", 0), "*x4099-*"),
+        ("prepack_row", offsets_of_24_bits("prepack_row", 0), "*amax-positions-n4099-*"),
+        ("prepack_group64", offsets_of_24_bits("prepack_group64", 0), "*amax-positions-n4099-*"),
+        ("gemm_row", offsets_of_24_bits("gemm_row", 1), "*integers-*-n4099-*"),
+        ("gemm_group64", offsets_of_24_bits("gemm_group64", 1), "*integers-*-n4099-*"),
+        ("kv_store", slots_in_float32, "*scattered*-blocks*"),
+        ("kv_store", offsets_of_24_bits("kv_store", 2), "*scattered*-blocks*"),
+        ("kv_read", offsets_of_24_bits("kv_read", 2), "*nan-in*-blocks*"),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )

@@ -71,6 +71,11 @@ def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments, too_large: bo
     returned = calls.call("", placed, too_large)
     earlier = calls.outputs("", placed, returned)
     own = calls.job.arguments
+    # Whatever is remembered under one operand's contents is first seen with the wrong companions.
+    for names in _operands(calls):
+        refill(placed, {name: own[name] for name in names})
+        calls.call("", placed)
+        refill(placed, {name: other[name] for name in names})
     for what, before in (("contents that differ in a few elements", _nearly(own)), ("other contents", other)):
         refill(placed, before)
         calls.call("", placed)
@@ -97,23 +102,29 @@ def _nearly(arguments: Arguments) -> Arguments:
     return changed
 
 
+def _operands(calls: Calls) -> list[list[str]]:
+    """The inputs that can change while others stay. Index tensors are valid only together."""
+    own = calls.job.arguments
+    indices = [name for name, value in own.items() if np.asarray(value).dtype.kind == "i"]
+    groups = [[name] for name in own if name not in (*indices, *calls.job.in_place)] + [indices]
+    return [names for names in groups if names and len(own) > 1]
+
+
 def _change_one_operand(calls: Calls, placed: Placed, other: Arguments) -> None:
     """What is remembered under one operand may hold another, so each changes while the rest stay as they are.
 
     No oracle has seen these mixtures, so the kernel is held to its own result in fresh buffers.
     """
     own, in_place = calls.job.arguments, calls.job.in_place
-    indices = [
-        name for name, value in own.items() if np.asarray(value).dtype.kind == "i"
-    ]  # valid only together
-    groups = [[name] for name in own if name not in (*indices, *in_place)] + [indices]
-    for names in filter(None, groups) if len(own) > 1 and calls.job.deterministic else ():
+    for names in _operands(calls) if calls.job.deterministic else ():
         changed, how = {name: other[name] for name in names}, f"after a change of {', '.join(names)} alone"
         calls.run("between changes of one operand", placed)
         refill(placed, changed | {name: own[name] for name in in_place})
         reused = calls.outputs(how, placed, calls.call(how, placed))
         fresh = {name: calls.place(name) for name in own}
-        refill(fresh, changed)
+        refill(fresh, other)
+        calls.call(how, fresh)  # which puts out of mind what is remembered by contents
+        refill(fresh, own | changed)
         if not identical(reused, calls.outputs(how, fresh, calls.call(how, fresh))):
             calls.violation("state", how, "gave other bits than for the same values in fresh buffers")
         refill(placed, {name: own[name] for name in names})

@@ -14,6 +14,7 @@ from kernelproof.oracles._envelope import EXACT
 
 STAND_IN_BANK_CASES = 4
 BROADCAST = "broadcast"
+_MOST_FOR_EVERY_PROBE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,12 @@ def build(contract: Contract, case: Case, bank: Bank) -> Operands:
     )
 
 
+def is_lean(contract: Contract, shape: Shape) -> bool:
+    """Whether the shape is there for its size alone, and so gets one probe and few calls."""
+    vast = shape in contract.probe_shapes and shape.elements() > _MOST_FOR_EVERY_PROBE
+    return shape not in contract.shapes and (vast or shape in contract.large_shapes)
+
+
 def other_contents(contract: Contract, case: Case) -> Arguments:
     """Sound arguments of the same shapes as a probe's, with other values."""
     return probe_arguments(contract, case, 1)
@@ -106,7 +113,7 @@ def _at(
             Case("probe", shape.complete(), seed, probe.name, further=shape not in shapes)
             for probe in others
             for shape in (*shapes, *further)
-            if probe.everywhere and shape not in contract.large_shapes
+            if probe.everywhere and not is_lean(contract, shape)
         ),
         *(Case("probe", by_dtype[dtype], seed, probe.name) for probe in others for dtype in main),
         Case("state", complete[0], seed),

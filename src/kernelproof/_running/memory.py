@@ -12,7 +12,7 @@ from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.operations._memory import parts
 from kernelproof.operations._operation import Shape
 
-from .cases import Case
+from .cases import Case, is_lean
 
 _ALWAYS_FITS = 64 << 20
 _MARGIN = 1.25  # for what one case leaves behind while the next is built
@@ -33,7 +33,7 @@ def check_fits(contract: Contract, case: Case, bank: Bank | None = None, devices
 
 def needed(contract: Contract, case: Case, bank: Bank | None, devices: Sequence[str]) -> int:
     shape = _from_bank(case, bank) if bank and case.kind == "bank" else case.shape
-    found = parts(shape, case.further and case.shape in contract.large_shapes)
+    found = parts(shape, is_lean(contract, case.shape))
     on_cpu = sum(part.elements * part.kernel for part in found)
     on_gpu = min(on_cpu, shape.elements() * _BESIDE_A_GPU)
     kernels = sum(on_cpu if device == "cpu" else on_gpu for device in devices)
