@@ -14,6 +14,8 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import autotuner, interpreter, jit
 
+from kernelproof.kernels._interpreter_shapes import CONSTRUCTORS
+
 _builder = interpreter.interpreter_builder
 _patch_language = interpreter._patch_lang
 _convert_argument = interpreter._implicit_cvt
@@ -55,6 +57,8 @@ def _language_patched_once() -> Iterator[None]:
         tl.dtype, "to_ir", lambda dtype, builder: dtype if dtype.is_fp8() else to_ir(dtype, builder)
     )
     scope.set_attr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
+    for kind, constructor in CONSTRUCTORS.items():
+        scope.set_attr(kind, "__init__", constructor)
     try:
         yield
     finally:

@@ -97,6 +97,13 @@ class _Reduce(interpreter.ReduceOps):
         value = _tensor(_rounded(value.handle.data, input.dtype), value)
         return (value, found[1]) if idx_reduce_op else value
 
+    def generic_reduce(self, input: tuple[tl.tensor, ...]) -> Any:
+        if self.combine_fn is not tl.standard._xor_combine:
+            return super().generic_reduce(input)
+        # `tl.flip` and `tl.sort` rest on this, which Triton would do one element at a time.
+        data = np.bitwise_xor.reduce(input[0].handle.data, axis=self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(data, input[0].dtype)
+
     def sum(self, input: tl.tensor) -> tl.tensor:
         if not _is_bits(input.handle):
             return super().sum(input)
