@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from . import _arguments as check
-from ._envelope import TINY, Accumulator
+from ._envelope import EXACT, TINY, Accumulator
 from ._exact_sum import sums_rounded_to_odd
 from ._formats import BF16, F32, F64, Format, get_format
 from ._rounding import round_to, undecided
@@ -89,7 +89,9 @@ def dot_interval(
         assert norms is not None
         terms = np.count_nonzero(wide, axis=1)[:, None]
         radius = accumulator.radius(terms, sums, norms) + _flushable(wide, weights, terms) * (norms > 0)
-        return _round(wide, weights, sums, norms), sums - radius, sums + radius
+        # Sums that are exact in float32 are so in float64, ties included.
+        value = round_to(sums + 0.0, BF16) if accumulator is EXACT else _round(wide, weights, sums, norms)
+        return value, sums - radius, sums + radius
 
 
 def float64_sums(x: np.ndarray, weights: Weights) -> np.ndarray:

@@ -14,6 +14,7 @@ from ._formats import BF16, F32, F64, get_format
 from ._rounding import round_exactly, round_to, undecided
 
 _CHUNK = 1 << 19  # logits held at once
+_RUN = 256
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,16 @@ def softmax(logits: np.ndarray, error: np.ndarray, visible: np.ndarray) -> tuple
     return weights / weights.sum(axis=1, keepdims=True), change / least_total
 
 
+def _weighted_mean(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, int]:
+    """And the most additions that a term goes through. Summing in runs keeps them few in a long request."""
+    runs = [slice(start, start + _RUN) for start in range(0, len(values), _RUN)]
+    sums = np.sum([weights[:, run] @ values[run] for run in runs], axis=0)
+    totals = np.sum([weights[:, run].sum(axis=1, keepdims=True) for run in runs], axis=0)
+    return sums / totals, min(len(values), _RUN) + len(runs)
+
+
 def _attend(part: Attention, dtype: np.dtype) -> np.ndarray:
-    length, size = part.keys.shape
+    size = part.keys.shape[1]
     scale = part.softmax_scale * part.k_scale  # exact, as both are float32
     # 2^-51 is four times float64's unit roundoff, which leaves room for any platform's exp.
     error = 2.0**-51 * ((size + 4) * abs(scale) * (np.abs(part.queries) @ np.abs(part.keys).T) + 4)
@@ -133,9 +142,9 @@ def _attend(part: Attention, dtype: np.dtype) -> np.ndarray:
     # A NaN must reach the queries that see it and no others, but 0 × NaN is NaN.
     unusable = ~np.isfinite(part.values)
     values = np.where(unusable, 0.0, part.values) * part.v_scale
-    mean = weights @ values
+    mean, depth = _weighted_mean(weights, values)
     mean[(part.visible @ unusable.astype(F64)) > 0] = np.nan
-    spread = change + (length + 4) * 2.0**-51 * weights + 2.0**-900 * part.visible
+    spread = change + (depth + 4) * 2.0**-51 * weights + 2.0**-900 * part.visible
     radius = spread @ np.abs(values) + spread.sum(axis=1, keepdims=True) * np.abs(mean)
     low, high = round_to(mean - radius, dtype), round_to(mean + radius, dtype)
     result = round_to(mean + 0.0, dtype)

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ._formats import F32, F64
+from ._formats import BF16, F32, F64
 
 
 def bits(x: np.ndarray) -> np.ndarray:
@@ -24,7 +24,12 @@ def to_odd_float32(x: np.ndarray) -> np.ndarray:
 def round_to(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Float64 to float32, bfloat16 or float16: to nearest, ties to even."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return (x if dtype == F32 else to_odd_float32(x)).astype(dtype)
+        if dtype != BF16 or not x.ndim:
+            return (x if dtype == F32 else to_odd_float32(x)).astype(dtype)
+        near = x.astype(F32)
+        ties = bits(near) & 0xFFFF == 0x8000  # only there can the first rounding decide the second
+        near[ties] = to_odd_float32(x[ties])
+        return near.astype(BF16)
 
 
 def undecided(low: np.ndarray, high: np.ndarray) -> np.ndarray:

@@ -44,20 +44,19 @@ def normalize(routed: np.ndarray, rms_weight: np.ndarray, epsilon: float) -> np.
     routed = check.array("routed", routed, ("M", "K"), BF16)
     rms_weight = check.array("rms_weight", rms_weight, (routed.shape[1],), BF16)
     epsilon = check.scalar("epsilon", epsilon, least=TINY)
-    h = np.empty(routed.shape, BF16)
+    values, k = routed.astype(F64), routed.shape[1]
     with np.errstate(invalid="ignore"):
-        for row, values in zip(h, routed.astype(F64), strict=True):
-            products = values * rms_weight.astype(F64)
-            if not np.isfinite(values).all():
-                row[:] = round_to(products / np.sqrt(np.mean(values**2)), BF16)
-                continue
-            variance = sums_as_fractions(values[None] ** 2)[0] / len(values) + Fraction(epsilon)
-            near = products / np.sqrt(float(variance))
-            low, high = np.sort([near * (1 - 2.0**-50), near * (1 + 2.0**-50)], axis=0)
-            low, high = round_to(low, BF16), round_to(high, BF16)
-            row[:] = round_to(near, BF16)
-            for i in np.flatnonzero(undecided(low, high)):
-                row[i] = round_exactly(partial(_compare, Fraction(products[i]), variance), low[i], high[i])
+        products, squares = values * rms_weight.astype(F64), values**2  # both exact
+        near = products / np.sqrt(squares.mean(axis=1, keepdims=True) + epsilon)
+        h = round_to(near, BF16)
+        # Twice the worst error of that, whatever the order of the sum.
+        small, large = (round_to(near * (1 + sign * (k + 8) * 2.0**-53), BF16) for sign in (-1, 1))
+        redo = undecided(small, large)
+        for row in np.flatnonzero(redo.any(axis=1)):
+            variance = sums_as_fractions(squares[row][None])[0] / k + Fraction(epsilon)
+            for i in np.flatnonzero(redo[row]):
+                compare = partial(_compare, Fraction(products[row, i]), variance)
+                h[row, i] = round_exactly(compare, *sorted((small[row, i], large[row, i])))
     return h
 
 
