@@ -1,4 +1,7 @@
-"""Runs every sound variant of the catalogue over many seeds, and on a GPU the Triton kernels too.
+"""Runs every sound variant of the catalogue over many seeds, and on a GPU the built-in kernels too.
+
+A GPU gets the variants that need one and the plain one. The others stay on the CPU, since jobs that share a
+GPU wait for each other at every call.
 
 Usage: python tools/check_soundness.py [CONTRACT]... [--seeds 20] [--jobs 1] [--bank B] [--device D]
 """
@@ -16,10 +19,18 @@ from kernelproof._running.cases import plan
 from kernelproof._running.selection import request_of
 from kernelproof._running.setting import Setting, one_blas_thread
 from kernelproof._running.variants import variants_of
+from kernelproof._schema.contract import Contract
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
-from kernelproof.kernels._registry import Kernel
+from kernelproof.kernels._mutants.variant import Variant
+from kernelproof.kernels._registry import BUILTINS
 from kernelproof.operations import OPERATIONS
+
+BUILT_IN = ("triton", "scaled-mm")
+
+
+def sound_variants(contract: Contract, device: str) -> list[Variant]:
+    return [each for each in variants_of(contract, device) if each.kind == "sound"]
 
 
 @one_blas_thread
@@ -27,11 +38,13 @@ def run_seed(bank_name: str | None, device: str | None, task: tuple[str, int]) -
     """How many verdicts were reached, and the false alarms among them."""
     contract, bank, device = load_contract(task[0]), open_bank(bank_name), select_device(device)
     request = request_of(contract)
-    kernels: dict[str, Kernel | str] = {
-        v.name: v.kernel for v in variants_of(contract, device) if v.kind == "sound"
-    }
-    kernels |= {} if device == "cpu" else {"triton": "triton"}
-    executors = [LocalExecutor(kernel, device) for kernel in kernels.values()]
+    kernels = {v.name: LocalExecutor(v.kernel, "cpu") for v in sound_variants(contract, "cpu")}
+    if device != "cpu":
+        plain, *others = sound_variants(contract, device)
+        on_gpu = [plain, *(each for each in others if each.name not in kernels)]
+        kernels |= {each.name: LocalExecutor(each.kernel, device) for each in on_gpu}
+        kernels |= {name: LocalExecutor(name, device) for name in BUILT_IN if BUILTINS[name].has(request)}
+    executors = list(kernels.values())
     for executor in executors:
         executor.load(request)
     cases = plan(contract, max(len(contract.shapes), 2), task[1])
@@ -56,7 +69,7 @@ def main() -> int:
     options = parser.parse_args()
     # Each job would otherwise start a thread for every core, and they would spin against each other.
     os.environ["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // options.jobs, 1))
-    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+    os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "THP_MEM_ALLOC_ENABLE": "1"}
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     tasks = [(contract, seed) for seed in seeds for contract in options.contracts]
     verdicts = failures = 0
