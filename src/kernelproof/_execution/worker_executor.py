@@ -16,6 +16,14 @@ from .messages import Copies, Environment, Job, Outcome
 _LOAD_SECONDS = 300
 
 
+def _defaults(kernel: str) -> dict[str, str]:
+    """Spinning threads would starve the oracle, and large buffers are quicker to touch in huge pages."""
+    defaults = {"OMP_WAIT_POLICY": "PASSIVE", "THP_MEM_ALLOC_ENABLE": "1"}
+    if kernel in BUILTINS:  # up to four of these run side by side
+        defaults["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // 4, 1))
+    return defaults
+
+
 class _Lost(Exception):
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -75,7 +83,7 @@ class WorkerExecutor:
 
     def _start(self) -> None:
         self._connection, theirs = socket.socketpair()
-        # -P keeps the working directory from shadowing a library. Spinning threads would starve the oracle.
+        # -P keeps the working directory from shadowing a library.
         arguments = [
             "-P",
             "-m",
@@ -89,7 +97,7 @@ class WorkerExecutor:
                 [sys.executable, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what a kernel prints must not mix with the results
-                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ},
+                env={**_defaults(self._kernel), **os.environ},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -25,6 +26,7 @@ from .setting import Setting, one_blas_thread
 from .trial import Trial
 
 DEFAULT_TIMEOUT = 60.0
+_MOST_AHEAD = 1 << 26  # elements of a case that is held beside another
 Progress = Callable[[str, int, int], None]  # takes a contract, its cases done and its cases in all
 
 
@@ -80,15 +82,26 @@ class Runner:
     def run(self, contract: Contract, kernels: list[str], progress: Progress | None = None) -> list[Result]:
         trials = {kernel: Trial(self._load(kernel, contract), bool(self.options.case)) for kernel in kernels}
         suspects: dict[str, Suspects] = dict.fromkeys(kernels)
-        cases = self._cases(contract)
+        cases, ready = self._cases(contract), dict[int, Setting]()
+
+        def setting_of(case: Case) -> Setting:
+            loaded = [trial.result.environment for trial in trials.values() if trial.calls(case)]
+            return Setting.of(contract, case, self.bank, [each.device for each in loaded if each])
+
+        def work_ahead(index: int) -> None:
+            small = all(each.shape.elements() <= _MOST_AHEAD for each in cases[index - 1 : index + 1])
+            if small and index < len(cases) and any(trial.calls(cases[index]) for trial in trials.values()):
+                with suppress(InputError):  # it may fit in its turn, or else is refused then
+                    ready[index] = setting_of(cases[index])
+
         for done, case in enumerate(cases):
             if progress:
                 progress(contract.name, done, len(cases))
+            setting = ready.pop(done, None)
             if not (takers := [kernel for kernel, trial in trials.items() if trial.takes(case)]):
                 continue
-            loaded = [trials[kernel].result.environment for kernel in takers]
-            setting = Setting.of(contract, case, self.bank, [each.device for each in loaded if each])
-            answers = setting.run(*map(self._executor, takers))
+            setting = setting or setting_of(case)
+            answers = setting.run(*map(self._executor, takers), meanwhile=partial(work_ahead, done + 1))
             for kernel, (result, outcome) in zip(takers, answers, strict=True):
                 result.repeat = repeat_command(contract, trials[kernel].result, case, self.bank, self.options)
                 trials[kernel].record(case, result, outcome)

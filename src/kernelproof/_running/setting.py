@@ -1,6 +1,6 @@
 """A case made ready: its operands and its oracle, which all its kernels share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -65,13 +65,16 @@ class Setting:
             contract, case.shape.input_dtype, reference, from_bank, lost, from_bank and not case.stand_in
         )
 
-    def run(self, *executors: Executor) -> list[tuple[CaseResult, Outcome]]:
-        """The oracle works while the kernels do."""
+    def run(
+        self, *executors: Executor, meanwhile: Callable[[], None] = lambda: None
+    ) -> list[tuple[CaseResult, Outcome]]:
+        """The oracle works while the kernels do, and then `meanwhile`."""
         for executor in executors:
             executor.submit(self.job)
         try:
             if self.case.kind != "refusal":
                 _ = self.standard
+            meanwhile()
         finally:
             outcomes = [executor.collect() for executor in executors]
         return [(self.judge(outcome), outcome) for outcome in outcomes]

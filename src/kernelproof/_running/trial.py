@@ -43,6 +43,10 @@ class Trial:
         source = self.memory.source or ("synthetic" if self.result.bank == "synthetic" else "native")
         return CaseResult(case.id, "skipped", source if case.kind == "bank" else "probe", reason=reason)
 
+    def calls(self, case: Case) -> bool:
+        """Whether the kernel is to be called, going by the cases that have ended."""
+        return self.wants(case) and not self.skip(case)
+
     def takes(self, case: Case) -> bool:
         """Records a skip where that is why not."""
         if not self.wants(case):

@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 @singledispatch
 def parts(shape: Shape, lean: bool) -> list[Part]:
-    """A `lean` case is at a shape that is there for its size alone, with no bank, no strided copies and few calls.
+    """A `lean` case is there for its size alone, with no bank, no strided copies and few calls.
 
     This is for the operations that a formula defines, which keep bounds on every value on the way.
     """
