@@ -139,6 +139,22 @@ def slots_in_float32(k, v, k_cache, v_cache, slots, *scales):
     _torch.kv_store(k, v, k_cache, v_cache, slots.float().long(), *scales)
 
 
+def plans_without(name, forgotten):
+    """Its launch is cached under every size but one."""
+    plans = {}
+
+    def kernel(*arguments):
+        first, second = arguments[0], arguments[{"kv_store": 2}.get(name, 1)]
+        sizes = [*first.shape, first.dtype, *second.shape[name.startswith("kv") : 3 if "kv" in name else 1]]
+        size = sizes.pop(forgotten)
+        result = getattr(_torch, name)(*arguments)
+        if plans.setdefault(tuple(sizes), size) != size:
+            (second if result is None else result).view(torch.uint8).zero_()
+        return result
+
+    return kernel
+
+
 def offsets_of_24_bits(name, position):
     def kernel(*arguments):
         near = arguments[position].clone()
@@ -173,6 +189,10 @@ def offsets_of_24_bits(name, position):
         ("gemm_row", remembers_scales_by_the_codes(1), "*reused-buffers*"),
         ("gemm_row", remembers_scales_by_the_codes(None), "*reused-buffers*"),
         ("gemm_row", remembers_the_last_unscaled_product, "*reused-buffers*"),
+        *(("gemm_row", plans_without("gemm_row", i), "*integers-m?-*") for i in (0, 1, 3)),
+        *(("gemm_group64", plans_without("gemm_group64", i), "*integers-m?-*") for i in (0, 1, 3)),
+        *(("kv_store", plans_without("kv_store", i), "*scattered*-tokens??-*") for i in (0, 3, 4)),
+        *(("kv_read", plans_without("kv_read", i), "*nan-in*-lengths??x*") for i in (1, 4, 5)),
         ("e4m3_encode", offsets_of_24_bits("e4m3_encode", 0), "*4099-bf16*"),
         ("e4m3_decode", offsets_of_24_bits("e4m3_decode", 0), "*x4099-*"),
         ("prepack_row", offsets_of_24_bits("prepack_row", 0), "*amax-positions-n4099-*"),
