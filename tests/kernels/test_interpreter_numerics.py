@@ -254,6 +254,26 @@ def test_bf16_reductions(device):
 
 
 @triton.jit
+def _reorder(out, x):
+    index = tl.arange(0, 4)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    values = tl.load(x + index)
+    tl.store(out + index, tl.flip(values, 1))
+    tl.store(out + 32 + index, tl.sort(values))
+    tl.store(out + 64 + tl.arange(0, 8), tl.xor_sum(values, 0))
+
+
+def test_flip_sort_and_xor_sum(device):
+    x = torch.randint(-999, 999, (4, 8), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    out = torch.empty(9, 8, dtype=torch.int32, device=device)
+    _reorder[(1,)](out, x.to(device))
+    assert out.tolist() == [
+        *x.flip(1).tolist(),
+        *x.sort().values.tolist(),
+        (x[0] ^ x[1] ^ x[2] ^ x[3]).tolist(),
+    ]
+
+
+@triton.jit
 def _dot(out, a, b):
     index = tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
     tl.store(out + index, tl.dot(tl.load(a + index), tl.load(b + index)))
