@@ -16,6 +16,7 @@ _FOR_AITER = {
     "prepack_row_aiter",
     "prepack_row_kimi",
     "prepack_group64_kimi",
+    "mla_gate_aiter",
     "kv_store_aiter",
     "kv_read_aiter",
     "kv_read_aiter_hip",
@@ -42,6 +43,7 @@ class Request:
     largest: float | None = None  # of a quantizer's codes, where that is not the format's
     bits: int = 24  # of the accumulator, which only the catalogue of mutants is told
     run: int | None = None
+    out_may_be: str | None = None  # told to the catalogue alone, too
 
 
 @dataclass(frozen=True)

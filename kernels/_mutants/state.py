@@ -135,6 +135,10 @@ def _with_out(sound: Kernel, fault: str, *arguments: Any, out: torch.Tensor | No
     return out
 
 
+def _clears_out(sound: Kernel, *arguments: Any, out: torch.Tensor | None = None) -> torch.Tensor:
+    return sound(*arguments) if out is None else out.zero_().copy_(sound(*arguments))
+
+
 def _past_cache(sound: Kernel, *arguments: Any) -> None:
     sound(*arguments)
     _last(arguments[_CACHES][1], past=1).zero_()
@@ -163,5 +167,7 @@ def faults(sound: Kernel, request: Request, device: str, several_outputs: bool) 
         yield fault("`out` is accumulated into", partial(_with_out, sound, "accumulated"))
         yield fault("`out` is ignored", partial(_with_out, sound, "ignored"))
         yield fault("writes past `out`", partial(_with_out, sound, "overrun"))
+        if request.out_may_be:
+            yield fault("`out` is cleared before the inputs are read", partial(_clears_out, sound))
         if device != "cpu" and request.operation == "mla_gate":  # the others here wait for the host
             yield fault("a graph replays an old result", _Remembering(sound).stale_in_graph)

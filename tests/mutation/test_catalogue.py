@@ -32,6 +32,12 @@ def test_every_mutant_is_caught_and_no_sound_variant_failed(tmp_path, name):
     assert 0 < sum(each.by_thresholds for each in report.mutants) < len(report.mutants)
 
 
+def test_a_contract_that_asks_for_work_in_place_has_a_mutant_for_it(tmp_path):
+    report = mutate(small_contract(tmp_path, "mla_gate", 'out_may_be = "attention"'))
+    assert list(summary.problems(report)) == []
+    assert "`out` is cleared before the inputs are read" in [each.name for each in report.mutants]
+
+
 def test_a_survivor_a_mutant_that_only_raises_and_a_false_alarm_each_fail(tmp_path, monkeypatch):
     def refuses(*arguments):
         raise ValueError("no")

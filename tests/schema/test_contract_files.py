@@ -42,6 +42,7 @@ def test_every_operation_has_a_contract_of_its_name_and_the_first_twelve_24_case
         (GEMM + "shapes = [{ m = 1, kk = 3 }]", "shapes[0].kk", "did you mean k"),
         (GEMM + "shapes = [{ m = 1, n = 1000000, k = 1000000 }]", "shapes", "limit"),
         (GEMM + "refuses = ['e5m2']", "refuses", "unknown here"),
+        (GEMM + "out_may_be = 'x'", "out_may_be", "unknown here"),
         (GEMM + "variant = 'reciprocal'", "variant", "unknown here"),
         (GEMM + "operation = 'kv_read'", "operation", "cannot change"),
         ('extends = "gemm_rw"', "extends", "did you mean gemm_row"),

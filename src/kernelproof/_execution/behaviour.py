@@ -13,6 +13,7 @@ from . import streams, views
 from .allocations import GuardedAllocations, poisoned_allocations
 from .buffers import FINITE
 from .calls import Calls, Placed, refill
+from .messages import NO_OUT
 from .repeats import identical, repeat
 
 
@@ -28,6 +29,10 @@ def exercise(calls: Calls, too_large: bool) -> None:
         if job.other_contents:
             out.poison(FINITE)
             calls.run("with the same `out`, now full of numbers", placed | {"out": out})
+        if job.out_may_be:
+            _overwrite(calls, placed, job.out_may_be)
+    elif job.out_may_be:
+        calls.outcome.notes.append(NO_OUT)
     if job.views:
         views.pass_strided(calls, placed, result)
     if job.broadcasts:
@@ -53,6 +58,11 @@ def _first_call(calls: Calls, placed: Placed, too_large: bool) -> list[np.ndarra
     if overrun := allocations.overrun():
         calls.violation("memory", "", overrun)
     return outputs
+
+
+def _overwrite(calls: Calls, placed: Placed, name: str) -> None:
+    both = calls.place(name)
+    calls.run(f"with `{name}` as `out`", placed | {name: both, "out": both})
 
 
 def _takes_out(calls: Calls) -> bool:

@@ -111,8 +111,9 @@ class Calls:
             raise
 
     def _inspect(self, placed: Placed, how: str, writable: tuple[str, ...]) -> None:
+        written = [placed[name] for name in writable if name in placed]  # `out` may also be an input
         for name, buffer in placed.items():
-            if isinstance(buffer, Buffer) and (damage := buffer.damage(name in writable)):
+            if isinstance(buffer, Buffer) and (damage := buffer.damage(buffer in written)):
                 self.violation("memory", how, f"{damage} `{name}`")
 
     def _synchronize(self) -> None:

@@ -9,6 +9,7 @@ from kernelproof.kernels._registry import Request
 from kernelproof.operations._operation import Arguments
 
 AUTO = "auto"  # as a device: the same as naming none
+NO_OUT = "`out_may_be` was not checked: the kernel takes no `out`"
 Status = Literal["done", "refused", "raised", "crashed", "hung", "too-large"]
 
 
@@ -38,6 +39,7 @@ class Job:
     broadcasts: bool = False  # operands whose rows are all equal are also passed with a stride of 0
     other_contents: Arguments | None = None  # given for the checks of state
     deterministic: bool = True
+    out_may_be: str | None = None
 
 
 @dataclass(frozen=True)

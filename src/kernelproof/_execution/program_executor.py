@@ -11,7 +11,7 @@ from kernelproof._errors import InputError
 from kernelproof.kernels._registry import Request
 from kernelproof.operations._operation import Arguments
 
-from .messages import AUTO, Environment, Job, Outcome, Run, Stop
+from .messages import AUTO, NO_OUT, Environment, Job, Outcome, Run, Stop
 from .names import command_of, kernel_files
 from .program import Program
 from .repeats import identical, repeat
@@ -52,6 +52,8 @@ class ProgramExecutor:
         self._job, self._outcome = job, Outcome()
         if job.views or job.broadcasts or job.other_contents:
             self._outcome.notes.append(_UNCHECKED)
+        if job.out_may_be:
+            self._outcome.notes.append(NO_OUT)
         try:
             self._start(job.other_contents or job.arguments)
         except Stop as stop:

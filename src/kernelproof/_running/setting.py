@@ -45,6 +45,7 @@ class Setting:
             broadcasts=case.kind == "views" and case.name == BROADCAST,
             other_contents=other_contents(contract, case) if case.kind == "state" else None,
             deterministic=contract.deterministic,
+            out_may_be=contract.out_may_be,
         )
 
     @cached_property

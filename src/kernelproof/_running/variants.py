@@ -13,7 +13,7 @@ from .selection import request_of
 def variants_of(contract: Contract, device: str) -> list[Variant]:
     request, defined, numerics = request_of(contract), contract.operation.formula, contract.numerics
     if defined is None:
-        return catalogue(request, device)
+        return catalogue(replace(request, out_may_be=contract.out_may_be), device)
     request = replace(request, bits=numerics.accumulator.bits, run=numerics.accumulator.run)
     tapes = [defined.at(shape, numerics) for shape in contract.shapes]
     derived = formula.variants(partial(defined.trace, numerics=numerics), tapes, fp8_dtype(request))

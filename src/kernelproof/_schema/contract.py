@@ -83,6 +83,7 @@ class ContractFile(Table):
     large_shapes: list[dict[str, Any]] = []
     refuses: list[str] = []
     deterministic: bool = True
+    out_may_be: str | None = None
     implementation: Implementation = Implementation()
     quantization: Quantization = Quantization()
 
@@ -104,5 +105,6 @@ class Contract:
     large_shapes: tuple[Shape, ...]
     refuses: tuple[str, ...]
     deterministic: bool
+    out_may_be: str | None
     implementation: Implementation
     quantization: Quantization

@@ -168,6 +168,7 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         cases=file.cases,
         refuses=tuple(dict.fromkeys(file.refuses)),
         deterministic=file.deterministic,
+        out_may_be=file.out_may_be,
         implementation=file.implementation,
         quantization=file.quantization,
         **shapes,
@@ -201,6 +202,7 @@ def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> No
     """A key that could have no effect is an error, or its author would believe in it."""
     for word in file.refuses:
         merged.choose("refuses", word, operation.refusals)
+    merged.choose("out_may_be", file.out_may_be, operation.like_result)
     if file.format and not operation.fp8:
         merged.refuse("format", f"{operation.name} has no FP8 operand")
     if file.implementation.accumulator and not operation.sums:

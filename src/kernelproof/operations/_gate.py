@@ -83,5 +83,6 @@ OPERATIONS = (
         sums=True,
         fp8=False,
         zeroable={"hidden": (0, 1), "gate_weight": (0, 1)},
+        like_result=("attention",),
     ),
 )

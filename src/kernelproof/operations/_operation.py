@@ -154,3 +154,4 @@ class Operation:
     # By the word that the refusal must hold: how to turn sound arguments into ones to be refused.
     refusals: Mapping[str, Callable[[Arguments], Arguments]] = field(default_factory=dict)
     formula: Formula | None = None
+    like_result: tuple[str, ...] = ()  # the operands of its shape and dtype, which could serve as `out`

@@ -53,6 +53,7 @@ class _Tail:
             fp8=fp8,
             # To zero a column of `routed` would change its norm, on which the exact probes rest.
             zeroable={"routed": (0,), "shared": (0, 1), "rms_weight": (0,), "up_weight": (0, 1)},
+            like_result=("shared",),
         )
 
     def arguments(
