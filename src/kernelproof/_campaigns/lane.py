@@ -25,7 +25,7 @@ class Lane:
         trace = history.last_trace(store, pair)
         self._known = recorded_failures() if options.known_failures else []
         blank = replace(store.result(run, pair, []), kernel=pair.kernel_source)
-        self.trial = Trial(blank, False, Memory(**trace.get("memory", {})))
+        self.trial = Trial(blank, False, Memory(**trace.get("memory", {})), contract.brief)
         self._saved: dict[str, Any] = {}
         self.suspects: Suspects = trace.get("suspects")
 

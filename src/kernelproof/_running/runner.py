@@ -23,10 +23,13 @@ from .diagnosis import Suspects, name_fault, narrow, passing
 from .memory import check_fits
 from .selection import Selection, request_of
 from .setting import Setting, one_blas_thread
-from .trial import Trial
+from .trial import Trial, is_brief
 
 DEFAULT_TIMEOUT = 60.0
 _MOST_AHEAD = 1 << 26  # elements of a case that is held beside another
+_BRIEF = (
+    "On a CPU, built-in kernels run a variant of a contract at a few small shapes. Name it for all of them."
+)
 Progress = Callable[[str, int, int], None]  # takes a contract, its cases done and its cases in all
 
 
@@ -80,7 +83,8 @@ class Runner:
 
     @one_blas_thread
     def run(self, contract: Contract, kernels: list[str], progress: Progress | None = None) -> list[Result]:
-        trials = {kernel: Trial(self._load(kernel, contract), bool(self.options.case)) for kernel in kernels}
+        one_case = bool(self.options.case)
+        trials = {each: Trial(self._load(each, contract), one_case, brief=contract.brief) for each in kernels}
         suspects: dict[str, Suspects] = dict.fromkeys(kernels)
         cases, ready = self._cases(contract), dict[int, Setting]()
 
@@ -158,6 +162,8 @@ def repeat_command(contract: Contract, result: Result, case: Case, bank: Bank, o
 def notices_of(contract: Contract, result: Result, options: Options) -> list[str]:
     """Marks the known failures of a finished result, and gives what its reader should be told."""
     notices = list(filter(None, [_uncalibrated(contract, result)]))
+    if is_brief(contract.brief, result) and options.case is None:
+        notices.append(_BRIEF)
     known = recorded_failures() if options.known_failures else []
     for failure in mark_known(result, contract.lineage, known):
         if options.case is None:  # one case says little of an entry that covers many

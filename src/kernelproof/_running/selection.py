@@ -80,6 +80,8 @@ def select(
         (replace(contract, name=contract.source) if stems[contract.name] > 1 else contract, its)
         for contract, its in ((catalogue.loaded[source], its) for source, its in wanted.items())
     ]
+    if not contract_names:
+        pairs = [(replace(c, brief=catalogue.may_be_brief(c, its)), its) for c, its in pairs]
     # What a project names is owed evidence, as what a command line names is.
     is_named = contract_names or any(map(project.contracts_of, kernels))
     owed = kernels or [kernel for _, its in pairs for kernel in its if kernel in project.kernels]
@@ -138,6 +140,14 @@ class _Catalogue:
             or [kernel for kernel, its in operations.items() if contract.operation.name in its]
             or [kernel for kernel, builtin in BUILTINS.items() if builtin.has(request_of(contract))]
         )
+
+    def may_be_brief(self, contract: Contract, kernels: list[str]) -> bool:
+        """Built-in kernels, which nobody asked to hold to a variant that repeats its parent's shapes."""
+        if contract.source not in contract.lineage[:1] or len(contract.lineage) < 2:
+            return False
+        unasked = all(kernel in BUILTINS and not self._declared(kernel) for kernel in kernels)
+        parent = self.loaded[self.source(contract.lineage[1])]
+        return unasked and bool(contract.interpreter_shapes) and contract.shapes == parent.shapes
 
     def _declared(self, kernel: str) -> list[str]:
         with self._project.blamed("kernels"):

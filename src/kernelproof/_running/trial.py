@@ -11,6 +11,10 @@ from .cases import Case
 _MOST_CRASHES = 3
 
 
+def is_brief(allowed: bool, result: Result) -> bool:
+    return allowed and result.environment is not None and result.environment.device == "cpu"
+
+
 @dataclass
 class Memory:
     """All that a trial keeps of the cases so far. It is JSON, so that a campaign can resume from it."""
@@ -31,10 +35,15 @@ class Trial:
     result: Result
     one_case: bool  # a single case was asked for, and is all the evidence wanted
     memory: Memory = field(default_factory=Memory)
+    brief: bool = False  # as the contract says
 
     def wants(self, case: Case) -> bool:
         """Whether the case belongs in the result at all."""
-        return not self.result.reason and (not case.stand_in or self.memory.wants_stand_ins or self.one_case)
+        if self.result.reason or self.one_case:
+            return not self.result.reason
+        if is_brief(self.brief, self.result):
+            return case.stand_in
+        return not case.stand_in or self.memory.wants_stand_ins
 
     def skip(self, case: Case) -> CaseResult | None:
         """The skip that stands for the case, if the earlier ones rule it out."""

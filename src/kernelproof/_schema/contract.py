@@ -108,3 +108,4 @@ class Contract:
     out_may_be: str | None
     implementation: Implementation
     quantization: Quantization
+    brief: bool = False  # on a CPU, only its interpreter_shapes are to run
