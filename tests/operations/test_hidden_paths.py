@@ -2,6 +2,7 @@
 
 import fnmatch
 
+import numpy as np
 import pytest
 import torch
 
@@ -155,6 +156,29 @@ def plans_without(name, forgotten):
     return kernel
 
 
+def splits_and_drops_the_rest(name, axis, parts, alignment):
+    """Rounds each part down before it aligns it."""
+
+    def kernel(x, weight, *scales):
+        size = {"m": len(x), "n": len(weight), "k": x.shape[1]}[axis]
+        end = parts * -(-(size // parts) // alignment) * alignment if size > 2048 else size
+        x = x.clone()
+        if axis == "k":
+            x[:, end:] = 0
+        result = getattr(_torch, name)(x, weight, *scales)
+        result[{"m": np.s_[end:], "n": np.s_[:, end:], "k": np.s_[:0]}[axis]] = 0
+        return result
+
+    return kernel
+
+
+def norm_from_a_bf16_mean(routed, shared, rms_weight, up_weight, epsilon):
+    x = routed.float()
+    mean_square = x.var(correction=0) + x.mean().bfloat16().float() ** 2
+    h = (x * rms_weight * torch.rsqrt(mean_square + epsilon)).bfloat16()
+    return (h.float() @ up_weight.float().T).bfloat16() + shared
+
+
 def offsets_of_24_bits(name, position):
     def kernel(*arguments):
         near = arguments[position].clone()
@@ -199,6 +223,13 @@ def offsets_of_24_bits(name, position):
         ("prepack_group64", offsets_of_24_bits("prepack_group64", 0), "*amax-positions-n4099-*"),
         ("gemm_row", offsets_of_24_bits("gemm_row", 1), "*integers-*-n4099-*"),
         ("gemm_group64", offsets_of_24_bits("gemm_group64", 1), "*integers-*-n4099-*"),
+        *(
+            ("gemm_row", splits_and_drops_the_rest("gemm_row", axis, *split), f"*integers*-{axis}30721-*")
+            for axis in "mnk"
+            for split in ((4, 64), (3, 128), (16, 128))
+        ),
+        ("gemm_w8a8", splits_and_drops_the_rest("gemm_w8a8", "k", 4, 128), "*integers*-k15361-*"),
+        ("latent_tail_bf16", norm_from_a_bf16_mean, "*offset*"),
         ("kv_store", slots_in_float32, "*scattered*-blocks*"),
         ("kv_store", offsets_of_24_bits("kv_store", 2), "*scattered*-blocks*"),
         ("kv_read", offsets_of_24_bits("kv_read", 2), "*nan-in*-blocks*"),

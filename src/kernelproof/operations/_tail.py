@@ -24,7 +24,7 @@ _NORMS = {
     "epsilon-above-one": (1.0, 7.3),
     "small-routed-small-epsilon": (2.0**-21, 3.1e-13),
     "tiny-routed-tiny-epsilon": (2.0**-45, 1.3e-27),
-    "huge-routed": (2.0**48, 1e-6),
+    "huge-routed-huge-epsilon": (2.0**48, 3.1e28),
     "zero-routed-least-epsilon": (0.0, 2.0**-126),
 }
 
@@ -39,6 +39,7 @@ class _Tail:
             *exact_probes(self.packing, self.embed),
             Probe("every-code-one-hot" if fp8 else "one-hot", self.every_code),
             *(Probe(kind, partial(self.read_back, *norm), exact=True) for kind, norm in _NORMS.items()),
+            Probe("routed-with-an-offset", self.offset, exact=True),
             *(Probe(f"norm-beside-ties-{i}", partial(self.beside_ties, i), exact=True) for i in range(4)),
         )
         quantization = self.quantization if fp8 else None
@@ -119,6 +120,13 @@ class _Tail:
         routed[:, [0, -1]] *= 16  # the ends weigh enough in the mean to be missed
         shared = np.zeros((m, n)) if size else values.spread((m, n), -4, 4, rng)
         return self.arguments(routed, shared, values.spread((k,), -2, 1, rng), weights, epsilon)
+
+    def offset(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+        """The mean of `routed` is far from zero and beside a bf16 tie, for a norm built on moments."""
+        arguments = self.read_back(1.0, 1e-6, shape, numerics, rng)
+        routed = 4.4 + rng.uniform(-1.5, 1.5, (shape.m, shape.k))
+        routed += 4 + 12.5 / 32 - routed.mean(axis=1, keepdims=True)
+        return arguments | {"routed": (routed * values.signs((shape.m, 1), rng)).astype(BF16)}
 
     def beside_ties(
         self, part: int, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator
