@@ -18,6 +18,7 @@ from kernelproof.kernels._mutants.variant import (
     fp8_dtype,
     through,
     truncated,
+    ulps,
     variants,
 )
 from kernelproof.kernels._mutants.w8a8_steps import (
@@ -33,6 +34,11 @@ from kernelproof.kernels._validate import BLOCK
 
 _BF16, _F16 = through(torch.bfloat16), through(torch.half)
 _pad = torch.nn.functional.pad
+
+
+def _tf32(x: Tensor) -> Tensor:
+    """To 11 significant bits, with ties away from zero."""
+    return truncated(ulps(x, 1 << 12), 13)
 
 
 def _longer_than(k: int) -> Needs:
@@ -151,6 +157,7 @@ def _block_scales() -> list[Change]:
             scale_rows=lambda rows, count: rows // -(-len(rows) // count),
         ),
         Change("nonlinear", "rescales its sum by the ratio of two scales", several, total=rescaling),
+        Change("precision", "sums of 128 are rounded to tf32", parts=lambda x, w: _tf32(block_sums(x, w))),
     ]
 
 
@@ -165,6 +172,11 @@ def _row_scales() -> list[Change]:
             "precision",
             "the sum is rounded to bf16 before its scales",
             total=lambda p, s: _BF16(p.sum(0)) * s[0],
+        ),
+        Change(
+            "precision",
+            "the sum is rounded to tf32 before its scales",
+            total=lambda p, s: _tf32(p.sum(0)) * s[0],
         ),
         *map(_without_k_tail, (16, 32, 128)),
     ]

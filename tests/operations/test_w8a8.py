@@ -110,3 +110,25 @@ def test_a_ragged_last_block_is_named(tmp_path):
     shapes = "{ m = 5, n = 259, k = 256 }, { m = 5, n = 256, k = 256 }"
     result = run_here(contract(tmp_path, "gemm_w8a8_block", shapes=shapes), kernel)
     assert result.diagnosis == "a ragged last block of N takes the scale of the block before"
+
+
+@pytest.mark.parametrize("accumulator", ["fp8", "fp8-fast"])
+@pytest.mark.parametrize("kept", [11, 12])
+@pytest.mark.parametrize("name", ["gemm_w8a8", "gemm_w8a8_block"])
+def test_a_sum_that_is_rounded_before_its_scales_fails(tmp_path, name, kept, accumulator):
+    def kernel(x, weight, x_scale, weight_scale):
+        width = x.shape[1] if x_scale.ndim == 1 else 128
+        by_row = weight_scale[:, None] if x_scale.ndim == 1 else weight_scale.repeat_interleave(128, 0)
+        total = 0
+        for i, (a, b) in enumerate(
+            zip(x.float().split(width, 1), weight.float().split(width, 1), strict=True)
+        ):
+            fraction, exponent = torch.frexp(a @ b.T)
+            rounded = torch.ldexp((fraction * 2**kept).round(), exponent - kept)
+            total = total + rounded * x_scale.reshape(len(x), -1)[:, i, None] * by_row[: len(b), i]
+        return total.bfloat16()
+
+    keys = f'[implementation]\naccumulator = "{accumulator}"'
+    assert checks(run_here(contract(tmp_path, name, keys, "{ m = 1, n = 40, k = 128 }"), kernel)) == {
+        "envelope"
+    }

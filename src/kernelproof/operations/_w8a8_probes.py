@@ -28,22 +28,29 @@ def large_partial_sums(operands: Arguments, rng: Rng) -> Arguments:
     """Integers that climb for half of K and cancel in the rest. Any 256 adjacent terms fit in 13 bits.
 
     A long sum also carries 19 bits from its first run to its last, which only float32 can add the rest to.
-    Every fourth row of the weights is sparse instead, so that all of its terms fit.
+    Every fourth row of the weights is sparse instead, so that all of its terms fit. Another
+    fourth has only three terms, whose sum takes all 13 bits and lies one unit from a bfloat16 tie.
     """
     (m, k), n = operands["x"].shape, len(operands["weight"])
     x, weight = np.zeros((m, k)), values.choose(np.arange(1.0, 11), (n, k), rng)
     last = (k - 1) // BLOCK * BLOCK
     start, end = (2 * BLOCK, last - BLOCK) if last >= 4 * BLOCK else (0, k)
-    half = (end - start) // 2
-    up, down = start + np.arange(half), end - 1 - rng.permutation(half)
+    foot = start + 3 if k > 3 else start
+    half = (end - foot) // 2
+    up, down = foot + np.arange(half), end - 1 - rng.permutation(half)
     x[:, start:end] = values.choose(np.arange(1.0, 9), (m, end - start), rng)
     weight[3::4, up[200:]] = 0
     x[:, down], weight[:, down] = -x[:, up], weight[:, up]
-    weight[:, start] = rng.integers(1, 16, n)
+    weight[:, foot] = rng.integers(1, 16, n)
     if start:
         width = min(k - last, 8)
         x[:, :width], x[:, -width:], weight[:, :start], weight[:, end:] = 224, -224, 224, 224
         weight[3::4, :start] = weight[3::4, end:] = 0
+    if foot > start:
+        x[:, start:foot], weight[:, start:foot], weight[1::4] = (32, 16, 1), 0, 0
+        # One unit to the side of the odd neighbour, which a sum that is rounded onto the tie misses.
+        large, odd = rng.integers(8, 15, (n + 2) // 4), 2 * rng.integers(8, size=(n + 2) // 4) + 1
+        weight[1::4, start:foot] = np.stack([16 * large, odd, 2 - odd % 4], axis=1)
     scales = (np.ldexp(np.ones(each), rng.integers(-8, 0, (each[0], 1))) for each in _scale_shapes(operands))
     return {"x": x * values.signs((m, 1), rng), "weight": weight} | _with_scales(operands, *scales)
 
