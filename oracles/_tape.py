@@ -1,6 +1,6 @@
 """A formula as a list of steps, and its value and envelope on given operands."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -73,16 +73,31 @@ def evaluate(
     given: Mapping[int, np.ndarray] | None = None,
 ) -> list[Output]:
     """`given` has a kernel's own values of some outputs. Later steps take those that are sound."""
+    with np.errstate(all="ignore"):
+        outputs = {
+            index: _output(result, tape.steps[index], tape.fmt)
+            for index, result in enumerate(walk(tape, operands, accumulator, given))
+            if index in tape.outputs
+        }
+    return [outputs[index] for index in tape.outputs]
+
+
+def walk(
+    tape: Tape,
+    operands: Sequence[Any],
+    accumulator: Accumulator,
+    given: Mapping[int, np.ndarray] | None = None,
+) -> Iterator[Bounds]:
+    """The range of each step in turn."""
     known: dict[int, Bounds] = {}
-    outputs: dict[int, Output] = {}
     dots: dict[int, Callable[..., np.ndarray]] = {}
     last_use = {each: index for index, step in enumerate(tape.steps) for each in step.inputs}
     # FP8 units align a product as if a subnormal factor were the least normal one, which costs them bits.
     with_subnormals = replace(accumulator, bits=accumulator.bits - tape.fmt.mantissa_bits)
     least_normal = tape.fmt.magnitudes[1 << tape.fmt.mantissa_bits]
-    with np.errstate(all="ignore"):
-        for index, step in enumerate(tape.steps):
-            inputs = [known[each] for each in step.inputs]
+    for index, step in enumerate(tape.steps):
+        inputs = [known[each] for each in step.inputs]
+        with np.errstate(all="ignore"):
             if step.op == "operand":
                 result = _operand(operands[step.detail], step, tape.fmt)
             elif step.op == "dot":
@@ -96,21 +111,19 @@ def evaluate(
                 result = _round(bounds.true_quotient(*inputs), step, tape.fmt, None)
             else:
                 result = _arithmetic(step, inputs)
-            if step.dtype == "fp8" and accumulator.bits < 24:
-                subnormal = (result.magnitude > 0) & (result.magnitude < least_normal)
-                accumulator = with_subnormals if subnormal.any() else accumulator
-            if index in tape.outputs:
-                outputs[index] = _output(result, step, tape.fmt)
-            if given and index in given:
-                theirs = widen(given[index], tape.fmt)
-                sound = (result.low <= theirs) & (theirs <= result.high)
-                chosen = np.where(sound, theirs, result.value)
-                result = bounds.in_float32(chosen, chosen, chosen)
-            known[index] = result
-            for each in step.inputs:
-                if last_use[each] == index:
-                    known.pop(each, None)
-    return [outputs[index] for index in tape.outputs]
+        if step.dtype == "fp8" and accumulator.bits < 24:
+            subnormal = (result.magnitude > 0) & (result.magnitude < least_normal)
+            accumulator = with_subnormals if subnormal.any() else accumulator
+        yield result
+        if given and index in given:
+            theirs = widen(given[index], tape.fmt)
+            sound = (result.low <= theirs) & (theirs <= result.high)
+            chosen = np.where(sound, theirs, result.value)
+            result = bounds.in_float32(chosen, chosen, chosen)
+        known[index] = result
+        for each in step.inputs:
+            if last_use[each] == index:
+                known.pop(each, None)
 
 
 def widen(array: np.ndarray, fmt: Format) -> np.ndarray:
@@ -129,6 +142,11 @@ def spread(scale: np.ndarray, shape: tuple[int, ...], block: tuple[int | None, .
         if each and each > 1:
             scale = scale.take(np.arange(size) // each, axis)
     return scale
+
+
+def moved(step: Step, *inputs: np.ndarray) -> np.ndarray | None:
+    """The result of a step that only moves or repeats elements, and None for any other."""
+    return _EXACT[step.op](step, *inputs) if step.op in (*_MOVES, "spread") else None
 
 
 def _operand(operand: Any, step: Step, fmt: Format) -> Bounds:

@@ -17,6 +17,7 @@ from . import reference
 from .operands import Operand, Signature
 from .probes import PROBES, Ordinary
 from .shapes import shape_model, sizes_of
+from .ties import Ties, tie_probes
 from .values import Recorder, Value
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -100,6 +101,8 @@ class Definition:
         probes = [
             Probe(name, partial(self._build, build), everywhere=e) for name, (build, e) in PROBES.items()
         ]
+        for name, ties in tie_probes(signature).items():
+            probes.append(Probe(name, partial(self._build_ties, ties, formula)))
         for build, everywhere in self._probes:
             name = build.__name__.strip("_").replace("_", "-")
             probes = [each for each in probes if each.name != name or each is probes[0]]
@@ -119,6 +122,11 @@ class Definition:
 
     def _build(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         return build(self._signature, sizes_of(shape), numerics, rng)
+
+    def _build_ties(
+        self, ties: Ties, formula: "_Formula", shape: Shape, numerics: Numerics, rng: np.random.Generator
+    ) -> Arguments:
+        return self._build(partial(ties, formula.at(shape, numerics)), shape, numerics, rng)
 
     def _build_own(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         arguments = self._build(Ordinary(), shape, numerics, rng)

@@ -1,0 +1,143 @@
+"""The probes that solve a formula for operands which put its rounding points on and beside ties."""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from kernelproof.fixtures import _values as values
+from kernelproof.oracles._envelope import EXACT
+from kernelproof.oracles._formats import F32, F64
+from kernelproof.oracles._tape import Step, Tape, moved, narrow, walk, widen
+
+from .._operation import Arguments, Numerics
+from .operands import Operand, Signature, Sizes
+from .probes import Ordinary, Rng
+
+_BITS = {"fp8": 4, "bf16": 8, "f16": 11, "f32": 24}
+_SECANT_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Ties:
+    """With `odd`, steps are exact: numbers are that times a power of two, and tensors have few bits."""
+
+    odd: int | None = None
+
+    def __call__(
+        self, tape: Tape, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
+    ) -> Arguments:
+        arguments = Ordinary(_several_binades)(signature, sizes, numerics, rng)
+        declared = list(signature.operands.values())
+        real = [widen(each, tape.fmt) if np.ndim(each) else np.array(each) for each in arguments.values()]
+        if self.odd:
+            real = [_short(x, each, self.odd) for x, each in zip(real, declared, strict=True)]
+        # The largest and finest operand has the last word. Exact steps leave all to it.
+        knobs = [i for i, each in enumerate(declared) if each.dtype != "fp8" and real[i].ndim]
+        knobs.sort(key=lambda i: (real[i].size, _BITS[declared[i].dtype]))
+        reached = {knob: _points_reached(tape, knob) for knob in knobs}
+        last = {point: knob for knob in knobs for point in reached[knob]}
+        with np.errstate(all="ignore"):
+            if not self.odd:
+                _choose_divisors(tape, real, declared)
+            for knob in knobs:
+                points = [each for each in reached[knob] if not self.odd or last[each] == knob]
+                for turn, point in enumerate(points):  # they share the operand's elements
+                    places, at = np.unique(reached[knob][point], return_index=True)
+                    own = (places >= 0) & (places % len(points) == turn)
+                    beside = not self.odd and declared[knob].dtype == "f32"
+                    offsets = _offsets(int(own.sum()), rng) * beside
+                    _aim(tape, real, knob, places[own], point, at[own], offsets)
+        return signature.arguments(dict(zip(arguments, real, strict=True)), tape.fmt)
+
+
+def tie_probes(signature: Signature) -> dict[str, Ties]:
+    """A power of two keeps a quotient exact. A product may need the further bits of 7 to reach a tie."""
+    numbers = any(each.role == "number" for each in signature.operands.values())
+    return {"ties": Ties(1), "near-ties": Ties()} | ({"ties-of-sevens": Ties(7)} if numbers else {})
+
+
+def _several_binades(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
+    if operand.role == "activations":
+        rows *= np.ldexp(1.0, rng.integers(-7, 3, rows.shape))
+
+
+def _short(x: np.ndarray, operand: Operand, odd: int) -> np.ndarray:
+    if operand.role != "number":
+        fraction, exponent = np.frexp(x)
+        return np.ldexp(np.round(fraction * 16) / 16, exponent)
+    below = math.ldexp(odd, math.frexp(x / odd)[1] - 1)
+    least, most = operand.ends
+    return np.array(next((each for each in (below, 2 * below) if least <= each <= most), x))
+
+
+def _offsets(count: int, rng: Rng) -> np.ndarray:
+    """Relative to a tie: none for half, and else from an ulp of float32 to half an ulp of float16."""
+    return np.ldexp(values.signs((count,), rng), rng.integers(-23, -11, count)) * rng.integers(2, size=count)
+
+
+def _is_point(step: Step) -> bool:
+    """Float32 has no ties but those that ordinary values meet."""
+    return step.op == "round" and step.dtype != "f32"
+
+
+def _points_reached(tape: Tape, operand: int) -> dict[int, np.ndarray]:
+    """By rounding point: the operand's element that each of its own follows with no sum between, or -1."""
+    shape = tape.steps[operand].shape
+    places = {operand: np.arange(math.prod(shape)).reshape(shape)}
+    for index, step in enumerate(tape.steps):
+        reached = [each for each in step.inputs if each in places]
+        if reached and step.op not in ("dot", "sum", "max", "greater"):
+            inputs = [places.get(each, np.broadcast_to(-1, tape.steps[each].shape)) for each in step.inputs]
+            found = moved(step, *inputs)
+            places[index] = np.broadcast_to(places[reached[-1]], step.shape) if found is None else found
+    return {index: each for index, each in places.items() if _is_point(tape.steps[index])}
+
+
+def _value(tape: Tape, real: list[np.ndarray], index: int) -> np.ndarray:
+    return np.ravel(next(islice(walk(tape, real, EXACT), index, None)).value)
+
+
+def _nearest_ties(x: np.ndarray, point: Step, tape: Tape) -> np.ndarray:
+    """NaN at the largest FP8 value, where a row's amax lies, and past it."""
+    least = {"fp8": tape.fmt.magnitudes[1], "f16": 2.0**-24}.get(point.dtype or "", 2.0**-133)
+    ulp = np.maximum(np.ldexp(1.0, np.frexp(x)[1] - _BITS[point.dtype or ""]), least)
+    ties = np.copysign((np.floor(np.abs(x) / ulp) + 0.5) * ulp, x)
+    return np.where(np.abs(x) < 0.99 * (point.detail or np.inf), ties, np.nan)
+
+
+def _aim(
+    tape: Tape,
+    real: list[np.ndarray],
+    knob: int,
+    places: np.ndarray,
+    point: int,
+    at: np.ndarray,
+    offsets: np.ndarray,
+) -> None:
+    """Moves these elements of an operand, by a factor of two at most, until the point's `at` are at ties."""
+    step, dtype = tape.steps[point], tape.steps[knob].dtype
+    x, y = real[knob].flat[places], _value(tape, real, step.inputs[0])[at]
+    target = _nearest_ties(y, step, tape) * (1 + offsets)
+    best, miss, slope, ends = x, np.abs(y - target), y / x, np.sort([x / 2, 2 * x], axis=0)
+    for _ in range(_SECANT_STEPS):
+        new = widen(narrow(np.clip(x + (target - y) / slope, *ends), dtype, tape.fmt), tape.fmt)
+        real[knob].flat[places] = new = np.where(np.isfinite(new), new, x)
+        got = _value(tape, real, step.inputs[0])[at]
+        x, y, slope = new, got, (got - y) / (new - x)
+        best, miss = np.where(np.abs(y - target) < miss, x, best), np.fmin(np.abs(y - target), miss)
+    real[knob].flat[places] = best
+
+
+def _choose_divisors(tape: Tape, real: list[np.ndarray], declared: list[Operand]) -> None:
+    """A number that `divide` divides by becomes one whose reciprocal takes some quotient across a tie."""
+    for point in filter(_is_point, tape.steps):
+        step = tape.steps[point.inputs[0]]
+        if step.op != "divide" or (number := step.inputs[1]) >= len(real) or real[number].ndim:
+            continue
+        a, (least, most) = _value(tape, real, step.inputs[0]).astype(F32), declared[number].ends
+        b = (a / _nearest_ties(a / real[number], point, tape)).astype(F32)
+        true, by_reciprocal = (narrow(y.astype(F64), point.dtype, tape.fmt) for y in (a / b, a * (1 / b)))
+        if (telling := (true != by_reciprocal) & (least <= b) & (b <= most)).any():
+            real[number] = np.array(b[telling][0], F64)
