@@ -111,7 +111,7 @@ def test_the_reproducers_give_the_output_shown(python):
     ],
 )
 def test_the_activation_quantizers_fail_on_zeros_alone(runner, name, probes):
-    contract = load_contract(name)
+    contract = replace(load_contract(name), brief=True)
     (result,) = runner.run(contract, ["aiter-triton"])
     assert [case.id for case in failed(result)] == [f"probe-{probe}-m7-k515-seed0" for probe in probes]
     assert mark_known(result, contract.lineage, recorded_failures()) == []
