@@ -126,6 +126,28 @@ def walk(
                 known.pop(each, None)
 
 
+def why_unfair(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> str:
+    """The step at which the elements that cannot be judged begin, and what befalls it."""
+    with np.errstate(all="ignore"):
+        ranges = [bounds.settle(each) for each in walk(tape, operands, accumulator)]
+    unfair = [(np.isnan(each.low) | np.isnan(each.high)).any() for each in ranges]
+    earlier = tape.outputs
+    while found := [each for each in earlier if unfair[each]]:
+        step = tape.steps[found[0]]
+        earlier = step.inputs
+    if step.op == "operand":
+        return f"`{step.text}` is not finite"
+    last = ranges[step.inputs[-1]]
+    root, divides = step.op in ("sqrt", "rsqrt"), step.op in ("rsqrt", "quotient", "divide")
+    causes = {
+        "takes the root of a negative number": root & (last.value < 0),
+        "divides by zero": divides & (last.value == 0),
+        "may take the root of a negative number": root & (last.low < 0),
+        "may divide by zero": divides & (last.low <= 0) & (last.high >= 0),
+    }
+    return f"`{step.text}` " + next((words for words, where in causes.items() if where.any()), "may overflow")
+
+
 def widen(array: np.ndarray, fmt: Format) -> np.ndarray:
     return fmt.values[bits(array)] if array.itemsize == 1 else array.astype(F64)
 

@@ -2,12 +2,16 @@
 
 import os
 import re
+import sys
+from dataclasses import replace
 
 import pytest
 
 from kernelproof._errors import InputError
-from kernelproof._running.cases import plan, probe_arguments
+from kernelproof._execution import user_kernels
+from kernelproof._running.cases import Case, build, plan, probe_arguments
 from kernelproof._schema.load import load_contract, restore_contract
+from kernelproof.fixtures._locate import open_bank
 from support.running import kernelproof, run_here
 
 HEAD = "import numpy as np\nfrom kernelproof import formula as kp\n"
@@ -32,6 +36,12 @@ def write(folder, body="kp.bf16(x * x)", operands='{"x": kp.activations("m", "k"
         ({"body": "kp.bf16(x[:, [0, 1]])"}, "only integers, forward slices"),
         ({"body": "kp.bf16(x[:, 9:])"}, "has no elements"),
         ({"body": "kp.bf16(kp.dequantize(x, x))"}, "declared as its scales"),
+        ({"body": "kp.bf16(x + x[:, 1:])"}, r"`x \+ x\[:, 1:\]` cannot broadcast \[3, 8\] and \[3, 7\]$"),
+        ({"body": "kp.bf16(x / kp.max(abs(x)))"}, r"`x / kp.max\(abs\(x\)\)`.* drops .*\[\.\.\., None\]"),
+        (
+            {"body": "kp.bf16(2 * x * kp.rsqrt(kp.sum(x * x) + 1))", "keys": 'shapes=[{"m": 8, "k": 8}]'},
+            r"`kp.sum\(x \* x\)` drops .*\[\.\.\., None\]",
+        ),
         ({"operands": '{"y": kp.activations("m", "k")}'}, r"takes \['x'\]"),
         ({"operands": '{"x": kp.activations("m", "k", dtype="int8")}'}, "not 'int8'"),
         ({"keys": ""}, "shapes: missing"),
@@ -47,6 +57,34 @@ def write(folder, body="kp.bf16(x * x)", operands='{"x": kp.activations("m", "k"
 def test_a_mistake_is_named_before_any_case_runs(tmp_path, change, message):
     with pytest.raises(InputError, match=message):
         load_contract(f"{write(tmp_path, **change)}:square")
+
+
+@pytest.mark.parametrize(
+    "body", ["x / kp.max(x)[None]", "x / kp.max(x.transpose(0, 1))", "kp.dot(x, x) - kp.sum(x)"]
+)
+def test_a_reduction_may_run_along_the_columns_of_a_square(tmp_path, body):
+    assert load_contract(str(write(tmp_path, f"kp.bf16({body})", keys='shapes=[{"m": 8, "k": 8}]')))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_python_file_in_a_wide_encoding_is_refused_for_that(tmp_path, monkeypatch, encoding):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    path = write(tmp_path)
+    path.write_text(path.read_text(), encoding)
+    with pytest.raises(InputError, match=f"ops.py.* {encoding[:6].upper()}.*save .* as UTF-8"):
+        load_contract(str(path))
+    for name in (f"{path}:square", "ops:square"):
+        with pytest.raises(InputError, match=f"{encoding[:6].upper()}.*save .* as UTF-8"):
+            user_kernels.load(name)
+
+
+@pytest.mark.parametrize("entry", [0, 10_000])
+def test_a_case_without_a_matrix_names_none_as_its_operand(entry):
+    contract, bank = load_contract("quantize_token"), replace(open_bank("synthetic"), synthetic=False)
+    origin = build(contract, Case("bank", contract.shapes[0], 0, entry=entry), bank).provenance
+    assert origin.source == "native"
+    assert re.fullmatch(r"activations for [\w.]+", origin.weights)
 
 
 def test_a_contract_extends_a_listed_operation_and_imports_no_other_file(tmp_path):
@@ -83,16 +121,29 @@ def test_a_probe_of_ones_own_replaces_operands_in_their_dtype(tmp_path):
     assert (x.dtype.name, x.shape, set(x.ravel().tolist())) == ("bfloat16", (3, 8), {448})
 
 
-def test_a_formula_that_is_undefined_on_the_bank_passes_no_kernel(tmp_path):
-    with pytest.raises(InputError, match="no kernel can be judged"):
-        run_here(str(write(tmp_path, body="kp.bf16(kp.sqrt(-abs(x) - 1))")), lambda x: x.clone())
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("kp.bf16(kp.sqrt(x) + 1)", "`kp.sqrt(x)` takes the root of a negative number"),
+        ("kp.bf16(kp.rsqrt(x * 0))", "`kp.rsqrt(x * 0)` divides by zero"),
+        ("kp.bf16(kp.where(x > 0, kp.sqrt(x), 0) / (x * 0))", "/ (x * 0)` divides by zero"),
+        ("kp.bf16(1 / (kp.exp(x) - kp.exp(x) + 1e-12))", "+ 1e-12)` may divide by zero"),
+        ("kp.bf16(x * 1e30 * 1e30 + 1)", "`x * 1e30 * 1e30` may overflow"),
+        ("kp.f16(x * 1e30)", "`kp.f16(x * 1e30)` may overflow"),
+    ],
+)
+def test_a_formula_that_is_undefined_on_the_bank_passes_no_kernel(tmp_path, body, cause):
+    with pytest.raises(InputError, match=f"{re.escape(cause)} on bank-00.*no kernel can be judged"):
+        run_here(str(write(tmp_path, body=body)), lambda x: x.clone())
 
 
 def test_a_probe_that_judges_nothing_is_skipped(tmp_path):
     tail = "@square.probe\ndef nothing(operands, rng):\n    return {'x': np.nan}\n"
     result = run_here(str(write(tmp_path, tail=tail)), lambda x: x * x)
     assert [case.id for case in result.cases if case.verdict != "pass"] == ["probe-nothing-m3-k8-seed0"]
-    assert result.count("skipped") == 1
+    assert [case.reason for case in result.cases if case.verdict == "skipped"] == [
+        "no element can be judged: `x` is not finite"
+    ]
 
 
 def test_a_hunted_case_replays_with_the_printed_command(tmp_path):

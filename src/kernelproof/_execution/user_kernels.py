@@ -1,6 +1,7 @@
 """Importing a user's FILE.py:FUNCTION or MODULE:FUNCTION."""
 
 import importlib
+import json
 import os
 import sys
 import traceback
@@ -73,7 +74,10 @@ def describe(error: BaseException) -> str:
         if not frame.filename.startswith((here, "<")) and "-packages" not in frame.filename
     ]
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-    return f"{type(error).__name__}{where}: {str(error).strip()[:2000]}".removesuffix(": ")
+    words = f"{type(error).__name__}{where}: {str(error).strip()[:2000]}".removesuffix(": ")
+    if "source code string cannot contain null bytes" in words:  # Python does not say of which module
+        words += ", as a file in UTF-16 or UTF-32 does; save the imported file as UTF-8"
+    return words
 
 
 def _import(name: str) -> types.ModuleType:
@@ -82,6 +86,8 @@ def _import(name: str) -> types.ModuleType:
 
 
 def import_file(path: Path) -> types.ModuleType:
+    if not (encoding := json.detect_encoding(path.read_bytes())).startswith("utf-8"):
+        raise SyntaxError(f"Python cannot read {encoding[:6].upper()}; save the file as UTF-8")
     root, package = package_of(path)
     sys.path[:0] = [str(root), *search_folders()]
     sys.path.append(str(path.parent))

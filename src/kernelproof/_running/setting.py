@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kernelproof._checks.figures import quantization_figures
@@ -14,6 +15,7 @@ from kernelproof._results.model import CaseResult
 from kernelproof._schema.contract import Contract
 from kernelproof.fixtures._bank import Bank
 from kernelproof.operations._operation import Operands
+from kernelproof.oracles._tape import why_unfair
 
 from .cases import BROADCAST, Case, build, numerics_of, other_contents
 from .memory import check_fits
@@ -54,9 +56,7 @@ class Setting:
         operation, numerics = contract.operation, numerics_of(contract, case)
         reference = operation.expect(self.operands.arguments, numerics)
         if from_bank and any(each.unfair is not None for each in reference.outputs):
-            raise InputError(
-                f"{operation.name} may overflow or divide by zero on {case.id}, so no kernel can be judged"
-            )
+            raise InputError(f"{operation.name}: {self._why_unfair} on {case.id}, so no kernel can be judged")
         lost = self.lost or {}
         if self.lost is None and from_bank and operation.quantization:
             gated = contract.quantization.max_weight_rrmse is not None
@@ -65,6 +65,14 @@ class Setting:
         return Standard(
             contract, case.shape.input_dtype, reference, from_bank, lost, from_bank and not case.stand_in
         )
+
+    @cached_property
+    def _why_unfair(self) -> str:
+        if not (formula := self.contract.operation.formula):
+            return "a sound kernel may overflow"
+        operands, numerics = list(self.operands.arguments.values()), numerics_of(self.contract, self.case)
+        tape = formula.trace([np.shape(each) for each in operands], numerics)
+        return why_unfair(tape, operands, numerics.accumulator)
 
     def run(
         self, *executors: Executor, meanwhile: Callable[[], None] = lambda: None
@@ -94,7 +102,7 @@ class Setting:
             judge(result, outcome, self.standard)
             unjudged = (e.unfair is not None and e.unfair.all() for e in self.standard.reference.outputs)
             if result.verdict == "pass" and all(unjudged):
-                result.verdict, result.reason = "skipped", "a sound kernel may overflow on every element"
+                result.verdict, result.reason = "skipped", f"no element can be judged: {self._why_unfair}"
         else:
             conclude(result, outcome)
         return result

@@ -144,7 +144,14 @@ class Signature:
 
     def _sample(self, bank: Bank, draw: Draw, given: Sizes) -> tuple[Sample, Sizes]:
         if not self.matrices:
-            return bank.matrix(draw, 1), given
+            sample = bank.matrix(draw, 1)  # which only chooses the layer
+            norms = any(each.role == "weights" for each in self.operands.values())
+            provenance = replace(
+                sample.provenance,
+                source="synthetic" if bank.synthetic else "native",
+                weights=f"activations{' and norm weights' * norms} for {sample.input_of}",
+            )
+            return replace(sample, provenance=provenance), given
         if not self.left_to_the_bank:
             *rows, columns = self.operands[self.matrices[0]].shape(given)
             return bank.matrix(draw, math.prod(rows), columns), given

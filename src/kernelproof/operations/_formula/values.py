@@ -5,7 +5,7 @@ import linecache
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, permutations
 from typing import Any
 
 import numpy as np
@@ -222,7 +222,39 @@ def rsqrt(x: Value) -> Value:
 
 def _elementwise(op: str, *operands: Value | float, dtype: str | None = None, detail: Any = None) -> Value:
     values = _values(*operands)
-    return values[0]._recorder.add(op, values, np.broadcast_shapes(*(v.shape for v in values)), dtype, detail)
+    for short, full in permutations(values, 2):
+        _check_dropped_axis(short, full)
+    try:
+        shape = np.broadcast_shapes(*(each.shape for each in values))
+    except ValueError:
+        shapes = " and ".join(str(list(each.shape)) for each in values)
+        raise ValueError(f"`{_text()}` cannot broadcast {shapes}") from None
+    return values[0]._recorder.add(op, values, shape, dtype, detail)
+
+
+def _check_dropped_axis(short: Value, full: Value) -> None:
+    """One value for each row meets the columns: of the rows that it came from, or where it cannot fit."""
+    if not short.shape or short.shape != full.shape[:-1] or math.prod(short.shape) == 1:
+        return
+    steps = short._recorder.steps
+    fits = all(1 in pair or pair[0] == pair[1] for pair in zip(short.shape, full.shape[1:], strict=True))
+    for step in (steps[each] for each in sorted(_aligned(steps, short._index))):
+        if step.op in ("sum", "max") and (
+            not fits or _aligned(steps, step.inputs[0]) & _aligned(steps, full._index)
+        ):
+            raise ValueError(
+                f"`{_text()}` sets {list(short.shape)} against the last axes of {list(full.shape)}, "
+                f"since `{step.text}` drops its axis; put it back with [..., None]"
+            )
+
+
+def _aligned(steps: list[Step], index: int) -> set[int]:
+    """This step, and those that it follows element by element."""
+    found = {index}
+    for later in range(index, -1, -1):
+        if later in found and steps[later].op not in ("dot", "index", "reshape", "transpose"):
+            found.update(each for each in steps[later].inputs if steps[each].shape == steps[index].shape)
+    return found
 
 
 def _values(*operands: Any) -> list[Value]:
