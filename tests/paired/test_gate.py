@@ -135,6 +135,42 @@ def test_other_prompts_are_noticed_or_refused(gate):
         gate(SUMS, CUT_SHORT, "same_prompts = true")
 
 
+def without(*keys):
+    return [{key: value for key, value in row.items() if key not in keys} for row in rows_of(SUMS)]
+
+
+@pytest.mark.parametrize("keys", [("prompt_hash",), ("arguments",), ("prompt_hash", "arguments")])
+def test_prompts_that_cannot_be_compared_are_not_the_same(gate, keys):
+    for logs in ((SUMS, without(*keys)), (without(*keys), SUMS), (without(*keys), without(*keys))):
+        with pytest.raises(InputError, match=f"line 1: document 0 has no {keys[0]}.*same_prompts"):
+            gate(*logs, "same_prompts = true")
+        assert gate(*logs).status == 0
+    assert gate(SUMS, SUMS, "same_prompts = true").status == 0
+
+
+@pytest.mark.parametrize("key", ["doc", "target"])
+def test_a_document_or_target_in_only_one_log_is_an_error(gate, key):
+    bare = without(key, f"{key}_hash")
+    for logs in ((SUMS, bare), (bare, SUMS), (without(key), without(f"{key}_hash"))):
+        with pytest.raises(InputError, match=f"document 0 cannot be compared.* {key}"):
+            gate(*logs)
+    assert gate(SUMS, without(key)).status == gate(bare, bare).status == 0
+
+
+def test_a_rise_in_invalid_responses_is_no_pass_even_if_they_score(gate):
+    def choices(broken):
+        return [
+            {"doc_id": i, "acc": 1.0, "filtered_resps": [["nan" if i < broken else "-1", "False"]] * 2}
+            for i in range(100)
+        ]
+
+    result = gate(choices(0), choices(45))
+    assert (result.verdict, result.status) == ("no-difference", 3) and "from 0 to 45" in result.reason
+    assert gate(choices(45), choices(0)).status == gate(choices(10), choices(13)).status == 0
+    result = gate("r" * 50 + "w" * 50, "r" * 70 + "i" * 30)
+    assert (result.verdict, result.status) == ("improvement", 3)
+
+
 @pytest.mark.parametrize("metric", ["acc", "acc_norm"])
 def test_the_choice_that_we_read_is_the_one_that_lm_eval_scored(gate, metric):
     log = read_log(CHOICES, None, metric)
@@ -151,7 +187,9 @@ def test_nan_likelihoods_are_invalid_though_they_score_by_chance(gate):
     assert (result.metric, result.candidate.invalid, result.status) == ("acc", 10, 3)
 
 
-@pytest.mark.parametrize(("yes", "no"), [(True, False), (1, 0), ("True", "False"), ("1.0", "0.0")])
+@pytest.mark.parametrize(
+    ("yes", "no"), [(True, False), (1, 0), ("True", "False"), ("1.0", "0.0"), ("1", "0")]
+)
 def test_each_way_that_lm_eval_writes_an_outcome(gate, yes, no):
     rows = [row | {"metrics": ["ok"], "ok": yes if row["exact_match"] else no} for row in sums("rrw")]
     assert gate(rows, rows).control.correct == 2

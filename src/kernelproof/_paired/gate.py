@@ -8,7 +8,7 @@ from kernelproof._errors import InputError
 from kernelproof._text import open_regular
 
 from .limits import Limits
-from .logs import Log, check_same_documents, first_difference, read_log
+from .logs import Log, check_has_prompts, check_same_documents, first_difference, read_log
 from .statistics import interval, mcnemar
 
 Verdict = Literal["no-difference", "improvement", "regression", "invalid-control"]
@@ -89,15 +89,22 @@ def compare(
         return result
     candidate = read_log(candidate_path, control.filter, control.metric)
     check_same_documents(control, candidate)
+    if limits.same_prompts:
+        check_has_prompts(control)
+        check_has_prompts(candidate)
     _count(result, control, candidate)
     if result.changed_prompts:
-        cause = f"{result.changed_prompts} documents had other prompts or generation settings in the two runs"
+        documents = "1 document" if result.changed_prompts == 1 else f"{result.changed_prompts} documents"
+        cause = f"{documents} had other prompts or generation settings in the two runs"
         if limits.same_prompts:
             raise InputError(f"{cause}, and the limits have same_prompts = true")
         result.notices.append(f"{cause}, which may cause a difference or hide one.")
     if control_path.samefile(candidate_path):
         result.notices.append("The control and the candidate are the same file.")
-    _judge(result, Score.of(candidate), limits)
+    result.candidate = Score.of(candidate)
+    if fault := result.candidate.fault(limits):
+        fault = f"the candidate would not serve as a control: {fault}"
+    _judge(result, fault or _more_invalid(control, candidate, limits.alpha), limits)
     return result
 
 
@@ -112,23 +119,31 @@ def _count(result: Comparison, control: Log, candidate: Log) -> None:
     result.pairs, result.wins, result.losses = len(control.rows), len(result.won), len(result.lost)
 
 
-def _judge(result: Comparison, candidate: Score, limits: Limits) -> None:
-    result.candidate = candidate
+def _more_invalid(control: Log, candidate: Log, alpha: float) -> str | None:
+    """Accuracy may hide such a rise, since lm-eval can score a NaN as right."""
+    before, after = ({i for i, row in log.rows.items() if row.invalid} for log in (control, candidate))
+    if len(after) > len(before) and (p := mcnemar(len(after - before), len(before - after))) < alpha:
+        return f"invalid responses rose from {len(before)} to {len(after)} (p = {p:.2g})"
+    return None
+
+
+def _judge(result: Comparison, fault: str | None, limits: Limits) -> None:
+    """`fault` is why the candidate cannot pass, whatever its accuracy."""
     result.p_value = mcnemar(result.wins, result.losses)
     result.difference = (result.wins - result.losses) / result.pairs
     result.interval = interval(result.wins, result.losses, result.pairs, limits.alpha)
     result.verdict, result.conclusive = "no-difference", True
-    drop, fault = -result.interval[0], candidate.fault(limits)
+    drop = -result.interval[0]
     if result.p_value < limits.alpha:
         better = result.wins > result.losses
         result.verdict = "improvement" if better else "regression"
         result.reason = f"the candidate is {'better' if better else 'worse'}, at alpha = {limits.alpha:g}"
         if better and fault:
             result.conclusive = False
-            result.reason += f", but it would not serve as a control: {fault}"
+            result.reason += f", but {fault}"
     elif fault:
         result.conclusive = False
-        result.reason = f"none was detected, but the candidate would not serve as a control: {fault}"
+        result.reason = f"none was detected, but {fault}"
     elif drop > limits.max_drop:
         result.conclusive = False
         result.reason = f"none was detected, but a drop past max_drop = {limits.max_drop:g} is not ruled out"

@@ -6,11 +6,11 @@ from typing import Any
 
 from kernelproof._errors import InputError
 
-from .rows import Row, read_rows
+from .rows import PROMPT, Row, read_rows
 
 _USUAL_FILTERS = ("strict-match", "strict_match")
 _USUAL_METRICS = ("exact_match", "acc")
-# lm-eval writes NumPy's booleans and narrow floats as strings.
+# lm-eval writes NumPy's booleans, narrow integers and narrow floats as strings.
 _OUTCOMES = dict.fromkeys(("1", "1.0", "True"), True) | dict.fromkeys(("0", "0.0", "False"), False)
 
 
@@ -61,6 +61,22 @@ def check_same_documents(control: Log, candidate: Log) -> None:
             raise InputError(
                 f"document {doc_id} is different in the two runs: its {key} on line {row.line} of "
                 f"{control.path} is not that on line {twin.line} of {candidate.path}"
+            )
+        for key in ("doc", "target"):
+            ours, theirs = (each.document.keys() & {key, f"{key}_hash"} for each in (row, twin))
+            if (ours or theirs) and not ours & theirs:
+                raise InputError(
+                    f"document {doc_id} cannot be compared: line {row.line} of {control.path} and line "
+                    f"{twin.line} of {candidate.path} do not both have {' or '.join(sorted(ours | theirs))}"
+                )
+
+
+def check_has_prompts(log: Log) -> None:
+    for row in log.rows.values():
+        if missing := [key for key in PROMPT if key not in row.prompt]:
+            raise InputError(
+                f"{log.path}: line {row.line}: document {row.doc_id} has no {' or '.join(missing)} "
+                "to compare, and the limits have same_prompts = true"
             )
 
 

@@ -13,8 +13,8 @@ from kernelproof._text import parse_json, read_lines
 _MOST_BYTES = 4 << 30
 _MOST_LINES = 2_000_000
 _DOCUMENT = ("doc_hash", "doc", "target_hash", "target")
-_PROMPT = ("prompt_hash", "arguments")
-_NOT_METRICS = {*_DOCUMENT, *_PROMPT, "doc_id", "filter", "metrics", "resps", "filtered_resps"}
+PROMPT = ("prompt_hash", "arguments")
+_NOT_METRICS = {*_DOCUMENT, *PROMPT, "doc_id", "filter", "metrics", "resps", "filtered_resps"}
 _NO_ANSWER = ("[invalid]", "")  # what lm-eval's filters give when they find none, and a silent model
 _HINT = "paired reads the samples_TASK_DATE.jsonl that lm_eval --log_samples writes"
 
@@ -89,7 +89,7 @@ def _row(content: Any, line: int, where: str) -> Row:
         name,
         {key: content[key] for key in names if key in content},
         {key: _digest(content[key]) for key in _DOCUMENT if key in content},
-        {key: _digest(content[key]) for key in _PROMPT if key in content},
+        {key: _digest(content[key]) for key in PROMPT if key in content},
         *_response(responses, content.get("arguments")),
     )
 
