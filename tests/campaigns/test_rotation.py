@@ -89,9 +89,10 @@ def test_failures_are_tried_again_until_they_pass(campaign, folder):
 
 def test_a_failure_that_cannot_be_tried_again_is_named(campaign, folder):
     (folder / "broken").touch()
-    campaign()
+    campaign("--cases", 1, "--bank", checkpoints.save_sharded(folder / "llama", checkpoints.llama(), {}))
+    assert "cannot retry 1 earlier failure of mine.py:gemm_row on small_gemm_row" in campaign()[1]
     small_contract(folder, "gemm_row", shapes="{ m = 1, n = 8, k = 16 }")
-    assert "earlier failures of mine.py:gemm_row on small_gemm_row were not tried again" in campaign()[1]
+    assert "earlier failures of mine.py:gemm_row on small_gemm_row" in campaign()[1]
 
 
 def test_a_later_lap_is_repeated_by_its_command_from_any_folder(campaign, folder):

@@ -1,11 +1,15 @@
 """From real campaign runs to their reports, as a user goes."""
 
 import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 from support.campaigns import SOUND, TOO_ROUNDED, start, steered_kernel, wait_for
 from support.checkpoints import llama, save_sharded
 from support.reports import all_formats
-from support.running import kernelproof, small_contract
+from support.running import ROOT, kernelproof, small_contract
 
 
 def nightly(folder, kernel):
@@ -46,3 +50,18 @@ def test_a_run_that_is_going_and_then_killed_is_unfinished(tmp_path):
     for status, out in (going, all_formats(tmp_path / "store.db")):
         counts = json.loads(out["json"])["counts"]
         assert status == 3 and counts["pass"] > 0 and counts["pending"] > 0
+
+
+def test_the_manuals_cron_line_leaves_no_earlier_pass_when_the_campaign_cannot_start(tmp_path):
+    (line,) = re.findall(r"^0 2 \* \* \* (.*)", (ROOT / "docs/campaigns.md").read_text(), re.MULTILINE)
+    line = line.replace("/srv/kernels", str(tmp_path)).replace(r"\%", "%")
+    (tmp_path / ".venv").mkdir()
+    (tmp_path / ".venv/bin").symlink_to(Path(sys.executable).parent)
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.kernelproof]\nbank = "synthetic"\n'
+        f'kernels."mine.py:gemm_row" = ["{small_contract(tmp_path, "gemm_row")}"]'
+    )
+    for body, status in ((SOUND, 0), ("not Python", 2)):
+        (tmp_path / "mine.py").write_text(f"def gemm_row(x, weight, scale):\n{body}")
+        assert subprocess.run(line, shell=True).returncode == status, (tmp_path / "nightly.log").read_text()
+        assert (tmp_path / "report.html").exists() == (status == 0)

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from kernelproof._errors import InputError
 from kernelproof._reporting.gather import gather
 from support.reports import MACHINE, Case, Outcome, all_formats, changes, kinds, night
 
@@ -24,8 +25,8 @@ def store(tmp_path):
         (FAILING, Outcome([Case(0, "fail"), Case(1, "fail")]), "still-failing", "since run 1"),
         (FAILING, Outcome([Case(0, "fail"), Case("edges", "fail")]), "more-failures", "1 of them passed"),
         (FAILING, Outcome([Case(0), Case(1)]), "fixed", "1 case"),
-        (FAILING, Outcome([Case(1)]), "not-retried", "did not run again"),
-        (FAILING, Outcome([Case(0, "skipped"), Case(1)]), "not-retried", "did not run again"),
+        (FAILING, Outcome([Case(1)]), "not-retried", "in run 1, with no pass since"),
+        (FAILING, Outcome([Case(0, "skipped"), Case(1)]), "not-retried", "in run 1, with no pass since"),
         (FAILING, Outcome([Case(0, "fail", known=True)]), "now-known", "1 case"),
         (Outcome(), Outcome([], reason="no GPU"), "not-run", "no GPU"),
         (Outcome(), Outcome([Case(1), Case("edges", "skipped")]), "more-skips", "1 case skipped"),
@@ -50,7 +51,8 @@ def test_other_layers_are_no_change(store):
 def test_a_result_that_left_the_plan(store):
     night(store, "1", Outcome(), replace(FAILING, kernel="other"))
     night(store, "2", Outcome())
-    assert changes(store) == [("not-run", "gemm on other", "It is not in this run's plan, and had failed.")]
+    assert kinds(store) == ["not-retried", "not-run"]
+    assert changes(store)[1] == ("not-run", "gemm on other", "It is not in this run's plan, and had failed.")
 
 
 def test_versions_hardware_and_banks(store):
@@ -137,3 +139,24 @@ def test_a_probe_that_comes_and_goes_is_no_change(store, case):
     for number in range(4):
         night(store, str(number), Outcome([Case(number), case if number % 2 else Case("even")]))
         assert changes(store) == []
+
+
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_failure_is_warned_of_until_it_runs_again(store, finished):
+    night(store, "1", Outcome())
+    night(store, "2", FAILING, finished=finished)
+    for number in (3, 4):
+        night(store, str(number), Outcome([Case(number)]))
+        assert kinds(store) == ["not-retried"]
+    night(store, "5", Outcome([Case(5)]), campaign="weekly")
+    assert kinds(store) == []
+    night(store, "6", Outcome(), campaign="weekly")
+    night(store, "7", Outcome([Case(7)]))
+    assert (kinds(store), kinds(store, "4")) == ([], ["not-retried"])
+
+
+def test_an_unknown_run_id_lists_the_latest_and_guesses_none(store):
+    for number in range(1, 9):
+        night(store, str(number), Outcome())
+    with pytest.raises(InputError, match=r"no run '12'; the latest are 8, 7, 6, 5, 4$"):
+        gather(store, "12")

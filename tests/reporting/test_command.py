@@ -60,7 +60,7 @@ def test_an_unfinished_run_never_reads_as_a_pass(store, cases, capsys):
     assert [result["verdict"] for result in content["results"]] == ["skipped", "skipped"]
     assert content["counts"]["pending"] == content["results"][0]["pending"] == pending
     assert len(content["results"][0]["cases"]) == len(cases) - pending
-    assert content["changes"] == []  # neither fixed, nor no longer run
+    assert {each["kind"] for each in content["changes"]} <= {"not-retried"}  # not fixed, nor no longer run
     assert all(suite.get("errors") == "1" for suite in ElementTree.fromstring(out["junit"]))
     assert "Unfinished" in out["markdown"].splitlines()[0] and "| pass |" not in out["markdown"]
     assert "<h1>Unfinished" in out["html"] and 'class="tag good"' not in out["html"]
@@ -162,7 +162,7 @@ def test_an_unsound_store_gets_one_line_and_is_left_alone(store, harm, cause, ca
 def test_an_unknown_run_is_named(store, capsys):
     night(store, "monday", Outcome())
     assert command("--store", store, "--run-id", "mondy") == 2
-    assert "did you mean monday?" in capsys.readouterr().err
+    assert "its only one is monday" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

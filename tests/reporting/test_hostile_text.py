@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from markdown_it import MarkdownIt
 
-from support.reports import HOSTILE, Case, Outcome, command, night
+from support.reports import HOSTILE, Case, Outcome, all_formats, command, night
 
 UNSEEN = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u202e\ud800-\udfff\uffff]")
 
@@ -47,3 +47,13 @@ def test_the_terminal(tmp_path, capsys):
     assert command("--store", tmp_path / "store.db") == 1
     text = capsys.readouterr().out
     assert "[red]" in text and not UNSEEN.search(text) and "\n# " not in text
+
+
+def test_code_in_a_diagnosis_is_shown_whole_as_code(tmp_path):
+    code = "kp.divide(groups, scale[..., None] <b> 1)"
+    night(tmp_path / "store.db", "1", Outcome([Case(0, "fail")], diagnosis=f"`{code}` is <i>, or `x`"))
+    out = all_formats(tmp_path / "store.db")[1]
+    expected = "Matches: <code>kp.divide(groups, scale[..., None] &lt;b&gt; 1)</code> is "
+    for page in (MarkdownIt().render(out["markdown"]), out["html"]):
+        assert page.count(expected) == page.count("or <code>x</code>.") == 2
+        assert "is <i>" not in page

@@ -31,7 +31,8 @@ def test_a_format_1_store_is_read_and_written(store):
     assert result.cases[0].wrong.shape == [3, 131]
     with open_writer(store) as writer:
         run = writer.begin(Run("third", "c", ""), [], writer.pairs(writer.run("second")))
-        assert (result.cases[0].id, "synthetic") in history.open_failures(writer, writer.pairs(run)[0])
+        failures = history.open_failures(writer, run, writer.pairs(run)[0])
+        assert history.Failure(result.cases[0].id, "synthetic", None) in failures
 
 
 def execute(sql):
@@ -98,7 +99,7 @@ def test_a_store_whose_writer_died_within_a_commit_is_as_it_was_before(store):
 
 def test_a_case_is_saved_once_and_nan_is_the_worst_figure(tmp_path):
     with open_writer(tmp_path / "s.db") as writer:
-        pair = Pair("c\udcff", "'); DROP TABLE runs; --", "", "", "", {})
+        pair = Pair("c\udcff", "'); DROP TABLE runs; --", "", "", "", "", "", {})
         run = writer.begin(Run("a", "c", ""), [BankRecord("b", "b", "")], [pair])
         writer.plan(run, [Planned(1, name, "b") for name in "xyz"])
         ended = [

@@ -9,6 +9,7 @@ from kernelproof._cli import main
 from kernelproof._execution.messages import Environment
 from kernelproof._reporting.gather import gather
 from kernelproof._results.model import CaseResult, Finding, WrongMap
+from kernelproof._store import history
 from kernelproof._store.records import BankRecord, Ended, Pair, Planned, Run
 from kernelproof._store.writer import open_writer
 from kernelproof.fixtures._units import Unit
@@ -77,8 +78,7 @@ class Outcome:
 def night(store, run_id, *outcomes, campaign="nightly", finished=True, machine=MACHINE, bank="model", **run):
     with open_writer(store) as writer, writer.transaction():
         pairs = [
-            Pair(o.contract, o.kernel, o.contract, o.kernel, o.contract_hash, {"mine.py": o.source_hash})
-            for o in outcomes
+            Pair(*(o.contract, o.kernel) * 3, o.contract_hash, {"mine.py": o.source_hash}) for o in outcomes
         ]
         pairs = [
             replace(p, environment=machine, reason=o.reason) for p, o in zip(pairs, outcomes, strict=True)
@@ -97,7 +97,8 @@ def night(store, run_id, *outcomes, campaign="nightly", finished=True, machine=M
                 )
                 for case in outcome.cases
             ]
-            writer.plan(begun, plans)
+            failed = {(each.id, each.bank) for each in history.open_failures(writer, begun, pair)}
+            writer.plan(begun, [replace(plan, retry=(plan.id, plan.bank) in failed) for plan in plans])
             rows = writer.query("SELECT number FROM cases WHERE result = ? ORDER BY number", pair.number)
             ended = [
                 Ended(

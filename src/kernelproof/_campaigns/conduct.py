@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from kernelproof._errors import InputError
+from kernelproof._results.words import counted
 from kernelproof._running.runner import Progress
 from kernelproof._schema.project import chosen_bank
 from kernelproof._store.claim import claim
@@ -91,9 +92,8 @@ class _Conductor:
             pool, loaded = early or self._load(stack)
             if run:
                 start.check_same_place(store, run, loaded, self._pairs)
-                self._tell(
-                    f"Resuming run {run.id}: {sum(p.pending for p in store.pairs(run))} cases are left."
-                )
+                left = sum(pair.pending for pair in store.pairs(run))
+                self._tell(f"Resuming run {run.id}: {counted(left, 'case')} left.")
             else:
                 run = self._begin(store, loaded)
                 self._tell(f"Run {run.id} has begun.")

@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,9 +14,11 @@ from pathlib import Path
 import kernelproof
 from kernelproof._errors import InputError
 from kernelproof._execution.executors import kernel_files
+from kernelproof._execution.names import identity, is_program
 from kernelproof._execution.user_kernels import package_of, split
 from kernelproof._running.selection import select
 from kernelproof._schema.contract import Contract
+from kernelproof._schema.load import builtin_names
 from kernelproof._store.records import BankRecord, Pair
 from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._checkpoint import Checkpoint
@@ -38,6 +41,25 @@ def kernel_hashes(kernel: str) -> dict[str, str]:
     except OSError as error:
         raise InputError(f"kernel {kernel}: cannot read {error.filename}: {error.strerror}") from None
     return hashes
+
+
+def kernel_place(kernel: str) -> str:
+    """The same for every spelling of a kernel, and for no other file of its name."""
+    if kernel in BUILTINS:
+        return kernel
+    if is_program(kernel):
+        return shlex.join(identity(kernel))
+    place, function = identity(kernel)
+    if not place.endswith(".py") and (files := list(_modules(place, [os.getcwd(), *sys.path]))):
+        place = os.path.realpath(files[-1])
+    return f"{place}:{function}"
+
+
+def contract_place(contract: Contract) -> str:
+    """A file by its real path. A built-in contract, or a project's operation, by its name."""
+    path = os.path.expanduser(contract.source)
+    is_file = contract.source not in builtin_names() and ("." in path or os.path.isfile(path))
+    return os.path.realpath(path) if is_file else contract.source
 
 
 def same_contract(pair: Pair) -> Contract:

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from kernelproof._results.words import counted
 from kernelproof._running.cases import STAND_IN_BANK_CASES, find, plan
 from kernelproof._running.runner import Options
 from kernelproof._schema.contract import Contract
+from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof._store import history
 from kernelproof._store.records import Pair, Planned, Run
 from kernelproof._store.writer import Writer
@@ -28,6 +30,7 @@ class Planner:
 
     def __post_init__(self) -> None:
         self._listed: set[tuple[str, str]] = set()
+        self._known = recorded_failures() if self.options.known_failures else []
 
     def first(self, contracts: list[Contract]) -> None:
         pairs = [pair for pair in self.store.pairs(self.run) if not pair.reason]
@@ -64,16 +67,27 @@ class Planner:
 
     def _retries(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
         banks, lost = {bank.name: bank for bank in self.banks}, 0
-        for case_id, name in history.open_failures(self.store, pair):
-            case = find(contract, case_id)
+        for failure in self._uncovered(contract, pair):
+            case, name = find(contract, failure.id), failure.bank
             if case is None or (name and name not in banks):
                 lost += 1
                 continue
             unit = unit_of(contract, case, banks[name]) if name else None
-            yield Planned(pair.number, case_id, name, unit, case.stand_in, retry=True)
+            yield Planned(pair.number, failure.id, name, unit, case.stand_in, retry=True)
         if lost:
-            what = f"{lost} earlier failures of {pair.kernel} on {pair.contract} were not tried again"
-            self.store.note(self.run, [f"{what}: this run lacks their bank, shape or probe."])
+            what = f"{counted(lost, 'earlier failure')} of {pair.kernel} on {pair.contract}"
+            self.store.note(self.run, [f"This run cannot retry {what}: it lacks the bank, shape or probe."])
+
+    def _uncovered(self, contract: Contract, pair: Pair) -> Iterator[history.Failure]:
+        """The open failures, but for those that were known when they last ran, and still would be."""
+        blank = replace(self.store.result(self.run, pair, []), kernel=pair.kernel_source)
+        for failure in history.open_failures(self.store, self.run, pair):
+            if failure.known:
+                case = replace(failure.known, id=failure.id, known=False)
+                mark_known(replace(blank, cases=[case]), contract.lineage, self._known)
+                if case.known:
+                    continue
+            yield failure
 
     def _bank_cases(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
         for bank in self.banks:

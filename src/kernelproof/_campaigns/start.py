@@ -8,7 +8,7 @@ from kernelproof._store.reader import Reader
 from kernelproof._store.records import BankRecord, Pair, Run
 
 from .campaign import Campaign
-from .fingerprints import differing, kernel_hashes
+from .fingerprints import contract_place, differing, kernel_hashes, kernel_place
 from .station import Loaded
 
 
@@ -16,7 +16,16 @@ def pairs_of(campaign: Campaign) -> list[Pair]:
     pairs = campaign.selection.pairs
     hashes = {kernel: kernel_hashes(kernel) for kernel in {each for _, kernels in pairs for each in kernels}}
     return [
-        Pair(contract.name, campaign.label(kernel), contract.source, kernel, contract.digest, hashes[kernel])
+        Pair(
+            contract.name,
+            campaign.label(kernel),
+            contract.source,
+            kernel,
+            contract_place(contract),
+            kernel_place(kernel),
+            contract.digest,
+            hashes[kernel],
+        )
         for contract, kernels in pairs
         for kernel in kernels
     ]

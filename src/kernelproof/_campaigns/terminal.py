@@ -11,6 +11,7 @@ from rich.text import Text
 
 from kernelproof._results.model import CaseResult, Result
 from kernelproof._results.terminal import STYLES, case_lines, printable, say, show_table
+from kernelproof._results.words import counted
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, Selection
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
@@ -37,7 +38,7 @@ def show_run(console: Console, store: Reader, run: Run) -> int:
     show_table(console, _table(run, pairs))
     say(console, f"Bank {', '.join(bank.origin for bank in store.banks(run))}.")
     for (kernel, reason), count in skips.items():
-        say(console, f"Skipped for {kernel}{f', {count} cases' if count else ''}: {reason}")
+        say(console, f"Skipped for {kernel}{', ' + counted(count, 'case') if count else ''}: {reason}")
     for notice in run.notices:
         say(console, notice, "bold yellow")
     status, summary = _status(run, pairs)
@@ -52,8 +53,8 @@ def _is_new_failure(case: CaseResult) -> bool:
 def _status(run: Run, pairs: list[Pair]) -> tuple[int, str]:
     if not run.ended:
         failed = sum(pair.status in ("fail", "error") for pair in pairs)
-        line = f"Unfinished: {sum(pair.pending for pair in pairs)} cases have not run"
-        line += f", and {failed} results have failed" if failed else ""
+        line = f"Unfinished: {counted(sum(pair.pending for pair in pairs), 'case')} not yet run"
+        line += f", and {counted(failed, 'result')} failed" if failed else ""
         return FAILED if failed else NO_EVIDENCE, f"{line}. To go on: {run.command}"
     selection = Selection([], tuple(run.named["contracts"]), tuple(run.named["kernels"]))
     return selection.status(cast(list[Result], pairs))  # it asks a result only for its names and verdict

@@ -13,6 +13,11 @@ from .model import Change, Entry
 from .text import clipped, counted, listed
 
 _FAILING = ("fail", "error")
+_VERDICTS = """
+    SELECT bank, id, verdict FROM results JOIN cases ON cases.result = results.number
+    WHERE track = ? AND contract_place = ? AND kernel_place = ? AND run BETWEEN ? AND ?
+        AND verdict != 'skipped'
+    ORDER BY run"""
 
 
 @dataclass(frozen=True)
@@ -22,16 +27,16 @@ class Comparison:
     history: list[Run]  # the reported run is the last
 
     def changes(self, entries: list[Entry]) -> Iterator[Change]:
-        before = {(pair.contract, pair.kernel): pair for pair in self.reader.pairs(self.earlier)}
+        before = {pair.track: pair for pair in self.reader.pairs(self.earlier)}
         for entry in entries:
-            if found := self._outcome(entry, before.get(entry.key)):
+            if found := self._outcome(entry, before.get(entry.pair.track)):
                 yield Change(*found, *entry.key)
-        present = {entry.key for entry in entries}
-        for key, pair in before.items():
-            if key not in present and has_run(pair):
+        present = {entry.pair.track for entry in entries}
+        for track, pair in before.items():
+            if track not in present and has_run(pair):
                 failed = ", and had failed" if pair.status in _FAILING else ""
-                yield Change("not-run", f"It is not in this run's plan{failed}.", *key)
-        yield from _edits([(before[entry.key], entry.pair) for entry in entries if entry.key in before])
+                yield Change("not-run", f"It is not in this run's plan{failed}.", pair.contract, pair.kernel)
+        yield from _edits([(before[e.pair.track], e.pair) for e in entries if e.pair.track in before])
         yield from machine_changes(self.reader, list(before.values()), [entry.pair for entry in entries])
         yield from self._banks()
 
@@ -45,7 +50,7 @@ class Comparison:
         if not then or not has_run(then):
             is_new = not then or self.earlier.ended or then.reason
             return ("added", f"{counted(entry.ran, 'case')} ran, and none had before.") if is_new else None
-        if entry.status == "pass" and then.status != "pass" and (found := self._recovery(entry, then)):
+        if entry.status == "pass" and then.status != "pass" and (found := self._recovery(then)):
             return found
         if entry.status == "known" and (then.status in _FAILING or self._turned(entry, "fail")):
             return "now-known", f"It fails {counted(entry.pair.known, 'case')}, all on record as known."
@@ -79,8 +84,8 @@ class Comparison:
         return "more-failures" if then and then.status in _FAILING else "new-failure", text + cause
 
     def _failing_since(self, then: Pair) -> str:
-        sql = "SELECT run, status FROM results WHERE contract = ? AND kernel = ?"
-        statuses = dict(map(tuple, self.reader.query(sql, then.contract, then.kernel)))
+        sql = "SELECT run, status FROM results WHERE track = ?"
+        statuses = dict(map(tuple, self.reader.query(sql, then.track)))
         since = self.earlier
         for run in reversed(self.history[: len(self._before)]):
             if statuses.get(run.number) in _FAILING:
@@ -89,13 +94,12 @@ class Comparison:
                 break
         return since.id
 
-    def _recovery(self, entry: Entry, then: Pair) -> tuple[str, str] | None:
-        """A pass on other weights fixes nothing."""
-        failed = [c for c in samples(self.reader, then, [self.earlier.number]) if c.verdict in _FAILING]
-        since = samples(self.reader, entry.pair, range(self.earlier.number + 1, self.history[-1].number + 1))
-        latest = {(case.bank, case.id): case.verdict for case in since}
-        if left := sum(latest.get((case.bank, case.id)) != "pass" for case in failed):
-            if then.status == "known":  # known failures are not tried again
+    def _recovery(self, then: Pair) -> tuple[str, str] | None:
+        """A pass on other weights, or by other files, fixes nothing."""
+        failed = [case for case, verdict in self._verdicts(then, self.earlier).items() if verdict in _FAILING]
+        latest = self._verdicts(then, self.history[-1])
+        if left := sum(latest[case] != "pass" for case in failed):
+            if then.status == "known":  # they are not tried again while they are on record
                 return None
             had = counted(len(failed), "case")
             return (
@@ -103,6 +107,11 @@ class Comparison:
                 f"No case failed, but {left} of the {had} that had failed did not run again.",
             )
         return "fixed", f"What had failed ran again and passed: {counted(len(failed), 'case')}."
+
+    def _verdicts(self, then: Pair, last: Run) -> dict[tuple[int | None, str], str]:
+        """The latest of each case that its files have run, from the earlier run to `last`."""
+        rows = self.reader.query(_VERDICTS, then.track, *then.places, self.earlier.number, last.number)
+        return {(bank, case): verdict for bank, case, verdict in rows}
 
     def _banks(self) -> Iterator[Change]:
         before, after = (

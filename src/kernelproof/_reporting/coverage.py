@@ -15,7 +15,7 @@ _FAMILIES = """
 _NEWEST_FIRST = """
     SELECT run, unit, verdict != 'pass', cases.known, stand_in, rrmse, quantization_rrmse
     FROM results JOIN cases ON cases.result = results.number
-    WHERE contract = ? AND kernel = ? AND run <= ? AND cases.bank = ? AND unit IS NOT NULL
+    WHERE track = ? AND run <= ? AND cases.bank = ? AND unit IS NOT NULL
         AND verdict != 'skipped'
     ORDER BY run DESC"""
 Place = tuple[int | None, str]  # a layer, and a rank or part of it
@@ -101,7 +101,7 @@ def _fill(
     for pair in pairs:
         latest: dict[int, int] = {}
         oldest = run.number
-        rows = reader.query(_NEWEST_FIRST, pair.contract, pair.kernel, run.number, bank)
+        rows = reader.query(_NEWEST_FIRST, pair.track, run.number, bank)
         for number, unit, failed, known, stand_in, implementation, quantization in rows:
             if number < oldest and len(latest) == len(places):
                 break

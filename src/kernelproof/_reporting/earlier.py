@@ -10,7 +10,8 @@ _CANDIDATES = 14
 
 @dataclass(frozen=True)
 class _Profile:
-    ran: set[tuple[str, str]]
+    ran: set[int]  # tracks
+    places: set[tuple[str, str]]
     banks: set[str]
     devices: set[str]
 
@@ -27,7 +28,8 @@ def choose_earlier(reader: Reader, run: Run, before: list[Run]) -> Run | None:
         then = _profile(reader, each)
         shared = len(now.ran & then.ran)
         if own or shared:
-            alike = (now.banks == then.banks, shared, now.devices == then.devices)
+            same_files = len(now.places & then.places)
+            alike = (now.banks == then.banks, shared, now.devices == then.devices, same_files)
             ranked.append(((shared > 0, bool(then.ran), each.ended is not None, *alike, each.number), each))
     return max(ranked, key=lambda each: each[0])[1] if ranked else None
 
@@ -39,7 +41,8 @@ def has_run(pair: Pair) -> bool:
 def _profile(reader: Reader, run: Run) -> _Profile:
     pairs = [pair for pair in reader.pairs(run) if has_run(pair) or pair.pending]
     return _Profile(
-        {(pair.contract, pair.kernel) for pair in pairs},
+        {pair.track for pair in pairs},
+        {pair.places for pair in pairs},
         {bank.name for bank in reader.banks(run)},
         {pair.environment.device_name for pair in pairs if pair.environment},
     )

@@ -17,6 +17,7 @@ from .history import read_series
 from .model import KINDS, Change, Entry, Report
 from .text import listed
 from .trends import Watch
+from .untried import untried
 
 _HISTORY = 366  # runs
 
@@ -72,7 +73,10 @@ def _damaged(reader: Reader, problem: str) -> InputError:
 
 
 def _changes(reader: Reader, entries: list[Entry], earlier: Run, history: list[Run]) -> list[Change]:
-    changes = list(Comparison(reader, earlier, history).changes(entries))
+    changes = list(untried(reader, history[-1], [entry.pair for entry in entries]))
+    told = {(change.kind, change.subject) for change in changes}
+    compared = Comparison(reader, earlier, history).changes(entries)
+    changes += [change for change in compared if (change.kind, change.subject) not in told]
     banks: dict[int, set[int]] = {}
     for number, bank in reader.query("SELECT run, bank FROM run_banks"):
         banks.setdefault(number, set()).add(bank)

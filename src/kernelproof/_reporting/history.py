@@ -21,7 +21,7 @@ _NAMES = {
 _POINTS = """
     SELECT kind, name, dtype, stand_in, run, value, bound, status IN ('fail', 'error')
     FROM results JOIN figures ON figures.result = results.number
-    WHERE contract = ? AND kernel = ? AND run BETWEEN ? AND ? AND kind != 'envelope'
+    WHERE track = ? AND run BETWEEN ? AND ? AND kind != 'envelope'
         AND (bound IS NOT NULL OR name = 'rrmse')
     ORDER BY run"""
 
@@ -80,7 +80,7 @@ def read_series(reader: Reader, pair: Pair, history: list[Run]) -> list[Series]:
     """Of each figure that has a limit, and of the RRMSEs."""
     wanted, last = {run.number for run in history}, history[-1].number
     found: dict[tuple[str, str, str, bool], list[Point]] = {}
-    rows = reader.query(_POINTS, pair.contract, pair.kernel, history[0].number, last)
+    rows = reader.query(_POINTS, pair.track, history[0].number, last)
     for kind, name, dtype, stand_in, run, value, bound, failed in rows:
         if run in wanted:
             point = Point(run, math.nan if value is None else value, bound, failed)

@@ -7,7 +7,7 @@ from kernelproof._results.terminal import case_lines
 
 from . import wording
 from .model import Entry, Report
-from .text import clipped, one_line, visible
+from .text import clipped, counted, one_line, visible
 
 _TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error"}
 _MOST_IN_A_LINE = 20_000
@@ -41,7 +41,7 @@ def _fill(suite: Element, entry: Entry) -> None:
     for case in entry.result.cases:
         _judge(_test(suite, case.id), case, entry.result.diagnosis)
     if not entry.finished:
-        text = entry.reason or f"the run is unfinished: {entry.pair.pending} cases are to come"
+        text = entry.reason or f"the run is unfinished: {counted(entry.pair.pending, 'case')} to come"
         _mark(_test(suite, "the rest"), "error", "unfinished", text)
 
 

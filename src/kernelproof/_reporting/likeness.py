@@ -13,7 +13,7 @@ _CASES = """
     SELECT banks.name, units.name, cases.id, verdict, cases.known, rrmse, quantization_rrmse
     FROM results JOIN cases ON cases.result = results.number
         LEFT JOIN units ON units.number = unit LEFT JOIN banks ON banks.number = cases.bank
-    WHERE contract = ? AND kernel = ? AND verdict IS NOT NULL AND run IN (SELECT value FROM json_each(?))"""
+    WHERE track = ? AND verdict IS NOT NULL AND run IN (SELECT value FROM json_each(?))"""
 _RELATED = """
     AND (units.name IN (SELECT value FROM json_each(?)) OR cases.id IN (SELECT value FROM json_each(?))
         OR (unit IS NULL AND run >= ?))"""
@@ -64,5 +64,5 @@ def matched(reader: Reader, pair: Pair, cases: list[Sample], runs: list[int]) ->
 
 def _select(reader: Reader, pair: Pair, runs: Iterable[int], condition: str, *values: object) -> list[Sample]:
     sql = f"{_CASES} {condition} ORDER BY run, cases.number"
-    rows = reader.query(sql, pair.contract, pair.kernel, json.dumps(list(runs)), *values)
+    rows = reader.query(sql, pair.track, json.dumps(list(runs)), *values)
     return list(map(Sample._make, rows))

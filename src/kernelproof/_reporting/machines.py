@@ -37,11 +37,10 @@ def versions(found: list[Environment]) -> dict[str, str]:
 
 def machine_changes(reader: Reader, then: list[Pair], now: list[Pair]) -> Iterator[Change]:
     """Over the results that ran both times, since a kernel brings libraries of its own."""
-    ran = [{(p.contract, p.kernel) for p in pairs if has_run(p)} for pairs in (then, now)]
+    ran = [{p.track for p in pairs if has_run(p)} for pairs in (then, now)]
     shared = ran[0] & ran[1]
     before, after = (
-        environments(reader, (p for p in pairs if not shared or (p.contract, p.kernel) in shared))
-        for pairs in (then, now)
+        environments(reader, (p for p in pairs if not shared or p.track in shared)) for pairs in (then, now)
     )
     if not before or not after:
         return

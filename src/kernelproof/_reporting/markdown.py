@@ -7,11 +7,12 @@ from kernelproof._results.model import Worst
 
 from . import wording
 from .model import Entry, Report
-from .text import clipped, counted, figure, listed, one_line, visible
+from .text import CODE, clipped, counted, figure, listed, one_line, visible
 
 _PLAIN = re.compile(
     r"(?!.*www\.)\(?([a-z0-9]+([-.,'+][a-z0-9]+)*%?|\d\d:\d\d|[→…∞])[),.:;]*", re.IGNORECASE | re.ASCII
 )
+_WORDS = re.compile(rf"{CODE.pattern}([.,;:]*)|\S+")
 _COLUMNS = {
     "Worst RRMSE": ("implementation", "rrmse"),
     "Least cosine": ("implementation", "cosine"),
@@ -99,11 +100,15 @@ def _names(*names: str | None) -> str:
 
 
 def _prose(text: str) -> str:
-    words = one_line(clipped(text, 600)).split()
-    return " ".join(word if _PLAIN.fullmatch(word) else _word(word) for word in words)
+    return " ".join(map(_word, _WORDS.finditer(one_line(clipped(text, 600)))))
 
 
-def _word(word: str) -> str:
+def _word(found: re.Match[str]) -> str:
+    word, code, stops = found[0], found[1], found[2]
+    if code:
+        return _code(code) + stops
+    if _PLAIN.fullmatch(word):
+        return word
     body = word.rstrip(".,;:") or word
     return _code(body) + word[len(body) :]
 

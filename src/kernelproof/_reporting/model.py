@@ -9,6 +9,7 @@ from kernelproof._store.records import BankRecord, Pair, Run
 
 from .coverage import LayerMap
 from .history import Series
+from .text import counted
 
 # The kinds of change in the order in which they are shown, each with its label and its weight.
 KINDS = {
@@ -16,10 +17,10 @@ KINDS = {
     "failure": ("Failure", "bad"),  # where there is no earlier run
     "more-failures": ("More failures", "bad"),
     "still-failing": ("Still failing", "bad"),
+    "not-retried": ("Not retried", "warn"),
     "not-run": ("No longer ran", "warn"),
     "jump": ("Jumped", "warn"),
     "drift": ("Drifting", "warn"),
-    "not-retried": ("Not retried", "warn"),
     "more-skips": ("More skips", "warn"),
     "fixed": ("Fixed", "good"),
     "now-known": ("Now known", "plain"),
@@ -80,7 +81,7 @@ class Entry:
     def reason(self) -> str | None:
         """Why it is no evidence."""
         if self.status == "unfinished":
-            return f"the run is unfinished: {self.ran} cases have run, and {self.pair.pending} are to come"
+            return f"the run is unfinished: {counted(self.ran, 'case')} ran, with {self.pair.pending} to come"
         if self.status == "skipped" and not self.result.reason:
             reasons = dict.fromkeys(case.reason for case in self.result.cases if case.reason)
             return "; ".join(reasons) or "no case ran"

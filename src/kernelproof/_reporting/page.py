@@ -26,6 +26,7 @@ def render(report: Report) -> str:
         lstrip_blocks=True,
     )
     environment.globals |= {"text": text, "wording": wording, "drawings": drawings, "leading": leading}
+    environment.filters["prose"] = _prose
     entries, urgent = _ordered(report)
     failing = [entry for entry in entries if entry.failing]
     room = len(entries) if len(entries) <= _OPEN_RESULTS + 4 else _OPEN_RESULTS
@@ -53,6 +54,12 @@ def _ordered(report: Report) -> tuple[list[Entry], int]:
     calm = [entry for entry in report.entries if not entry.failing and entry.key not in noted]
     calm.sort(key=lambda e: -max((s.used for s in e.series if s.kind == "implementation"), default=-1))
     return urgent + calm, len(urgent)
+
+
+def _prose(message: str) -> Markup:
+    """What it has in backticks is code. Formatting and joining escape every piece."""
+    pieces = enumerate(text.CODE.split(text.visible(message)))
+    return Markup().join(Markup("<code>{}</code>").format(piece) if i % 2 else piece for i, piece in pieces)
 
 
 def _shown(value: Any) -> Any:

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable
 
 from kernelproof._results.terminal import printable
+from kernelproof._results.words import counted as counted
 
 # What XML forbids beyond the control characters, and what breaks a line or reverses it.
 _UNSEEN = re.compile(r"[\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
+CODE = re.compile(r"(?<!\S)`([^`]+)`(?=[.,;:]*(?!\S))")  # as a diagnosis quotes a step of a formula
 
 
 def visible(text: str) -> str:
@@ -21,10 +23,6 @@ def one_line(text: str) -> str:
 def clipped(text: str, most: int) -> str:
     """The middle goes, since a traceback ends with its cause."""
     return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-(most // 3) :]}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from kernelproof._errors import InputError, suggestion
+from kernelproof._errors import InputError
 from kernelproof._results.model import CaseResult, Result
 
 from . import database
@@ -39,7 +39,8 @@ class Reader:
             raise InputError(f"the store {self.path} holds no run")
         if run_id is None:
             return runs[-1]
-        hint = suggestion(run_id, [each.id for each in runs[-10:]])
+        latest = ", ".join(each.id for each in reversed(runs[-5:]))
+        hint = f"the latest are {latest}" if runs[1:] else f"its only one is {latest}"
         raise InputError(f"the store {self.path} has no run {run_id!r}; {hint}")
 
     def banks(self, run: Run) -> list[BankRecord]:

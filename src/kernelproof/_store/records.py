@@ -39,12 +39,15 @@ class Pair:
     kernel: str
     contract_source: str
     kernel_source: str
+    contract_place: str
+    kernel_place: str
     contract_hash: str
     kernel_hashes: dict[str, str]
     environment: Environment | None = None
     reason: str | None = None
     # The store fills in the rest.
     number: int = 0
+    track: int = 0
     diagnosis: str | None = None
     status: str = "skipped"
     pending: int = 0
@@ -54,6 +57,10 @@ class Pair:
     skipped: int = 0
     known: int = 0
     interpreted: int = 0
+
+    @property
+    def places(self) -> tuple[str, str]:
+        return self.contract_place, self.kernel_place
 
     @property
     def verdict(self) -> str:

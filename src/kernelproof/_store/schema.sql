@@ -52,8 +52,11 @@ CREATE TABLE results (
     run             INTEGER NOT NULL REFERENCES runs,
     contract        TEXT NOT NULL,
     kernel          TEXT NOT NULL, -- as it was given
-    contract_source TEXT NOT NULL, -- these two name them from any folder
+    contract_source TEXT NOT NULL, -- these two load them, in the run's folder
     kernel_source   TEXT NOT NULL,
+    contract_place  TEXT NOT NULL, -- these two are the same for the same files, however they are spelt
+    kernel_place    TEXT NOT NULL,
+    track           INTEGER NOT NULL, -- one history: that of the same places, or else of the same names
     contract_hash   TEXT NOT NULL,
     kernel_hashes   TEXT NOT NULL, -- JSON: a digest or version for each file and library of the kernel
     environment     INTEGER REFERENCES environments, -- where it was first loaded; each case has its own
@@ -76,7 +79,7 @@ CREATE TABLE results (
         ELSE 'skipped' END),
     UNIQUE (run, contract, kernel)
 );
-CREATE INDEX results_over_time ON results (contract, kernel, run);
+CREATE INDEX results_over_time ON results (track, run);
 
 -- The plan, and each case's verdict once it has ended. Rows are narrow, so that a year of them is quick to scan.
 -- A planned case that turns out not to be wanted (a stand-in on a GPU, one past a budget of time) is deleted.

@@ -1,5 +1,6 @@
 """Writing runs. Each method is one transaction, or part of the caller's."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,16 @@ from .reader import Reader
 from .records import BankRecord, Ended, Pair, Planned, Run
 
 _COUNTS = {"pass": "passed", "fail": "failed", "error": "errors", "skipped": "skipped"}
+_PLAIN = (
+    "contract",
+    "kernel",
+    "contract_source",
+    "kernel_source",
+    "contract_place",
+    "kernel_place",
+    "contract_hash",
+    "reason",
+)
 _BANK_OF_RUN = "SELECT number FROM run_banks JOIN banks ON number = bank WHERE run = ? AND name = ?"
 
 
@@ -35,14 +46,14 @@ class Writer(Reader):
                 self._insert("banks", "OR IGNORE", **asdict(bank))
                 sql = "INSERT INTO run_banks SELECT ?, number FROM banks WHERE name = ? AND fingerprint = ?"
                 self.query(sql, number, bank.name, bank.fingerprint)
-            for pair in pairs:
-                plain = ("contract", "kernel", "contract_source", "kernel_source", "contract_hash", "reason")
+            for pair, track in zip(pairs, self._tracks(pairs), strict=True):
                 self._insert(
                     "results",
                     run=number,
+                    track=track,
                     kernel_hashes=json.dumps(pair.kernel_hashes),
                     environment=self._environment(pair.environment),
-                    **{key: getattr(pair, key) for key in plain},
+                    **{key: getattr(pair, key) for key in _PLAIN},
                 )
             return self.run(run.id)
 
@@ -102,6 +113,20 @@ class Writer(Reader):
             assert not any(pair.pending for pair in self.pairs(run))
             self.query("UPDATE runs SET ended = ? WHERE number = ?", _now(), run.number)
             return self.run(run.id)
+
+    def _tracks(self, pairs: list[Pair]) -> list[int]:
+        """Each goes on from the latest result of its files, or else of its names. No two share a track."""
+        tracks: dict[int, int] = {}
+        places, names = ("contract_place", "kernel_place"), ("contract", "kernel")
+        for columns in (places + names, places, names):
+            alike = " AND ".join(f"{column} = ?" for column in columns)
+            sql = f"SELECT track FROM results WHERE {alike} ORDER BY number DESC LIMIT 1"
+            for i, pair in enumerate(pairs):
+                row = self.query(sql, *(getattr(pair, column) for column in columns)).fetchone()
+                if row and row[0] not in tracks.values():
+                    tracks.setdefault(i, row[0])
+        unused = itertools.count(self.query("SELECT ifnull(max(track), 0) + 1 FROM results").fetchone()[0])
+        return [tracks.get(i) or next(unused) for i in range(len(pairs))]
 
     def _save(self, ended: Ended) -> None:
         planned, case = ended.planned, ended.case
