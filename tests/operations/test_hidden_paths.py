@@ -179,6 +179,20 @@ def norm_from_a_bf16_mean(routed, shared, rms_weight, up_weight, epsilon):
     return (h.float() @ up_weight.float().T).bfloat16() + shared
 
 
+def last_rows_round_ties(rows, away):
+    def kernel(x, weight, scale):
+        sums = (x.double() @ (weight.double() * scale[:, None]).T).float()
+        sums[:, -rows:] *= 1 + (2.0**-23 if away else -(2.0**-23))
+        return sums.bfloat16()
+
+    return kernel
+
+
+def shared_is_added_and_taken_off(routed, shared, rms_weight, up_weight, epsilon):
+    h = (routed.float() * rms_weight * torch.rsqrt(routed.float().square().mean() + epsilon)).bfloat16()
+    return (h.float() @ up_weight.float().T + shared - shared).bfloat16() + shared
+
+
 def offsets_of_24_bits(name, position):
     def kernel(*arguments):
         near = arguments[position].clone()
@@ -230,6 +244,7 @@ def offsets_of_24_bits(name, position):
         ),
         ("gemm_w8a8", splits_and_drops_the_rest("gemm_w8a8", "k", 4, 128), "*integers*-k15361-*"),
         ("latent_tail_bf16", norm_from_a_bf16_mean, "*offset*"),
+        ("latent_tail_bf16", shared_is_added_and_taken_off, "*large-shared*"),
         ("kv_store", slots_in_float32, "*scattered*-blocks*"),
         ("kv_store", offsets_of_24_bits("kv_store", 2), "*scattered*-blocks*"),
         ("kv_read", offsets_of_24_bits("kv_read", 2), "*nan-in*-blocks*"),
@@ -239,6 +254,13 @@ def offsets_of_24_bits(name, position):
 def test_the_case_for_it_fails_the_fault_and_passes_a_sound_kernel(contract, kernel, cases):
     assert failures(contract, kernel, cases)
     assert not failures(contract, getattr(_torch, contract), cases)
+
+
+@pytest.mark.parametrize("n", range(130, 140))
+@pytest.mark.parametrize("kernel", [last_rows_round_ties(1, True), last_rows_round_ties(2, False)])
+def test_the_last_outputs_lie_on_ties(tmp_path, kernel, n):
+    contract = small_contract(tmp_path, "gemm_row", shapes=f"{{ m = 1, n = {n}, k = 64 }}")
+    assert failures(contract, kernel, "*rounding-ties*")
 
 
 @pytest.mark.parametrize(("ulps", "caught"), [(4, False), (-4, False), (50, True), (-50, True)])

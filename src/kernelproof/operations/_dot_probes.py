@@ -22,6 +22,7 @@ Embed = Callable[[np.ndarray, Weights, np.random.Generator], Arguments]
 @dataclass(frozen=True)
 class _Exact:
     ties: bool = False  # sums on and beside bfloat16 ties, or else small enough to show any one wrong term
+    bits: tuple[int, int] = (9, 18)  # of those on ties
     ramp: bool = False
     weight_unit: float = 1.0
     x_unit: float = 1.0
@@ -52,6 +53,11 @@ def exact_probes(packing: Packing, embed: Embed, *, logits: bool = False) -> tup
     )
 
 
+def long_ties(packing: Packing, embed: Embed) -> Callable[..., Arguments]:
+    """Sums that need all but two bits of float32 to be told from a tie."""
+    return partial(_exact, _Exact(ties=True, bits=(22, 22)), packing, embed, False)
+
+
 def _exact(
     kind: _Exact,
     packing: Packing,
@@ -62,7 +68,9 @@ def _exact(
     rng: np.random.Generator,
 ) -> Arguments:
     m, n, k, fmt = shape.m, shape.n, shape.k, packing.fmt(numerics)
-    targets = bf16_ties(n, 15 if logits else 9, 18, rng) if kind.ties else rng.integers(1, 128, n)
+    targets = (
+        bf16_ties(n, *((15, 18) if logits else kind.bits), rng) if kind.ties else rng.integers(1, 128, n)
+    )
     targets *= -1 if logits else values.signs((n,), rng).astype(int)
     sum_unit = (2.0**-14 if kind.ties else 2.0**-3) if logits else 1.0
     # Plain weights undo the size of the input; FP8 weights leave that to their scales.

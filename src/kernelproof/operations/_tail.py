@@ -8,11 +8,11 @@ import numpy as np
 from kernelproof import oracles
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw
-from kernelproof.oracles._dot import Weights
+from kernelproof.oracles._dot import Weights, float64_sums
 from kernelproof.oracles._formats import BF16, F32
 from kernelproof.oracles._tail import normalize, tail_envelope
 
-from ._dot_probes import aim_beside_ties, any_weights, exact_probes, one_hot
+from ._dot_probes import aim_beside_ties, any_weights, exact_probes, long_ties, one_hot
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Quantization, Reference
 from ._packing import PLAIN, ROW, Packing
 from ._shapes import FixedProduct
@@ -39,6 +39,7 @@ class _Tail:
             *exact_probes(self.packing, self.embed),
             Probe("every-code-one-hot" if fp8 else "one-hot", self.every_code),
             *(Probe(kind, partial(self.read_back, *norm), exact=True) for kind, norm in _NORMS.items()),
+            Probe("long-ties-large-shared", long_ties(self.packing, self.outweigh), exact=True),
             Probe("routed-with-an-offset", self.offset, exact=True),
             *(Probe(f"norm-beside-ties-{i}", partial(self.beside_ties, i), exact=True) for i in range(4)),
         )
@@ -103,6 +104,13 @@ class _Tail:
         size = len(x), len(weights.data)
         shared = rng.integers(-16, 17, size) * (rng.random(size) < 0.5)
         return self.arguments(routed, shared, np.abs(x[0]) * signs, weights, 1e-6)
+
+    def outweigh(self, x: np.ndarray, weights: Weights, rng: np.random.Generator) -> Arguments:
+        """Most of `shared` is large enough to push a sum's last bit out of float32, if the two meet there."""
+        sums = float64_sums(x, weights)
+        return self.embed(x, weights, rng) | {
+            "shared": (sums * rng.choice([0, 6, 11], sums.shape)).astype(BF16)
+        }
 
     def every_code(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
