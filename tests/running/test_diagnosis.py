@@ -71,6 +71,15 @@ def test_a_quantizers_fault_is_named_whichever_sound_scale_it_has(
     assert words in (result.diagnosis or "")
 
 
+def test_a_fault_that_is_right_on_a_case_does_not_explain_its_failure(tmp_path):
+    def kernel(weight):
+        amax = weight.float().abs().amax(1)
+        return _torch.prepack_row(weight)[0], torch.where(amax > 0, amax * (1 / 448), 1.0)
+
+    result = run_here(small_contract(tmp_path, "prepack_row", shapes="{ n = 67, k = 259 }"), kernel)
+    assert (result.verdict, result.diagnosis) == ("fail", None)
+
+
 def test_a_wrong_scale_is_not_lent_to_a_fault_of_the_codes(tmp_path):
     kernel = quantizer(lambda amax: amax / 447, lambda x, scale, amax: x * (1 / scale))
     result = run_here(small_contract(tmp_path, "quantize_token", shapes="{ m = 67, k = 259 }"), kernel)

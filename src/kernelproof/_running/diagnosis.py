@@ -40,7 +40,9 @@ def narrow(suspects: Suspects, setting: Setting, result: CaseResult, outcome: Ou
     def reproduces(kernel: Any) -> bool:
         if (theirs := _outputs(kernel, setting)) is None:
             return False
-        either = map(np.logical_or, wrong, _wrong(_wanted(setting, theirs), theirs))
+        if not any(map(np.any, also_wrong := _wrong(_wanted(setting, theirs), theirs))):
+            return False  # sound codes are wrong beside another scale
+        either = map(np.logical_or, wrong, also_wrong)
         count, agreeing = np.sum(list(map(_agreement, wanted, either, outputs, theirs)), axis=0)
         return bool(count and agreeing >= (_SHARE if setting.contract.operation.sums else 1) * count)
 
