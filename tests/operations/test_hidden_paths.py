@@ -193,6 +193,16 @@ def shared_is_added_and_taken_off(routed, shared, rms_weight, up_weight, epsilon
     return (h.float() @ up_weight.float().T + shared - shared).bfloat16() + shared
 
 
+def long_decodes_drop_the_newest(least):
+    def kernel(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales):
+        dropped = (seq_lens > least) & (query_start.diff() == 1)
+        return _torch.kv_read(
+            q, k_cache, v_cache, block_table, seq_lens - dropped.int(), query_start, *scales
+        )
+
+    return kernel
+
+
 def offsets_of_24_bits(name, position):
     def kernel(*arguments):
         near = arguments[position].clone()
@@ -245,6 +255,8 @@ def offsets_of_24_bits(name, position):
         ("gemm_w8a8", splits_and_drops_the_rest("gemm_w8a8", "k", 4, 128), "*integers*-k15361-*"),
         ("latent_tail_bf16", norm_from_a_bf16_mean, "*offset*"),
         ("latent_tail_bf16", shared_is_added_and_taken_off, "*large-shared*"),
+        ("kv_read", long_decodes_drop_the_newest(4096), "*lengths4133*"),
+        ("kv_read", long_decodes_drop_the_newest(65536), "*lengths69633*"),
         ("kv_store", slots_in_float32, "*scattered*-blocks*"),
         ("kv_store", offsets_of_24_bits("kv_store", 2), "*scattered*-blocks*"),
         ("kv_read", offsets_of_24_bits("kv_read", 2), "*nan-in*-blocks*"),

@@ -171,7 +171,10 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         out_may_be=file.out_may_be,
         implementation=file.implementation,
         quantization=file.quantization,
-        **shapes,
+        shapes=shapes["shapes"],
+        probe_shapes=shapes["probe_shapes"],
+        interpreter_shapes=shapes["interpreter_shapes"],
+        large_shapes=shapes["large_shapes"],
     )
 
 

@@ -79,6 +79,19 @@ def _raised(draft: _Draft) -> None:
     """Ordinary logits around ±48, where a maximum or a log-sum-exp in bfloat16 has steps of a quarter."""
     _offset(draft)
     draft.q[..., 0] *= 0.24
+    _weigh_edges(draft)
+
+
+def _weigh_edges(draft: _Draft) -> None:
+    """One position of a long request is too light to be missed. So those where a split may end get half."""
+    length = len(draft.k)
+    if length <= 256 or draft.size < 3:
+        return
+    cuts = np.append(256 * draft.rng.integers(1, (length + 255) // 256, 2), length // 2)
+    edges = np.unique([0, length - 1, *cuts, *(cuts - 1)])
+    draft.k[..., 1], draft.k[edges, :, 2:] = 0, 0
+    draft.k[edges, :, 1] = 4
+    draft.q[..., 1] = (np.log(length / len(edges)) + 2) / 4
 
 
 def _rising(draft: _Draft) -> None:
