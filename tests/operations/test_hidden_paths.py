@@ -203,6 +203,16 @@ def long_decodes_drop_the_newest(least):
     return kernel
 
 
+def skips_groups_by_their_norm(x, weight, scale):
+    groups = x.unflatten(1, (-1, 64))
+    return _torch.gemm_group64((groups * (groups.square().sum(2, True) > 0)).flatten(1), weight, scale)
+
+
+def scales_tokens_by_their_norm(x, weight, scale):
+    unit = torch.exp2(x.float().square().sum(1, True).sqrt().log2().round())
+    return (_torch.gemm_row((x / unit).bfloat16(), weight, scale) * unit).bfloat16()
+
+
 def offsets_of_24_bits(name, position):
     def kernel(*arguments):
         near = arguments[position].clone()
@@ -257,6 +267,8 @@ def offsets_of_24_bits(name, position):
         ("latent_tail_bf16", shared_is_added_and_taken_off, "*large-shared*"),
         ("kv_read", long_decodes_drop_the_newest(4096), "*lengths4133*"),
         ("kv_read", long_decodes_drop_the_newest(65536), "*lengths69633*"),
+        ("gemm_group64", skips_groups_by_their_norm, "*tiny-input*"),
+        ("gemm_row", scales_tokens_by_their_norm, "*huge-input*"),
         ("kv_store", slots_in_float32, "*scattered*-blocks*"),
         ("kv_store", offsets_of_24_bits("kv_store", 2), "*scattered*-blocks*"),
         ("kv_read", offsets_of_24_bits("kv_read", 2), "*nan-in*-blocks*"),

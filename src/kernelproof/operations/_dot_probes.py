@@ -34,8 +34,9 @@ _EXACT = {
     "integers": _Exact(),
     "rounding-ties": _Exact(ties=True),
     "large-partial-sums": _Exact(ramp=True),
-    "subnormal-codes-tiny-input": _Exact(weight_unit=2.0**-9, x_unit=2.0**-40),
-    "large-codes-huge-input": _Exact(weight_unit=16.0, x_unit=2.0**40),
+    # The squares of these two inputs are past float32's range, though no term or sum is.
+    "subnormal-codes-tiny-input": _Exact(weight_unit=2.0**-9, x_unit=2.0**-90),
+    "large-codes-huge-input": _Exact(weight_unit=16.0, x_unit=2.0**80),
     "outliers": _Exact(outliers=True),
     "zero-weights": _Exact(zeros=True),
 }
