@@ -213,6 +213,14 @@ def scales_tokens_by_their_norm(x, weight, scale):
     return (_torch.gemm_row((x / unit).bfloat16(), weight, scale) * unit).bfloat16()
 
 
+def no_mask_on_a_common_prefix(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales):
+    size, counts = k_cache.shape[1], query_start.diff()
+    common = (block_table == block_table[0]).all(0).cumprod(0).sum() * size * (len(seq_lens) > 1)
+    lengths = torch.cat([torch.arange(n - c, n) + 1 for n, c in zip(seq_lens, counts, strict=True)])
+    table, starts = block_table.repeat_interleave(counts, 0), torch.arange(len(q) + 1).int()
+    return _torch.kv_read(q, k_cache, v_cache, table, lengths.clamp(min=common).int(), starts, *scales)
+
+
 def offsets_of_24_bits(name, position):
     def kernel(*arguments):
         near = arguments[position].clone()
@@ -269,6 +277,7 @@ def offsets_of_24_bits(name, position):
         ("kv_read", long_decodes_drop_the_newest(65536), "*lengths69633*"),
         ("gemm_group64", skips_groups_by_their_norm, "*tiny-input*"),
         ("gemm_row", scales_tokens_by_their_norm, "*huge-input*"),
+        ("kv_read", no_mask_on_a_common_prefix, "*shared-prefix*-lengths23x50*"),
         ("kv_store", slots_in_float32, "*scattered*-blocks*"),
         ("kv_store", offsets_of_24_bits("kv_store", 2), "*scattered*-blocks*"),
         ("kv_read", offsets_of_24_bits("kv_read", 2), "*nan-in*-blocks*"),

@@ -98,8 +98,10 @@ def paged(
         for cache, codes in zip(caches, (request.k, request.v), strict=True):
             cache[row[page], slot] = codes
     lengths = np.array([len(request.k) for request in requests], np.int32)
-    if share_prefix:
-        table[lengths > shape.block_size, 0] = table[lengths.argmax(), 0]
+    whole = lengths // shape.block_size
+    if share_prefix and whole.any():  # as far as it can go, so that a prefill's queries lie inside it
+        common = whole[whole > 0].min()
+        table[whole > 0, :common] = table[lengths.argmax(), :common]
     return {
         "q": np.concatenate([request.q for request in requests]).astype(DTYPES[shape.dtype]),
         "k_cache": caches[0].view(fmt.dtype),
