@@ -221,6 +221,11 @@ def no_mask_on_a_common_prefix(q, k_cache, v_cache, block_table, seq_lens, query
     return _torch.kv_read(q, k_cache, v_cache, table, lengths.clamp(min=common).int(), starts, *scales)
 
 
+def prefill_in_scaled_f16(x, weight, scale):
+    unit = 2.0 ** (torch.frexp(x.double().abs().amax(1, keepdim=True))[1].double() - 15)
+    return _torch.gemm_row(((x / unit).half() * unit).bfloat16() if len(x) > 16 else x, weight, scale)
+
+
 def offsets_of_24_bits(name, position):
     def kernel(*arguments):
         near = arguments[position].clone()
@@ -278,6 +283,7 @@ def offsets_of_24_bits(name, position):
         ("gemm_group64", skips_groups_by_their_norm, "*tiny-input*"),
         ("gemm_row", scales_tokens_by_their_norm, "*huge-input*"),
         ("kv_read", no_mask_on_a_common_prefix, "*shared-prefix*-lengths23x50*"),
+        ("gemm_row", prefill_in_scaled_f16, "*ordinary*-m24-*"),
         ("kv_store", slots_in_float32, "*scattered*-blocks*"),
         ("kv_store", offsets_of_24_bits("kv_store", 2), "*scattered*-blocks*"),
         ("kv_read", offsets_of_24_bits("kv_read", 2), "*nan-in*-blocks*"),

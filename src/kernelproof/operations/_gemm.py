@@ -69,11 +69,16 @@ class _Gemm:
         return self.arguments(x, weights, rng)
 
     def ordinary(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
-        """Full mantissas show a narrow type on a path that only some shapes take."""
+        """Full mantissas show a narrow type on a path that only some shapes take.
+
+        A huge input, which meets zero weights, shows one of narrow range even if each token is scaled.
+        """
         weight = values.choose(rng.standard_normal(256).astype(BF16), (shape.n, shape.k), rng)
-        return self.arguments(
-            rng.standard_normal((shape.m, shape.k)), self.packing.pack(weight, numerics), rng
-        )
+        x = rng.standard_normal((shape.m, shape.k))
+        if shape.k > 2:
+            column = rng.integers(1, shape.k - 1)
+            x[:, column], weight[:, column] = x[:, column] * 2.0**40, 0
+        return self.arguments(x, self.packing.pack(weight, numerics), rng)
 
     def far_apart(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         """The ratio of two neighbouring scales may be past float32's range, though no term is."""
