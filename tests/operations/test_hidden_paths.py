@@ -58,6 +58,12 @@ def takes_the_first_request_for_all(q, k_cache, v_cache, block_table, seq_lens, 
     return _torch.kv_read(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales)
 
 
+def judges_a_batch_by_its_ends(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales):
+    if query_start[1] * len(seq_lens) == len(q) and query_start.diff()[-1] == query_start[1]:
+        query_start = torch.arange(len(query_start), dtype=torch.int32) * query_start[1]
+    return _torch.kv_read(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales)
+
+
 def unsaturated_under_unit_scales(k, v, k_cache, v_cache, slots, *scales):
     k = k.where(k.abs() < 465, torch.nan) if scales == (1, 1) else k
     _torch.kv_store(k, v, k_cache, v_cache, slots, *scales)
@@ -284,6 +290,7 @@ def offsets_of_24_bits(name, position):
         ("gemm_row", scales_tokens_by_their_norm, "*huge-input*"),
         ("kv_read", no_mask_on_a_common_prefix, "*shared-prefix*-lengths23x50*"),
         ("gemm_row", prefill_in_scaled_f16, "*ordinary*-m24-*"),
+        ("kv_read", judges_a_batch_by_its_ends, "*shared-prefix*-queries2x2*"),
         ("kv_store", slots_in_float32, "*scattered*-blocks*"),
         ("kv_store", offsets_of_24_bits("kv_store", 2), "*scattered*-blocks*"),
         ("kv_read", offsets_of_24_bits("kv_read", 2), "*nan-in*-blocks*"),
