@@ -64,6 +64,15 @@ def judges_a_batch_by_its_ends(q, k_cache, v_cache, block_table, seq_lens, query
     return _torch.kv_read(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales)
 
 
+def an_empty_split_has_a_maximum_of_zero(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales):
+    """For one request and KV head. Its last split of 256 is wholly masked for the first queries."""
+    result = _torch.kv_read(q, k_cache, v_cache, block_table, seq_lens, query_start, *scales)
+    keys = k_cache.float()[block_table[0]].flatten(0, 2)[: seq_lens[0]]
+    top = (q.float() @ keys.T * scales[0] * scales[1]).amax(2, keepdim=True)
+    early = torch.arange(seq_lens[0] - len(q), seq_lens[0]) < (seq_lens[0] - 1) // 256 * 256
+    return result.where(~early[:, None, None] | (top.exp() > 0), torch.nan)
+
+
 def unsaturated_under_unit_scales(k, v, k_cache, v_cache, slots, *scales):
     k = k.where(k.abs() < 465, torch.nan) if scales == (1, 1) else k
     _torch.kv_store(k, v, k_cache, v_cache, slots, *scales)
@@ -291,6 +300,7 @@ def offsets_of_24_bits(name, position):
         ("kv_read", no_mask_on_a_common_prefix, "*shared-prefix*-lengths23x50*"),
         ("gemm_row", prefill_in_scaled_f16, "*ordinary*-m24-*"),
         ("kv_read", judges_a_batch_by_its_ends, "*shared-prefix*-queries2x2*"),
+        ("kv_read", an_empty_split_has_a_maximum_of_zero, "*-lengths1100-*"),
         ("kv_store", slots_in_float32, "*scattered*-blocks*"),
         ("kv_store", offsets_of_24_bits("kv_store", 2), "*scattered*-blocks*"),
         ("kv_read", offsets_of_24_bits("kv_read", 2), "*nan-in*-blocks*"),

@@ -76,9 +76,9 @@ def _offset(draft: _Draft) -> None:
 
 
 def _raised(draft: _Draft) -> None:
-    """Ordinary logits around ±48, where a maximum or a log-sum-exp in bfloat16 has steps of a quarter."""
+    """Most lie around ±48 instead, where a maximum or a log-sum-exp in bfloat16 has steps of a quarter."""
     _offset(draft)
-    draft.q[..., 0] *= 0.24
+    draft.q[..., 0] *= draft.rng.choice([0.24, 0.24, 1], draft.q.shape[:2])
     _weigh_edges(draft)
 
 
