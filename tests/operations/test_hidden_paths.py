@@ -241,6 +241,12 @@ def prefill_in_scaled_f16(x, weight, scale):
     return _torch.gemm_row(((x / unit).half() * unit).bfloat16() if len(x) > 16 else x, weight, scale)
 
 
+def bakes_in_its_first_epsilon(routed, shared, rms_weight, up_weight, epsilon, graph={}):  # noqa: B006
+    if graph.get("weight") is not up_weight:
+        graph.update(weight=up_weight, epsilon=epsilon)
+    return _torch.latent_tail_bf16(routed, shared, rms_weight, up_weight, graph["epsilon"])
+
+
 def offsets_of_24_bits(name, position):
     def kernel(*arguments):
         near = arguments[position].clone()
@@ -317,6 +323,12 @@ def test_the_case_for_it_fails_the_fault_and_passes_a_sound_kernel(contract, ker
 def test_the_last_outputs_lie_on_ties(tmp_path, kernel, n):
     contract = small_contract(tmp_path, "gemm_row", shapes=f"{{ m = 1, n = {n}, k = 64 }}")
     assert failures(contract, kernel, "*rounding-ties*")
+
+
+def test_scalars_change_in_reused_buffers_too(tmp_path):
+    contract = small_contract(tmp_path, "latent_tail_bf16")
+    assert failures(contract, bakes_in_its_first_epsilon, "*reused-buffers*")
+    assert not failures(contract, _torch.latent_tail_bf16, "*reused-buffers*")
 
 
 @pytest.mark.parametrize(("ulps", "caught"), [(4, False), (-4, False), (50, True), (-50, True)])

@@ -88,9 +88,11 @@ def is_lean(contract: Contract, shape: Shape) -> bool:
     return shape not in contract.shapes and (vast or shape in contract.large_shapes)
 
 
-def other_contents(contract: Contract, case: Case) -> Arguments:
-    """Sound arguments of the same shapes as a probe's, with other values."""
-    return probe_arguments(contract, case, 1)
+def other_contents(contract: Contract, case: Case, own: Arguments) -> Arguments:
+    """Sound arguments of the same shapes as a probe's, with other values. Even an epsilon is to matter."""
+    other = probe_arguments(contract, case, 1)
+    same = [name for name, value in own.items() if isinstance(value, float) and value == other[name]]
+    return other | {name: own[name] + 2.0**16 for name in same}
 
 
 def numerics_of(contract: Contract, case: Case) -> Numerics:

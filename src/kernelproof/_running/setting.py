@@ -39,13 +39,13 @@ class Setting:
 
     @cached_property
     def job(self) -> Job:
-        contract, case = self.contract, self.case
+        contract, case, own = self.contract, self.case, self.operands.arguments
         return Job(
-            self.operands.arguments,
+            own,
             contract.operation.in_place,
             views=case.kind == "views" and not case.name,
             broadcasts=case.kind == "views" and case.name == BROADCAST,
-            other_contents=other_contents(contract, case) if case.kind == "state" else None,
+            other_contents=other_contents(contract, case, own) if case.kind == "state" else None,
             deterministic=contract.deterministic,
             out_may_be=contract.out_may_be,
         )
