@@ -1,5 +1,6 @@
 """Running campaigns from tests, and reading what they stored."""
 
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -54,6 +55,8 @@ def steered_kernel(folder):
 def start(*arguments, cwd, **options):
     command = [sys.executable, "-m", "kernelproof", "campaign", *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    # A suite that runs in the background would hand down an ignored SIGINT.
+    options.setdefault("preexec_fn", lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
     return subprocess.Popen(command, cwd=cwd, **pipes, **options)
 
 
