@@ -84,10 +84,12 @@ def _near_ties(runs: int, length: int, fmt: Format, rng: np.random.Generator) ->
     """Ties times any scale. Where one is a bfloat16, only a true float32 division gives the right code."""
     amax = values.spread((runs, 1), -6, 2, rng).astype(BF16).astype(F32)
     ties = (fmt.magnitudes[:-2] + fmt.magnitudes[1:-1]) / 2
-    # Few mantissas of amax tell a reciprocal from a division. Every other run has one of them.
+    # Few mantissas of amax tell both kinds of reciprocal from a division. Every other run has one of them.
     tried = 1 + np.arange(128, dtype=F32)[:, None] / 128
     near, scale = (ties * tried / fmt.max).astype(BF16).astype(F32), tried / F32.type(fmt.max)
-    telling = tried[(encode(near / scale, fmt.name) != encode(near * (1 / scale), fmt.name)).any(axis=1), 0]
+    codes, factors = encode(near / scale, fmt.name), (1 / scale, F32.type(fmt.max) / tried)
+    told = sum((codes != encode(near * factor, fmt.name)).any(axis=1) for factor in factors)
+    telling = tried[told == np.max(told), 0]
     amax[::2] = np.ldexp(rng.choice(telling, amax[::2].shape), np.frexp(amax[::2])[1])
     weight = rng.choice(ties, (runs, length)) * values.signs((runs, length), rng) * amax / fmt.max
     weight[np.arange(runs), rng.integers(length, size=runs)] = amax[:, 0]
