@@ -52,7 +52,7 @@ def test_a_narrowed_contract_keeps_its_shapes_and_travels_with_the_case(run, tmp
 
 
 def test_to_refuse_an_unlisted_shape_is_no_failure(run, tmp_path):
-    status, text = run("hunt gemm_row --seconds 2", "if len(x) in range(9, 16): raise ValueError('no')")
+    status, text = run("hunt gemm_row --seconds 2", "if len(x) in range(10, 16): raise ValueError('no')")
     assert status == 0
     assert [path.name for path in tmp_path.iterdir()] == ["k.py"]
     assert "passed" in text
