@@ -15,6 +15,7 @@ from .station import Loaded
 def pairs_of(campaign: Campaign) -> list[Pair]:
     pairs = campaign.selection.pairs
     hashes = {kernel: kernel_hashes(kernel) for kernel in {each for _, kernels in pairs for each in kernels}}
+    places = {kernel: kernel_place(kernel) for kernel in hashes}
     return [
         Pair(
             contract.name,
@@ -22,7 +23,7 @@ def pairs_of(campaign: Campaign) -> list[Pair]:
             contract.source,
             kernel,
             contract_place(contract),
-            kernel_place(kernel),
+            places[kernel],
             contract.digest,
             hashes[kernel],
         )
