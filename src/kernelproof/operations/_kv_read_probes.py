@@ -83,7 +83,7 @@ def _raised(draft: _Draft) -> None:
 
 
 def _weigh_edges(draft: _Draft) -> None:
-    """One position of a long request is too light to be missed. So those where a split may end get half."""
+    """One lost position hardly shows in a long request, so those at a split's end get half the weight."""
     length = len(draft.k)
     if length <= 256 or draft.size < 3:
         return
