@@ -57,7 +57,7 @@ def judge_refusal(result: CaseResult, outcome: Outcome, word: str) -> None:
             Finding("refuses", f"the refusal does not name {word.upper()}: {outcome.message}")
         )
     elif outcome.status in ("done", "too-large") or outcome.runs:
-        message = f"{word.upper()} was accepted; raise ValueError or NotImplementedError, naming it"
+        message = f"{word.upper()} was accepted; raise an exception that names it"
         result.findings.append(Finding("refuses", message))
     conclude(result, outcome)
 

@@ -21,6 +21,7 @@ class Calls:
     def __init__(self, kernel: Kernel, job: Job, device: str, announce: Callable[[str], None]) -> None:
         self.kernel, self.job, self.device, self._announce = kernel, job, device, announce
         self.outcome = Outcome()
+        self.on_view = False  # while this holds, any exception is a refusal
 
     def place(self, name: str, layout: str = "contiguous") -> Buffer | float:
         value = self.job.arguments[name]
@@ -43,6 +44,7 @@ class Calls:
     def call(self, how: str, placed: Placed, too_large: bool = False, launch: Kernel | None = None) -> Any:
         """Call the kernel, wait for the device, and see that it touched only what it may."""
         self._announce(how)
+        outputs = (*self.job.in_place, "out")
         try:
             with _interpreter.watch(too_large) as watch:
                 try:
@@ -53,16 +55,19 @@ class Calls:
         except _interpreter.TooLarge as error:
             raise Stop("too-large", str(error)) from None
         except (Exception, SystemExit) as error:
-            refused = isinstance(error, NotImplementedError | ValueError)
+            named = bool(self.job.refusal and self.job.refusal in str(error).lower())
+            refused = self.on_view or named or isinstance(error, NotImplementedError | ValueError)
             try:
                 self._synchronize()
             except Exception:  # a device fault lasts as long as the process
                 self.outcome.spoiled, refused = True, False
             if refused:
-                self._inspect(placed, f"{how}, before refusing".lstrip(", "), ())
-                raise Stop("refused", _with(how, f"{type(error).__name__}: {error}")) from None
+                # An exception on a view may come halfway, when some of the result has been written.
+                self._inspect(placed, f"{how}, before refusing".lstrip(", "), outputs if self.on_view else ())
+                words = f"{type(error).__name__}: {error}".removesuffix(": ")
+                raise Stop("refused", _with(how, words)) from None
             raise Stop("raised", _with(how, describe(error))) from None
-        self._inspect(placed, how, (*self.job.in_place, "out"))
+        self._inspect(placed, how, outputs)
         return returned
 
     def outputs(self, how: str, placed: Placed, returned: Any) -> list[np.ndarray]:

@@ -40,6 +40,8 @@ class Job:
     other_contents: Arguments | None = None  # given for the checks of state
     deterministic: bool = True
     out_may_be: str | None = None
+    layouts: tuple[str, ...] | None = None  # the only ones to pass, which the kernel then may not refuse
+    refusal: str | None = None  # the operands are to be refused, by any exception that has this word
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,10 @@ from .buffers import BROADCAST, LAYOUTS, UNALIGNED, Buffer
 from .calls import Calls, Placed
 from .messages import Stop
 
+_SLICED = "as one of two slices of a buffer"
+# What a contract's `layouts` calls each of LAYOUTS. The others are `transposed`.
+_KINDS = {"with padded rows": "padded", _SLICED: "padded", "with a step of 2": "stepped"}
+
 
 def pass_strided(calls: Calls, placed: Placed, result: np.ndarray | None) -> None:
     """Each operand alone, since refusing one view says nothing of the others; and the caches together."""
@@ -24,19 +28,24 @@ def pass_strided(calls: Calls, placed: Placed, result: np.ndarray | None) -> Non
     shapes = {name: arrays[name].shape for name in makers}
     answered = []
     for names in dict.fromkeys([*((name,) for name in makers), calls.job.in_place, tuple(makers)]):
-        distinct = {_strides(shapes, names, layout): layout for layout in reversed(LAYOUTS)}
+        has_vector = any(len(shapes[name]) == 1 for name in names)
+        wanted = [each for each in LAYOUTS if each == "contiguous" or _wants(calls, _kind(each, has_vector))]
+        distinct = {_strides(shapes, names, layout): layout for layout in reversed(wanted)}
         for layout in (each for each in reversed(distinct.values()) if each != "contiguous"):
             views = {name: makers[name](layout) for name in names}
             answered.append(_answers(calls, f"{', '.join(names)} {layout}", placed | views))
     if not all(answered):
         calls.outcome.notes.append(f"refused {answered.count(False)} of {len(answered)} strided views")
-    # Last, since it may fault the device. No kernel has to take it, so only a wrong answer counts.
+    if _wants(calls, "unaligned"):  # last, since it may fault the device
+        _pass_unaligned(calls, placed | {name: make(UNALIGNED) for name, make in makers.items()})
+
+
+def _pass_unaligned(calls: Calls, placed: Placed) -> None:
+    """Unless the contract requires it, even a device fault is a refusal here."""
     try:
-        calls.run(
-            f"each operand {UNALIGNED}", placed | {name: make(UNALIGNED) for name, make in makers.items()}
-        )
+        _run(calls, f"each operand {UNALIGNED}", placed)
     except Stop as stop:
-        if stop.status not in ("refused", "raised"):
+        if stop.status not in ("refused", "raised") or calls.job.layouts:
             raise
         calls.outcome.notes.append(f"takes no unaligned operands: {stop.message}")
 
@@ -44,18 +53,35 @@ def pass_strided(calls: Calls, placed: Placed, result: np.ndarray | None) -> Non
 def pass_broadcasts(calls: Calls, placed: Placed) -> None:
     for name, value in calls.job.arguments.items():
         repeats = isinstance(value, np.ndarray) and len(value) > 1 and (bits(value) == bits(value)[0]).all()
-        if repeats and name not in calls.job.in_place:
+        if repeats and name not in calls.job.in_place and _wants(calls, "broadcast"):
             _answers(calls, f"{name} {BROADCAST}", placed | {name: calls.place(name, BROADCAST)})
+
+
+def _wants(calls: Calls, kind: str) -> bool:
+    return calls.job.layouts is None or kind in calls.job.layouts
+
+
+def _kind(layout: str, has_vector: bool) -> str:
+    """A vector that is one of two slices has a step of 2."""
+    return "stepped" if layout == _SLICED and has_vector else _KINDS.get(layout, "transposed")
 
 
 def _answers(calls: Calls, how: str, placed: Placed) -> bool:
     try:
-        calls.run(how, placed)
+        _run(calls, how, placed)
     except Stop as stop:
-        if stop.status != "refused":
+        if stop.status != "refused" or calls.job.layouts:
             raise
         return False
     return True
+
+
+def _run(calls: Calls, how: str, placed: Placed) -> None:
+    calls.on_view = True
+    try:
+        calls.run(how, placed)
+    finally:
+        calls.on_view = False
 
 
 def _strides(shapes: dict[str, tuple[int, ...]], names: tuple[str, ...], layout: str) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from kernelproof._errors import InputError
 from kernelproof.kernels._registry import Unavailable
 
 from . import channel
+from .footprint import Footprint, Survey
 from .local_executor import LocalExecutor
 from .messages import Job
 
@@ -25,6 +26,7 @@ def main(descriptor: int, kernel: str, device: str) -> None:
     os.set_inheritable(descriptor, False)
     connection = socket.socket(fileno=descriptor)
     executor = LocalExecutor(kernel, device or None, announce=lambda how: channel.send(connection, how))
+    footprint = Footprint(kernel)
     while True:
         try:
             message = channel.receive(connection)
@@ -34,6 +36,8 @@ def main(descriptor: int, kernel: str, device: str) -> None:
         if isinstance(message, Job):
             executor.submit(message)
             reply = executor.collect()
+        elif isinstance(message, Survey):
+            reply = footprint.survey(message)
         else:
             request, copies, search_path = message
             if copies and not copies.traced:

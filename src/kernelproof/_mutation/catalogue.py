@@ -85,10 +85,8 @@ def _enter(
     contract: Contract, cases: list[Case], report: Report
 ) -> list[tuple[Variant, Entry, LocalExecutor]]:
     shapes = [case.shape.complete() for case in cases]
-    keys = [
-        s.model_dump(exclude_none=True) | {"elements": s.elements(), "refuses": contract.refuses}
-        for s in shapes
-    ]
+    stated = {"refuses": contract.refuses, "layouts": contract.layouts}
+    keys = [s.model_dump(exclude_none=True) | {"elements": s.elements()} | stated for s in shapes]
     running = []
     for variant in variants_of(contract, report.device):
         if not any(map(variant.needs, keys)):

@@ -46,6 +46,8 @@ class CaseResult:
     quantization: dict[str, float] = field(default_factory=dict)
     envelope: dict[str, float] = field(default_factory=dict)
     interpreted: bool = False
+    emulated: str | None = None  # the architecture whose machine code ran on the CPU
+    unpinned: list[str] = field(default_factory=list)  # instructions whose rounding no hardware evidence pins
     repeat: str = ""
     wrong: WrongMap | None = None  # of the first output that has wrong elements
 

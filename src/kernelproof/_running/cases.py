@@ -3,11 +3,11 @@
 import re
 import zlib
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 
-from kernelproof._schema.contract import Contract
+from kernelproof._schema.contract import Contract, Layout
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.operations._operation import Arguments, Numerics, Operands, Probe, Shape
 from kernelproof.oracles._envelope import EXACT
@@ -107,23 +107,36 @@ def _at(
     complete = [shape.complete() for shape in shapes]
     by_dtype = {shape.input_dtype: shape for shape in reversed(complete)}
     main = list(dict.fromkeys(shape.input_dtype for shape in complete))
+    own = {shape.label for shape in shapes}
+    everywhere = [shape for shape in (*shapes, *further) if not is_lean(contract, shape)]
     return [
         *(Case("bank", shapes[i % len(shapes)], seed, entry=i) for i in range(count)),
         *(Case("probe", shape.complete(), seed, first.name) for shape in shapes),
         *(Case("probe", shape.complete(), seed, first.name, further=True) for shape in further),
         *(
-            Case("probe", shape.complete(), seed, probe.name, further=shape not in shapes)
+            Case("probe", shape.complete(), seed, probe.name, further=shape.label not in own)
             for probe in others
-            for shape in (*shapes, *further)
-            if probe.everywhere and not is_lean(contract, shape)
+            for shape in everywhere
+            if probe.everywhere
         ),
         *(Case("probe", by_dtype[dtype], seed, probe.name) for probe in others for dtype in main),
         Case("state", complete[0], seed),
-        *(Case("views", shape, seed) for shape in {each.rank: each for each in reversed(complete)}.values()),
-        *(Case("views", shape, seed, further=True) for shape in _roundest(further)),
-        *([Case("views", complete[0], seed, BROADCAST)] if complete[0].batched else []),
+        *_views(contract, complete, further, seed),
         *(Case("refusal", complete[0], seed, word) for word in contract.refuses),
     ]
+
+
+def _views(contract: Contract, shapes: list[Shape], further: tuple[Shape, ...], seed: int) -> list[Case]:
+    """The cases that pass operands in the contract's other layouts."""
+    layouts = set(contract.layouts or get_args(Layout))
+    cases = []
+    if layouts - {"contiguous", BROADCAST}:
+        cases += [Case("views", shape, seed) for shape in {s.rank: s for s in reversed(shapes)}.values()]
+        cases += [Case("views", shape, seed, further=True) for shape in _roundest(further)]
+    if BROADCAST in layouts:
+        batched = [shape for shape in shapes if shape.batched]
+        cases += [Case("views", shape, seed, BROADCAST) for shape in batched[:1]]
+    return cases
 
 
 def _roundest(shapes: tuple[Shape, ...]) -> list[Shape]:

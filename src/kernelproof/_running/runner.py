@@ -12,7 +12,7 @@ from kernelproof._execution.executors import open_executor
 from kernelproof._execution.messages import Executor
 from kernelproof._results.model import Result
 from kernelproof._schema.calibration import shipped_architectures
-from kernelproof._schema.contract import Contract, Measured
+from kernelproof._schema.contract import MOST_CASES, Contract, Measured
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._locate import open_bank
@@ -45,8 +45,8 @@ class Options:
     large: bool = False
 
     def __post_init__(self) -> None:
-        if self.seed < 0 or not 0 <= (self.cases or 0) < 100_000:
-            raise InputError("--seed must be at least 0, and --cases from 0 to 99999")
+        if self.seed < 0 or not 0 <= (self.cases or 0) <= MOST_CASES:
+            raise InputError(f"--seed must be at least 0, and --cases from 0 to {MOST_CASES}")
         if not 0 < self.timeout < 1e7:
             raise InputError("--timeout must be a positive number of seconds, below 1e7")
 

@@ -48,6 +48,8 @@ class Setting:
             other_contents=other_contents(contract, case, own) if case.kind == "state" else None,
             deterministic=contract.deterministic,
             out_may_be=contract.out_may_be,
+            layouts=contract.layouts,
+            refusal=case.name if case.kind == "refusal" else None,
         )
 
     @cached_property

@@ -7,7 +7,10 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from kernelproof.operations._operation import Numerics, Operation, Shape
 
+MOST_CASES, _MOST_SHAPES = 99_999, 1000
 _T = TypeVar("_T")
+_Shapes = Annotated[list[dict[str, Any]], Field(max_length=_MOST_SHAPES)]
+Layout = Literal["contiguous", "padded", "stepped", "transposed", "broadcast", "unaligned"]
 Ceiling = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Cosine = Annotated[float, Field(gt=-1, le=1)]
 Decibels = Annotated[float, Field(allow_inf_nan=False)]
@@ -76,11 +79,12 @@ class ContractFile(Table):
     format: Literal["e4m3", "e4m3fnuz"] | None = None
     variant: str | None = None
     largest: Annotated[float, Field(gt=0)] | None = None
-    cases: Annotated[int, Field(ge=1)] = 24
-    shapes: Annotated[list[dict[str, Any]], Field(min_length=1)] | None = None
-    probe_shapes: list[dict[str, Any]] = []
-    interpreter_shapes: list[dict[str, Any]] = []
-    large_shapes: list[dict[str, Any]] = []
+    cases: Annotated[int, Field(ge=1, le=MOST_CASES)] = 24
+    shapes: Annotated[_Shapes, Field(min_length=1)] | None = None
+    probe_shapes: _Shapes = []
+    interpreter_shapes: _Shapes = []
+    large_shapes: _Shapes = []
+    layouts: Annotated[list[Layout], Field(min_length=1)] | None = None
     refuses: list[str] = []
     deterministic: bool = True
     out_may_be: str | None = None
@@ -109,3 +113,8 @@ class Contract:
     implementation: Implementation
     quantization: Quantization
     brief: bool = False  # on a CPU, only its interpreter_shapes are to run
+
+    @property
+    def layouts(self) -> tuple[Layout, ...] | None:
+        """The layouts that a kernel must take. With None, every layout is passed and may be refused."""
+        return tuple(self.stated["layouts"]) if "layouts" in self.stated else None

@@ -70,6 +70,8 @@ def _cause(model: Any, problem: Any) -> str:
         return str(problem["ctx"]["error"])
     if problem["type"] == "too_short":
         return "should have at least 1 entry"
+    if problem["type"] == "too_long":
+        return f"should have at most {problem['ctx']['max_length']} entries"
     if problem["type"] == "model_type":
         return "should be a table"
     try:
