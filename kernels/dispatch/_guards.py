@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from kernelproof.kernels.dispatch._writes import address
+
 _ALIGNMENT = 16  # bytes: the kernels' widest load
 _FLOAT32 = torch.finfo(torch.float32)
 
@@ -23,7 +25,7 @@ def operand(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.dev
         return f"{name} has shape {list(tensor.shape)}, not {list(shape)}"
     if not tensor.is_contiguous():
         return f"{name} is not contiguous"
-    if tensor.data_ptr() % _ALIGNMENT:
+    if address(tensor) % _ALIGNMENT:
         return f"{name} is not aligned to {_ALIGNMENT} bytes"
     return None
 

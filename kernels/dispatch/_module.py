@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from kernelproof.kernels._registry import Kernel, Unavailable
 from kernelproof.kernels.dispatch import _guards, _packed
 from kernelproof.kernels.dispatch._choice import Choice
+from kernelproof.kernels.dispatch._writes import Watch
 
 Device = torch.device | str | None
 Operands = dict[str, tuple[Tensor, tuple[int, ...]]]  # by name, each with the shape of the contract
 
 _UNPREPARED = "not prepared: call prepare() after loading the weights"
+_CHANGED = "the weight or its packed copy has changed: call prepare()"
+_IN_DOUBT = "the weight may have been written: call the module once just before the capture"
 
 
 class Path(NamedTuple):
@@ -29,6 +32,7 @@ class Ready(NamedTuple):
     kernel: Kernel
     device: torch.device
     stamp: list[object]
+    watch: Watch | None  # on the weight, if it is packed
 
 
 def parameter(shape: tuple[int, ...], device: Device) -> nn.Parameter:
@@ -70,9 +74,14 @@ class Dispatched(nn.Module):
         except Unavailable as reason:
             self._state = str(reason)
         finally:
-            if self._scale is not None and isinstance(self._state, str):
-                # A captured graph passes no guard. Let it give NaN rather than the old weights' result.
-                self._scale.fill_(torch.nan)
+            if isinstance(self._state, str):
+                self._close(self._state)
+
+    def _close(self, reason: str) -> None:
+        self._state = reason
+        if self._scale is not None:
+            # A captured graph passes no guard. Let it give NaN rather than the old weights' result.
+            self._scale.fill_(torch.nan)
 
     def _make_ready(self) -> Ready:
         device = self.weight.device
@@ -83,7 +92,7 @@ class Dispatched(nn.Module):
         if self._prepack:
             self._codes, self._scale = _packed.pack(self._prepack, self.weight, self._codes, self._scale)
         path = Path(name, f"the call is inside the contract {self._choice.operation}")
-        return Ready(path, kernel, device, self._stamp())
+        return Ready(path, kernel, device, self._stamp(), Watch(self.weight) if self._prepack else None)
 
     def _stamp(self) -> list[object]:
         return _packed.stamp(self.weight, self._codes, self._scale) if self._prepack else []
@@ -107,9 +116,23 @@ class Dispatched(nn.Module):
         for name, (tensor, shape) in operands.items():
             if reason := _guards.operand(name, tensor, shape, ready.device):
                 return reason
-        if self._stamp() != ready.stamp:
-            return "the weight or its packed copy has changed: call prepare()"
-        return _guards.mode((tensor for tensor, _ in operands.values()), ready.device)
+        tensors = (tensor for tensor, _ in operands.values())
+        return _guards.mode(tensors, ready.device) or self._staleness(ready)
+
+    def _staleness(self, ready: Ready) -> str | None:
+        """Why the packed weights may be out of date. It reads the weight only after a possible write."""
+        if not (self._prepack and ready.watch):
+            return None
+        recorded = self._stamp() != ready.stamp
+        if not recorded and ready.watch.is_untouched(self.weight):
+            return None
+        if _packed.is_capturing():
+            return _CHANGED if recorded else _IN_DOUBT
+        if recorded or not _packed.matches(self._prepack, self.weight, self._codes, self._scale):
+            self._close(_CHANGED)
+            return _CHANGED
+        self._state = ready._replace(watch=Watch(self.weight))
+        return None
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any

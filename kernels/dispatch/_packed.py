@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels._registry import Unavailable
+from kernelproof.kernels.dispatch._writes import address
 
 Prepack = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -33,11 +34,21 @@ def pack(prepack: Prepack, weight: Tensor, *buffers: Tensor | None) -> list[Tens
         ]
 
 
+def matches(prepack: Prepack, weight: Tensor, *buffers: Tensor | None) -> bool:
+    """Whether packing the weight again gives the bits that are in `buffers`. It waits for the device."""
+    if weight.is_cuda:  # a write may be under way on another stream
+        torch.cuda.synchronize(weight.device)
+    return all(
+        old is not None and torch.equal(old.view(torch.uint8), new.view(torch.uint8))
+        for old, new in zip(buffers, prepack(weight.detach()), strict=True)
+    )
+
+
 def stamp(*tensors: Tensor | None) -> list[object]:
     """Differs after any change that torch records. It keeps no tensor alive."""
     # The storage is there because a freed address is soon used again.
     return [
-        (id(t), weakref.ref(t.untyped_storage()), t.data_ptr(), _version(t), _form(t))
+        (id(t), weakref.ref(t.untyped_storage()), address(t), _version(t), _form(t))
         for t in tensors
         if t is not None
     ]

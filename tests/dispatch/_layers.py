@@ -16,6 +16,13 @@ _MODULES = {
     "latent_tail_bf16": (dispatch.LatentTail, {}),
     "mla_gate": (dispatch.MLAGate, {}),
 }
+# Tensors on a weight's memory, whose writes leave the weight's version as it is.
+ALIASES = {
+    "rows": lambda weight: weight.data[:32],
+    "narrow": lambda weight: weight.data.narrow(1, 64, 64),
+    "one element": lambda weight: weight.data[17, 5],
+    "storage": lambda weight: weight.new_empty(0).set_(weight.untyped_storage()),
+}
 
 
 def random(shape, seed, device="cpu"):

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 import torch
-from dispatch._layers import OPERATIONS, PACKED, Layer, random, same_bits
+from dispatch._layers import ALIASES, OPERATIONS, PACKED, Layer, random, same_bits
 
 from kernelproof.kernels.dispatch import _packed
 from kernelproof.testing import assert_reached
@@ -81,6 +81,30 @@ def test_capture_packs_nothing(operation, stale, triton_kernels, monkeypatch):
     assert same_bits(result, layer.unfused() if stale else layer.fused(triton_kernels))
     if not stale:  # the BLAS library may take a workspace for the unfused path
         assert result.nbytes <= allocated[-1] - allocated[-2] < 2 * result.nbytes
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_write_that_torch_does_not_count(alias, triton_kernels):
+    layer = on_the_gpu("kda_input")
+    view = ALIASES[alias](layer.module.weight)
+    graph, result = capture(layer)
+    assert layer.module.last_path.kernel == "triton"
+    view.fill_(1)
+    layer.assert_unfused("changed")
+    graph.replay()
+    assert result[:, : len(layer.module.weight)].isnan().all()
+    layer.module.prepare()
+    graph.replay()
+    assert same_bits(result, layer.fused(triton_kernels))
+
+
+@pytest.mark.parametrize("operation", PACKED)
+def test_batches_between_calls_cost_no_comparison(operation, triton_kernels, monkeypatch):
+    layer = on_the_gpu(operation)
+    monkeypatch.delattr(_packed, "matches")
+    for rows in (2, 64):
+        layer.module(*(x.repeat(rows, 1) for x in layer.inputs))
+        layer.assert_fast("triton", triton_kernels)
 
 
 def test_prepare_refuses_during_capture(triton_kernels):

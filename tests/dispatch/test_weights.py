@@ -1,13 +1,14 @@
 """Packed weights are the current weights, or they are not used."""
 
 import copy
+import ctypes
 import io
 import math
 import pickle
 
 import pytest
 import torch
-from dispatch._layers import OPERATIONS, PACKED, Layer, same_bits
+from dispatch._layers import ALIASES, OPERATIONS, PACKED, Layer, same_bits
 
 from kernelproof.kernels.dispatch import _packed
 
@@ -90,11 +91,73 @@ def test_an_update_closes_the_fast_path_until_prepare(layer, update):
     layer.assert_fast()
 
 
-def test_a_write_through_data_is_not_seen_until_prepare(layer):
-    before = layer.fused()
-    layer.module.weight.data.copy_(layer.weights(1)["weight"])
-    assert same_bits(layer.module(*layer.inputs), before)
+@pytest.mark.parametrize("taken", ["before prepare", "before a call", "just now"])
+@pytest.mark.parametrize("alias", [*ALIASES, "numpy"])
+def test_a_write_that_torch_does_not_count_closes_the_fast_path(layer, alias, taken):
+    view = ALIASES.get(alias, through_numpy)(layer.module.weight)
+    if taken == "before prepare":
+        layer.module.prepare()
+    if taken != "just now":
+        layer.assert_fast()
+    for value in (0, 1):
+        view.fill_(value)
+        layer.assert_unfused("changed")
+        layer.module.prepare()
+        layer.assert_fast()
+
+
+def through_numpy(weight):
+    return torch.from_numpy(weight.view(torch.int16).numpy()).view(torch.bfloat16)[:32]
+
+
+def test_a_write_through_a_pointer(layer):
+    ctypes.memset(layer.module.weight.data_ptr(), 0, 64)
+    layer.assert_unfused("changed")
+
+
+@pytest.mark.parametrize("owner", ["numpy", "a shared mapping"])
+def test_memory_that_is_not_torchs_own_is_compared_at_each_call(layer, owner):
+    weight = layer.module.weight.data.clone()
+    weight = through_numpy(weight[None])[0] if owner == "numpy" else weight.share_memory_()
+    address = weight.data_ptr()
+    layer.module.load_state_dict(layer.module.state_dict() | {"weight": weight}, assign=True)
+    layer.assert_fast()
+    ctypes.memset(address, 0, 64)
+    layer.assert_unfused("changed")
+
+
+def test_layers_that_share_memory_each_see_a_write(layer):
+    twin = Layer.empty(layer.operation)
+    twin.module.load_state_dict(layer.module.state_dict(), assign=True)
+    layer.module.weight.data[:32].zero_()
     layer.module.prepare()
+    twin.assert_unfused("changed")
+    layer.assert_fast()
+
+
+def test_a_read_costs_one_comparison_at_most_and_moves_nothing(layer, monkeypatch):
+    address, compared, compare = layer.module.weight.data_ptr(), [], _packed.matches
+    monkeypatch.setattr(_packed, "matches", lambda *arguments: compared.append(1) or compare(*arguments))
+    saved_and_loaded(layer.module)
+    for _ in range(3):
+        layer.assert_fast()
+        layer.module(*(x.repeat(2, 1) for x in layer.inputs))
+        torch.compile(layer.module, backend="eager", fullgraph=True)(*layer.inputs)
+    assert len(compared) == 1 and layer.module.weight.data_ptr() == address
+
+
+def test_a_change_that_is_seen_spoils_the_scales_for_a_replay(layer):
+    layer.module.weight.data[:32].zero_()
+    layer.assert_unfused("changed")
+    assert list(layer.module.buffers())[1].isnan().all()
+
+
+def test_during_capture_a_doubt_takes_the_unfused_path_and_records_nothing_else(layer, monkeypatch):
+    layer.module.weight.data_ptr()
+    with monkeypatch.context() as patch:
+        patch.setattr(_packed, "is_capturing", lambda: True)
+        patch.delattr(_packed, "matches")
+        layer.assert_unfused("before the capture")
     layer.assert_fast()
 
 

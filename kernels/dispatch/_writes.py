@@ -1,0 +1,46 @@
+"""Noticing writes to a tensor's memory through any of its aliases, without reading that memory.
+
+Torch's version counter misses `tensor.data` and most other aliases. But a storage can be marked copy-on-write,
+and torch clears that mark whenever it hands out a pointer that could write. A storage with no other owner is
+not copied then, so it keeps its address.
+"""
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+# Tensors may share a storage. A token for each marking keeps one watcher from hiding a write from another.
+_markings: WeakKeyDictionary[UntypedStorage, object] = WeakKeyDictionary()
+
+
+class Watch:
+    """Tells whether a tensor can have been written since this was made."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._marking = _marking(tensor) or _mark(tensor)
+
+    def is_untouched(self, tensor: Tensor) -> bool:
+        return self._marking is not None and self._marking is _marking(tensor)
+
+
+def address(tensor: Tensor) -> int:
+    """The tensor's `data_ptr()`, which itself would count as a possible write."""
+    return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _marking(tensor: Tensor) -> object | None:
+    return _markings.get(tensor.untyped_storage()) if torch._C._is_cow_tensor(tensor) else None
+
+
+def _mark(tensor: Tensor) -> object | None:
+    """Return a new token, or None for memory that can be written from outside torch."""
+    storage = tensor.untyped_storage()
+    if not storage.resizable():  # NumPy, or another owner, has a pointer to it
+        return None
+    try:
+        tensor.detach()._lazy_clone()
+    except RuntimeError:  # it is not from torch's usual allocator, as a shared mapping is not
+        return None
+    _markings[storage] = marking = object()
+    return marking
