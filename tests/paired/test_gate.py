@@ -1,6 +1,7 @@
 """The logs in lm_eval/ are as lm-eval wrote them; make.sh there says how. Larger ones repeat their rows."""
 
 import json
+import math
 import random
 from pathlib import Path
 
@@ -105,6 +106,29 @@ def test_too_few_documents_are_no_pass_for_a_broken_candidate_or_a_declared_marg
     assert gate("r" * 200, "r" * 200, "max_drop = 0.02").status == 0
 
 
+def test_by_default_a_drop_of_five_points_must_be_ruled_out(gate):
+    result = gate("r" * 32 + "w" * 8, "r" * 27 + "w" * 13)
+    assert (result.verdict, result.conclusive, result.status) == ("no-difference", False, 3)
+    assert f"about {result.documents_needed} documents would settle it" in result.reason
+    assert gate("r" * 72, "r" * 72).documents_needed == 73
+    assert (gate("r" * 73, "r" * 73).status, gate("r" * 73, "r" * 73).documents_needed) == (0, None)
+
+
+@pytest.mark.parametrize(("wins", "losses", "status"), [(0, 5, 1), (3, 3, 0), (3, 2, 0), (3, 5, 1)])
+def test_as_many_documents_as_it_asks_for_do_settle_it(gate, wins, losses, status):
+    def repeated(times):
+        both = "r" * (40 - wins - losses)
+        return gate((both + "w" * wins + "r" * losses) * times, (both + "r" * wins + "w" * losses) * times)
+
+    times = repeated(1).documents_needed / 40
+    assert (repeated(round(0.75 * times)).status, repeated(math.ceil(times)).status) == (3, status)
+
+
+def test_no_number_of_documents_rules_out_every_drop(gate):
+    result = gate("r" * 100, "r" * 100, "max_drop = 0")
+    assert (result.status, result.documents_needed) == (3, None) and "would not settle" in result.reason
+
+
 def test_an_improvement_is_no_pass_for_a_broken_candidate(gate):
     result = gate("r" * 25 + "w" * 75, "r" * 40 + "i" * 60)
     assert (result.verdict, result.conclusive, result.status) == ("improvement", False, 3)
@@ -144,8 +168,8 @@ def test_prompts_that_cannot_be_compared_are_not_the_same(gate, keys):
     for logs in ((SUMS, without(*keys)), (without(*keys), SUMS), (without(*keys), without(*keys))):
         with pytest.raises(InputError, match=f"line 1: document 0 has no {keys[0]}.*same_prompts"):
             gate(*logs, "same_prompts = true")
-        assert gate(*logs).status == 0
-    assert gate(SUMS, SUMS, "same_prompts = true").status == 0
+        assert gate(*logs).pairs == 10
+    assert gate(SUMS, SUMS, "same_prompts = true").pairs == 10
 
 
 @pytest.mark.parametrize("key", ["doc", "target"])
@@ -154,7 +178,7 @@ def test_a_document_or_target_in_only_one_log_is_an_error(gate, key):
     for logs in ((SUMS, bare), (bare, SUMS), (without(key), without(f"{key}_hash"))):
         with pytest.raises(InputError, match=f"document 0 cannot be compared.* {key}"):
             gate(*logs)
-    assert gate(SUMS, without(key)).status == gate(bare, bare).status == 0
+    assert gate(SUMS, without(key)).pairs == gate(bare, bare).pairs == 10
 
 
 def test_a_rise_in_invalid_responses_is_no_pass_even_if_they_score(gate):
@@ -249,16 +273,18 @@ def test_a_filter_or_metric_is_never_guessed(gate):
 @pytest.mark.parametrize(
     ("logs", "status", "verdict"),
     [
-        ((SUMS, SUMS), 0, "no-difference"),
+        (("r" * 80, "r" * 80), 0, "no-difference"),
+        ((SUMS, SUMS), 3, "no-difference (inconclusive)"),
         ((SUMS, CUT_SHORT), 1, "regression"),
         ((CUT_SHORT, SUMS), 3, "invalid-control"),
     ],
 )
 def test_the_command(tmp_path, logs, status, verdict):
+    logs = [save(tmp_path / f"{i}.jsonl", log) for i, log in enumerate(logs)]
     done = kernelproof("paired", *logs, "--json", "out.json", cwd=tmp_path)
     assert done.returncode == status and "strict-match" in done.stdout and f"\n{verdict}: " in done.stdout
     written = read_strict_json(tmp_path / "out.json")
-    assert written["verdict"] == verdict
+    assert written["verdict"] == verdict.split()[0]
     assert set(written) >= set(read_strict_json(Path(__file__).with_name("format-1.json")))
 
 

@@ -9,7 +9,7 @@ from kernelproof._text import open_regular
 
 from .limits import Limits
 from .logs import Log, check_has_prompts, check_same_documents, first_difference, read_log
-from .statistics import interval, mcnemar
+from .statistics import MOST_PAIRS, interval, mcnemar, pairs_needed
 
 Verdict = Literal["no-difference", "improvement", "regression", "invalid-control"]
 
@@ -62,6 +62,7 @@ class Comparison:
     p_value: float | None = None
     difference: float | None = None
     interval: tuple[float, float] | None = None
+    documents_needed: int | None = None
     won: list[int] = field(default_factory=list)
     lost: list[int] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
@@ -146,7 +147,13 @@ def _judge(result: Comparison, fault: str | None, limits: Limits) -> None:
         result.reason = f"none was detected, but {fault}"
     elif drop > limits.max_drop:
         result.conclusive = False
-        result.reason = f"none was detected, but a drop past max_drop = {limits.max_drop:g} is not ruled out"
+        needed = pairs_needed(result.wins, result.losses, result.pairs, limits.alpha, limits.max_drop)
+        remedy = f"about {needed} documents would" if needed else f"even {MOST_PAIRS} documents would not"
+        result.documents_needed = needed
+        result.reason = (
+            f"none was detected, but a drop past max_drop = {limits.max_drop:g} is not ruled out; "
+            f"at these rates of wins and losses, {remedy} settle it"
+        )
     else:
         result.reason = f"none was detected, at alpha = {limits.alpha:g}"
         if drop > 0:

@@ -23,6 +23,6 @@ class Limits(Table):
 
 def load_limits(path: Path | None) -> Limits:
     path = path or _DEFAULTS
-    if not (declared := read_toml(path)):  # the defaults are lax, so they must not stand in unnoticed
+    if not (declared := read_toml(path)):  # the defaults must not stand in unnoticed
         raise InputError(f"{path} declares no limit")
     return validate(Limits, read_toml(_DEFAULTS) | declared, path)

@@ -1,8 +1,11 @@
 """The test and the interval for paired yes-or-no outcomes."""
 
 import math
+from bisect import bisect_left
 
 from scipy import optimize, stats
+
+MOST_PAIRS = 2_000_000  # no log is read that has more lines
 
 
 def mcnemar(wins: int, losses: int) -> float:
@@ -16,7 +19,23 @@ def interval(wins: int, losses: int, pairs: int, alpha: float) -> tuple[float, f
     return _low_end(wins, losses, pairs, z), -_low_end(losses, wins, pairs, z)
 
 
-def _low_end(wins: int, losses: int, pairs: int, z: float) -> float:
+def pairs_needed(wins: int, losses: int, pairs: int, alpha: float, max_drop: float) -> int | None:
+    """How many pairs, at the same rates of wins and losses, would show a drop or rule out `max_drop`.
+
+    It is None if `MOST_PAIRS` would not do.
+    """
+    z = float(stats.norm.isf(alpha / 2))
+
+    def settles(count: int) -> bool:
+        won, lost = wins * count / pairs, losses * count / pairs
+        is_worse = losses > wins and mcnemar(math.ceil(won), math.floor(lost)) < alpha
+        return is_worse or -_low_end(won, lost, count, z) <= max_drop
+
+    count = bisect_left(range(MOST_PAIRS + 1), True, pairs + 1, key=settles)
+    return count if count <= MOST_PAIRS else None
+
+
+def _low_end(wins: float, losses: float, pairs: int, z: float) -> float:
     def excess(difference: float) -> float:
         b = (2 * pairs - wins + losses) * difference - wins - losses
         c = -losses * difference * (1 - difference)
