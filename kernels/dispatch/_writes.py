@@ -1,8 +1,8 @@
 """Noticing writes to a tensor's memory through any of its aliases, without reading that memory.
 
-Torch's version counter misses `tensor.data` and most other aliases. But a storage can be marked copy-on-write,
-and torch clears that mark whenever it hands out a pointer that could write. A storage with no other owner is
-not copied then, so it keeps its address.
+Torch's version counter misses `tensor.data` and most other aliases. But a storage can be marked as
+copy-on-write, and torch clears that mark whenever it hands out a pointer that could write. A storage with no
+other owner is not copied then, so it keeps its address.
 """
 
 from weakref import WeakKeyDictionary

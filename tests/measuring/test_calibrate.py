@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 
+from kernelproof._errors import InputError
 from kernelproof._execution.messages import Environment
 from kernelproof._measuring import calibrate
 from kernelproof._measuring.calibrate import LENGTHS, MARGIN, Measurement
@@ -94,3 +95,9 @@ def test_the_built_in_fp8_accumulators_cover_what_hopper_gave(tmp_path, name):
     builtin = ACCUMULATORS["fp8-fast" if name.endswith("fast") else "fp8"]
     assert (measured.bits, measured.run) == (builtin.bits, builtin.run)
     assert measured.rounding <= builtin.rounding and measured.truncation <= builtin.truncation
+
+
+def test_a_sum_that_is_not_finite_gives_no_calibration(monkeypatch):
+    monkeypatch.setattr(_accumulators, "_matmul", lambda x, weight: x.float() @ weight.float().T / 0)
+    with pytest.raises(InputError, match="float32-matmul gave a sum that is not finite"):
+        calibrate.measure(open_bank("synthetic"), "cpu", 0, lambda *_: None)

@@ -32,15 +32,17 @@ def bench(
     from rich.console import Console
 
     from kernelproof._execution.names import is_program
-    from kernelproof._measuring.comparison import Comparison, compare
+    from kernelproof._measuring import require_hardware
+    from kernelproof._measuring.comparison import Comparison, compare, untimed
     from kernelproof._results import terminal
     from kernelproof._running.runner import Options, Runner
-    from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, select
+    from kernelproof._running.selection import HOLDS, NO_EVIDENCE, select
     from kernelproof._schema.project import chosen_bank
     from kernelproof.kernels._parents import PARENTS
 
     from .progress import progress
 
+    require_hardware(device)
     selection = select(contracts or _KIMI, kernels or [])
     for kernel in filter(is_program, [*selection.named_kernels, *filter(None, [parent])]):
         raise InputError(f"kernel {kernel} is a program, and only a Python function can be timed")
@@ -68,10 +70,8 @@ def bench(
     if json:
         content = {"format": 1, "notices": runner.notices, "results": [asdict(each) for each in found]}
         files.write(json, json_module.dumps(content, indent=1).encode())
-    lack = selection.lacks_evidence(
-        [(each.contract, each.kernel) for each in found if not each.reason], "timed"
-    )
-    status = FAILED if selection.status(results)[0] == FAILED else NO_EVIDENCE if lack else HOLDS
-    if status == NO_EVIDENCE:
-        terminal.say(console, str(lack), "bold red")
+    status, reason = selection.status(results)
+    if status == HOLDS and (lack := untimed(found)):
+        status, reason = NO_EVIDENCE, lack
+    terminal.say(console, reason, "green" if status == HOLDS else "bold red")
     raise typer.Exit(status)

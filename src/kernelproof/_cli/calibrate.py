@@ -18,6 +18,7 @@ def calibrate(
 ) -> None:
     """Measure how this device sums, so that a contract can name its accumulators."""
     from kernelproof._execution import machine
+    from kernelproof._measuring import require_hardware
     from kernelproof._measuring.calibrate import measure, to_toml
     from kernelproof._running.runner import Options
     from kernelproof._schema.project import chosen_bank
@@ -27,12 +28,13 @@ def calibrate(
 
     if out:
         files.check_writable(out)
+    require_hardware(device)
     settings, source = Options(bank, machine.select_device(device), seed=seed), open_bank(chosen_bank(bank))
     assert settings.device
     with progress(1) as update:
         found = measure(source, settings.device, seed, update)
     environment = machine.describe(settings.device)
-    print(source.notice or f"{environment.device_name}, on {source.origin}")
+    print(f"{environment.device_name}, on {source.origin}")
     for name, measurement in found.items():
         model, share = measurement.fit(), measurement.share_of_default()
         print(
@@ -43,3 +45,5 @@ def calibrate(
     if out:
         files.write(out, to_toml(found, environment).encode())
         print(f'Name one in a contract beside the file: accumulator = "{out.name}:{next(iter(found))}"')
+    if source.notice:
+        print(source.notice)

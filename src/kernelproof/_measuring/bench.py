@@ -49,12 +49,14 @@ class Rotation:
         return sum(tensor.nbytes for each in self.weights for tensor in each)
 
 
-def rotation(contract: Contract, bank: Bank, device: str, seed: int) -> Rotation:
-    """At the contract's first shape, until the weights exceed any cache several times."""
+def uncached_bytes(device: str) -> int:
+    """A size that exceeds any cache of this GPU several times."""
+    return max(_LEAST_BYTES, _CACHES * getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0))
+
+
+def rotation(contract: Contract, bank: Bank, device: str, seed: int, wanted: int) -> Rotation:
+    """Draw operands at the contract's first shape, until their weights take `wanted` bytes."""
     shape = contract.shapes[0].complete()
-    wanted = max(
-        _LEAST_BYTES, _CACHES * getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0)
-    )
     packed, unpacked, weights = [], [], list[tuple[torch.Tensor, ...]]()
     for entry in count():
         operands = contract.operation.from_bank(bank, Draw(entry, seed), shape, contract.numerics)
@@ -63,7 +65,8 @@ def rotation(contract: Contract, bank: Bank, device: str, seed: int) -> Rotation
             for each in operands.arguments.values()
         ]
         at = list(operands.arguments).index(_parents.PARENTS[contract.operation.name].weight)
-        end = at + (1 if operands.original is None else 2)
+        is_packed = values[at].dtype != torch.bfloat16  # its scales then follow it
+        end = at + (2 if is_packed else 1)
         original = values[at] if operands.original is None else to_torch(operands.original).to(device)
         packed.append(tuple(values))
         unpacked.append((*values[:at], original, *values[end:]))

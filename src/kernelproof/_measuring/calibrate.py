@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from kernelproof import oracles
+from kernelproof._errors import InputError
 from kernelproof._execution.messages import Environment
 from kernelproof._running.runner import Progress
 from kernelproof.fixtures._bank import Bank, Draw
@@ -61,7 +62,11 @@ def measure(bank: Bank, device: str, seed: int, progress: Progress) -> dict[str,
             for both in (wide, [each.abs() for each in wide]) if fp8_sums else ():
                 errors += _errors(fp8_sums, *(quantize_token(each, dtype=fp8)[0] for each in both))
             for name, error in errors:
-                found[name].errors[k] = float(np.maximum(found[name].errors[k], error))
+                if not math.isfinite(error):
+                    raise InputError(
+                        f"cannot calibrate {device}: {name} gave a sum that is not finite at K={k}"
+                    )
+                found[name].errors[k] = max(found[name].errors[k], error)
     return found
 
 

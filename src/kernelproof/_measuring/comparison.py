@@ -12,7 +12,7 @@ from kernelproof._schema.contract import Contract
 from kernelproof.kernels._parents import PARENTS
 from kernelproof.kernels._registry import BUILTINS, Kernel, Unavailable
 
-from .bench import Timing, alternate, capture, rotation
+from .bench import Timing, alternate, capture, rotation, uncached_bytes
 
 
 @dataclass
@@ -53,14 +53,11 @@ def compare(
     if not (ready := [each for each in found if not each.reason]):
         return found
     device = machine.select_device(runner.options.device)
-    sets, default = (
-        rotation(contract, runner.bank, device, runner.options.seed),
-        PARENTS[contract.operation.name],
-    )
+    sets = rotation(contract, runner.bank, device, runner.options.seed, uncached_bytes(device))
     if parent:
         trials = {"parent": capture(_load(parent, contract, device), sets.packed)}
     else:
-        described, kernel = default.load()
+        described, kernel = PARENTS[contract.operation.name].load()
         trials, parent = {"parent": capture(kernel, sets.unpacked)}, described
     try:
         from kernelproof.kernels._triton.floor import read_only
@@ -77,9 +74,18 @@ def compare(
     return found
 
 
+def untimed(found: list[Comparison]) -> str | None:
+    """Names the pairs that ran but were not timed, if there are any."""
+    pairs = [f"{e.contract} on {e.kernel}" for e in found if e.reason and e.verdict != "skipped"]
+    verb = "was" if len(pairs) == 1 else "were"
+    return f"No evidence: {', '.join(pairs)} {verb} not timed." if pairs else None
+
+
 def _objection(result: Result) -> str | None:
     if result.verdict != "pass":
         return result.reason or "it does not pass its contract"
+    if result.ran_on == "emulator":
+        return "it ran on the emulator, whose speed says nothing of a GPU's; timing needs a GPU"
     if result.ran_on != "hardware" or not result.environment or result.environment.device == "cpu":
         return "timing needs a GPU"
     return next(
