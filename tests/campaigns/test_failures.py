@@ -1,11 +1,16 @@
 """What settles a failure, and what the report says until something does."""
 
+import re
+import shlex
+from dataclasses import replace
+
 import pytest
 
+from kernelproof._errors import InputError
 from kernelproof._reporting.gather import gather
 from support import checkpoints
 from support.campaigns import SOUND, TOO_ROUNDED, results, rows
-from support.reports import changes, kinds
+from support.reports import MACHINE, Case, Outcome, all_formats, changes, kinds, night
 from support.running import kernelproof, small_contract
 
 KNOWN = (
@@ -33,7 +38,7 @@ def test_a_pass_in_another_checkout_settles_nothing(folder, store, kernel):
         )
         options = ("--store", store, "--bank", "synthetic", "--cases", 1, "--device", "cpu")
         done = kernelproof("campaign", "nightly", *options, cwd=folder / team)
-        assert done.returncode == (body == TOO_ROUNDED), done.stdout + done.stderr
+        assert done.returncode == (3 if team == "b" else body == TOO_ROUNDED), done.stdout + done.stderr
         return from_bank(store)
 
     contract = small_contract(folder, "gemm_row")
@@ -93,16 +98,88 @@ def test_two_kernels_of_one_run_never_share_a_history(campaign, folder, store):
     assert rows(store, "SELECT count(DISTINCT kernel) FROM results GROUP BY track") == [(1,), (1,)]
 
 
-def test_every_report_warns_of_a_failure_that_is_left_out(campaign, command, folder, store):
+def test_no_run_is_green_while_a_failure_is_left_out(campaign, command, folder, store):
     campaign("--cases", 1, "--kernel", "torch")
     (folder / "broken").touch()
     campaign("--cases", 1, "--run-id", "bad")
     (folder / "broken").unlink()
     for _ in "ab":
-        campaign("--cases", 1, "--kernel", "torch")
-        status, output = command("report", "--store", store)
-        assert status == 0 and output.startswith("Passed, with 1 warning")
-        assert "Not retried: small_gemm_row on mine.py:gemm_row" in output and "run bad" in output
-    campaign("--cases", 1)
-    campaign("--cases", 1, "--kernel", "torch")
+        for status, output in (
+            campaign("--cases", 1, "--kernel", "torch"),
+            command("report", "--store", store),
+        ):
+            assert status == 3 and "holds" not in output and "Passed" not in output
+            assert "small_gemm_row on mine.py:gemm_row" in output and "run bad" in output
+    assert campaign("--cases", 1)[0] == campaign("--cases", 1, "--kernel", "torch")[0] == 0
     assert kinds(store) == []
+
+
+def test_a_dismissed_failure_is_shown_with_its_reason_until_it_fails_again(campaign, command, folder, store):
+    (folder / "broken").touch()
+    campaign("--cases", 1)
+    others = ("--cases", 1, "--kernel", "torch", "--run-id")
+    hint = re.search(r"kernelproof (dismiss .*) --reason", campaign(*others, "a")[1])[1]
+    assert command(*shlex.split(hint), "--reason", "it was <b>retired</b>")[0] == 0
+    for run in "ab":
+        status, output = campaign(*others, run)
+        assert status == 0 and "it was <b>retired</b>" in output
+        status, formats = all_formats(store)
+        assert status == 0 and all("retired" in text for text in formats.values())
+        assert "<b>retired" not in formats["html"]
+    assert campaign("--cases", 1)[0] == 1
+    assert campaign(*others, "c")[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("--reason", " "), "--reason"),
+        (("--reason", "r", "--kernel", "mine.py:gem"), "did you mean mine.py:gemm_row"),
+        (("--reason", "r", "--case", "bank-99"), "no unsettled failure"),
+        (("--reason", "r", "--store", "other.db"), "does not exist"),
+    ],
+)
+def test_a_bad_dismissal_changes_nothing(command, store, arguments, words):
+    night(store, "1", Outcome([Case(0, "fail")], kernel="mine.py:gemm_row"))
+    before = store.read_bytes()
+    with pytest.raises(InputError, match=words):
+        command("dismiss", "--store", store, *arguments)
+    assert store.read_bytes() == before and not store.with_name("other.db").exists()
+
+
+def test_a_dismissal_covers_only_what_it_names(command, store):
+    night(store, "1", Outcome([Case(0, "fail"), Case(1, "fail")]))
+    night(store, "2", Outcome([Case(2)]))
+    for at, status in ((0, 3), (1, 0)):
+        command("dismiss", "--store", store, "--reason", "r", "--case", Case(at).id)
+        assert all_formats(store)[0] == status
+    assert all_formats(store, "--run-id", "1")[0] == 1
+
+
+@pytest.mark.parametrize(
+    "elsewhere", [replace(MACHINE, device="cpu", architecture=None), replace(MACHINE, architecture="gfx950")]
+)
+def test_a_pass_on_another_kind_of_device_settles_nothing(store, elsewhere):
+    night(store, "1", Outcome([Case(0, "fail")]))
+    night(store, "2", Outcome([Case(0)]), machine=elsewhere)
+    assert all_formats(store)[0] == 3 and "fixed" not in kinds(store)
+    assert "a pass on sm_90" in changes(store)[0][2]
+    night(store, "3", Outcome([Case(0)]), machine=replace(MACHINE, device="cuda:3"))
+    assert all_formats(store)[0] == 0
+
+
+def test_a_bank_that_has_moved_settles_its_failures(campaign, folder):
+    checkpoints.save_sharded(folder / "llama", checkpoints.llama(), {})
+    (folder / "broken").touch()
+    campaign("--cases", 1, "--bank", "./llama")
+    (folder / "broken").unlink()
+    assert campaign("--cases", 1)[0] == 3
+    (folder / "llama").rename(folder / "moved")
+    assert campaign("--cases", 1, "--bank", "./moved")[0] == 0
+
+
+def test_an_old_pass_is_not_given_again_past_a_later_failure(campaign, folder):
+    campaign("--cases", 1, "--run-id", "a")
+    (folder / "broken").touch()
+    campaign("--cases", 1)
+    assert campaign("--cases", 1, "--run-id", "a")[0] == 3

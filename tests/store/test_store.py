@@ -11,11 +11,12 @@ import pytest
 
 from kernelproof._errors import InputError
 from kernelproof._results.model import CaseResult
-from kernelproof._store import history
+from kernelproof._store import failures, history
 from kernelproof._store.reader import open_reader
 from kernelproof._store.records import BankRecord, Ended, Pair, Planned, Run
 from kernelproof._store.writer import open_writer
 from support.campaigns import results, rows
+from support.reports import all_formats
 
 FORMAT_1 = Path(__file__).with_name("format-1.db")
 
@@ -31,8 +32,20 @@ def test_a_format_1_store_is_read_and_written(store):
     assert result.cases[0].wrong.shape == [3, 131]
     with open_writer(store) as writer:
         run = writer.begin(Run("third", "c", ""), [], writer.pairs(writer.run("second")))
-        failures = history.open_failures(writer, run, writer.pairs(run)[0])
-        assert history.Failure(result.cases[0].id, "synthetic", None) in failures
+        retries = failures.retries(writer, run, writer.pairs(run)[0])
+        assert failures.Retry(result.cases[0].id, "synthetic", None) in retries
+
+
+def test_a_format_1_store_is_read_as_it_is_and_migrated_whole(store):
+    tables = [name for (name,) in rows(store, "SELECT name FROM sqlite_master WHERE type = 'table'")]
+    before = [rows(store, f"SELECT * FROM {table}") for table in tables], all_formats(store)
+    assert store.read_bytes() == FORMAT_1.read_bytes()
+    with open_writer(store), open_writer(store.with_name("new.db")):
+        pass
+    assert ([rows(store, f"SELECT * FROM {table}") for table in tables], all_formats(store)) == before
+    assert rows(store, "PRAGMA user_version") == [(2,)]
+    names = "SELECT name FROM sqlite_master ORDER BY name"
+    assert rows(store, names) == rows(store.with_name("new.db"), names)
 
 
 def execute(sql):
@@ -56,7 +69,7 @@ def overwrite_a_table(path):
     [
         (lambda path: path.write_text("some notes"), "not a kernelproof store"),
         (execute("PRAGMA application_id = 0; PRAGMA journal_mode = WAL"), "not a kernelproof store"),
-        (execute("PRAGMA user_version = 2"), "needs a newer kernelproof"),
+        (execute("PRAGMA user_version = 3"), "needs a newer kernelproof"),
         (execute("DROP TABLE figures"), "damaged.*lacks figures"),
         (lambda path: os.truncate(path, path.stat().st_size // 2), "damaged"),
         (lambda path: os.truncate(path, path.stat().st_size - 100), "damaged"),
@@ -94,7 +107,7 @@ def test_a_store_whose_writer_died_within_a_commit_is_as_it_was_before(store):
     assert torn != FORMAT_1.read_bytes()
     assert (repr(results(store)), store.read_bytes()) == (before, torn)
     with open_writer(store):
-        assert store.read_bytes() == FORMAT_1.read_bytes()
+        assert repr(results(store)) == before
 
 
 def test_a_case_is_saved_once_and_nan_is_the_worst_figure(tmp_path):

@@ -9,7 +9,7 @@ from kernelproof._cli import main
 from kernelproof._execution.messages import Environment
 from kernelproof._reporting.gather import gather
 from kernelproof._results.model import CaseResult, Finding, WrongMap
-from kernelproof._store import history
+from kernelproof._store import failures
 from kernelproof._store.records import BankRecord, Ended, Pair, Planned, Run
 from kernelproof._store.writer import open_writer
 from kernelproof.fixtures._units import Unit
@@ -97,7 +97,7 @@ def night(store, run_id, *outcomes, campaign="nightly", finished=True, machine=M
                 )
                 for case in outcome.cases
             ]
-            failed = {(each.id, each.bank) for each in history.open_failures(writer, begun, pair)}
+            failed = {(each.id, each.bank) for each in failures.retries(writer, begun, pair)}
             writer.plan(begun, [replace(plan, retry=(plan.id, plan.bank) in failed) for plan in plans])
             rows = writer.query("SELECT number FROM cases WHERE result = ? ORDER BY number", pair.number)
             ended = [

@@ -9,7 +9,7 @@ from kernelproof._running.cases import STAND_IN_BANK_CASES, find, plan
 from kernelproof._running.runner import Options
 from kernelproof._schema.contract import Contract
 from kernelproof._schema.known_failures import mark_known, recorded_failures
-from kernelproof._store import history
+from kernelproof._store import failures, history
 from kernelproof._store.records import Pair, Planned, Run
 from kernelproof._store.writer import Writer
 from kernelproof.fixtures._bank import Bank
@@ -70,7 +70,7 @@ class Planner:
         for failure in self._uncovered(contract, pair):
             case, name = find(contract, failure.id), failure.bank
             if case is None or (name and name not in banks):
-                lost += 1
+                lost += not failure.dismissed
                 continue
             unit = unit_of(contract, case, banks[name]) if name else None
             yield Planned(pair.number, failure.id, name, unit, case.stand_in, retry=True)
@@ -78,10 +78,10 @@ class Planner:
             what = f"{counted(lost, 'earlier failure')} of {pair.kernel} on {pair.contract}"
             self.store.note(self.run, [f"This run cannot retry {what}: it lacks the bank, shape or probe."])
 
-    def _uncovered(self, contract: Contract, pair: Pair) -> Iterator[history.Failure]:
+    def _uncovered(self, contract: Contract, pair: Pair) -> Iterator[failures.Retry]:
         """The open failures, but for those that were known when they last ran, and still would be."""
         blank = replace(self.store.result(self.run, pair, []), kernel=pair.kernel_source)
-        for failure in history.open_failures(self.store, self.run, pair):
+        for failure in failures.retries(self.store, self.run, pair):
             if failure.known:
                 case = replace(failure.known, id=failure.id, known=False)
                 mark_known(replace(blank, cases=[case]), contract.lineage, self._known)

@@ -15,6 +15,7 @@ from . import (
     calibrate,
     campaign,
     check,
+    dismiss,
     doctor,
     export,
     hunt,
@@ -42,6 +43,7 @@ app.command()(replay.replay)
 app.command()(campaign.campaign)
 app.command()(report.report)
 app.command()(export.export)
+app.command()(dismiss.dismiss)
 app.command()(paired.paired)
 app.command()(calibrate.calibrate)
 app.command()(bench.bench)

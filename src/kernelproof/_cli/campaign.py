@@ -46,7 +46,7 @@ def campaign(
 
     from kernelproof._campaigns.campaign import load_campaign
     from kernelproof._campaigns.conduct import Call, conduct, new_run_id
-    from kernelproof._campaigns.terminal import show_run
+    from kernelproof._reporting.run_summary import show_run
     from kernelproof._results.terminal import say
     from kernelproof._store.reader import open_reader
 

@@ -1,8 +1,8 @@
 """What a kernel's process imports, reads and maps, as seen from inside that process.
 
-A footprint is a dictionary. A file's key is its path, relative to the kernel's folder if it lies there, and its
-value is a digest. The key `import NAME` has the place where a top-level module is found, so that a library
-that another one has come to shadow shows too.
+A footprint is a dictionary. A file's key is its path, relative to the kernel's folder if it lies there, and
+its value is a digest. The key `import NAME` has the place where a top-level module is found, so that a
+library that another one has come to shadow shows too.
 """
 
 import hashlib

@@ -98,14 +98,8 @@ class Comparison:
         """A pass on other weights, or by other files, fixes nothing."""
         failed = [case for case, verdict in self._verdicts(then, self.earlier).items() if verdict in _FAILING]
         latest = self._verdicts(then, self.history[-1])
-        if left := sum(latest[case] != "pass" for case in failed):
-            if then.status == "known":  # they are not tried again while they are on record
-                return None
-            had = counted(len(failed), "case")
-            return (
-                "not-retried",
-                f"No case failed, but {left} of the {had} that had failed did not run again.",
-            )
+        if any(latest[case] != "pass" for case in failed):
+            return None
         return "fixed", f"What had failed ran again and passed: {counted(len(failed), 'case')}."
 
     def _verdicts(self, then: Pair, last: Run) -> dict[tuple[int | None, str], str]:

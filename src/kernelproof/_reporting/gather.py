@@ -17,7 +17,7 @@ from .history import read_series
 from .model import KINDS, Change, Entry, Report
 from .text import listed
 from .trends import Watch
-from .untried import untried
+from .unsettled import lack_of, left_open
 
 _HISTORY = 366  # runs
 
@@ -42,18 +42,19 @@ def _read(reader: Reader, run: Run) -> Report:
         entry.series = read_series(reader, entry.pair, history)
     selection = Selection([], tuple(run.named["contracts"]), tuple(run.named["kernels"]))
     ran = [entry.key for entry in entries if entry.result.verdict != "skipped"]
+    unsettled = left_open(reader, run)
     environments = machines.environments(reader, pairs)
     return Report(
         run=run,
         finished=finished,
         banks=reader.banks(run),
         entries=entries,
-        lack=selection.lacks_evidence(ran) if finished else None,
+        lack=selection.lacks_evidence(ran) or lack_of(unsettled) if finished else None,
         hardware=machines.hardware(environments),
         versions=machines.versions(environments),
         earlier=earlier,
         history=history,
-        changes=_changes(reader, entries, earlier, history) if earlier else [],
+        changes=_changes(reader, entries, earlier, history, unsettled) if earlier else [],
         maps=read_maps(reader, run, pairs),
         notices=run.notices + _passed_over(earlier, history),
     )
@@ -72,11 +73,12 @@ def _damaged(reader: Reader, problem: str) -> InputError:
     return InputError(f"the store {reader.path} is damaged, and was left untouched: {problem}")
 
 
-def _changes(reader: Reader, entries: list[Entry], earlier: Run, history: list[Run]) -> list[Change]:
-    changes = list(untried(reader, history[-1], [entry.pair for entry in entries]))
-    told = {(change.kind, change.subject) for change in changes}
+def _changes(
+    reader: Reader, entries: list[Entry], earlier: Run, history: list[Run], unsettled: list[Change]
+) -> list[Change]:
+    left = {change.subject for change in unsettled}
     compared = Comparison(reader, earlier, history).changes(entries)
-    changes += [change for change in compared if (change.kind, change.subject) not in told]
+    changes = unsettled + [each for each in compared if each.kind != "fixed" or each.subject not in left]
     banks: dict[int, set[int]] = {}
     for number, bank in reader.query("SELECT run, bank FROM run_banks"):
         banks.setdefault(number, set()).add(bank)

@@ -35,8 +35,8 @@ def headline(report: Report) -> str:
     if report.verdict == "unfinished":
         return "Unfinished: no verdict yet"
     if report.verdict == "no-evidence":
-        return "No evidence"
-    warnings = sum(kinds[kind] for kind in ("not-run", "jump", "drift", "not-retried", "more-skips"))
+        return "Not passed: an earlier failure is unsettled" if kinds["not-retried"] else "No evidence"
+    warnings = sum(kinds[kind] for kind in ("not-run", "jump", "drift", "more-skips"))
     return f"Passed, with {counted(warnings, 'warning')}" if warnings else "Passed"
 
 

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from kernelproof._errors import InputError
 
-FORMAT = 1
+_STEPS = ("schema.sql", "to_format_2.sql")  # each leads from one format to the next
+FORMAT = len(_STEPS)
 _APPLICATION = int.from_bytes(b"kprf")
 _MAGIC = b"SQLite format 3\0"
 _WAIT_SECONDS = 600
@@ -45,19 +46,20 @@ def reading(path: Path) -> Iterator[sqlite3.Connection]:
             _begin(connection)
         if not _holds_tables(connection, path, thorough=path.stat().st_size <= _CHECKED_BYTES):
             raise InputError(f"{path} is empty: no campaign has written to it")
+        for statement in _statements(_STEPS[_format(connection) :]):  # an older store is read as it is
+            connection.execute(statement.replace("CREATE TABLE", "CREATE TEMP TABLE"))
         yield connection
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[sqlite3.Connection]:
-    """Creates the store if there is none. Nothing is written to a file that is not a sound store."""
+    """Creates the store, or brings it to today's format. A file that is not a sound store is left alone."""
     with _explained(path, "write"):
         check_place(path)
         with closing(_connect(path, "rwc")) as connection:
             connection.execute("PRAGMA synchronous = NORMAL")
             with transaction(connection):
-                if not _holds_tables(connection, path, thorough=True):
-                    _create(connection)
+                _upgrade(connection, _format(connection) if _holds_tables(connection, path, True) else 0)
             yield connection
 
 
@@ -104,7 +106,7 @@ def _is_empty(path: Path) -> bool:
         header = file.read(100)
     if header and (not header.startswith(_MAGIC) or int.from_bytes(header[68:72]) != _APPLICATION):
         raise InputError(f"{path} is not a kernelproof store, or is damaged; it was left untouched")
-    if header and (found := int.from_bytes(header[60:64])) != FORMAT:
+    if header and not 0 < (found := int.from_bytes(header[60:64])) <= FORMAT:
         cause = "which needs a newer kernelproof" if found > FORMAT else "so it is damaged"
         raise InputError(f"the store {path} has format {found}, {cause}; it was left untouched")
     return not header
@@ -114,7 +116,7 @@ def _holds_tables(connection: sqlite3.Connection, path: Path, thorough: bool) ->
     if not (found := _columns(connection)):
         return False
     with closing(sqlite3.connect(":memory:")) as model:
-        model.executescript(_schema())
+        model.executescript("".join(_statements(_STEPS[: _format(connection)])))
         lacking = _columns(model) - found
     problem = f"it lacks {'.'.join(min(lacking))}" if lacking else "ok"
     if path.stat().st_size % connection.execute("PRAGMA page_size").fetchone()[0] and not _journals(path):
@@ -135,18 +137,26 @@ def _columns(connection: sqlite3.Connection) -> set[tuple[str, str]]:
     return set(map(tuple, connection.execute(query)))
 
 
-def _create(connection: sqlite3.Connection) -> None:
-    statement = ""
-    for line in _schema().splitlines(keepends=True):  # executescript would end the transaction
-        if sqlite3.complete_statement(statement := statement + line):
-            connection.execute(statement)
-            statement = ""
+def _format(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _upgrade(connection: sqlite3.Connection, found: int) -> None:
+    if found == FORMAT:
+        return
+    for statement in _statements(_STEPS[found:]):  # executescript would end the transaction
+        connection.execute(statement)
     connection.execute(f"PRAGMA application_id = {_APPLICATION}")
     connection.execute(f"PRAGMA user_version = {FORMAT}")
 
 
-def _schema() -> str:
-    return Path(__file__).with_name("schema.sql").read_text()
+def _statements(files: tuple[str, ...]) -> Iterator[str]:
+    statement = ""
+    for name in files:
+        for line in Path(__file__).with_name(name).read_text().splitlines(keepends=True):
+            if sqlite3.complete_statement(statement := statement + line):
+                yield statement
+                statement = ""
 
 
 @contextmanager

@@ -4,10 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from kernelproof._results.model import CaseResult
-
 from .reader import Reader
-from .records import Pair, Planned, Run, case_from
+from .records import Pair, Planned, Run
 
 _OF_PAIR = "FROM results r JOIN cases c ON c.result = r.number"
 
@@ -32,52 +30,6 @@ def visits(store: Reader, pair: Pair, bank: str) -> dict[tuple[bool, str | None,
         bank,
     )
     return {(bool(row[0]), row[1], row[2]): Visits(*row[3:]) for row in rows}
-
-
-@dataclass(frozen=True)
-class Failure:
-    id: str
-    bank: str | None  # its name
-    known: CaseResult | None  # how it last failed, if that was as is known
-
-
-def open_failures(store: Reader, run: Run, pair: Pair) -> list[Failure]:
-    """Each case that failed or erred, and has not passed since.
-
-    The same names may mean a moved checkout, another team's files or other weights. So a failure under
-    them is tried here too, but only a pass of these very files on these very weights settles their own.
-    """
-    rows = store.query(
-        "SELECT id, b.name, verdict = 'pass', iif(c.known, c.number, NULL), "
-        "contract_place = ?2 AND kernel_place = ?4 "
-        "AND (c.bank IS NULL OR c.bank IN (SELECT bank FROM run_banks WHERE run = ?5)) "
-        "FROM results r CROSS JOIN cases c INDEXED BY cases_troubled ON c.result = r.number "
-        "LEFT JOIN banks b ON b.number = c.bank "
-        "WHERE (contract = ?1 OR contract_place = ?2) AND (kernel = ?3 OR kernel_place = ?4) "
-        "AND (retry OR verdict IN ('fail', 'error')) AND verdict != 'skipped' ORDER BY c.number",
-        pair.contract,
-        pair.contract_place,
-        pair.kernel,
-        pair.kernel_place,
-        run.number,
-    )
-    failed_here: set[tuple[str, str | None]] = set()
-    failures: dict[tuple[str, str | None], int | None] = {}
-    for case, bank, has_passed, known, here in rows:
-        if (key := (case, bank)) in failed_here and not here:
-            continue
-        if has_passed:
-            failures.pop(key, None)
-            failed_here.discard(key)
-        else:
-            failures[key] = known
-            if here:
-                failed_here.add(key)
-    return [Failure(*key, _case(store, known) if known else None) for key, known in failures.items()]
-
-
-def _case(store: Reader, number: int) -> CaseResult:
-    return case_from(store.query("SELECT content FROM details WHERE number = ?", number).fetchone()[0])
 
 
 def passed(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:

@@ -1,4 +1,5 @@
--- Format 1. `PRAGMA application_id` marks a store, and `PRAGMA user_version` is its format.
+-- Format 1, which to_format_2.sql adds to.
+-- `PRAGMA application_id` marks a store, and `PRAGMA user_version` is its format.
 -- Times are ISO 8601 in UTC. JSON here is Python's: it may hold NaN and Infinity. A REAL that is NaN is NULL.
 
 CREATE TABLE runs (

@@ -108,6 +108,11 @@ class Writer(Reader):
             merged = list(dict.fromkeys([*self.run(run.id).notices, *notices]))
             self.query("UPDATE runs SET notices = ? WHERE number = ?", json.dumps(merged), run.number)
 
+    def dismiss(self, failures: Iterable[int], reason: str) -> None:
+        with self.transaction():
+            for number in failures:
+                self._insert("dismissals", "OR IGNORE", failure=number, reason=reason, time=_now())
+
     def finish(self, run: Run) -> Run:
         with self.transaction():
             assert not any(pair.pending for pair in self.pairs(run))

@@ -16,6 +16,8 @@ from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, Selection
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
 
+from .unsettled import dismiss_command, lack_of, left_open
+
 _SHOWN_CASES = 3
 _COUNTS = ("passed", "failed", "errors", "skipped", "pending")
 
@@ -41,7 +43,14 @@ def show_run(console: Console, store: Reader, run: Run) -> int:
         say(console, f"Skipped for {kernel}{', ' + counted(count, 'case') if count else ''}: {reason}")
     for notice in run.notices:
         say(console, notice, "bold yellow")
+    unsettled = left_open(store, run, until_now=True)
+    for change in unsettled:
+        say(console, f"{change.label}: {change.subject}: {change.message}", "bold yellow")
+        if change.kind != "dismissed":
+            say(console, f"  To set it aside: {dismiss_command(str(store.path), run, change)}")
     status, summary = _status(run, pairs)
+    if status == HOLDS and (lack := lack_of(unsettled)):
+        status, summary = NO_EVIDENCE, lack
     say(console, f"Run {run.id}. {summary}", "green" if status == HOLDS else "bold red")
     return status
 

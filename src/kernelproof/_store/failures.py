@@ -1,0 +1,147 @@
+"""Which failures of earlier runs are still open, and what settles one.
+
+Every later try of a failure is a retry, so the index of troubled cases holds all that can settle it.
+"""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kernelproof._results.model import CaseResult
+
+from .reader import Reader
+from .records import BankRecord, Pair, Run, case_from
+
+_TROUBLED = """
+    SELECT c.number, c.id, verdict, c.known, runs.id AS run, runs.number AS run_number, campaign,
+        track, contract, kernel, contract_place, kernel_place, b.name, b.origin, b.fingerprint,
+        e.content AS environment, d.content, dismissals.reason AS dismissed
+    FROM runs JOIN results r ON r.run = runs.number
+        CROSS JOIN cases c INDEXED BY cases_troubled ON c.result = r.number
+        JOIN details d ON d.number = c.number
+        LEFT JOIN environments e ON e.number = ifnull(d.environment, r.environment)
+        LEFT JOIN banks b ON b.number = c.bank LEFT JOIN dismissals ON failure = c.number
+    WHERE (retry OR verdict IN ('fail', 'error')) AND verdict != 'skipped' AND {}
+    ORDER BY c.number"""
+_INTERPRETER = "Triton's interpreter"
+_CPU = "the CPU"
+
+
+class Failure(NamedTuple):
+    """A case's latest failure or error by one set of files, on one bank and one kind of device."""
+
+    number: int
+    id: str
+    run: str
+    run_number: int
+    track: int
+    contract: str
+    kernel: str
+    places: tuple[str, str]
+    bank: BankRecord | None
+    site: str  # the kind of device, in words
+    erred: bool
+    known: bool
+    dismissed: str | None  # the reason
+
+
+@dataclass(frozen=True)
+class Retry:
+    id: str
+    bank: str | None  # its name in the run that is planned, if that run has it
+    known: CaseResult | None  # how it last failed, if that was as is known
+    dismissed: bool = False
+
+
+def unsettled(store: Reader, campaign: str, last_run: int | None = None) -> list[Failure]:
+    """Gives a campaign's failures with no pass after them, dismissed or not, up to a run or until now."""
+    ledger = _Ledger()
+    for row in store.query(_TROUBLED.format("(?1 IS NULL OR runs.number <= ?1)"), last_run):
+        if row["verdict"] == "pass" or row["known"]:
+            ledger.settle(_failure(row))
+        elif row["campaign"] == campaign:
+            ledger.add(_failure(row))
+    return ledger.failures()
+
+
+def retries(store: Reader, run: Run, pair: Pair) -> list[Retry]:
+    """Gives the cases that this pair is to try again, whichever campaign they failed in.
+
+    The same names may mean a moved checkout, another team's files or other weights. So a failure under them
+    is tried here too, until it passes somewhere. One of these files and weights is tried until it is settled.
+    """
+    banks = store.banks(run)
+    by_content = {bank.fingerprint: bank.name for bank in banks}
+    own, others = _Ledger(), dict[tuple[str, str | None], Failure]()
+
+    def key(case: Failure) -> tuple[str, str | None]:
+        return case.id, case.bank and by_content.get(case.bank.fingerprint, case.bank.name)
+
+    condition = "(contract = ? OR contract_place = ?) AND (kernel = ? OR kernel_place = ?)"
+    names = pair.contract, pair.contract_place, pair.kernel, pair.kernel_place
+    for row in store.query(_TROUBLED.format(condition), *names):
+        case = _failure(row)
+        is_own = case.places == pair.places and (case.bank is None or case.bank.fingerprint in by_content)
+        if row["verdict"] == "pass":
+            others.pop(key(case), None)
+            own.settle(case)
+        elif is_own:
+            own.add(case)
+        else:
+            others[key(case)] = case
+    found = others | {key(case): case for case in sorted(own.failures(), key=lambda case: not case.known)}
+    return [
+        Retry(*name, _result(store, case) if case.known else None, bool(case.dismissed))
+        for name, case in found.items()
+    ]
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self._open: dict[object, dict[str, Failure]] = {}  # by case, then by site
+
+    def add(self, failure: Failure) -> None:
+        self._open.setdefault(_identity(failure), {})[failure.site] = failure
+
+    def settle(self, passed: Failure) -> None:
+        sites = self._open.get(_identity(passed), {})
+        for site in [site for site, failure in sites.items() if _speaks_for(passed.site, failure)]:
+            del sites[site]
+
+    def failures(self) -> list[Failure]:
+        return sorted(failure for sites in self._open.values() for failure in sites.values())
+
+
+def _identity(case: Failure) -> object:
+    return case.places, case.id, case.bank and case.bank.fingerprint
+
+
+def _speaks_for(site: str, failure: Failure) -> bool:
+    """The interpreter is gone, and a process that died on the CPU could not say that it was emulating."""
+    died_unseen = failure.erred and failure.site == _CPU and site.startswith("emulated")
+    return failure.site in (site, _INTERPRETER) or died_unseen
+
+
+def _site(environment: dict[str, Any], case: dict[str, Any]) -> str:
+    device = environment.get("device", "cpu").partition(":")[0]
+    if case.get("emulated") or device.startswith("gfx"):
+        return f"emulated {case.get('emulated') or device}"
+    if case.get("interpreted"):
+        return _INTERPRETER
+    return _CPU if device == "cpu" else environment.get("architecture") or f"the device {device}"
+
+
+def _failure(row: Any) -> Failure:
+    return Failure(
+        *(row[key] for key in ("number", "id", "run", "run_number", "track", "contract", "kernel")),
+        places=(row["contract_place"], row["kernel_place"]),
+        bank=BankRecord(row["name"], row["origin"], row["fingerprint"]) if row["name"] else None,
+        site=_site(json.loads(row["environment"] or "{}"), json.loads(row["content"])),
+        erred=row["verdict"] == "error",
+        known=bool(row["known"]),
+        dismissed=row["dismissed"],
+    )
+
+
+def _result(store: Reader, case: Failure) -> CaseResult:
+    return case_from(store.query("SELECT content FROM details WHERE number = ?", case.number).fetchone()[0])
