@@ -52,6 +52,7 @@ class Builtin:
     has: Callable[[Request], bool]  # it runs on this contract unasked
     load: Callable[[Request, str], Kernel]  # takes the device, and may raise Unavailable
     load_seconds: float = 0  # where loading may take longer than any other kernel's
+    machine_code: bool = False  # where there is no GPU, it is loaded for an emulated one
 
 
 def _is_reciprocal_store(request: Request) -> bool:
@@ -103,7 +104,7 @@ def _aiter(summary: str, **adapters: tuple[str, str]) -> Builtin:
         where = target.Target(device, target.architecture(device), request.fmt)
         return getattr(importlib.import_module(f"kernelproof.kernels._aiter.{module}"), loader)(where)
 
-    return Builtin(summary, has, load, _BUILD_SECONDS)
+    return Builtin(summary, has, load, _BUILD_SECONDS, machine_code=True)
 
 
 BUILTINS = {
@@ -112,6 +113,7 @@ BUILTINS = {
         "Triton, on a GPU or in the corrected interpreter",
         lambda request: _is_ours(request) and not _is_reciprocal_store(request),
         partial(_load_ours, "triton"),
+        machine_code=True,
     ),
     "scaled-mm": Builtin(
         "torch._scaled_mm without fast accumulation, on a GPU or, for row scales, on the CPU",
