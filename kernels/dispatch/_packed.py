@@ -1,10 +1,10 @@
 """Packing a weight into buffers, and noticing when it has changed since."""
 
-import weakref
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelproof.kernels._registry import Unavailable
 from kernelproof.kernels.dispatch._writes import address
@@ -46,9 +46,10 @@ def matches(prepack: Prepack, weight: Tensor, *buffers: Tensor | None) -> bool:
 
 def stamp(*tensors: Tensor | None) -> list[object]:
     """Differs after any change that torch records. It keeps no tensor alive."""
-    # The storage is there because a freed address is soon used again.
+    # The storage is there because a freed address is soon used again. Python's own weak reference to it may
+    # die in a garbage collection.
     return [
-        (id(t), weakref.ref(t.untyped_storage()), address(t), _version(t), _form(t))
+        (id(t), StorageWeakRef(t.untyped_storage()), address(t), _version(t), _form(t))
         for t in tensors
         if t is not None
     ]

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import io
 import math
 import pickle
@@ -144,6 +145,14 @@ def test_a_read_costs_one_comparison_at_most_and_moves_nothing(layer, monkeypatc
         layer.module(*(x.repeat(2, 1) for x in layer.inputs))
         torch.compile(layer.module, backend="eager", fullgraph=True)(*layer.inputs)
     assert len(compared) == 1 and layer.module.weight.data_ptr() == address
+
+
+def test_a_garbage_collection_is_no_change(layer):
+    cycle = [layer.module.weight.untyped_storage()]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    layer.assert_fast()
 
 
 def test_a_change_that_is_seen_spoils_the_scales_for_a_replay(layer):
