@@ -57,7 +57,9 @@ def _in_splits(
 ) -> torch.Tensor:
     pieces = logits.chunk(3, -1)
     peaks = torch.stack([piece.amax(-1, keepdim=True) for piece in pieces])
-    ps = [(piece - peak).exp().nan_to_num() for piece, peak in zip(pieces, peaks, strict=True)]
+    ps = [
+        (piece - peak).exp().where(peak != -torch.inf, 0) for piece, peak in zip(pieces, peaks, strict=True)
+    ]
     totals = torch.stack([p.sum(-1, keepdim=True) for p in ps])
     means = [
         weights(p / t.clamp(min=1), dtype) @ each
@@ -76,6 +78,7 @@ class _Read:
     kv_head: Step = lambda head, heads, kv_heads: head // (heads // kv_heads)
     decode: Step = Decoder()
     dequantized: Step = same
+    read: Step = lambda k, v: (k, v)
     logits: Step = lambda q, k, scale, dtype: q @ k.mT * scale
     visible: Step = lambda position, last, queries: position <= last
     masked: float = -torch.inf
@@ -108,6 +111,7 @@ class _Read:
                 )
                 for cache, scale in ((k_cache, k_scale), (v_cache, v_scale))
             )
+            k, v = self.read(k, v)
             logits = self.logits(
                 new.float().transpose(0, 1), k.transpose(0, 1)[heads], softmax_scale, q.dtype
             )
@@ -149,7 +153,28 @@ def _indexing() -> list[Change]:
     def longer(than: int) -> Step:
         return lambda shape: max(shape["lengths"]) > than
 
+    def in_band(key: str, first: int, last: int) -> Step:
+        return lambda shape: any(first <= size <= last for size in shape.get(key, []))
+
     return [
+        Change(
+            "indexing",
+            "the last position is lost for lengths 241 to 255",
+            in_band("lengths", 241, 255),
+            extent=lambda n, size: n - (241 <= n <= 255),
+        ),
+        Change(
+            "indexing",
+            "a last split of up to 4 positions past 512 is lost",
+            in_band("lengths", 513, 516),
+            extent=lambda n, size: 512 if 513 <= n <= 516 else n,
+        ),
+        Change(
+            "indexing",
+            "the mask is one short for 505 to 511 queries",
+            in_band("queries", 505, 511),
+            visible=lambda at, last, new: at <= (last - (505 <= new <= 511)).clamp(min=0),
+        ),
         Change("indexing", "no causal mask", prefill, visible=lambda at, last, new: at <= last.max()),
         Change(
             "indexing", "a query sees the next token", prefill, visible=lambda at, last, new: at <= last + 1
@@ -210,6 +235,9 @@ def reads(request: Request, device: str) -> Iterator[Variant]:
     def prefill(shape: dict[str, Any]) -> bool:
         return max(shape.get("queries", [1])) > 1
 
+    def poisoned(shape: dict[str, Any]) -> bool:
+        return shape["propagates_nan"]
+
     def logits_of(change: Step) -> Step:
         return lambda q, k, s, dtype: change(q @ k.mT * s)
 
@@ -219,6 +247,11 @@ def reads(request: Request, device: str) -> Iterator[Variant]:
         *_indexing(),
         *reading(decoder_faults(fp8_dtype(request))),
         Change("format", "accepts an E5M2 cache", lambda shape: "e5m2" in shape["refuses"], check=same),
+        Change("format", "a NaN in K is read as zero", poisoned, read=lambda k, v: (k.nan_to_num(), v)),
+        Change("format", "a NaN in V is read as zero", poisoned, read=lambda k, v: (k, v.nan_to_num())),
+        Change(
+            "format", "a NaN in the result is stored as zero", poisoned, store=lambda y, d: y.nan_to_num()
+        ),
         Change("scale", "K's scale is dropped", scales=lambda s, k, v: (s, 1, v)),
         Change("scale", "V's scale is dropped", scales=lambda s, k, v: (s, k, 1)),
         Change("scale", "K and V scales are swapped", scales=lambda s, k, v: (s, v, k)),

@@ -55,6 +55,18 @@ def _one_nan(sound: Kernel, *arguments: Any) -> Any:
     return result
 
 
+def _wrong_in_band(sound: Kernel, band: range, *arguments: Any) -> Any:
+    result = sound(*arguments)
+    if any(size in band for each in arguments if torch.is_tensor(each) for size in each.shape):
+        _last(_written(result, arguments)).view(torch.uint8)[-1] ^= 0x60
+    return result
+
+
+def _has_size_in(band: range, shape: dict[str, Any]) -> bool:
+    sizes = [size for key, size in shape.items() if type(size) is int and key != "elements"]
+    return any(size in band for size in [*sizes, *(shape["size"] if type(shape.get("size")) is list else ())])
+
+
 def _changes_input(sound: Kernel, *arguments: Any) -> Any:
     result = sound(*arguments)
     _flip_a_bit(_last(arguments[0]))
@@ -144,16 +156,25 @@ def _past_cache(sound: Kernel, *arguments: Any) -> None:
     _last(arguments[_CACHES][1], past=1).zero_()
 
 
+def _strided(shape: dict[str, Any]) -> bool:
+    return not shape["layouts"] or bool({"padded", "stepped", "transposed"} & set(shape["layouts"]))
+
+
 def faults(sound: Kernel, request: Request, device: str, several_outputs: bool) -> Iterator[Variant]:
     def fault(name: str, kernel: Kernel) -> Variant:
         return Variant("state", name, kernel, by_value=False)
 
     yield Variant("vacuous", ZEROS, partial(_zeros, sound))
     yield Variant("vacuous", "one element is NaN", partial(_one_nan, sound), by_value=False)
-    yield Variant("indexing", "strides are ignored", partial(_ignores_strides, sound), by_value=False)
+    yield Variant(
+        "indexing", "strides are ignored", partial(_ignores_strides, sound), _strided, by_value=False
+    )
     yield Variant(
         "indexing", "offsets are 32 bits", partial(_wraps_offsets, sound), lambda s: s["elements"] > 1 << 31
     )
+    for band in (range(249, 256), range(513, 516)):
+        name = f"the last element is wrong where a size is from {band[0]} to {band[-1]}"
+        yield Variant("indexing", name, partial(_wrong_in_band, sound, band), partial(_has_size_in, band))
     yield fault("an input is changed", partial(_changes_input, sound))
     yield fault("an input is cached by its identity", _Remembering(sound).stale)
     yield fault("one repeat in four differs", _Remembering(sound).race)

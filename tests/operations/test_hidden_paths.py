@@ -1,27 +1,12 @@
 """Faults on a path that only some sizes, layouts or values take, against the built-in contracts' cases."""
 
-import fnmatch
-
 import numpy as np
 import pytest
 import torch
 
-from kernelproof._execution.local_executor import LocalExecutor
-from kernelproof._running.cases import plan
-from kernelproof._running.selection import request_of
-from kernelproof._running.setting import Setting
-from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
 from kernelproof.kernels._mutants.variant import flushed, truncated
-from support.running import small_contract
-
-
-def failures(source, kernel, pattern):
-    contract, executor = load_contract(source), LocalExecutor(kernel, "cpu")
-    executor.load(request_of(contract))
-    cases = [case for case in plan(contract, 0, 0) if fnmatch.fnmatch(case.id, pattern)]
-    assert cases
-    return [c.id for c in cases if Setting.of(contract, c, None).run(executor)[0][0].verdict == "fail"]
+from support.running import failing_cases, small_contract
 
 
 def reciprocal_on_wide_rows(weight):
@@ -314,21 +299,21 @@ def offsets_of_24_bits(name, position):
     ids=lambda each: getattr(each, "__name__", ""),
 )
 def test_the_case_for_it_fails_the_fault_and_passes_a_sound_kernel(contract, kernel, cases):
-    assert failures(contract, kernel, cases)
-    assert not failures(contract, getattr(_torch, contract), cases)
+    assert failing_cases(contract, kernel, cases)
+    assert not failing_cases(contract, getattr(_torch, contract), cases)
 
 
 @pytest.mark.parametrize("n", range(130, 140))
 @pytest.mark.parametrize("kernel", [last_rows_round_ties(1, True), last_rows_round_ties(2, False)])
 def test_the_last_outputs_lie_on_ties(tmp_path, kernel, n):
     contract = small_contract(tmp_path, "gemm_row", shapes=f"{{ m = 1, n = {n}, k = 64 }}")
-    assert failures(contract, kernel, "*rounding-ties*")
+    assert failing_cases(contract, kernel, "*rounding-ties*")
 
 
 def test_scalars_change_in_reused_buffers_too(tmp_path):
     contract = small_contract(tmp_path, "latent_tail_bf16")
-    assert failures(contract, bakes_in_its_first_epsilon, "*reused-buffers*")
-    assert not failures(contract, _torch.latent_tail_bf16, "*reused-buffers*")
+    assert failing_cases(contract, bakes_in_its_first_epsilon, "*reused-buffers*")
+    assert not failing_cases(contract, _torch.latent_tail_bf16, "*reused-buffers*")
 
 
 @pytest.mark.parametrize(("ulps", "caught"), [(4, False), (-4, False), (50, True), (-50, True)])
@@ -338,4 +323,6 @@ def test_a_rough_rsqrt_flips_an_element_beside_a_tie(tmp_path, ulps, caught):
         h = (routed.float() * rms_weight * factor.float()).bfloat16()
         return (h.float() @ up_weight.float().T).bfloat16() + shared
 
-    assert bool(failures(small_contract(tmp_path, "latent_tail_bf16"), kernel, "*beside-ties*")) == caught
+    assert (
+        bool(failing_cases(small_contract(tmp_path, "latent_tail_bf16"), kernel, "*beside-ties*")) == caught
+    )

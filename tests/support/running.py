@@ -1,12 +1,17 @@
 """Running contracts from tests: in this process for speed, or as a user does."""
 
+import fnmatch
 import json
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 from kernelproof._execution.local_executor import LocalExecutor
+from kernelproof._running.cases import plan
 from kernelproof._running.runner import Options, Runner
+from kernelproof._running.selection import request_of
+from kernelproof._running.setting import Setting
 from kernelproof._schema.load import load_contract
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -38,6 +43,7 @@ def small_contract(folder, parent, keys="", shapes=None):
     path = folder / f"small_{parent}.toml"
     noisy = parent in ("kda_input", "latent_tail_fp8") and "[quantization]" not in keys
     wider = "\n[quantization]\nmax_rrmse = 0.06\nmin_cosine = 0.99\n" if noisy else ""
+    keys = keys if "sweep" in keys else f"sweep = false\n{keys}"
     path.write_text(f'extends = "{parent}"\nshapes = [{shapes or SMALL_SHAPES[parent]}]\n{keys}{wider}')
     return str(path)
 
@@ -48,6 +54,16 @@ def run_here(contract, kernel, **options):
         runner._executors["kernel"] = LocalExecutor(kernel, runner.options.device)
         (result,) = runner.run(load_contract(contract), ["kernel"])
     return result
+
+
+def failing_cases(source, kernel, pattern, first_only=False):
+    """The ids of the probes that match the pattern and that the kernel fails."""
+    contract, executor = load_contract(source), LocalExecutor(kernel, "cpu")
+    executor.load(request_of(contract))
+    cases = [case for case in plan(contract, 0, 0) if fnmatch.fnmatch(case.id, pattern)]
+    assert cases
+    failed = (c.id for c in cases if Setting.of(contract, c, None).run(executor)[0][0].verdict == "fail")
+    return list(islice(failed, 1 if first_only else None))
 
 
 def checks(result):

@@ -58,6 +58,7 @@ def mutate(contract: Contract, bank: Bank, options: Options, progress: Progress 
     """Each oracle runs once. A mutant is dropped as soon as both scores are settled for it."""
     count = max(BANK_CASES, len(contract.shapes)) if options.cases is None else options.cases
     cases = [case for case in plan(contract, count, options.seed, options.large) if not case.stand_in]
+    cases = [case for case in cases if not (case.sweep and case.sweep.is_tentative)]
     report = Report(contract.name, bank.origin, options.seed, select_device(options.device))
     running = _enter(contract, cases, report)
     by_zeros: set[str] = set()
@@ -85,7 +86,8 @@ def _enter(
     contract: Contract, cases: list[Case], report: Report
 ) -> list[tuple[Variant, Entry, LocalExecutor]]:
     shapes = [case.shape.complete() for case in cases]
-    stated = {"refuses": contract.refuses, "layouts": contract.layouts}
+    stated: dict[str, object] = {"refuses": contract.refuses, "layouts": contract.layouts}
+    stated["propagates_nan"] = any(probe.poisons for probe in contract.operation.probes)
     keys = [s.model_dump(exclude_none=True) | {"elements": s.elements()} | stated for s in shapes]
     running = []
     for variant in variants_of(contract, report.device):

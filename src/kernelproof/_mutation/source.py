@@ -103,7 +103,11 @@ def _run_unedited(
         [(judged, outcome)] = setting.run(executor)
         trial.record(case, judged, outcome)
         baseline.lines |= outcome.lines
-        if judged.verdict == "pass" and case.kind != "refusal":
+        if (
+            judged.verdict == "pass"
+            and case.kind != "refusal"
+            and not (case.sweep and case.sweep.is_tentative)
+        ):
             kept += sum(np.asarray(each).nbytes for each in setting.operands.arguments.values())
             baseline.passed.append(
                 _Passed(case, time.monotonic() - start, setting if kept < _KEPT_BYTES else None)

@@ -12,6 +12,8 @@ from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.operations._operation import Arguments, Numerics, Operands, Probe, Shape
 from kernelproof.oracles._envelope import EXACT
 
+from .sweep import Sweep, swept_shapes
+
 STAND_IN_BANK_CASES = 4
 BROADCAST = "broadcast"
 _MOST_FOR_EVERY_PROBE = 1 << 24
@@ -26,13 +28,14 @@ class Case:
     name: str = ""  # of the probe, or the word that a refusal must hold, or BROADCAST
     entry: int = 0  # of the bank
     stand_in: bool = False  # at one of the contract's interpreter_shapes
-    further: bool = False  # at one of its probe_shapes or large_shapes
+    further: bool = False  # at one of its probe_shapes or large_shapes, or in the sweep
+    sweep: Sweep | None = None
 
     @property
     def id(self) -> str:
         head = {
             "bank": f"bank-{self.entry:02d}",
-            "probe": f"probe-{self.name}",
+            "probe": f"probe-sweep-{self.sweep.dimension}" if self.sweep else f"probe-{self.name}",
             "views": f"probe-{self.name or 'strided'}-views",
             "state": "probe-repeats-and-reused-buffers",
             "refusal": f"probe-refuses-{self.name}",
@@ -41,10 +44,14 @@ class Case:
 
 
 def plan(contract: Contract, count: int | None, seed: int, large: bool = False) -> list[Case]:
-    """`count` bank cases and every probe, then the same at the interpreter's shapes."""
+    """`count` bank cases, every probe and the sweep, then a few cases at the interpreter's shapes."""
     count = contract.cases if count is None else count
     further = contract.probe_shapes + (contract.large_shapes if large else ())
     cases = _at(contract, contract.shapes, further, count, seed)
+    swept = contract.operation.swept or contract.operation.probes[0].name
+    cases += [
+        Case("probe", at, seed, swept, further=True, sweep=sweep) for at, sweep in swept_shapes(contract)
+    ]
     if contract.interpreter_shapes:
         small = _at(contract, contract.interpreter_shapes, (), min(count, STAND_IN_BANK_CASES), seed)
         cases += [replace(case, stand_in=True) for case in small]

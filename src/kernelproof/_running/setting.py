@@ -19,6 +19,7 @@ from kernelproof.oracles._tape import why_unfair
 
 from .cases import BROADCAST, Case, build, numerics_of, other_contents
 from .memory import check_fits
+from .sweep import excuse
 
 # The oracle's products are small, and it runs beside the kernels: more threads would only spin against them.
 one_blas_thread = threadpool_limits.wrap(limits=1, user_api="blas")
@@ -107,4 +108,6 @@ class Setting:
                 result.verdict, result.reason = "skipped", f"no element can be judged: {self._why_unfair}"
         else:
             conclude(result, outcome)
+        if self.case.sweep:
+            excuse(self.case.sweep, result, outcome)
         return result

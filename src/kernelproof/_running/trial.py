@@ -24,6 +24,7 @@ class Memory:
     crashes: int = 0
     given_up: str | None = None
     too_large: dict[str, str] = field(default_factory=dict)  # the reason, by the label of the shape
+    unscouted: list[str] = field(default_factory=list)  # dimensions whose scout in the sweep did not pass
     source: str | None = None  # of the last bank case
     device_refusal: str | None = None  # the first, while every case has refused the device; then empty
 
@@ -41,6 +42,8 @@ class Trial:
         """Whether the case belongs in the result at all."""
         if self.result.reason or self.one_case:
             return not self.result.reason
+        if case.sweep and case.sweep.role == "scouted" and case.sweep.dimension in self.memory.unscouted:
+            return False
         if is_brief(self.brief, self.result):
             return case.stand_in
         return not case.stand_in or self.memory.wants_stand_ins
@@ -67,7 +70,9 @@ class Trial:
     def record(self, case: Case, result: CaseResult, outcome: Outcome) -> None:
         memory = self.memory
         misfit = outcome.status != "done" or any(finding.check == "shape" for finding in result.findings)
-        if case.stand_in and case.kind != "refusal" and misfit and not memory.answered and result.findings:
+        if case.sweep and case.sweep.role == "scout" and result.verdict != "pass":
+            memory.unscouted.append(case.sweep.dimension)
+        elif case.stand_in and case.kind != "refusal" and misfit and not memory.answered and result.findings:
             # The contract does not require this shape, so a kernel made for one shape may balk in any way.
             memory.given_up = f"it does not take the interpreter's shapes: {result.findings[0].message}"
             result = CaseResult(case.id, "skipped", result.source, reason=memory.given_up)

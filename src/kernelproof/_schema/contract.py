@@ -19,6 +19,10 @@ ByDtype = Annotated[
     Annotated[_T, Tag("")] | Annotated[dict[str, _T], Tag(" ")],
     Discriminator(lambda value: " " if isinstance(value, dict) else ""),
 ]
+SweepKey = Annotated[
+    Annotated[bool, Tag("")] | Annotated[dict[str, Annotated[int, Field(ge=0)]], Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, dict) else ""),
+]
 
 
 class Table(BaseModel):
@@ -85,7 +89,9 @@ class ContractFile(Table):
     interpreter_shapes: _Shapes = []
     large_shapes: _Shapes = []
     layouts: Annotated[list[Layout], Field(min_length=1)] | None = None
+    sweep: SweepKey | None = None
     refuses: list[str] = []
+    propagates_nan: bool = True
     deterministic: bool = True
     out_may_be: str | None = None
     implementation: Implementation = Implementation()
@@ -113,6 +119,11 @@ class Contract:
     implementation: Implementation
     quantization: Quantization
     brief: bool = False  # on a CPU, only its interpreter_shapes are to run
+
+    @property
+    def sweep(self) -> bool | dict[str, int]:
+        """True requires every size of the sweep, False runs none, and a table has largest sizes."""
+        return self.stated.get("sweep", {})
 
     @property
     def layouts(self) -> tuple[Layout, ...] | None:

@@ -12,6 +12,7 @@ import kernelproof
 from kernelproof._errors import InputError, suggestion
 from kernelproof.operations import OPERATIONS
 from kernelproof.operations._operation import Numerics, Operation, Shape
+from kernelproof.operations._sweep import dimensions
 from kernelproof.oracles._envelope import ACCUMULATORS, Accumulator
 from kernelproof.oracles._formats import FORMATS
 
@@ -23,6 +24,7 @@ from .toml_files import read_toml, validate
 _FOLDER = (Path(kernelproof.__file__).parent / "contracts").resolve()
 _SHAPE_KEYS = ("shapes", "probe_shapes", "interpreter_shapes", "large_shapes")
 _MOST_ELEMENTS = 1 << 32
+_MOST_TERMS = 1 << 42
 _MOST_FILES = 64
 
 
@@ -117,9 +119,12 @@ class _Merged:
         if "shapes" in content:  # a contract that narrows its shapes is tried at no others
             for key in _SHAPE_KEYS:
                 self.content.pop(key, None)
+        # Only a contract with all of its parent's shapes requires all of its sizes.
+        if {"shapes", "probe_shapes"} & set(content) and self.content.get("sweep") is True:
+            del self.content["sweep"]
         for key, value in content.items():
             self.origins[key] = path
-            if isinstance(value, dict):
+            if isinstance(value, dict) and isinstance(self.content.get(key, {}), dict):
                 self.origins |= {f"{key}.{inner}": path for inner in value}
                 value = self.content.get(key, {}) | value
             self.content[key] = value
@@ -155,6 +160,11 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         if own:
             hashed = stated | {"": repr([formula.inputs(), steps, tapes[0].outputs])}
     _check_keys(merged, file, operation)
+    for name in file.sweep if isinstance(file.sweep, dict) else ():
+        own_shapes = shapes["shapes"]
+        merged.choose("sweep", name, [d.name for d in dimensions(own_shapes[0], own_shapes, every_shape)])
+    if not file.propagates_nan:
+        operation = replace(operation, probes=tuple(each for each in operation.probes if not each.poisons))
     _check_limits(merged, file, every_shape, enveloped=bool(formula))
     return Contract(
         name=merged.path.stem,
@@ -198,6 +208,8 @@ def _shapes(merged: _Merged, key: str, operation: Operation) -> tuple[Shape, ...
         shapes.append(validate(operation.shape, entry, merged.origins[key], f"{key}[{i}]"))
         if shapes[-1].elements() > _MOST_ELEMENTS:
             merged.refuse(key, f"{shapes[-1].label} has an operand past the limit of 2^32 elements")
+        if shapes[-1].terms() > _MOST_TERMS:
+            merged.refuse(key, f"{shapes[-1].label} has sums past the limit of 2^42 terms in all")
     return tuple(shapes)
 
 
@@ -206,6 +218,8 @@ def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> No
     for word in file.refuses:
         merged.choose("refuses", word, operation.refusals)
     merged.choose("out_may_be", file.out_may_be, operation.like_result)
+    if not file.propagates_nan and not any(probe.poisons for probe in operation.probes):
+        merged.refuse("propagates_nan", f"{operation.name} reads no cache")
     if file.format and not operation.fp8:
         merged.refuse("format", f"{operation.name} has no FP8 operand")
     if file.implementation.accumulator and not operation.sums:

@@ -1,5 +1,6 @@
 """A batch of requests for the KV read, and how it is laid out in pages."""
 
+import operator
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +13,7 @@ from kernelproof.oracles._formats import Format
 from ._operation import Arguments, Shape, Size
 
 _Sizes = Annotated[list[Size], Field(min_length=1)]
+_MOST_REQUESTS = 1 << 20
 
 
 class Read(Shape):
@@ -37,6 +39,8 @@ class Read(Shape):
         fields = dict(fields)
         if type(times := fields.pop("repeats")) is not int or not 1 <= times <= 10_000:
             raise ValueError("repeats must be an integer from 1 to 10000")
+        if any(isinstance(each, list) and len(each) * times > _MOST_REQUESTS for each in fields.values()):
+            raise ValueError("repeats makes a batch past the limit of 2^20 requests")
         return {key: each * times if isinstance(each, list) else each for key, each in fields.items()}
 
     @model_validator(mode="after")
@@ -63,6 +67,9 @@ class Read(Shape):
 
     def elements(self) -> int:
         return max(int(np.prod(self.cache, dtype=object)), sum(self.new) * self.heads * self.head_size)
+
+    def terms(self) -> int:
+        return sum(map(operator.mul, self.new, self.lengths)) * self.heads * self.head_size
 
 
 @dataclass

@@ -56,5 +56,6 @@ OPERATIONS = (
         sums=True,
         zeroable={"q": (0, 1), "v_cache": (2, 3)},
         refusals=REFUSALS,
+        swept="every-position-counts",
     ),
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 
@@ -37,6 +38,11 @@ def _ordinary(draft: _Draft) -> None:
     draft.q *= 2 / np.sqrt(draft.size)
 
 
+def _mild(draft: _Draft) -> None:
+    """No weight is so small that a kernel could skip its position."""
+    draft.q *= 0.5 / np.sqrt(draft.size)
+
+
 def _sharp(draft: _Draft) -> None:
     """Logits of deviation 24 show a rounded q or logit."""
     draft.q *= 24 / np.sqrt(draft.size)
@@ -62,9 +68,20 @@ def _uniform(draft: _Draft) -> None:
     draft.v = (position % draft.size == np.arange(draft.size)) * (1 + np.abs(draft.v))
 
 
+def _every_position(draft: _Draft) -> None:
+    """Weights differ little and values are sparse, so a position that is lost or read twice shows.
+
+    The two ends have large values. An unused slot, whose key is all positive, would take all the weight.
+    """
+    length = len(draft.v)
+    draft.q *= np.where(draft.q.sum(axis=2, keepdims=True) < 0, -0.7, 0.7) / np.sqrt(draft.size)
+    draft.v = (np.arange(length)[:, None, None] % draft.size == np.arange(draft.size)) * (1 + np.abs(draft.v))
+    draft.v[[0, -1]] *= min(1 + length / draft.size, 64)
+
+
 def _constant(draft: _Draft) -> None:
     """Equal values make the result independent of the weights, unless a sum is too narrow."""
-    draft.q *= 0.5 / np.sqrt(draft.size)
+    _mild(draft)
     draft.v = np.broadcast_to(draft.v[:1], draft.v.shape)
 
 
@@ -156,6 +173,27 @@ def _build(
     return paged(requests, scales, shape, fmt, rng, fmt.nan_code if nan else fmt.max_code, share_prefix)
 
 
+def _poisoned(
+    caches: tuple[str, ...], shape: Read, numerics: Numerics, rng: np.random.Generator
+) -> Arguments:
+    """In turn, each KV head of each request gets a NaN in one of these caches, or none for "".
+
+    Every query of the request sees it, since a sound kernel may let a masked one through as 0 × NaN.
+    """
+    arguments = _build(_mild, _TIGHT, shape, numerics, rng, nan=False)
+    codes = np.flatnonzero(np.isnan(numerics.fmt.values))
+    shared = arguments["seq_lens"] - np.diff(arguments["query_start"]) + 1
+    heads = product(zip(arguments["block_table"], shared, strict=True), range(shape.kv_heads))
+    for turn, ((blocks, length), head) in enumerate(heads):
+        count, cache = divmod(turn, len(caches))
+        position = (length - 1, rng.integers(length), 0)[count // len(codes) % 3]
+        page, slot = divmod(position, shape.block_size)
+        if caches[cache]:
+            where = blocks[page], slot, head, rng.integers(shape.head_size)
+            arguments[caches[cache]].view(np.uint8)[where] = codes[count % len(codes)]
+    return arguments
+
+
 # A K scale that is a power of two leaves nothing to round in K, which keeps the bfloat16 envelope narrow.
 _TIGHT = (0.125, 0.5, 1.37)
 
@@ -163,6 +201,12 @@ PROBES = (
     Probe("nan-in-unused-slots", partial(_build, _ordinary, None)),
     Probe("one-position-each", partial(_build, _spotlight, _TIGHT, nan=False)),
     Probe("uniform-weights", partial(_build, _uniform, _TIGHT, nan=False)),
+    Probe("every-position-counts", partial(_build, _every_position, _TIGHT, nan=False)),
+    Probe("nan-in-a-key", partial(_poisoned, ("k_cache",)), poisons=True),
+    Probe("nan-in-a-value", partial(_poisoned, ("v_cache",)), poisons=True),
+    Probe(
+        "nan-in-a-key-or-value", partial(_poisoned, ("v_cache", "k_cache", "")), everywhere=True, poisons=True
+    ),
     Probe("constant-values", partial(_build, _constant, (0.125, 1.0, 1.0))),
     Probe("sharp-logits", partial(_build, _sharp, (0.11, 0.5, 1.0))),
     Probe("offset-logits", partial(_build, _offset, _TIGHT)),

@@ -187,5 +187,6 @@ OPERATIONS = (
         variants=("reciprocal", "approximate"),
         zeroable={"k": (0, 1, 2), "v": (0, 1, 2)},
         refusals=REFUSALS,
+        swept="ties",  # it pads no token
     ),
 )

@@ -47,6 +47,11 @@ class Shape(BaseModel):
         """Whether the first operand may have several rows."""
         return True
 
+    @property
+    def token_counts(self) -> tuple[str, ...]:
+        """The names of the dimensions that count tokens."""
+        return ("m",)
+
     def complete(self) -> "Shape":
         """With a size for each dimension that was left to the bank."""
         return self
@@ -54,6 +59,10 @@ class Shape(BaseModel):
     def elements(self) -> int:
         """The size of the largest operand or result."""
         raise NotImplementedError
+
+    def terms(self) -> int:
+        """How many products the operation's sums have in all, or its elements if it has none."""
+        return self.elements()
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,7 @@ class Probe:
     build: Callable[[Any, Numerics, np.random.Generator], Arguments]
     exact: bool = False
     everywhere: bool = False  # like an operation's first probe, it runs at every shape
+    poisons: bool = False  # it plants a NaN that must reach the result, which a contract may waive
 
 
 class Formula(Protocol):
@@ -155,3 +165,4 @@ class Operation:
     refusals: Mapping[str, Callable[[Arguments], Arguments]] = field(default_factory=dict)
     formula: Formula | None = None
     like_result: tuple[str, ...] = ()  # the operands of its shape and dtype, which could serve as `out`
+    swept: str | None = None  # the name of the probe that the sweep runs, if that is not the first

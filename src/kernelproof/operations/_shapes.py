@@ -42,6 +42,9 @@ class Product(Shape):
         sides = sorted((self.m, self.n or 1, self.k or 1))
         return sides[1] * sides[2]
 
+    def terms(self) -> int:
+        return self.m * (self.n or 1) * (self.k or 1)
+
 
 class GroupedProduct(Product):
     k: GroupedSize | None = None

@@ -118,6 +118,7 @@ class Definition:
             variants=self._variants,
             zeroable={name: tuple(range(len(each.dims))) for name, each in signature.tensors.items()},
             formula=formula,
+            swept="peaks-at-the-ends",
         )
 
     def _build(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:

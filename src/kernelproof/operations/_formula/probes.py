@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import BF16, F64
+from kernelproof.oracles._tape import narrow, widen
 
 from .._operation import Arguments, Numerics
 from .operands import Operand, Signature, Sizes, ordinary_number
@@ -46,6 +47,24 @@ class Integers:
                 if each.role == "activations" and shapes[name][-1] == k and terms < k:
                     real[name] *= rng.random(shapes[name]) < terms / k
         return signature.arguments(real, numerics.fmt)
+
+
+def _peaks_at_the_ends(signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng) -> Arguments:
+    """The probe of the sweep. Every other token has small integers, in whose sums one wrong term shows.
+
+    The rest have full mantissas. The largest value of a row lies in its last or its first column.
+    """
+    arguments = Integers(3)(signature, sizes, numerics, rng)
+    multiplied = len(signature.tensors) > 1
+    for name, each in signature.tensors.items():
+        if each.role == "activations" or not multiplied:
+            rows = widen(arguments[name], numerics.fmt).reshape(-1, arguments[name].shape[-1])
+            if each.dtype != "fp8":
+                rows[-2::-2] *= rng.uniform(0.5, 1, rows[-2::-2].shape)
+            peak = np.abs(rows).max()
+            rows[:, -1], rows[-3::-4, 0], rows[-1, -1] = 2 * peak, -3 * peak, 4 * peak
+            arguments[name] = narrow(rows, each.dtype, numerics.fmt).reshape(arguments[name].shape)
+    return arguments
 
 
 def _steps(scales: Operand, shape: tuple[int, ...], rng: Rng) -> np.ndarray:
@@ -148,9 +167,10 @@ def _few_bits(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
 
 
 # By name: how to build it, and whether it runs at every shape.
-PROBES: dict[str, tuple[Integers | Ordinary, bool]] = {
+PROBES: dict[str, tuple[Callable[[Signature, Sizes, Numerics, Rng], Arguments], bool]] = {
     "integers": (Integers(3), True),
     "ordinary-values": (Ordinary(), True),
+    "peaks-at-the-ends": (_peaks_at_the_ends, False),
     "rounding-ties": (Integers(15), False),
     "few-bits": (Ordinary(_few_bits), False),
     "one-hot": (Ordinary(_one_hot), False),

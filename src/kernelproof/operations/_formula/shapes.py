@@ -18,6 +18,14 @@ class _Named(Shape):
     def batched(self) -> bool:
         return next(iter(self.signature.operands.values())).shape(sizes_of(self.complete()))[0] > 1
 
+    @property
+    def token_counts(self) -> tuple[str, ...]:
+        """The first dimension of a batch of activations, unless weights have it too."""
+        tensors = self.signature.tensors.values()
+        fixed = {name for each in tensors if each.role == "weights" for name in each.dims}
+        firsts = (each.dims[0] for each in tensors if len(each.dims) > 1)
+        return tuple(name for name in firsts if isinstance(name, str) and name not in fixed)
+
     def complete(self) -> Shape:
         sizes = {}
         for name, usual in zip(self.signature.left_to_the_bank, _USUAL, strict=False):
@@ -29,6 +37,9 @@ class _Named(Shape):
         shapes = [each.shape(sizes_of(self.complete())) for each in self.signature.tensors.values()]
         products = [math.prod(shapes[0][:-1]) * each[-2] for each in shapes[1:] if len(each) > 1]
         return max([*map(math.prod, shapes), *(products if self.signature.matrices else ())])
+
+    def terms(self) -> int:
+        return math.prod(sizes_of(self.complete()).values()) if self.signature.matrices else self.elements()
 
 
 def shape_model(signature: Signature) -> type[Shape]:

@@ -1,0 +1,105 @@
+"""The sweep of the KV read, which puts many lengths or query counts in one batch."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import cycle, groupby, islice
+
+from ._kv_batch import Read
+from ._operation import Shape
+from ._sweep import Dimension, Sizes, affordable, dimensions
+
+_MOST_REQUESTS = 64  # in a batch of lengths, so that a limit on the batch hides none of them
+_EDGE_BUDGET, _DENSE_BUDGET = 1 << 21, 1 << 23  # elements of K
+_EDGES_ALWAYS = 26  # the lengths around each power of two up to 1024, and below the other usual tiles
+_FEW_LOGITS, _MANY_LOGITS = 1 << 18, 1 << 23
+_REQUEST_BUDGET = 1 << 11  # requests times KV heads
+
+
+@dimensions.register
+def _(first: Read, own: Sequence[Read], further: Sequence[Read]) -> list[Dimension]:
+    shapes = [*own, *further]
+    lengths = frozenset(length for shape in shapes for length in shape.lengths)
+    queries = frozenset(count for shape in shapes for count in shape.new)
+    requests = frozenset(len(shape.lengths) for shape in shapes)
+    found = [
+        Dimension("queries", queries, False, partial(_query_counts, own, shapes)),
+        Dimension("requests", requests, True, partial(_request_counts, shapes)),
+    ]
+    if any(map(_has_history, shapes)):  # otherwise a length is a query count
+        found.insert(0, Dimension("lengths", lengths, True, partial(_lengths, own, shapes)))
+    return found
+
+
+def _lengths(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
+    """The edges at each geometry of the contract's own shapes, and the lengths between at the cheapest."""
+    fewest = min(count for shape in shapes for count in shape.new)
+    chosen = {
+        geometry: affordable(sizes.edges, lambda length: length, _EDGE_BUDGET // _width(base), _EDGES_ALWAYS)
+        for geometry, base in _geometries(own).items()
+    }
+    if sizes.between:
+        cheapest = min(shapes, key=lambda shape: (shape.head_size < 8, _width(shape), shape.heads))
+        stride = -(-sum(sizes.between) * _width(cheapest) // _DENSE_BUDGET) | 1
+        chosen[_geometry(cheapest)] = [
+            *chosen.get(_geometry(cheapest), sizes.edges),
+            *sizes.between[::stride],
+        ]
+    return [
+        _batch(_geometries(shapes)[geometry], batch, [fewest] * len(batch))
+        for geometry, lengths in chosen.items()
+        for batch in _in_batches([length for length in lengths if length >= fewest])
+    ]
+
+
+def _query_counts(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
+    """A few counts at each geometry that prefills, and many at the cheapest. Their lengths are edges too."""
+    prefills = [shape for shape in shapes if max(shape.new) > 1] or list(shapes)
+    cheapest = min(prefills, key=lambda shape: (shape.head_size < 8, shape.heads, shape.head_size))
+    ragged = any(length % 2 for shape in shapes if _has_history(shape) for length in shape.lengths)
+    batches = []
+    for geometry, base in _geometries([*(shape for shape in own if shape in prefills), cheapest]).items():
+        budget, always = (_MANY_LOGITS, 3) if geometry == _geometry(cheapest) else (_FEW_LOGITS, 0)
+        counts = affordable(sizes.edges, lambda count: count * max(count, 256), budget // base.heads, always)
+        for batch in _in_batches(counts):
+            ends = cycle((255, 127, 511, 257, 63) if ragged else (0,))
+            batches.append(_batch(base, list(map(max, batch, ends)), batch))
+    return batches
+
+
+def _request_counts(shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
+    """Batches of the contract's shortest requests."""
+    base = min(shapes, key=lambda shape: (shape.head_size < 8, _width(shape), shape.heads))
+    every = sorted({pair for shape in shapes for pair in zip(shape.lengths, shape.new, strict=True)})
+    short = [pair for pair in every[:8] if pair[0] <= 32] or every[:1]
+    cost = base.kv_heads * (1 + short[-1][0] * base.head_size // (1 << 13))
+    counts = affordable(sizes.edges, lambda count: count * cost, _REQUEST_BUDGET, always=1)
+    return [_batch(base, *map(list, zip(*islice(cycle(short), count), strict=True))) for count in counts]
+
+
+def _in_batches(sizes: Sequence[int]) -> Iterator[list[int]]:
+    """A kernel may choose its path by the longest request, so each batch ends below a power of two."""
+    for _, group in groupby(sorted(sizes), lambda size: min(max(size.bit_length(), 7), 11)):
+        while batch := list(islice(group, _MOST_REQUESTS)):
+            yield batch
+
+
+def _batch(base: Read, lengths: list[int], queries: list[int]) -> Shape:
+    new = queries if max(queries) > 1 else None
+    return base.model_copy(update={"lengths": lengths, "queries": new, "blocks": None})
+
+
+def _geometries(shapes: Sequence[Read]) -> dict[tuple[object, ...], Read]:
+    return {_geometry(shape): shape for shape in shapes}
+
+
+def _geometry(shape: Read) -> tuple[object, ...]:
+    return shape.heads, shape.kv_heads, shape.head_size, shape.block_size, shape.dtype
+
+
+def _width(shape: Read) -> int:
+    return shape.kv_heads * shape.head_size
+
+
+def _has_history(shape: Read) -> bool:
+    """Whether some request attends to tokens of an earlier call."""
+    return shape.lengths != shape.new
