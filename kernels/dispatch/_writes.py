@@ -5,13 +5,17 @@ copy-on-write, and torch clears that mark whenever it hands out a pointer that c
 other owner is not copied then, so it keeps its address.
 """
 
-from weakref import WeakKeyDictionary
+from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-# Tensors may share a storage. A token for each marking keeps one watcher from hiding a write from another.
-_markings: WeakKeyDictionary[UntypedStorage, object] = WeakKeyDictionary()
+
+class _Marking:
+    """A token for one marking of a storage, so that a watcher cannot hide a write from another."""
+
+
+_markings: WeakValueDictionary[int, _Marking] = WeakValueDictionary()  # the latest, by storage
 
 
 class Watch:
@@ -29,11 +33,11 @@ def address(tensor: Tensor) -> int:
     return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
 
 
-def _marking(tensor: Tensor) -> object | None:
-    return _markings.get(tensor.untyped_storage()) if torch._C._is_cow_tensor(tensor) else None
+def _marking(tensor: Tensor) -> _Marking | None:
+    return _markings.get(tensor.untyped_storage()._cdata) if torch._C._is_cow_tensor(tensor) else None
 
 
-def _mark(tensor: Tensor) -> object | None:
+def _mark(tensor: Tensor) -> _Marking | None:
     """Return a new token, or None for memory that can be written from outside torch."""
     storage = tensor.untyped_storage()
     if not storage.resizable():  # NumPy, or another owner, has a pointer to it
@@ -42,5 +46,5 @@ def _mark(tensor: Tensor) -> object | None:
         tensor.detach()._lazy_clone()
     except RuntimeError:  # it is not from torch's usual allocator, as a shared mapping is not
         return None
-    _markings[storage] = marking = object()
+    _markings[storage._cdata] = marking = _Marking()
     return marking
