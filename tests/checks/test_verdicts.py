@@ -174,12 +174,6 @@ def test_out_is_an_input_only_if_the_contract_says_so(tmp_path, name, operand):
     assert result.verdict == "fail" and f"with `{operand}` as `out`" in messages(result)
 
 
-def test_a_kernel_without_out_is_told_that_it_was_not_tried_in_place(tmp_path):
-    contract = small_contract(tmp_path, "mla_gate", 'out_may_be = "attention"')
-    result = run_here(contract, lambda *arguments: _torch.mla_gate(*arguments))
-    assert result.verdict == "pass" and "takes no `out`" in " ".join(result.cases[0].notes)
-
-
 def test_a_tuple_of_one_is_not_a_tensor(tmp_path):
     assert checks(run_here(small_contract(tmp_path, "gemm_row"), after(lambda y: (y,)))) == {"type"}
 

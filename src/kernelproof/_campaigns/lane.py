@@ -49,7 +49,7 @@ class Lane:
         self.trial.record(case, answer.result, answer.outcome)
         result = self.trial.result.cases.pop()
         alone = replace(self.trial.result, environment=answer.environment, cases=[result])
-        mark_known(alone, self.contract.lineage, self._known)
+        mark_known(alone, self.contract, self._known)
         if answer.suspects is not None:
             self.suspects = [
                 each for each in answer.suspects if self.suspects is None or each in self.suspects
@@ -67,7 +67,8 @@ class Lane:
 
     def conclude(self, diagnosis: str | None) -> None:
         result = Trial(self._sample(), False, self.trial.memory).finish()
-        self._store.conclude(self.pair, result.reason, diagnosis, void=bool(self.trial.memory.device_refusal))
+        reason = result.unchecked if result.status == "skipped" else None
+        self._store.conclude(self.pair, reason, diagnosis, void=bool(self.trial.memory.device_refusal))
         self._store.note(self._run, notices_of(self.contract, result, self._options))
 
     def _sample(self) -> Result:

@@ -84,7 +84,7 @@ class Planner:
         for failure in failures.retries(self.store, self.run, pair):
             if failure.known:
                 case = replace(failure.known, id=failure.id, known=False)
-                mark_known(replace(blank, cases=[case]), contract.lineage, self._known)
+                mark_known(replace(blank, cases=[case]), contract, self._known)
                 if case.known:
                     continue
             yield failure

@@ -9,6 +9,8 @@ from kernelproof.oracles._rounding import bits, ordinals
 
 from .figures import CHUNK, Moments, as_float64
 
+_KINDS = ("nan", "inf", "zero", "number")
+
 
 @dataclass
 class Comparison:
@@ -20,6 +22,16 @@ class Comparison:
     code_distance: float = 0.0
     tolerance_ratio: float = 0.0  # of the error to atol + rtol × |reference|
     _worst: tuple[bool, float, int] = (False, -1.0, 0)
+
+    def symptoms(self) -> list[str]:
+        """Each kind of wrong element, as `scale: nan for zero`: what it is, and what it should be."""
+        pairs: set[int] = set()
+        wrong, got, value = (each.reshape(-1) for each in (self.wrong, self.got, self.expected.value))
+        for start in range(0, wrong.size, CHUNK):
+            at = start + np.flatnonzero(wrong[start : start + CHUNK])
+            pairs.update(np.unique(_kinds(got[at]) * len(_KINDS) + _kinds(value[at])).tolist())
+        kinds = (divmod(pair, len(_KINDS)) for pair in sorted(pairs))
+        return [f"{self.expected.name}: {_KINDS[given]} for {_KINDS[wanted]}" for given, wanted in kinds]
 
     def worst_element(self) -> str:
         """The element furthest outside what is sound, or else the one with the largest error."""
@@ -107,6 +119,12 @@ def _judge(
         comparison.tolerance_ratio = max(comparison.tolerance_ratio, float(ratio.max()))
     worst = int(np.where(wrong if wrong.any() else differs, error, -1.0).argmax())
     comparison._worst = max(comparison._worst, (bool(wrong[worst]), float(error[worst]), int(at[worst])))
+
+
+def _kinds(array: np.ndarray) -> np.ndarray:
+    """Gives each element's place in _KINDS."""
+    values = as_float64(array)
+    return np.select([np.isnan(values), np.isinf(values), values == 0], [0, 1, 2], 3)
 
 
 def _show(array: np.ndarray, index: tuple[np.intp, ...]) -> str:

@@ -30,12 +30,13 @@ class Standard:
 def judge(result: CaseResult, outcome: Outcome, standard: Standard) -> None:
     """Fills in the result. A wrong value outranks an exception that came after it."""
     result.findings += [Finding(check, message) for check, message in outcome.violations]
+    seen: set[tuple[str, str]] = set()
     for run in outcome.runs:
-        if found := _judge_run(result, run, standard):
-            result.findings += [
-                replace(f, message=f"{f.message} ({run.how})") if run.how else f for f in found
-            ]
-            break
+        # The first wrong call gives the figures. A later one adds what is new, lest a known failure hide it.
+        found = _judge_run(CaseResult(result.id, "fail", result.source) if seen else result, run, standard)
+        new = [each for each in found if not _kinds(each) <= seen]
+        result.findings += [replace(f, message=f"{f.message} ({run.how})") if run.how else f for f in new]
+        seen.update(*map(_kinds, found))
     if outcome.status == "refused":
         result.findings.append(Finding("refused", f"the contract requires this case; {outcome.message}"))
     if standard.thresholds_bind and not bits(standard.reference.outputs[0].value).any():
@@ -71,6 +72,10 @@ def conclude(result: CaseResult, outcome: Outcome) -> None:
         result.findings.append(Finding(outcome.status, outcome.message))
     elif outcome.status == "too-large" and not result.findings:
         result.verdict, result.reason = "skipped", outcome.message
+
+
+def _kinds(finding: Finding) -> set[tuple[str, str]]:
+    return {(finding.check, symptom) for symptom in finding.symptoms or [""]}
 
 
 def _judge_run(result: CaseResult, run: Run, standard: Standard) -> list[Finding]:
@@ -160,4 +165,4 @@ def _wrong_elements(comparison: Comparison, distance: int) -> Finding:
     message = f"{count} of {comparison.got.size} elements {what}, the limit is 0"
     message += f"; worst: {comparison.worst_element()}"
     where = locate(comparison.wrong, comparison.expected.axes) if count > 1 else ""
-    return Finding(check, f"{message}; where: {where}" if where else message, count, 0)
+    return Finding(check, f"{message}; where: {where}" if where else message, count, 0, comparison.symptoms())

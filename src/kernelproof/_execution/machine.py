@@ -1,8 +1,12 @@
 """The device and the libraries that a kernel runs on."""
 
+import os
 import platform
+import re
 import sys
+import warnings
 from importlib import metadata
+from pathlib import Path
 
 import torch
 
@@ -11,12 +15,16 @@ from kernelproof.kernels._aiter import package, target
 
 from .messages import AUTO, Environment
 
+_ROOT = Path("/")
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
 
 def select_device(name: str | None) -> str:
     """The named device, or else a GPU if there is one. ROCm's GPUs are `cuda` devices too."""
     name = None if name == AUTO else name
+    chosen = name or ("cuda" if has_gpu() else "cpu")
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(chosen)
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
@@ -29,6 +37,34 @@ def select_device(name: str | None) -> str:
         )
     torch.cuda.set_device(device.index or 0)
     return f"cuda:{device.index or 0}"
+
+
+def has_gpu() -> bool:
+    """Whether torch can use a GPU. Raises InputError for one that it cannot use and nobody hid."""
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return True
+    if any(not re.match(r"\s*(\d|GPU-|MIG-)", os.environ.get(name, "0")) for name in _VISIBLE):
+        return False
+    if sign := _sign_of_gpu([str(each.message) for each in warned]):
+        raise InputError(
+            f"torch {torch.__version__} cannot use a GPU, though this machine seems to have one: {sign}. "
+            "Mend torch or the driver, or pass --device cpu to check on the CPU"
+        )
+    return False
+
+
+def _sign_of_gpu(warned: list[str]) -> str | None:
+    if failed := [each for each in warned if "initialization" in each]:
+        return failed[0]
+    if nodes := [*_ROOT.glob("dev/kfd"), *_ROOT.glob("dev/nvidia[0-9]*")]:
+        return f"{nodes[0]} exists"
+    if torch.version.hip and (_ROOT / "sys/class/kfd").exists():
+        return "AMD's driver is loaded, but there is no /dev/kfd, as in a container that was not given it"
+    if count := torch.cuda.device_count():  # torch asks NVML or AMD SMI, which need no working runtime
+        return f"the driver counts {count}"
+    return None
 
 
 def describe(device: str) -> Environment:

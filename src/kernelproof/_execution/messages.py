@@ -57,6 +57,7 @@ class Outcome:
     status: Status = "done"
     message: str = ""
     runs: list[Run] = field(default_factory=list)  # only those whose outputs differ from the earlier ones
+    plain_runs: int | None = None  # how many of them came before the first view, once one has been passed
     violations: list[tuple[str, str]] = field(default_factory=list)  # a check's name and what it saw
     notes: list[str] = field(default_factory=list)
     interpreted: bool = False

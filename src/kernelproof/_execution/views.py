@@ -77,6 +77,8 @@ def _answers(calls: Calls, how: str, placed: Placed) -> bool:
 
 
 def _run(calls: Calls, how: str, placed: Placed) -> None:
+    if calls.outcome.plain_runs is None:
+        calls.outcome.plain_runs = len(calls.outcome.runs)
     calls.on_view = True
     try:
         calls.run(how, placed)

@@ -49,5 +49,5 @@ class Quarry:
         trial = Trial(replace(self.blank, cases=[]), True)
         trial.record(replace(setting.case, stand_in=stand_in), judged, outcome)
         result = trial.finish()
-        mark_known(result, self.contract.lineage, self._known)
+        mark_known(result, self.contract, self._known)
         return result.cases[0]

@@ -136,7 +136,7 @@ def _report(contract: Contract, result: Result, bank: Bank) -> SourceReport:
         notices=[bank.notice] if bank.notice else [],
     )
     if result.verdict == "skipped":
-        report.summary = f"No evidence: the unedited kernel ran on no case: {result.reason}"
+        report.summary = f"No evidence: the unedited kernel was not checked in full: {result.unchecked}"
     elif bad := next((case for case in result.cases if case.findings), None):
         command = ["kernelproof", "check", contract.source, "--kernel", result.kernel, "--bank", bank.name]
         report.status = FAILED

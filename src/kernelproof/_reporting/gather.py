@@ -41,7 +41,7 @@ def _read(reader: Reader, run: Run) -> Report:
     for entry in entries:
         entry.series = read_series(reader, entry.pair, history)
     selection = Selection([], tuple(run.named["contracts"]), tuple(run.named["kernels"]))
-    ran = [entry.key for entry in entries if entry.result.verdict != "skipped"]
+    unchecked = selection.left_unchecked([entry.result for entry in entries])
     unsettled = left_open(reader, run)
     environments = machines.environments(reader, pairs)
     return Report(
@@ -49,7 +49,7 @@ def _read(reader: Reader, run: Run) -> Report:
         finished=finished,
         banks=reader.banks(run),
         entries=entries,
-        lack=selection.lacks_evidence(ran) or lack_of(unsettled) if finished else None,
+        lack=unchecked or lack_of(unsettled) if finished else None,
         hardware=machines.hardware(environments),
         versions=machines.versions(environments),
         earlier=earlier,

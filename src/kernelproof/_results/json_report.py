@@ -10,8 +10,8 @@ from .model import Result
 FORMAT = 1
 
 
-def to_json(results: list[Result], notices: list[str]) -> str:
-    content = {"format": FORMAT, "notices": notices, "results": [_result(result) for result in results]}
+def to_json(results: list[Result], notices: list[str], **more: object) -> str:
+    content = {"format": FORMAT, **more, "notices": notices, "results": list(map(_result, results))}
     return json.dumps(_strict(content), indent=1, allow_nan=False) + "\n"
 
 
@@ -25,6 +25,7 @@ def _result(result: Result) -> dict[str, Any]:
     return fields | {
         "verdict": result.verdict,
         "known": result.known,
+        "unchecked": result.unchecked,
         "ran_on": result.ran_on,
         "worst": worst,
         "cases": cases,

@@ -18,6 +18,7 @@ class Finding:
     message: str
     figure: float | None = None
     limit: float | None = None
+    symptoms: list[str] = field(default_factory=list)  # each kind of wrong element, as `scale: nan for zero`
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class CaseResult:
     weights: str | None = None
     activations: str | None = None
     known: bool = False
+    waived: bool = False  # it was skipped, and yet leaves nothing unchecked that was asked for
     reason: str | None = None  # of a skip or a known failure
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -71,14 +73,24 @@ class Result:
     reason: str | None = None  # why nothing ran
     diagnosis: str | None = None  # the known fault that gives the same wrong outputs
     cases: list[CaseResult] = field(default_factory=list)
+    advice: str | None = None  # the lines to add to the contract, if only a convention keeps it from passing
+
+    @property
+    def unchecked(self) -> str | None:
+        """Says why something that was asked for was not checked. Every skip counts, unless it is waived."""
+        if self.reason:
+            return self.reason
+        skips = [case for case in self.cases if case.verdict == "skipped"]
+        some_ran = len(skips) < len(self.cases)
+        reasons = [case.reason or "a case was skipped" for case in skips if not (some_ran and case.waived)]
+        return "; ".join(dict.fromkeys(reasons)) or (None if some_ran else "no case ran")
 
     @property
     def verdict(self) -> Verdict:
-        if self.reason:
-            return "skipped"
-        verdicts = {case.verdict for case in self.cases}
-        order: tuple[Verdict, ...] = ("fail", "error", "pass")
-        return next((verdict for verdict in order if verdict in verdicts), "skipped")
+        """A result that leaves anything unchecked is never a pass."""
+        if not self.reason and self.count("fail", "error"):
+            return "fail" if self.count("fail") else "error"
+        return "skipped" if self.unchecked else "pass"
 
     @property
     def known(self) -> bool:
@@ -87,13 +99,16 @@ class Result:
 
     @property
     def status(self) -> str:
-        return "known" if self.known else self.verdict
+        """The verdict as it bears on the exit status."""
+        if self.known:
+            return "skipped" if self.unchecked else "known"
+        return self.verdict
 
     @property
     def ran_on(self) -> Literal["interpreter", "hardware"] | None:
-        if self.verdict == "skipped":
-            return None
         ran = [case for case in self.cases if case.verdict != "skipped"]
+        if self.reason or not ran:
+            return None
         return "interpreter" if any(case.interpreted for case in ran) else "hardware"
 
     def count(self, *verdicts: Verdict) -> int:

@@ -61,6 +61,8 @@ def explain(result: Result) -> str:
         lines += case_lines(case)
     if len(bad) > len(shown):
         lines.append(f"The other {len(bad) - len(shown)} are in the JSON report.")
+    if result.advice:
+        lines += ["", result.advice]
     return printable("\n".join(lines))
 
 

@@ -25,7 +25,7 @@ def assert_contract(
     seed: int = 0,
     case: str | None = None,
 ) -> None:
-    """Raise AssertionError unless `kernel` passes `contract`. If no case could run, it has not passed.
+    """Raise AssertionError unless `kernel` passes `contract`. With anything unchecked, it has not.
 
     A callable runs in this process. A string names a kernel as `--kernel` does, and runs in a process of its
     own. The keywords are the options of `kernelproof check`. Bad input raises ValueError.
@@ -43,8 +43,8 @@ def assert_contract(
         raise ValueError(str(error)) from None
     head = f"{result.kernel} on {result.contract}"
     if result.verdict == "skipped":
-        reason = result.reason or "; ".join({each.reason for each in result.cases if each.reason})
-        raise AssertionError(printable(f"No evidence: nothing was checked for {head}: {reason}"))
+        what = "not everything" if result.ran_on else "nothing"
+        raise AssertionError(printable(f"No evidence: {what} was checked for {head}: {result.unchecked}"))
     if result.verdict != "pass":
         raise AssertionError(printable("\n".join([f"{result.verdict}: {head}", explain(result), *notices])))
     if skipped := [each for each in result.cases if each.verdict == "skipped"]:

@@ -1,7 +1,7 @@
 """Running contracts: one bank, and one long-lived executor for each kernel."""
 
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -9,16 +9,17 @@ from typing import Self
 
 from kernelproof._errors import InputError
 from kernelproof._execution.executors import open_executor
-from kernelproof._execution.messages import Executor
-from kernelproof._results.model import Result
+from kernelproof._execution.messages import Executor, Outcome
+from kernelproof._results.model import CaseResult, Result
 from kernelproof._schema.calibration import shipped_architectures
 from kernelproof._schema.contract import MOST_CASES, Contract, Measured
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof.fixtures._bank import Bank
-from kernelproof.fixtures._locate import open_bank
+from kernelproof.fixtures._locate import SYNTHETIC, open_bank
 from kernelproof.kernels._registry import Unavailable
 
 from .cases import Case, find, plan
+from .conventions import Conventions
 from .diagnosis import Suspects, name_fault, narrow, passing
 from .memory import check_fits
 from .selection import Selection, request_of
@@ -26,6 +27,8 @@ from .setting import Setting, one_blas_thread
 from .trial import Trial, is_brief
 
 DEFAULT_TIMEOUT = 60.0
+STOPPED = "the run was stopped first"
+ON_SYNTHETIC = "The weights were synthetic, as the default bank is out of reach."
 _MOST_AHEAD = 1 << 26  # elements of a case that is held beside another
 _BRIEF = (
     "On a CPU, built-in kernels run a variant of a contract at a few small shapes. Name it for all of them."
@@ -49,6 +52,17 @@ class Options:
             raise InputError(f"--seed must be at least 0, and --cases from 0 to {MOST_CASES}")
         if not 0 < self.timeout < 1e7:
             raise InputError("--timeout must be a positive number of seconds, below 1e7")
+        if self.device == "":  # as an unset variable of a shell gives
+            raise InputError("--device is empty; name a device, or leave the option out")
+
+    def caveats(self, bank: Bank) -> list[str]:
+        """What a run's last line must add, since its verdict says less than that of a usual run."""
+        if self.cases == 0 and self.case is None:
+            return ["Only probes ran, on no weights."]
+        caveats = ["Only one case ran."] if self.case else []
+        if self.bank is None and bank.name == SYNTHETIC:
+            caveats.append(ON_SYNTHETIC)
+        return caveats
 
 
 class Runner:
@@ -58,6 +72,7 @@ class Runner:
         self.notices = [self.bank.notice] if self.bank.notice else []
         if options.cases == 0:
             self.notices.append("With no bank cases, no limit of a contract was applied: only probes ran.")
+        self.unfinished: list[Result] = []  # of the contract that an interruption or bad input cut short
         self._executors: dict[str, Executor] = {}
 
     def __enter__(self) -> Self:
@@ -83,9 +98,44 @@ class Runner:
 
     @one_blas_thread
     def run(self, contract: Contract, kernels: list[str], progress: Progress | None = None) -> list[Result]:
-        one_case = bool(self.options.case)
-        trials = {each: Trial(self._load(each, contract), one_case, brief=contract.brief) for each in kernels}
+        trials = {each: self._trial(each, contract) for each in kernels}
         suspects: dict[str, Suspects] = dict.fromkeys(kernels)
+        conventions = {each: Conventions(contract) for each in kernels}
+        cases = self._cases(contract)
+        try:
+            for kernel, setting, judged, outcome in self._answers(contract, trials, progress):
+                suspects[kernel] = narrow(suspects[kernel], setting, judged, outcome)
+                conventions[kernel].see(setting, judged, outcome)
+            results = [self._noted(contract, trial.finish()) for trial in trials.values()]
+            for result in results:
+                if self._passes_amended(result, its := conventions[result.kernel], progress):
+                    result.advice = its.advice()
+                    if its.values_are_right:  # so there is no fault to name
+                        continue
+                ids = {each.id for each in result.cases if each.verdict == "pass"}
+                passed = ((case, partial(self._passing, contract, case)) for case in cases if case.id in ids)
+                result.diagnosis = name_fault(suspects[result.kernel], passed)
+        except (KeyboardInterrupt, InputError):
+            self.unfinished = [self._noted(contract, trial.stop(cases, STOPPED)) for trial in trials.values()]
+            raise
+        return results
+
+    def not_begun(self, pairs: list[tuple[Contract, list[str]]], results: list[Result]) -> list[Result]:
+        """Gives a skip for each pair of a stopped run that has no result, so that none looks like a pass."""
+        ended = {(each.contract, each.kernel) for each in results}
+        return [
+            Result(
+                contract.name, kernel, contract.digest, self.bank.origin, self.options.seed, reason=STOPPED
+            )
+            for contract, kernels in pairs
+            for kernel in kernels
+            if (contract.name, kernel) not in ended
+        ]
+
+    def _answers(
+        self, contract: Contract, trials: dict[str, Trial], progress: Progress | None
+    ) -> Iterator[tuple[str, Setting, CaseResult, Outcome]]:
+        """Runs the contract's cases, and yields each kernel's answer as its trial has recorded it."""
         cases, ready = self._cases(contract), dict[int, Setting]()
 
         def setting_of(case: Case) -> Setting:
@@ -109,18 +159,27 @@ class Runner:
             for kernel, (result, outcome) in zip(takers, answers, strict=True):
                 result.repeat = repeat_command(contract, trials[kernel].result, case, self.bank, self.options)
                 trials[kernel].record(case, result, outcome)
-                suspects[kernel] = narrow(suspects[kernel], setting, result, outcome)
-        for kernel, trial in trials.items():
-            ids = {each.id for each in trial.result.cases if each.verdict == "pass"}
-            passed = ((case, partial(self._passing, contract, case)) for case in cases if case.id in ids)
-            trial.result.diagnosis = name_fault(suspects[kernel], passed)
-        return [self._finish(contract, trial) for trial in trials.values()]
+            for kernel, (_, outcome) in zip(takers, answers, strict=True):
+                yield kernel, setting, trials[kernel].result.cases[-1], outcome
+
+    def _passes_amended(self, result: Result, conventions: Conventions, progress: Progress | None) -> bool:
+        """Whether a kernel that does not pass would, were its contract given the conventions' keys."""
+        if not conventions.keys or self.options.case or result.status not in ("fail", "error"):
+            return False
+        if conventions.keys.keys() <= {"layouts", "refuses"} and not result.count("error"):
+            return not result.unchecked  # these keys only take away the cases that failed
+        amended = conventions.amended
+        trial = self._trial(result.kernel, amended)
+        answers = self._answers(amended, {result.kernel: trial}, progress)
+        return not any(case.findings for _, _, case, _ in answers) and trial.finish().verdict == "pass"
+
+    def _trial(self, kernel: str, contract: Contract) -> Trial:
+        return Trial(self._load(kernel, contract), bool(self.options.case), brief=contract.brief)
 
     def _passing(self, contract: Contract, case: Case, suspects: list[str]) -> list[str]:
         return passing(suspects, Setting.of(contract, case, self.bank))
 
-    def _finish(self, contract: Contract, trial: Trial) -> Result:
-        result = trial.finish()
+    def _noted(self, contract: Contract, result: Result) -> Result:
         self.notices += [
             each for each in notices_of(contract, result, self.options) if each not in self.notices
         ]
@@ -165,8 +224,8 @@ def notices_of(contract: Contract, result: Result, options: Options) -> list[str
     if is_brief(contract.brief, result) and options.case is None:
         notices.append(_BRIEF)
     known = recorded_failures() if options.known_failures else []
-    for failure in mark_known(result, contract.lineage, known):
-        if options.case is None:  # one case says little of an entry that covers many
+    for failure in mark_known(result, contract, known):
+        if options.case is None and not result.unchecked:  # a few cases say little of an entry
             notices.append(
                 f"A known failure of {result.kernel} now passes on {contract.name}: {failure.reason}"
             )

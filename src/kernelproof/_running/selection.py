@@ -16,6 +16,7 @@ from kernelproof._schema.project import Project, current_project
 from kernelproof.kernels._registry import BUILTINS, Request
 
 HOLDS, FAILED, BAD_INPUT, NO_EVIDENCE = 0, 1, 2, 3
+_MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,21 @@ class Selection:
         )
         if counts["fail"] or counts["error"]:
             return FAILED, f"Failed: {summary}."
-        if lack := self.lacks_evidence([(r.contract, r.kernel) for r in results if r.verdict != "skipped"]):
+        if lack := self.left_unchecked(results):
             return NO_EVIDENCE, lack
         return HOLDS, f"All that ran holds: {summary}."
+
+    def left_unchecked(self, results: list[Result]) -> str | None:
+        """Says what was asked for and not checked in full.
+
+        The one skip that is excused is of a built-in kernel that nobody named, and that does not load here.
+        """
+        skipped = [each for each in results if each.status == "skipped"]
+        if owed := [each for each in skipped if each.environment or each.kernel in self.named_kernels]:
+            pairs = ", ".join(f"{each.kernel} on {each.contract}" for each in owed[:_MOST_NAMED])
+            more = f", and {len(owed) - _MOST_NAMED} more" if len(owed) > _MOST_NAMED else ""
+            return f"No evidence: all or part was left unchecked of {pairs}{more}."
+        return self.lacks_evidence([(r.contract, r.kernel) for r in results if r.status != "skipped"])
 
     def lacks_evidence(self, ran: list[tuple[str, str]], done: str = "checked") -> str | None:
         """Says so if nothing ran, or nothing for a contract or kernel that was named."""

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from kernelproof._checks.figures import quantization_figures
 from kernelproof._checks.judge import Standard, conclude, judge, judge_refusal
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import Executor, Job, Outcome
+from kernelproof._execution.messages import NO_OUT, Executor, Job, Outcome
 from kernelproof._results.model import CaseResult
 from kernelproof._schema.contract import Contract
 from kernelproof.fixtures._bank import Bank
@@ -87,8 +87,11 @@ class Setting:
             if self.case.kind != "refusal":
                 _ = self.standard
             meanwhile()
-        finally:
-            outcomes = [executor.collect() for executor in executors]
+        except Exception:  # an interruption does not wait for the kernels
+            for executor in executors:
+                executor.collect()
+            raise
+        outcomes = [executor.collect() for executor in executors]
         return [(self.judge(outcome), outcome) for outcome in outcomes]
 
     def judge(self, outcome: Outcome) -> CaseResult:
@@ -106,8 +109,21 @@ class Setting:
             unjudged = (e.unfair is not None and e.unfair.all() for e in self.standard.reference.outputs)
             if result.verdict == "pass" and all(unjudged):
                 result.verdict, result.reason = "skipped", f"no element can be judged: {self._why_unfair}"
+                result.waived = True  # the probe is void for every kernel
+            elif result.verdict == "pass" and self.case.kind == "state" and NO_OUT in outcome.notes:
+                result.verdict, result.reason = "skipped", NO_OUT
         else:
             conclude(result, outcome)
         if self.case.sweep:
             excuse(self.case.sweep, result, outcome)
+        if result.verdict == "skipped" and outcome.status == "too-large":
+            result.waived = self._has_stand_ins
         return result
+
+    @property
+    def _has_stand_ins(self) -> bool:
+        """The contract's `shapes` stand in for its `probe_shapes`, and `interpreter_shapes` for those."""
+        contract, case = self.contract, self.case
+        if case.further:
+            return all(case.shape != shape.complete() for shape in contract.large_shapes)
+        return bool(contract.interpreter_shapes) and not case.stand_in

@@ -64,7 +64,7 @@ def excuse(sweep: Sweep, result: CaseResult, outcome: Outcome) -> None:
         )
         return
     result.notes.append(outcome.message or result.findings[0].message)
-    result.verdict, result.findings, result.wrong = "skipped", [], None
+    result.verdict, result.waived, result.findings, result.wrong = "skipped", True, [], None
 
 
 def _plan(contract: Contract) -> Iterator[tuple[Shape, Sweep]]:

@@ -25,6 +25,7 @@ class Memory:
     given_up: str | None = None
     too_large: dict[str, str] = field(default_factory=dict)  # the reason, by the label of the shape
     unscouted: list[str] = field(default_factory=list)  # dimensions whose scout in the sweep did not pass
+    waived: list[str] = field(default_factory=list)  # those of these labels that have stand-ins
     source: str | None = None  # of the last bank case
     device_refusal: str | None = None  # the first, while every case has refused the device; then empty
 
@@ -53,7 +54,9 @@ class Trial:
         if not (reason := self.memory.given_up or self.memory.too_large.get(case.shape.label)):
             return None
         source = self.memory.source or ("synthetic" if self.result.bank == "synthetic" else "native")
-        return CaseResult(case.id, "skipped", source if case.kind == "bank" else "probe", reason=reason)
+        waived = not self.memory.given_up and case.shape.label in self.memory.waived
+        source = source if case.kind == "bank" else "probe"
+        return CaseResult(case.id, "skipped", source, waived=waived, reason=reason)
 
     def calls(self, case: Case) -> bool:
         """Whether the kernel is to be called, going by the cases that have ended."""
@@ -80,6 +83,7 @@ class Trial:
             memory.wants_stand_ins = True
             if case.shape == case.shape.complete() and result.reason:
                 memory.too_large[case.shape.label] = result.reason
+                memory.waived += [case.shape.label] if result.waived else []
         elif outcome.status == "hung":
             memory.given_up = f"it hung on {case.id}"
         elif outcome.status == "crashed" or (outcome.spoiled and outcome.status == "raised"):
@@ -95,6 +99,13 @@ class Trial:
         if case.kind == "bank":
             memory.source = result.source
         self.result.cases.append(result)
+
+    def stop(self, cases: list[Case], reason: str) -> Result:
+        """Gives the result so far, with a skip for each of the cases that it still lacks."""
+        ended, self.memory.given_up = {each.id for each in self.result.cases}, reason
+        for case in (each for each in cases if each.id not in ended):
+            self.takes(case)
+        return self.finish()
 
     def finish(self) -> Result:
         result = self.result

@@ -1,40 +1,61 @@
-"""Known failures, as data: which kernel fails which cases at which versions, and why."""
+"""Known failures, as data: which kernel fails which cases in which way, and why."""
 
+import os
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 import kernelproof
+from kernelproof._errors import InputError
 from kernelproof._execution.names import check_name, identity, rebase
-from kernelproof._results.model import Result
+from kernelproof._results.model import CaseResult, Finding, Result
 
-from .contract import Table
-from .project import Project, current_project, rebase_contract
+from .contract import Ceiling, Contract, Table
+from .load import builtin_names
+from .own_operations import names_python_file, operations_in
+from .project import Project, current_project
 from .toml_files import read_toml, validate
 
 _FILE = Path(kernelproof.__file__).parent / "kernels" / "known_failures.toml"
 _Patterns = Annotated[list[str], Field(min_length=1)]
+_ANY = ["*"]
 
 
 class KnownFailure(Table):
     kernel: str
     versions: dict[str, _Patterns] = Field(default_factory=dict)  # by library
+    architectures: _Patterns = _ANY  # such as gfx942, sm_90 or cpu
     contracts: _Patterns  # an entry for a built-in one also covers those that extend it
     cases: _Patterns
     checks: _Patterns  # any other finding in the same case is a new failure
+    messages: _Patterns = _ANY
+    symptoms: _Patterns = _ANY  # every wrong element must have one of these
+    max_rrmse: Ceiling | None = None
     reason: str
+    _project: Project = PrivateAttr(default_factory=Project)  # whose entry it is
 
-    def covers(self, result: Result, lineage: tuple[str, ...]) -> bool:
-        versions = result.environment.versions if result.environment else {}
+    def covers(self, result: Result, contract: Contract) -> bool:
+        environment = result.environment
+        versions = environment.versions if environment else {}
         return (
             identity(result.kernel) == identity(self.kernel)
-            and any(_matches(name, self.contracts) for name in (result.contract, *lineage))
+            and any(_names(pattern, contract, self._project) for pattern in self.contracts)
+            and _matches((environment and environment.architecture) or "cpu", self.architectures)
             and all(
                 name in versions and _matches(versions[name], each) for name, each in self.versions.items()
             )
+        )
+
+    def describes(self, case: CaseResult, finding: Finding) -> bool:
+        return (
+            _matches(case.id, self.cases)
+            and _matches(finding.check, self.checks)
+            and _matches(finding.message, self.messages)
+            and all(_matches(each, self.symptoms) for each in finding.symptoms)
+            and (self.max_rrmse is None or case.implementation.get("rrmse", 0) <= self.max_rrmse)
         )
 
 
@@ -55,18 +76,11 @@ def failures_of(project: Project) -> list[KnownFailure]:
         failure = validate(KnownFailure, entry, project.file, f"tool.kernelproof.known_failures[{i}]")
         with project.blamed(f"known_failures[{i}].kernel"):
             check_name(failure.kernel, root)
-        # A contract that is given as a file goes by its short name, or by its path if two share that.
-        contracts = [
-            name
-            for each in failure.contracts
-            for name in (
-                Path(each.rpartition(":")[2]).name.removesuffix(".toml"),
-                rebase_contract(each, root),
-            )
-        ]
-        failures.append(
-            failure.model_copy(update={"kernel": rebase(failure.kernel, root), "contracts": contracts})
-        )
+        with project.blamed(f"known_failures[{i}].contracts"):
+            contracts = [_spelt_out(each, project) for each in failure.contracts]
+        failure = failure.model_copy(update={"kernel": rebase(failure.kernel, root), "contracts": contracts})
+        failure._project = project
+        failures.append(failure)
     return failures
 
 
@@ -75,21 +89,72 @@ def _shipped() -> list[KnownFailure]:
     return validate(_File, read_toml(_FILE), _FILE).failure
 
 
-def mark_known(result: Result, lineage: tuple[str, ...], failures: list[KnownFailure]) -> list[KnownFailure]:
-    """Marks the failed cases that are known. Returns the entries whose cases ran and all passed."""
-    passing = []
-    for failure in failures:
-        if not failure.covers(result, lineage):
-            continue
-        cases = [
-            case for case in result.cases if case.verdict != "skipped" and _matches(case.id, failure.cases)
-        ]
-        for case in cases:
-            if case.verdict == "fail" and all(_matches(each.check, failure.checks) for each in case.findings):
-                case.known, case.reason = True, failure.reason
-        if cases and all(case.verdict == "pass" for case in cases):
-            passing.append(failure)
-    return passing
+def mark_known(result: Result, contract: Contract, failures: list[KnownFailure]) -> list[KnownFailure]:
+    """Marks each failed case whose findings are all on record.
+
+    Returns the entries that are mended: their cases ran, and passed or failed only as other entries say.
+    """
+    entries = [each for each in failures if each.covers(result, contract)]
+    shown: list[KnownFailure] = []
+    for case in (each for each in result.cases if each.verdict == "fail"):
+        fitting = [[each for each in entries if each.describes(case, finding)] for finding in case.findings]
+        shown += [each for each in entries if each not in shown and any(each in some for some in fitting)]
+        if all(fitting):
+            case.known, case.reason = True, "; ".join(dict.fromkeys(some[0].reason for some in fitting))
+    mended = []
+    for entry in (each for each in entries if each not in shown):
+        ran = [case for case in result.cases if case.verdict != "skipped" and _matches(case.id, entry.cases)]
+        if ran and all(case.verdict == "pass" or case.known for case in ran):
+            mended.append(entry)
+    return mended
+
+
+def _spelt_out(name: str, project: Project) -> str:
+    """A short name becomes the path of the contract that the project declares by it."""
+    if name in builtin_names() or _is_path(name) or name in operations_in(project.operations):
+        return name
+    declared = {each for contracts in project.kernels.values() for each in contracts if _is_path(each)}
+    places = {_place(each, project) for each in declared if Path(each.rpartition(":")[2]).stem == name}
+    if len(places) > 1:
+        raise InputError(f"{name!r} may mean {' or '.join(sorted(places))}; give its path")
+    return places.pop() if places else name
+
+
+def _names(pattern: str, contract: Contract, project: Project) -> bool:
+    """Whether one of an entry's `contracts` stands for this contract."""
+    if any(fnmatchcase(name, pattern) for name in contract.lineage):
+        return True
+    if project.file is None or pattern in builtin_names():
+        return False
+    place = _place(contract.source, project, contract.operation.name)
+    if _is_path(pattern):
+        folder = project.file.parent
+        wanted = _place(os.path.join(folder, os.path.expanduser(pattern)), project, contract.operation.name)
+        if place == wanted:
+            return True
+        # The wildcards of a path do not reach into the folders above the project.
+        return fnmatchcase(
+            os.path.relpath(place, folder.resolve()), os.path.relpath(wanted, folder.resolve())
+        )
+    if pattern in operations_in(project.operations):
+        return place == _place(pattern, project)
+    return fnmatchcase(Path(place.rpartition(":")[2]).stem, pattern)
+
+
+def _place(source: str, project: Project, operation: str = "") -> str:
+    """The real path of a contract's file, followed by the operation's name if that is a Python file."""
+    if source in builtin_names():
+        return source
+    if not _is_path(source) and (own := operations_in(project.operations).get(source)):
+        source = f"{own.path}:{source}"
+    if source.endswith(".py"):
+        source += f":{operation}"
+    path, colon, name = source.rpartition(":") if names_python_file(source) else (source, "", "")
+    return os.path.realpath(os.path.expanduser(path)) + colon + name
+
+
+def _is_path(name: str) -> bool:
+    return "/" in name or "." in name
 
 
 def _matches(text: str, patterns: list[str]) -> bool:

@@ -95,6 +95,7 @@ def case_from(content: str) -> CaseResult:
     fields = json.loads(content)
     findings = [Finding(**each) for each in fields.pop("findings")]
     wrong = fields.pop("wrong")
+    fields.setdefault("waived", fields["verdict"] == "skipped")  # no skip counted when it was stored
     return CaseResult(**fields, findings=findings, wrong=wrong and WrongMap(**wrong))
 
 

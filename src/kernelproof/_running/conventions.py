@@ -1,0 +1,121 @@
+"""Finding the keys of a contract that alone stand between a kernel and a pass, and saying how to add them."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from kernelproof._execution.messages import Outcome
+from kernelproof._results.model import CaseResult
+from kernelproof._schema.contract import Contract
+from kernelproof._schema.load import builtin_names, restore_contract
+from kernelproof._schema.own_operations import names_python_file
+from kernelproof._schema.toml_files import read_toml
+
+from .setting import Setting
+
+Keys = dict[str, Any]
+_HABITS = {
+    "layouts": "is meant for contiguous operands only",
+    "refuses": "need not refuse E5M2 caches",
+    "variant": "is meant to round as that variant does",
+}
+
+
+@dataclass
+class Conventions:
+    """The keys under which every failed case of one kernel so far would have passed."""
+
+    contract: Contract
+    keys: Keys | None = field(default_factory=dict)  # None once a failure has another cause
+
+    @property
+    def amended(self) -> Contract:
+        return _amend(self.contract, self.keys or {})
+
+    @property
+    def values_are_right(self) -> bool:
+        """A variant gives other values than the contract asks for, where the other keys do not."""
+        return self.keys is not None and "variant" not in self.keys
+
+    def see(self, setting: Setting, result: CaseResult, outcome: Outcome) -> None:
+        """The outputs that failed are judged again, so that a fault which comes and goes is not missed."""
+        if self.keys is None or not result.findings:
+            return
+        if setting.case.kind == "refusal":
+            self.keys["refuses"] = []
+            return
+        if setting.case.kind == "views" and self.contract.layouts is None:
+            if _lost_on_a_view(setting, outcome):
+                self.keys["layouts"] = ["contiguous"]
+                return
+            if outcome.plain_runs is not None:
+                if not self._explain(setting, outcome):
+                    self.keys["layouts"] = ["contiguous"]
+                    self._require(setting, Outcome(runs=outcome.runs[: outcome.plain_runs]))
+                return
+        self._require(setting, outcome)
+
+    def advice(self) -> str:
+        """Says what is right, and gives the lines to add."""
+        assert self.keys
+        contract, keys = self.contract, self.keys
+        verdict = "Its values are right, and only a convention keeps it from passing."
+        if not self.values_are_right:
+            verdict = f"It passes the variant `{keys['variant']}` of the operation."
+        head = f"{verdict} If it {' and '.join(_HABITS[key] for key in keys)},"
+        lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
+        if contract.source in builtin_names():
+            where = f"save these lines as a TOML file, and name that in place of {contract.source}"
+            lines.insert(0, f'extends = "{contract.source}"')
+        elif names_python_file(contract.source) or not os.path.isfile(contract.source):
+            where = f"add these keywords to the @operation of {contract.operation.name}"
+            where += _replacing(keys, contract.stated)
+            lines = [f"{key}={json.dumps(value)}," for key, value in keys.items()]
+        else:
+            where = f"put these lines at the top of {contract.source}"
+            where += _replacing(keys, read_toml(Path(contract.source)))
+        return "\n".join([f"{head} {where}:", "", *lines])
+
+    def _require(self, setting: Setting, outcome: Outcome) -> None:
+        if not self._explain(setting, outcome):
+            self.keys = None
+
+    def _explain(self, setting: Setting, outcome: Outcome) -> bool:
+        """Whether the outcome passes under the keys so far, or under further ones, which are then kept."""
+        assert self.keys is not None
+        if outcome.status != "done" or outcome.violations:
+            return False
+        for keys in (self.keys | more for more in self._candidates()):
+            if keys.keys() - {"layouts", "refuses"}:
+                judged = replace(setting, contract=_amend(self.contract, keys)).judge(outcome)
+            else:  # the oracle's work stands
+                judged = setting.judge(outcome)
+            if not judged.findings:
+                self.keys = keys
+                return True
+        return False
+
+    def _candidates(self) -> Iterator[Keys]:
+        yield {}
+        if self.contract.numerics.variant is None and "reciprocal" in self.contract.operation.variants:
+            yield {"variant": "reciprocal"}
+
+
+def _lost_on_a_view(setting: Setting, outcome: Outcome) -> bool:
+    """A lost process leaves only the name of its last call, which for a view starts with the operand's."""
+    operands = "|".join(["each operand", "out", *setting.operands.arguments])
+    return outcome.status in ("crashed", "hung") and bool(re.search(rf"\(({operands})[ ,]", outcome.message))
+
+
+def _amend(contract: Contract, keys: Keys) -> Contract:
+    amended = restore_contract(contract.stated | keys, contract.lineage, Path(contract.source), contract)
+    return replace(amended, name=contract.name, source=contract.source, brief=contract.brief)
+
+
+def _replacing(keys: Keys, stated: Keys) -> str:
+    both = [f"`{key}`" for key in keys if key in stated]
+    return f", in place of its {' and '.join(both)}" if both else ""
