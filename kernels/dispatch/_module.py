@@ -31,8 +31,9 @@ class Ready(NamedTuple):
     path: Path
     kernel: Kernel
     device: torch.device
-    stamp: list[object]
-    watch: Watch | None  # on the weight, if it is packed
+    # These two are there if the weight is packed.
+    stamp: _packed.Stamp | None = None
+    watch: Watch | None = None
 
 
 def parameter(shape: tuple[int, ...], device: Device) -> nn.Parameter:
@@ -89,13 +90,12 @@ class Dispatched(nn.Module):
             raise Unavailable(reason)
         with torch.cuda.device_of(self.weight):
             name, kernel = self._choice.load(self._shape, device)
-        if self._prepack:
-            self._codes, self._scale = _packed.pack(self._prepack, self.weight, self._codes, self._scale)
         path = Path(name, f"the call is inside the contract {self._choice.operation}")
-        return Ready(path, kernel, device, self._stamp(), Watch(self.weight) if self._prepack else None)
-
-    def _stamp(self) -> list[object]:
-        return _packed.stamp(self.weight, self._codes, self._scale) if self._prepack else []
+        if not self._prepack:
+            return Ready(path, kernel, device)
+        self._codes, self._scale = _packed.pack(self._prepack, self.weight, self._codes, self._scale)
+        stamp = _packed.Stamp(self.weight, self._codes, self._scale)
+        return Ready(path, kernel, device, stamp, Watch(self.weight))
 
     def _dispatch(self, *inputs: Tensor, refusal: str | None = None) -> Tensor:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -121,17 +121,18 @@ class Dispatched(nn.Module):
 
     def _staleness(self, ready: Ready) -> str | None:
         """Why the packed weights may be out of date. It reads the weight only after a possible write."""
-        if not (self._prepack and ready.watch):
+        if not (self._prepack and ready.stamp and ready.watch):
             return None
-        recorded = self._stamp() != ready.stamp
-        if not recorded and ready.watch.is_untouched(self.weight):
+        weight, codes, scale = self.weight, self._codes, self._scale
+        recorded = not ready.stamp.fits(weight, codes, scale)
+        if not recorded and ready.watch.is_untouched(weight):
             return None
         if _packed.is_capturing():
             return _CHANGED if recorded else _IN_DOUBT
-        if recorded or not _packed.matches(self._prepack, self.weight, self._codes, self._scale):
+        if recorded or not _packed.matches(self._prepack, weight, codes, scale):
             self._close(_CHANGED)
             return _CHANGED
-        self._state = ready._replace(watch=Watch(self.weight))
+        self._state = ready._replace(watch=Watch(weight))
         return None
 
     def _load_from_state_dict(

@@ -44,12 +44,21 @@ def matches(prepack: Prepack, weight: Tensor, *buffers: Tensor | None) -> bool:
     )
 
 
-def stamp(*tensors: Tensor | None) -> list[object]:
-    """Differs after any change that torch records. It keeps no tensor alive."""
-    # The storage is there because a freed address is soon used again. Python's own weak reference to it may
-    # die in a garbage collection.
+class Stamp:
+    """What torch records of some tensors, to tell later whether any has changed. It keeps none alive."""
+
+    def __init__(self, *tensors: Tensor | None) -> None:
+        self._records = _records(tensors)
+        # These keep the storages' identities from being used again, as a freed address soon is.
+        self._storages = [StorageWeakRef(t.untyped_storage()) for t in tensors if t is not None]
+
+    def fits(self, *tensors: Tensor | None) -> bool:
+        return _records(tensors) == self._records
+
+
+def _records(tensors: tuple[Tensor | None, ...]) -> list[object]:
     return [
-        (id(t), StorageWeakRef(t.untyped_storage()), address(t), _version(t), _form(t))
+        (id(t), torch._C._storage_address(t), address(t), _version(t), _form(t))
         for t in tensors
         if t is not None
     ]

@@ -34,17 +34,16 @@ def address(tensor: Tensor) -> int:
 
 
 def _marking(tensor: Tensor) -> _Marking | None:
-    return _markings.get(tensor.untyped_storage()._cdata) if torch._C._is_cow_tensor(tensor) else None
+    return _markings.get(torch._C._storage_address(tensor)) if torch._C._is_cow_tensor(tensor) else None
 
 
 def _mark(tensor: Tensor) -> _Marking | None:
     """Return a new token, or None for memory that can be written from outside torch."""
-    storage = tensor.untyped_storage()
-    if not storage.resizable():  # NumPy, or another owner, has a pointer to it
+    if not tensor.untyped_storage().resizable():  # NumPy, or another owner, has a pointer to it
         return None
     try:
         tensor.detach()._lazy_clone()
     except RuntimeError:  # it is not from torch's usual allocator, as a shared mapping is not
         return None
-    _markings[storage._cdata] = marking = _Marking()
+    _markings[torch._C._storage_address(tensor)] = marking = _Marking()
     return marking
