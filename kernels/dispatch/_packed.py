@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelproof.kernels._registry import Unavailable
-from kernelproof.kernels.dispatch._writes import address
+from kernelproof.kernels.dispatch._writes import address, storage_id
 
 Prepack = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -57,11 +57,7 @@ class Stamp:
 
 
 def _records(tensors: tuple[Tensor | None, ...]) -> list[object]:
-    return [
-        (id(t), torch._C._storage_address(t), address(t), _version(t), _form(t))
-        for t in tensors
-        if t is not None
-    ]
+    return [(id(t), storage_id(t), address(t), _version(t), _form(t)) for t in tensors if t is not None]
 
 
 def _form(tensor: Tensor) -> object:

@@ -7,8 +7,8 @@ other owner is not copied then, so it keeps its address.
 
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
+from torch._C import _data_address, _is_cow_tensor, _storage_address  # type: ignore[attr-defined]
 
 
 class _Marking:
@@ -30,11 +30,15 @@ class Watch:
 
 def address(tensor: Tensor) -> int:
     """The tensor's `data_ptr()`, which itself would count as a possible write."""
-    return torch._C._data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+    return _data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
+
+
+def storage_id(tensor: Tensor) -> int:
+    return _storage_address(tensor)
 
 
 def _marking(tensor: Tensor) -> _Marking | None:
-    return _markings.get(torch._C._storage_address(tensor)) if torch._C._is_cow_tensor(tensor) else None
+    return _markings.get(storage_id(tensor)) if _is_cow_tensor(tensor) else None
 
 
 def _mark(tensor: Tensor) -> _Marking | None:
@@ -45,5 +49,5 @@ def _mark(tensor: Tensor) -> _Marking | None:
         tensor.detach()._lazy_clone()
     except RuntimeError:  # it is not from torch's usual allocator, as a shared mapping is not
         return None
-    _markings[torch._C._storage_address(tensor)] = marking = _Marking()
+    _markings[storage_id(tensor)] = marking = _Marking()
     return marking

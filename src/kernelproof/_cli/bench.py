@@ -73,5 +73,9 @@ def bench(
     status, reason = selection.status(results)
     if status == HOLDS and (lack := untimed(found)):
         status, reason = NO_EVIDENCE, lack
-    terminal.say(console, reason, "green" if status == HOLDS else "bold red")
+    terminal.say(
+        console,
+        " ".join([reason, *settings.caveats(runner.bank)]),
+        "green" if status == HOLDS else "bold red",
+    )
     raise typer.Exit(status)
