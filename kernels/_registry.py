@@ -2,10 +2,12 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
+
+from kernelproof._errors import InputError
 
 Kernel = Callable[..., Any]
 _QUANTIZERS = ("quantize_token", "quantize_group128", "quantize_tensor")
@@ -32,6 +34,10 @@ class Unavailable(Exception):
     """A kernel cannot run on this machine, for the reason given."""
 
 
+class Broken(InputError):
+    """A kernel's library is installed, and fails to import or to build. That is never a reason to skip."""
+
+
 @dataclass(frozen=True)
 class Request:
     """What a contract asks of a kernel."""
@@ -53,6 +59,7 @@ class Builtin:
     load: Callable[[Request, str], Kernel]  # takes the device, and may raise Unavailable
     load_seconds: float = 0  # where loading may take longer than any other kernel's
     machine_code: bool = False  # where there is no GPU, it is loaded for an emulated one
+    only_when_named: bool = False
 
 
 def _is_reciprocal_store(request: Request) -> bool:
@@ -145,8 +152,11 @@ BUILTINS = {
         quantize_group128=("triton_quant.quantize_group128", "quantize_group128_aiter"),
         quantize_tensor=("triton_quant.quantize_tensor", "quantize_tensor_aiter"),
     ),
-    "aiter-triton-k128": _aiter(
-        "AITER's group-64 GEMM with the K tile of 128 that it ships with, which is wrong",
-        gemm_group64=("triton_gemm.gemm_group64_shipped_tile", "gemm_group64"),
+    "aiter-triton-k128": replace(
+        _aiter(
+            "AITER's group-64 GEMM with the K tile of 128 that it ships with, which is wrong",
+            gemm_group64=("triton_gemm.gemm_group64_shipped_tile", "gemm_group64"),
+        ),
+        only_when_named=True,
     ),
 }

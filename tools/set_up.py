@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 TORCH, AITER = "torch==2.13.0", "amd-aiter==0.1.7.post2.dev18"
+NEED_TORCH = ("mmasim",)  # and nothing else that the tests use
 
 # Finds packages without importing them: a broken build is still the user's own.
 _SURVEY = """
@@ -76,8 +77,9 @@ def main() -> None:
     for arguments in missing(survey(PYTHON)["found"]):
         install(*arguments)
     # Naming torch to pip would let it fetch another for a build that has no metadata, or an older version.
-    install(*requirements())
-    install("--no-deps", "--editable", ".")
+    bare = [each for each in requirements() if each.startswith(NEED_TORCH)]
+    install(*(each for each in requirements() if each not in bare))
+    install("--no-deps", *bare, "--editable", ".")
     stamp.write_text(digest)
 
 
