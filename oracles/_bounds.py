@@ -65,6 +65,10 @@ def in_float32(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> Bounds:
     magnitude = np.abs(value) if low is high is value else np.maximum(np.abs(low), np.abs(high))
     if not np.max(magnitude, initial=0.0) <= LARGEST:
         low, high = (np.where(magnitude <= LARGEST, end, np.nan) for end in (low, high))
+    return _underflowing(value, low, high, magnitude)
+
+
+def _underflowing(value: np.ndarray, low: np.ndarray, high: np.ndarray, magnitude: np.ndarray) -> Bounds:
     least = magnitude if low is high is value else np.minimum(np.abs(low), np.abs(high))
     if ((least < TINY) & (magnitude > 0)).any():
         low = np.where(np.abs(low) < TINY, np.minimum(low - (low < 0) * 2.0**-149, 0), low)
@@ -115,7 +119,7 @@ def multiply(a: Bounds, b: Bounds) -> Bounds:
     a, b = sorted((a, b), key=lambda each: (not each.terms, not (each.terms and each.terms.reduced)))
     if a.terms and b.terms and not a.terms.reduced:  # nobody multiplies out two short sums
         a = settle(a)
-    b, terms = factor(b), None
+    a, b, terms = _flushable(a), _flushable(factor(b)), None
     if a.terms:
         by = _terms(b)
         terms = replace(
@@ -129,9 +133,9 @@ def quotient(a: Bounds, b: Bounds) -> Bounds:
     b = settle(b)
     inverse = _corners(np.divide, Bounds.point(np.ones(())), _without_zero(b))
     slack = np.where((b.low == b.high) & (grain_of(b.low) == np.abs(b.low)), 0.0, FEW_ULPS + UNIT)
-    inverse = in_float32(
-        inverse.value, inverse.low - slack * np.abs(inverse.low), inverse.high + slack * np.abs(inverse.high)
-    )
+    low, high = inverse.low - slack * np.abs(inverse.low), inverse.high + slack * np.abs(inverse.high)
+    # Only a subnormal scale that a kernel chose has a reciprocal that overflows, and that is no excuse.
+    inverse = _underflowing(inverse.value, low, high, inverse.magnitude)
     return replace(multiply(a, inverse), value=a.value / b.value)
 
 
@@ -190,6 +194,14 @@ def approximate(name: str, a: Bounds) -> Bounds:
     return in_float32(
         exact.value, np.minimum(*(y - e for y, e in ends)), np.maximum(*(y + e for y, e in ends))
     )
+
+
+def _flushable(a: Bounds) -> Bounds:
+    """A factor whose rounding is still pending may underflow before a later one makes it large again."""
+    if not a.pending:
+        return a
+    ends = _underflowing(a.value, a.low, a.high, a.magnitude)
+    return replace(a, low=ends.low, high=ends.high)
 
 
 def _terms(a: Bounds) -> Terms:

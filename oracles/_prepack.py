@@ -5,9 +5,10 @@ import numpy as np
 from . import _arguments as check
 from ._codec import encode
 from ._dot import GROUP, group_count
-from ._envelope import FEW_ULPS, UNIT, Envelope, enclose
+from ._envelope import FEW_ULPS, UNIT, Envelope
 from ._formats import BF16, F32, F64, get_format
 from ._rounding import bits
+from ._scales import free_ends, with_floor
 
 BLOCK = 128
 _CHUNK = 1 << 16
@@ -80,18 +81,37 @@ def codes_for(
     return codes
 
 
-def scale_envelope(weight: np.ndarray, group: int, fmt: str, approximate: bool) -> Envelope:
+def scale_envelope(
+    weight: np.ndarray, group: int, fmt: str, approximate: bool, floor: float = 0.0
+) -> Envelope:
     """Scales [N, groups]: the quotient, or the product with the reciprocal, at most one ulp from it.
 
-    With `approximate`, the division may be a few ulps off.
+    With `approximate`, the division may be a few ulps off. `floor` is a contract's floor under amax.
     """
-    amax = _amax(weight, group)
+    amax, largest = _amax(weight, group), get_format(fmt).max
     scale = _scale(amax, fmt)
+    wide = scale.astype(F64)
     if approximate:
-        slack = np.where(amax > 0, FEW_ULPS * scale.astype(F64), 0.0)
-        return enclose(scale, scale - slack, scale + slack)
-    product = np.where(amax > 0, amax * (F32.type(1) / F32.type(get_format(fmt).max)), scale)
-    return Envelope(scale, np.minimum(scale, product), np.maximum(scale, product))
+        low, high = wide * (1 - FEW_ULPS), wide * (1 + FEW_ULPS)
+    else:
+        product = amax * (F32.type(1) / F32.type(largest))
+        low, high = np.minimum(wide, product), np.maximum(wide, product)
+    if floor:
+        high = np.maximum(high, with_floor(amax.astype(F64), floor) / largest)
+    free, least, most = free_ends(amax.astype(F64), wide, F32)
+    return Envelope(scale, np.where(free, least, low).astype(F32), np.where(free, most, high).astype(F32))
+
+
+def flushable_codes(codes: Envelope, weight: np.ndarray, fmt: str) -> Envelope:
+    """The codes of a kernel that may also read a subnormal weight as a zero of its sign."""
+    subnormal, negative = is_subnormal(weight), bits(weight) >= 0x8000
+    low = np.where(subnormal & ~negative, np.uint8(0), codes.low)
+    high = np.where(subnormal & negative, np.uint8(0x80 * get_format(fmt).has_negative_zero), codes.high)
+    return Envelope(codes.value, low, high)
+
+
+def is_subnormal(weight: np.ndarray) -> np.ndarray:
+    return (bits(weight) & np.uint16(0x7FFF)) - np.uint16(1) < 0x7F
 
 
 def reciprocal_codes_envelope(weight: np.ndarray, scale: np.ndarray, fmt: str) -> Envelope:

@@ -1,8 +1,9 @@
 """A formula as a list of steps, and its value and envelope on given operands."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from . import _bounds as bounds
 from ._bounds import Bounds
 from ._bounds_dot import dot, exactly, total
 from ._codec import encode
-from ._envelope import Accumulator, Envelope
+from ._envelope import TINY, Accumulator, Envelope
 from ._formats import BF16, F16, F32, F64, Format
 from ._rounding import bits, round_to
+from ._scales import free_ends, with_floor
 
 WIDE = {"bf16": BF16, "f16": F16, "f32": F32}
 _MOVES = ("index", "reshape", "transpose", "concatenate")
@@ -34,6 +36,43 @@ class Tape:
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
     fmt: Format
+    amax_floor: float = 0.0
+
+    @cached_property
+    def casts(self) -> list[int]:
+        """The roundings to FP8."""
+        return [i for i, step in enumerate(self.steps) if step.op == "round" and step.dtype == "fp8"]
+
+    @cached_property
+    def amaxes(self) -> list[int]:
+        """The maxima of magnitudes on which a rounding to FP8 depends. Of nested ones, the outermost."""
+        feeding = set().union(*map(self.sources, self.casts))
+        found = [
+            index
+            for index in sorted(feeding)
+            if self.steps[index].op == "max"
+            and self.steps[self.origin(index, "max", "round")].op in ("absolute", "maximum")
+        ]
+        inner = {self.origin(self.steps[index].inputs[0]) for index in found}
+        return [index for index in found if index not in inner]
+
+    @cached_property
+    def scales(self) -> dict[int, int]:
+        """The results that are computed from an amax, one element from each, with that amax."""
+        found = {}
+        for index in map(self.origin, self.outputs):
+            step, size = self.steps[index], math.prod(self.steps[index].shape)
+            for amax in self.sources(index).intersection(self.amaxes):
+                computed = step.dtype in WIDE and self.origin(index, "round") != amax
+                if computed and size == math.prod(self.steps[amax].shape):
+                    found[index] = amax
+        return found
+
+    def origin(self, index: int, *through: str) -> int:
+        """The step whose elements this one only moves, or passes through steps of these further kinds."""
+        while self.steps[index].op in (*_MOVES, *through) and len(self.steps[index].inputs) == 1:
+            index = self.steps[index].inputs[0]
+        return index
 
     def readers(self, index: int) -> list[Step]:
         """The steps that compute with this one's elements, wherever those are moved in between."""
@@ -90,6 +129,7 @@ def walk(
 ) -> Iterator[Bounds]:
     """The range of each step in turn."""
     known: dict[int, Bounds] = {}
+    amaxes: dict[int, Bounds] = {}
     dots: dict[int, Callable[..., np.ndarray]] = {}
     last_use = {each: index for index, step in enumerate(tape.steps) for each in step.inputs}
     # FP8 units align a product as if a subnormal factor were the least normal one, which costs them bits.
@@ -114,16 +154,41 @@ def walk(
         if step.dtype == "fp8" and accumulator.bits < 24:
             subnormal = (result.magnitude > 0) & (result.magnitude < least_normal)
             accumulator = with_subnormals if subnormal.any() else accumulator
-        yield result
+        if index in tape.amaxes:
+            amaxes[index] = result
+            result = _raised_amax(result, tape)
+        free = np.array(False)
+        if index in tape.scales:
+            result, free = _free_scale(result, amaxes[tape.scales[index]], step)
+            free |= tape.amax_floor > 0
         if given and index in given:
             theirs = widen(given[index], tape.fmt)
             sound = (result.low <= theirs) & (theirs <= result.high)
             chosen = np.where(sound, theirs, result.value)
-            result = bounds.in_float32(chosen, chosen, chosen)
+            yield replace(result, value=np.where(free, chosen, result.value))
+            # A kernel that returns a subnormal scale has not flushed it.
+            result = (
+                Bounds.point(chosen) if index in tape.scales else bounds.in_float32(chosen, chosen, chosen)
+            )
+        else:
+            yield result
         known[index] = result
         for each in step.inputs:
             if last_use[each] == index:
                 known.pop(each, None)
+
+
+def vanishes_in_amax(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> bool:
+    """Whether an amax is tiny or zero somewhere, while no step that owes nothing to an amax overflows."""
+    tiny = False
+    for index, result in enumerate(walk(tape, operands, accumulator) if tape.amaxes else ()):
+        if not (tape.sources(index) - {index}).intersection(tape.amaxes):
+            with np.errstate(all="ignore"):
+                settled = bounds.settle(result)
+            if np.isnan(settled.low).any() or np.isnan(settled.high).any():
+                return False
+            tiny |= index in tape.amaxes and bool((settled.low < 2.0**-100).any())
+    return tiny
 
 
 def why_unfair(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> str:
@@ -184,6 +249,27 @@ def _round(a: Bounds, step: Step, fmt: Format, redo: Callable[..., np.ndarray] |
     value = rounded(redo(rounded) if redo else a.value)
     low, high = (value, value) if a.is_point else (rounded(a.low), rounded(a.high))
     return Bounds(value, low, high) if step.dtype == "fp8" else bounds.in_float32(value, low, high)
+
+
+def _raised_amax(amax: Bounds, tape: Tape) -> Bounds:
+    """The amax under a contract's floor. One that gives a subnormal scale may be raised to give 1."""
+    tiny = (amax.value > 0) & (amax.low < tape.fmt.max * TINY)
+    if not (tape.amax_floor or tiny.any()):
+        return amax
+    high = with_floor(amax.high, tape.amax_floor) if tape.amax_floor else amax.high
+    return Bounds(amax.value, amax.low, np.where(tiny, np.maximum(high, tape.fmt.max), high))
+
+
+def _free_scale(scale: Bounds, amax: Bounds, step: Step) -> tuple[Bounds, np.ndarray]:
+    """A quantizer's scales with the freedom that zeros and tiny values give, and which groups have it."""
+    free, low, high = free_ends(amax.low.reshape(step.shape), scale.value, WIDE[step.dtype or ""])
+    if not free.any():
+        return scale, free
+    # A scale that only underflows is raised. One that the formula makes zero for a group of zeros stays.
+    value = np.where((scale.value == 0) & (amax.value.reshape(step.shape) > 0), low, scale.value)
+    return Bounds(
+        value, np.where(free, np.fmin(low, value), scale.low), np.where(free, high, scale.high)
+    ), free
 
 
 def _arithmetic(step: Step, inputs: list[Bounds]) -> Bounds:

@@ -7,7 +7,12 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from kernelproof.kernels._mutants.quantizers import _amax, true_division_faults
+from kernelproof.kernels._mutants.quantizers import (
+    _amax,
+    above_the_floor,
+    tiny_amax_faults,
+    true_division_faults,
+)
 from kernelproof.kernels._mutants.variant import Change, Step, Variant, fp8_dtype, same, through, variants
 from kernelproof.kernels._registry import Request
 from kernelproof.kernels._validate import BLOCK
@@ -22,6 +27,7 @@ class _Quantizer:
     dtype: torch.dtype
     largest: float
     floor: float  # of the amax
+    for_zeros: float = 1.0  # the scale of a group of zeros
     amax: Step = _amax
     scale: Step = same
     divide: Step = torch.div
@@ -35,7 +41,7 @@ class _Quantizer:
         shape = {"quantize_group128": (len(x), -1, BLOCK), "quantize_tensor": (1, -1)}
         runs = x.float().reshape(shape.get(self.operation, x.shape))
         amax = self.amax(runs).clamp(min=self.floor)
-        scale = self.scale(torch.where(amax > 0, amax / amax.new_full((), self.largest), 1.0))
+        scale = self.scale(torch.where(amax > 0, amax / amax.new_full((), self.largest), self.for_zeros))
         limit = min(self.largest, torch.finfo(self.dtype).max)
         codes = self.divide(runs, scale[..., None]).clamp(-limit, limit).to(self.dtype)
         return codes.reshape(x.shape), self.returned_scale(scale).contiguous()
@@ -79,11 +85,15 @@ def quantizers(request: Request, device: str) -> Iterator[Variant]:
         Change(
             "scale",
             "amax has a floor of 1e-12" if floored else "amax has a floor of 1e-10",
+            (lambda shape: True) if floored else above_the_floor(_FLOOR),
             floor=1e-12 if floored else _FLOOR,
         ),
-        Change("scale", "amax has a floor of 1e-4", floor=1e-4),
+        Change("scale", "amax has a floor of 1e-4", above_the_floor(1e-4), floor=1e-4),
         Change(
-            "scale", "1e-12 is added to the amax", amax=lambda runs: _amax(runs) + 1e-12 * (_amax(runs) > 0)
+            "scale",
+            "1e-12 is added to the amax",
+            above_the_floor(1e-12),
+            amax=lambda runs: _amax(runs) + 1e-12 * (_amax(runs) > 0),
         ),
         Change("scale", "amax passes through f16", amax=lambda runs: _amax(_F16(runs))),
         Change("scale", "scale is held in f16", scale=_F16),
@@ -111,6 +121,8 @@ def quantizers(request: Request, device: str) -> Iterator[Variant]:
             for most in (64, 4096, 65536)
         ),
     ]
+    if not floored:
+        changes += [*tiny_amax_faults(), Change("sound", "zeros get the scale 0.37", for_zeros=0.37)]
     if not whole:
         changes.append(
             Change(

@@ -8,8 +8,10 @@ import torch
 from kernelproof.kernels._mutants.codec import OTHER_NAN, Encoder, double_roundings, encoder_faults
 from kernelproof.kernels._mutants.variant import (
     Change,
+    Needs,
     Step,
     Variant,
+    flushed,
     fp8_dtype,
     refuse_e5m2,
     same,
@@ -70,7 +72,7 @@ def true_division_faults(largest: float) -> list[Change]:
 
     def by_amax(runs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         amax = _amax(runs)[..., None]
-        return runs * torch.where(amax > 0, amax.new_full((), largest) / amax, 1.0)
+        return torch.where(amax > 2.0**-118, runs * (amax.new_full((), largest) / amax), runs / scale)
 
     return [
         Change("precision", "divides in float64", divide=_divide_wide),
@@ -80,6 +82,21 @@ def true_division_faults(largest: float) -> list[Change]:
             "codes are for another scale than the one returned",
             returned_scale=lambda scale: scale.nextafter(2 * scale),
         ),
+    ]
+
+
+def above_the_floor(floor: float) -> Needs:
+    """A floor under amax is a fault only if the contract declares none as high."""
+    return lambda shape: shape["amax_floor"] < floor
+
+
+def tiny_amax_faults() -> list[Change]:
+    def by_overflowing_reciprocal(runs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        return torch.where((1 / scale).isinf(), runs * torch.inf, runs / scale)
+
+    return [
+        Change("scale", "the reciprocal of a subnormal scale overflows", divide=by_overflowing_reciprocal),
+        Change("scale", "a subnormal scale is flushed to zero", returned_scale=flushed),
     ]
 
 
@@ -94,14 +111,27 @@ def prepacks(request: Request, device: str) -> Iterator[Variant]:
     def by_reciprocal(amax: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
         return torch.where(amax > 0, _times_reciprocal(amax, largest), 1.0)
 
+    def kept_normal(amax: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
+        return (amax / largest).clamp(min=2.0**-126)
+
     casts = [*encoder_faults(dtype, any_input=False), *double_roundings(False)]
     changes = [
         Change("sound", "scale is amax times a reciprocal", scale=by_reciprocal),
+        Change("sound", "no scale falls below 2^-126", scale=kept_normal),
+        Change(
+            "sound",
+            "flushes subnormals, and takes a tiny row for zeros",
+            amax=lambda runs: _amax(flushed(runs)),
+            scale=lambda amax, largest: torch.where(flushed(amax / largest) > 0, amax / largest, 1.0),
+            divide=lambda runs, scale: flushed(runs) / scale,
+        ),
+        *tiny_amax_faults(),
         # An approximate quotient may fall on either side of a tie.
         *_writing(dtype, [each for each in casts if not (approximate and "ties" in each.name)]),
         Change(
             "sound" if approximate else "precision",
             "multiplies by the scale's reciprocal",
+            scale=kept_normal,
             divide=_times_reciprocal,
         ),
         Change("scale", "weights are not divided by the scale", divide=same),
@@ -109,6 +139,7 @@ def prepacks(request: Request, device: str) -> Iterator[Variant]:
         Change(
             "scale",
             "amax is clamped to 1e-12",
+            above_the_floor(1e-12),
             scale=lambda a, m: true_scale(a.clamp(min=1e-12) * (a > 0), m),
         ),
         Change("scale", "scale is held in bf16", scale=lambda a, m: true_scale(a, m).bfloat16().float()),

@@ -22,7 +22,8 @@ def _magnitude_bits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 @triton.jit
 def _scale(amax_bits: tl.tensor, largest: tl.tensor) -> tl.tensor:
     amax = (amax_bits << 16).to(tl.float32, bitcast=True)
-    return tl.where(amax > 0, tl.div_rn(amax, largest), 1.0)
+    # A device may flush a subnormal scale to zero, so none falls below 2^-126.
+    return tl.where(amax > 0, tl.maximum(tl.div_rn(amax, largest), 1.1754943508222875e-38), 1.0)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ PRODUCTS = [{"m": 19, "n": 131, "k": 203}]
 @kp.operation(
     {"x": TOKENS, "residual": TOKENS, "weight": kp.weights("k"), "epsilon": kp.number(1e-6, 1e-5)},
     shapes=ROWS,
+    sweep=False,
 )
 def add_norm_quant(x, residual, weight, epsilon, *, largest):
     total = kp.bf16(x + residual)
@@ -46,7 +47,9 @@ def bias_first(x, weight, bias):
     return total.bfloat16()
 
 
-@kp.operation({"x": kp.activations("m", "k", dtype="f16")}, multiple_of={"k": 2}, shapes=ROWS)
+@kp.operation(
+    {"x": kp.activations("m", "k", dtype="f16")}, multiple_of={"k": 2}, shapes=ROWS, sweep={"m": 64, "k": 256}
+)
 def gelu_mul(x):
     gate, up = x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]
     return kp.f16(gate * 0.5 * (1 + kp.erf(gate * math.sqrt(0.5))) * up)
@@ -97,7 +100,7 @@ def rotate_kernel(x, cos, sin):
     return torch.cat([turned.real, turned.imag], 1).bfloat16()
 
 
-@kp.operation({"x": TOKENS, "weight": kp.weights("k")}, shapes=ROWS)
+@kp.operation({"x": TOKENS, "weight": kp.weights("k")}, shapes=ROWS, sweep=False)
 def layer_norm(x, weight):
     centred = x - (kp.sum(x) / x.shape[1])[:, None]
     return kp.bf16(centred / kp.sqrt(kp.sum(centred * centred) / x.shape[1] + 1e-5)[:, None] * weight)

@@ -39,7 +39,9 @@ def test_each_weight_of_the_first_probe_matters_to_its_output(tmp_path):
 @pytest.mark.parametrize("name", ["gemm_row", "kda_input", "latent_tail_fp8", "mla_gate", "kv_read"])
 def test_references_are_finite_and_inside_envelopes_that_pin_most_outputs(tmp_path, name):
     contract = load_contract(small_contract(tmp_path, name))
-    for case in (case for case in plan(contract, 2, 0) if case.kind != "refusal"):
+    for case in (
+        case for case in plan(contract, 2, 0) if case.kind != "refusal" and "nan-in-a-" not in case.id
+    ):
         (expected,) = Setting.of(contract, case, BANK).standard.reference.outputs
         low, value, high = (each.astype(float) for each in (expected.low, expected.value, expected.high))
         assert np.isfinite([low, high]).all() and (low <= value).all() and (value <= high).all()

@@ -87,6 +87,7 @@ def _enter(
 ) -> list[tuple[Variant, Entry, LocalExecutor]]:
     shapes = [case.shape.complete() for case in cases]
     stated: dict[str, object] = {"refuses": contract.refuses, "layouts": contract.layouts}
+    stated["amax_floor"] = contract.numerics.amax_floor
     stated["propagates_nan"] = any(probe.poisons for probe in contract.operation.probes)
     keys = [s.model_dump(exclude_none=True) | {"elements": s.elements()} | stated for s in shapes]
     running = []

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from kernelproof.operations._operation import Numerics, Operation, Shape
+from kernelproof.oracles._scales import MOST_FLOOR
 
 MOST_CASES, _MOST_SHAPES = 99_999, 1000
 _T = TypeVar("_T")
@@ -83,6 +84,7 @@ class ContractFile(Table):
     format: Literal["e4m3", "e4m3fnuz"] | None = None
     variant: str | None = None
     largest: Annotated[float, Field(gt=0)] | None = None
+    amax_floor: Annotated[float, Field(gt=0, le=MOST_FLOOR)] | None = None
     cases: Annotated[int, Field(ge=1, le=MOST_CASES)] = 24
     shapes: Annotated[_Shapes, Field(min_length=1)] | None = None
     probe_shapes: _Shapes = []

@@ -156,7 +156,8 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         tapes = [formula.at(shape, numerics) for shape in every_shape]
         steps = [step for tape in tapes for step in tape.steps]
         sums, fp8 = any(s.op in ("dot", "sum") for s in steps), any(s.dtype == "fp8" for s in steps)
-        operation = replace(operation, sums=sums, fp8=fp8)
+        probes = tuple(probe for probe in operation.probes if probe.applies(tapes[0]))
+        operation = replace(operation, sums=sums, fp8=fp8, takes_amax=bool(tapes[0].amaxes), probes=probes)
         if own:
             hashed = stated | {"": repr([formula.inputs(), steps, tapes[0].outputs])}
     _check_keys(merged, file, operation)
@@ -197,9 +198,9 @@ def _numerics(merged: _Merged, file: ContractFile, operation: Operation) -> Nume
         merged.refuse("largest", f"{file.largest:g} is no value of {fmt.name}, whose largest is {fmt.max:g}")
     if not isinstance(named, str):
         measured = Accumulator(**named.model_dump(exclude={"architecture"}))
-        return Numerics(fmt, file.variant, measured, file.largest)
+        return Numerics(fmt, file.variant, measured, file.largest, file.amax_floor or 0.0)
     merged.choose("implementation.accumulator", named, ACCUMULATORS)
-    return Numerics(fmt, file.variant, ACCUMULATORS[named], file.largest)
+    return Numerics(fmt, file.variant, ACCUMULATORS[named], file.largest, file.amax_floor or 0.0)
 
 
 def _shapes(merged: _Merged, key: str, operation: Operation) -> tuple[Shape, ...]:
@@ -220,6 +221,8 @@ def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> No
     merged.choose("out_may_be", file.out_may_be, operation.like_result)
     if not file.propagates_nan and not any(probe.poisons for probe in operation.probes):
         merged.refuse("propagates_nan", f"{operation.name} reads no cache")
+    if file.amax_floor and not operation.takes_amax:
+        merged.refuse("amax_floor", f"{operation.name} takes no amax")
     if file.format and not operation.fp8:
         merged.refuse("format", f"{operation.name} has no FP8 operand")
     if file.implementation.accumulator and not operation.sums:

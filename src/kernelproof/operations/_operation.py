@@ -73,6 +73,7 @@ class Numerics:
     variant: str | None
     accumulator: Accumulator
     largest: float | None = None  # of a quantizer's codes, where that is not the format's
+    amax_floor: float = 0.0  # how much a quantizer may add to an amax, or raise it to
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,7 @@ class Probe:
     exact: bool = False
     everywhere: bool = False  # like an operation's first probe, it runs at every shape
     poisons: bool = False  # it plants a NaN that must reach the result, which a contract may waive
+    applies: Callable[[Tape], bool] = lambda tape: True  # whether a formula has the steps that it is for
 
 
 class Formula(Protocol):
@@ -158,6 +160,7 @@ class Operation:
     in_place: tuple[str, ...] = ()
     sums: bool = False  # it has an accumulator
     fp8: bool = True  # it has an FP8 format
+    takes_amax: bool = False  # it computes a scale from the largest magnitude of a group
     variants: tuple[str, ...] = ()
     # By operand: the axes along which whole slices may be zeroed, with every probe still fair and as exact.
     zeroable: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

@@ -9,8 +9,15 @@ from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles import encode
 from kernelproof.oracles._dot import GROUP, Weights
+from kernelproof.oracles._envelope import Envelope
 from kernelproof.oracles._formats import BF16, F32, Format
-from kernelproof.oracles._prepack import codes_for, reciprocal_codes_envelope, scale_envelope
+from kernelproof.oracles._prepack import (
+    codes_for,
+    flushable_codes,
+    is_subnormal,
+    reciprocal_codes_envelope,
+    scale_envelope,
+)
 from kernelproof.oracles._rounding import bits
 
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Quantization, Reference
@@ -19,6 +26,7 @@ from ._shapes import GroupedMatrix, Matrix
 _AXES = ("row", "column")
 # A probe fills [runs, length], where a run is the row or group that shares a scale.
 _Filler = Callable[[int, int, Format, np.random.Generator], np.ndarray]
+_NEAR_SUBNORMAL = 2.0**-110  # under a larger scale, a subnormal weight has the code of zero anyway
 _MOST_RUNS = 8191  # a larger probe repeats, with this odd period
 
 
@@ -30,14 +38,20 @@ def _from_bank(group: int | None, bank: Bank, draw: Draw, shape: Matrix, numeric
 def _expect(group: int | None, arguments: Arguments, numerics: Numerics) -> Reference:
     weight, fmt = arguments["weight"], numerics.fmt
     reciprocal = numerics.variant == "reciprocal"
-    scales = scale_envelope(weight, group or weight.shape[1], fmt.name, approximate=reciprocal)
+    scales = scale_envelope(weight, group or weight.shape[1], fmt.name, reciprocal, numerics.amax_floor)
     ends = (end if group else end[:, 0] for end in (scales.value, scales.low, scales.high))
     scale = Expected("scale", ("row", "group") if group else ("row",), *ends)
 
     def codes(chosen: np.ndarray) -> Expected:
-        if not reciprocal:
-            return Expected("codes", _AXES, codes_for(weight, chosen, fmt.name).view(fmt.dtype))
-        near = reciprocal_codes_envelope(weight, chosen, fmt.name)
+        flushable = chosen.min() < _NEAR_SUBNORMAL and is_subnormal(weight).any()
+        if reciprocal:
+            near = reciprocal_codes_envelope(weight, chosen, fmt.name)
+        else:
+            exact = codes_for(weight, chosen, fmt.name)
+            if not flushable:
+                return Expected("codes", _AXES, exact.view(fmt.dtype))
+            near = Envelope(exact, exact, exact)
+        near = flushable_codes(near, weight, fmt.name) if flushable else near
         return Expected("codes", _AXES, *(end.view(fmt.dtype) for end in (near.value, near.low, near.high)))
 
     outputs = codes(scales.value), scale
@@ -105,6 +119,13 @@ def _range(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.
     return np.where(np.abs(weight) < 2.0**-126, 0.0, weight)
 
 
+def _tiny(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
+    """Amax in each binade whose scale is subnormal, down to the least bfloat16. Every run has some zeros."""
+    weight = rng.uniform(-1, 1, (runs, length)) * (np.arange(length) % 4 != 1)
+    weight[np.arange(runs), rng.integers(length, size=runs) & ~1] = rng.uniform(1, 1.49, runs)
+    return np.ldexp(weight, -118 - (5 + 11 * np.arange(runs)[:, None]) % 16)
+
+
 def _zeros(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
     """Runs of zeros of either sign, beside runs of one value, of no positive one, and that sum to zero."""
     weight = _amax_positions(runs, length, fmt, rng)
@@ -119,9 +140,9 @@ def _zeros(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.
 def _mixed(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
     """Runs of every kind, for a path that only some shapes take. Even one run has near ties."""
     weight = _near_ties(runs, length, fmt, rng)
-    for start, fill in enumerate((_ties, _zeros, _range)):
-        if count := len(weight[2 * start + 1 :: 6]):
-            weight[2 * start + 1 :: 6] = fill(count, length, fmt, rng)
+    for start, fill in ((1, _ties), (2, _tiny), (3, _zeros), (5, _range)):
+        if count := len(weight[start::6]):
+            weight[start::6] = fill(count, length, fmt, rng)
     return weight
 
 
@@ -139,6 +160,7 @@ _FILLERS: dict[str, _Filler] = {
     "ties": _ties,
     "near-ties": _near_ties,
     "range": _range,
+    "tiny-amax": _tiny,
     "zero-rows": _zeros,
     "zero-rows-ties-and-range": _mixed,
 }
@@ -155,7 +177,8 @@ OPERATIONS = tuple(
         ),
         quantization=_quantization,
         variants=("reciprocal",),
-        zeroable={"weight": (0,)},  # to zero a column could leave an amax whose scale is subnormal
+        zeroable={"weight": (0, 1)},
+        takes_amax=True,
     )
     for name, shape, group in (("prepack_row", Matrix, None), ("prepack_group64", GroupedMatrix, GROUP))
 )

@@ -16,8 +16,9 @@ from .._operation import Arguments, Numerics, Operation, Probe, Shape
 from . import reference
 from .operands import Operand, Signature
 from .probes import PROBES, Ordinary
+from .ranges import range_probes
 from .shapes import shape_model, sizes_of
-from .ties import Ties, tie_probes
+from .ties import tie_probes
 from .values import Recorder, Value
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -102,7 +103,10 @@ class Definition:
             Probe(name, partial(self._build, build), everywhere=e) for name, (build, e) in PROBES.items()
         ]
         for name, ties in tie_probes(signature).items():
-            probes.append(Probe(name, partial(self._build_ties, ties, formula)))
+            probes.append(Probe(name, partial(self._build_aimed, ties, formula)))
+        for name, aimed in range_probes(signature).items():
+            solve = partial(self._build_aimed, aimed, formula)
+            probes.append(Probe(name, solve, everywhere=aimed.everywhere, applies=aimed.applies))
         for build, everywhere in self._probes:
             name = build.__name__.strip("_").replace("_", "-")
             probes = [each for each in probes if each.name != name or each is probes[0]]
@@ -124,10 +128,10 @@ class Definition:
     def _build(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         return build(self._signature, sizes_of(shape), numerics, rng)
 
-    def _build_ties(
-        self, ties: Ties, formula: "_Formula", shape: Shape, numerics: Numerics, rng: np.random.Generator
+    def _build_aimed(
+        self, aimed: Any, formula: "_Formula", shape: Shape, numerics: Numerics, rng: np.random.Generator
     ) -> Arguments:
-        return self._build(partial(ties, formula.at(shape, numerics)), shape, numerics, rng)
+        return self._build(partial(aimed, formula.at(shape, numerics)), shape, numerics, rng)
 
     def _build_own(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         arguments = self._build(Ordinary(), shape, numerics, rng)
@@ -152,7 +156,8 @@ class Definition:
         for output in outputs:
             if not isinstance(output, Value) or not output._step.dtype or not output.shape:
                 raise TypeError("each result must be a tensor that ends in bf16, f16, f32 or fp8")
-        return Tape(tuple(recorder.steps), tuple(each._index for each in outputs), numerics.fmt)
+        indices = tuple(each._index for each in outputs)
+        return Tape(tuple(recorder.steps), indices, numerics.fmt, numerics.amax_floor)
 
 
 class _Formula:

@@ -3,6 +3,8 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from kernelproof._errors import InputError
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._rounding import bits
-from kernelproof.oracles._tape import Output, Tape, evaluate, spread
+from kernelproof.oracles._tape import Output, Tape, evaluate, spread, vanishes_in_amax, widen
 
 from .._operation import Arguments, Expected, Formula, Numerics, Operands, Quantization, Reference, Shape
 from .operands import Filled, Signature
@@ -40,15 +42,23 @@ def from_bank(signature: Signature, bank: Bank, draw: Draw, shape: Shape, numeri
 def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Reference:
     operands = list(arguments.values())
     tape = formula.trace([np.shape(each) for each in operands], numerics)
-    reused = [index for index in tape.outputs if tape.readers(index)]
-    outputs = _expected(tape, evaluate(tape, operands, numerics.accumulator))
+    reused = [index for index in tape.outputs if tape.readers(index) or index in tape.scales]
+    vanishes = cache(partial(vanishes_in_amax, tape, operands, numerics.accumulator))
+
+    def expected(chosen: dict[int, np.ndarray]) -> tuple[Expected, ...]:
+        found = _expected(tape, evaluate(tape, operands, numerics.accumulator, chosen))
+        return tuple(
+            _any_number(each, tape) if each.unfair is not None and vanishes() else each for each in found
+        )
+
+    outputs = expected({})
     memo: dict[bytes, tuple[Expected, ...]] = {}
 
     def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
         chosen = {index: theirs[tape.outputs.index(index)] for index in reused}
         if (key := b"".join(each.tobytes() for each in chosen.values())) not in memo:
             memo.clear()
-            memo[key] = _expected(tape, evaluate(tape, operands, numerics.accumulator, chosen))
+            memo[key] = expected(chosen)
         return memo[key]
 
     return Reference(outputs, given if reused else None)
@@ -72,6 +82,18 @@ def quantization(
         Weights(bits(codes).reshape(rows, -1), each_scale, numerics.fmt),
         (unquantized, reference.outputs[0].value),
     )
+
+
+def _any_number(expected: Expected, tape: Tape) -> Expected:
+    """Where the formula itself breaks down on a tiny amax, a kernel may give anything but NaN."""
+    assert expected.unfair is not None and expected.low is not None and expected.high is not None
+    dtype, unfair = expected.value.dtype, expected.unfair
+    most = tape.fmt.max if dtype.itemsize == 1 else np.inf
+    value, low, high = (each.copy() for each in (expected.value, expected.low, expected.high))
+    value[np.isnan(widen(value, tape.fmt))], low[unfair], high[unfair] = np.array([0, -most, most]).astype(
+        dtype
+    )
+    return replace(expected, value=value, low=low, high=high, signed_zero=False, unfair=None)
 
 
 def _expected(tape: Tape, outputs: list[Output]) -> tuple[Expected, ...]:

@@ -95,7 +95,8 @@ def _points_reached(tape: Tape, operand: int) -> dict[int, np.ndarray]:
     return {index: each for index, each in places.items() if _is_point(tape.steps[index])}
 
 
-def _value(tape: Tape, real: list[np.ndarray], index: int) -> np.ndarray:
+def value_of(tape: Tape, real: list[np.ndarray], index: int) -> np.ndarray:
+    """The exact value of a step, flattened."""
     return np.ravel(next(islice(walk(tape, real, EXACT), index, None)).value)
 
 
@@ -118,13 +119,13 @@ def _aim(
 ) -> None:
     """Moves these elements of an operand, by a factor of two at most, until the point's `at` are at ties."""
     step, dtype = tape.steps[point], tape.steps[knob].dtype
-    x, y = real[knob].flat[places], _value(tape, real, step.inputs[0])[at]
+    x, y = real[knob].flat[places], value_of(tape, real, step.inputs[0])[at]
     target = _nearest_ties(y, step, tape) * (1 + offsets)
     best, miss, slope, ends = x, np.abs(y - target), y / x, np.sort([x / 2, 2 * x], axis=0)
     for _ in range(_SECANT_STEPS):
         new = widen(narrow(np.clip(x + (target - y) / slope, *ends), dtype, tape.fmt), tape.fmt)
         real[knob].flat[places] = new = np.where(np.isfinite(new), new, x)
-        got = _value(tape, real, step.inputs[0])[at]
+        got = value_of(tape, real, step.inputs[0])[at]
         x, y, slope = new, got, (got - y) / (new - x)
         best, miss = np.where(np.abs(y - target) < miss, x, best), np.fmin(np.abs(y - target), miss)
     real[knob].flat[places] = best
@@ -136,7 +137,7 @@ def _choose_divisors(tape: Tape, real: list[np.ndarray], declared: list[Operand]
         step = tape.steps[point.inputs[0]]
         if step.op != "divide" or (number := step.inputs[1]) >= len(real) or real[number].ndim:
             continue
-        a, (least, most) = _value(tape, real, step.inputs[0]).astype(F32), declared[number].ends
+        a, (least, most) = value_of(tape, real, step.inputs[0]).astype(F32), declared[number].ends
         b = (a / _nearest_ties(a / real[number], point, tape)).astype(F32)
         true, by_reciprocal = (narrow(y.astype(F64), point.dtype, tape.fmt) for y in (a / b, a * (1 / b)))
         if (telling := (true != by_reciprocal) & (least <= b) & (b <= most)).any():

@@ -1,0 +1,39 @@
+"""Inferring a quantizer's floor under amax from the scales that it returns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from decimal import ROUND_CEILING, Context
+
+import numpy as np
+
+from kernelproof.oracles._formats import F64
+from kernelproof.oracles._scales import MOST_FLOOR
+
+from ._operation import Arguments, Numerics, Operation
+
+
+def needed_floor(
+    operation: Operation, arguments: Arguments, numerics: Numerics, outputs: Sequence[np.ndarray]
+) -> float | None:
+    """The least `amax_floor`, to two digits, under which none of a kernel's scales is too large.
+
+    It is 0 if they need none, and None if no floor explains them. The codes are not judged here.
+    """
+    if not operation.takes_amax:
+        return None
+    without, most = (
+        operation.expect(arguments, replace(numerics, amax_floor=floor)).outputs
+        for floor in (1e-45, MOST_FLOOR)
+    )
+    if [each.shape for each in outputs] != [each.value.shape for each in without]:
+        return None
+    share = 0.0
+    for got, bare, floored in zip(outputs, without, most, strict=True):
+        if bare.value.itemsize == 1 or bare.high is None or floored.high is None:
+            continue
+        theirs, start, end = (each.astype(F64) for each in (got, bare.high, floored.high))
+        above = (theirs > start) & (end > start)
+        if ((theirs > start) & (theirs > end)).any():
+            return None
+        share = ((theirs - start)[above] / (end - start)[above]).max(initial=share)
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(share * MOST_FLOOR * (1 - 1e-5)))

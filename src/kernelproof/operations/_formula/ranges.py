@@ -1,0 +1,111 @@
+"""The probes that scale operands until an amax is tiny, or until a cast to FP8 saturates."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelproof.oracles._formats import F64
+from kernelproof.oracles._tape import Tape, widen
+
+from .._operation import Arguments, Numerics
+from .operands import Operand, Signature, Sizes
+from .probes import Ordinary, Rng
+from .ties import value_of
+
+# The first has a normal scale, which shows a floor. Then 448 / amax overflows, amax is a subnormal of
+# bfloat16, and at last its quotient by 448 is zero in float32.
+_TINY_EXPONENTS = (112, 120, 123, 126, 127, 130, 133, 141, 149)
+_EVERYWHERE = 123
+# Multiples of the largest code. The first rounds to the code past it, and the last overflows float16.
+_OVERFLOWS = np.array([0.5, 0.98, 1.02, 1.05, 1.09, 1.2, 2, 40, 300, 1e6])
+
+
+@dataclass(frozen=True)
+class TinyAmax:
+    """The largest amax lies just above 2^-exponent, and other rows lie lower. Every row has some zeros."""
+
+    exponent: int
+
+    @property
+    def everywhere(self) -> bool:
+        return self.exponent == _EVERYWHERE
+
+    def applies(self, tape: Tape) -> bool:
+        return bool(tape.amaxes)
+
+    def __call__(
+        self, tape: Tape, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
+    ) -> Arguments:
+        real = _widened(Ordinary(_falling_rows)(signature, sizes, numerics, rng), tape)
+        amax, declared = tape.amaxes[0], list(signature.operands.values())
+        tensors = [i for i in sorted(tape.sources(amax)) if i < len(real) and real[i].ndim]
+        tensors = [i for i in tensors if declared[i].dtype != "fp8"]
+        for knobs in ([i for i in tensors if declared[i].role == "activations"], tensors):
+            # The amax goes as some power of the operands: the second, for a gated unit.
+            near, far = (value_of(tape, _scaled(real, knobs, -each), amax).max() for each in (30, 40))
+            if near > 512 * far > 0:
+                power = round(math.log2(near / far) / 10)
+                real = _scaled(real, knobs, -40 - (self.exponent + math.floor(math.log2(far))) / power)
+                break
+        return _arguments(signature, real, tape)
+
+
+@dataclass(frozen=True)
+class Saturating:
+    """One operand is so large that its casts meet values near their limit, past it and far past it."""
+
+    operand: int
+    everywhere = False
+
+    def applies(self, tape: Tape) -> bool:
+        return bool(self._casts(tape))
+
+    def __call__(
+        self, tape: Tape, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
+    ) -> Arguments:
+        real = _widened(Ordinary()(signature, sizes, numerics, rng), tape)
+        own, factors = real[self.operand], []
+        for cast in (tape.steps[index] for index in self._casts(tape)):
+            reached = np.abs(value_of(tape, real, cast.inputs[0]))
+            typical = np.median(reached[reached > 0]) if (reached > 0).any() else 1.0
+            # Where each element has a result of its own, it is aimed at the limit.
+            each = reached.reshape(own.shape).clip(min=typical / 64) if cast.shape == own.shape else typical
+            factors.append(np.broadcast_to(cast.detail / each, own.shape))
+        factor = np.choose(rng.integers(len(factors[:16]), size=own.shape), factors[:16])
+        # Every other row stays near the limit, since one huge term would decide a whole sum.
+        rows = np.arange(own.size).reshape(own.shape) // own.shape[-1]
+        overflows = _OVERFLOWS[rng.integers(len(_OVERFLOWS) - 3 * (rows % 2))]
+        real[self.operand] = own * factor * overflows
+        return _arguments(signature, real, tape)
+
+    def _casts(self, tape: Tape) -> list[int]:
+        return [index for index in tape.casts if self.operand in tape.sources(index)]
+
+
+def range_probes(signature: Signature) -> dict[str, TinyAmax | Saturating]:
+    saturating = {
+        f"saturating-{name.replace('_', '-')}": Saturating(i)
+        for i, (name, each) in enumerate(signature.operands.items())
+        if each.role != "number"
+    }
+    return {**{f"tiny-amax-{each}": TinyAmax(each) for each in _TINY_EXPONENTS}, **saturating}
+
+
+def _falling_rows(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
+    rows *= np.ldexp(1.0, -(np.arange(len(rows))[:, None] % 8))
+    rows[:, 1::4] = 0
+
+
+def _widened(arguments: Arguments, tape: Tape) -> list[np.ndarray]:
+    return [widen(each, tape.fmt) if np.ndim(each) else np.array(each, F64) for each in arguments.values()]
+
+
+def _scaled(real: list[np.ndarray], knobs: list[int], exponent: float) -> list[np.ndarray]:
+    return [each * 2.0**exponent if i in knobs else each for i, each in enumerate(real)]
+
+
+def _arguments(signature: Signature, real: list[np.ndarray], tape: Tape) -> Arguments:
+    limits = (65504 if each.dtype == "f16" else 2.0**127 for each in signature.operands.values())
+    finite = (each.clip(-limit, limit) for each, limit in zip(real, limits, strict=True))
+    return signature.arguments(dict(zip(signature.operands, finite, strict=True)), tape.fmt)
