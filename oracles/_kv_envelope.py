@@ -1,33 +1,52 @@
 """The envelope of the KV read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from ._envelope import FEW_ULPS, TINY, UNIT, Accumulator, Envelope, enclose
 from ._formats import BF16, F32, F64
+from ._kv_narrow import NarrowProducts
 from ._kv_read import Attention, softmax
 from ._rounding import round_to
 
 _BF16_UNIT = 2.0**-8
 
 
-def kv_read_envelope(value: np.ndarray, parts: Iterable[Attention], accumulator: Accumulator) -> Envelope:
-    """The hull over each way in which a sound kernel may hold K and V."""
+def kv_read_envelope(
+    value: np.ndarray,
+    parts: Iterable[Attention],
+    accumulator: Accumulator,
+    products: NarrowProducts | None = None,
+) -> Envelope:
+    """The hull over each way in which a sound kernel may hold Q, K and V."""
     narrow = value.dtype == BF16
     low, high = np.full(value.shape, np.inf), np.full(value.shape, -np.inf)
     with np.errstate(invalid="ignore", over="ignore"):
-        for part in parts:
+        for part, slack in _with_quantized_queries(parts, products):
             for keys in _dequantizations(part.keys * part.k_scale, narrow):
-                weights, change, rounding = _weights(part, keys, accumulator)
+                weights, change, rounding = _weights(part, keys, accumulator, slack)
+                rounding = products.weight_rounding(weights + change) if products else rounding
                 for values in _dequantizations(np.nan_to_num(part.values) * part.v_scale, narrow):
                     mean = weights @ values
                     radius = _radius(part, weights, change, values, mean, accumulator)
-                    if narrow:
+                    if narrow or products:
                         radius += _rounded_weights(rounding, values, mean)
                     low[part.where] = np.minimum(low[part.where], mean - radius)
                     high[part.where] = np.maximum(high[part.where], mean + radius)
     return enclose(value, low, high)
+
+
+def _with_quantized_queries(
+    parts: Iterable[Attention], products: NarrowProducts | None
+) -> Iterator[tuple[Attention, np.ndarray | None]]:
+    """Each part as it is, and then with its queries quantized and their slack, where that is allowed."""
+    for part in parts:
+        yield part, None
+        if products:
+            queries, slack = products.queries(part.queries)
+            yield replace(part, queries=queries), slack
 
 
 def _dequantizations(exact: np.ndarray, narrow: bool) -> list[np.ndarray]:
@@ -42,7 +61,7 @@ def _dequantizations(exact: np.ndarray, narrow: bool) -> list[np.ndarray]:
 
 
 def _weights(
-    part: Attention, keys: np.ndarray, accumulator: Accumulator
+    part: Attention, keys: np.ndarray, accumulator: Accumulator, slack: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The softmax weights, what float32 can change each by, and what a rounding to bfloat16 can."""
     logits = part.softmax_scale * (part.queries @ keys.T)
@@ -50,6 +69,8 @@ def _weights(
     terms = np.count_nonzero(part.queries, axis=1)[:, None]
     # Besides the sum: the scales, log2(e) and the running maximum each round something of the logit's size.
     error = accumulator.radius(terms, logits, norms) + 4 * UNIT * (np.abs(logits) + norms)
+    if slack is not None:
+        error += abs(part.softmax_scale) * (slack @ np.abs(keys).T)
     # One exp for the weight, and one for each time that the running maximum rescales it.
     exps = 3 + _new_maxima(np.where(part.visible, logits, -np.inf))
     weights, change = softmax(logits, error + FEW_ULPS * exps, part.visible)

@@ -206,7 +206,7 @@ def _as_a_run(slots: torch.Tensor, total: int) -> torch.Tensor:
 
 
 def stores(request: Request, device: str) -> Iterator[Variant]:
-    dtype, reciprocal = fp8_dtype(request), request.variant == "reciprocal"
+    dtype, reciprocal = fp8_dtype(request), request.variant in ("reciprocal", "reciprocal-finite")
 
     def several(shape: dict[str, int]) -> bool:
         return shape["tokens"] > 2

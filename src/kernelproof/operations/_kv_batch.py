@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from kernelproof.fixtures._values import DTYPES
 from kernelproof.oracles._formats import Format
 
-from ._operation import Arguments, Shape, Size
+from ._operation import Arguments, Numerics, Shape, Size
 
 _Sizes = Annotated[list[Size], Field(min_length=1)]
 _MOST_REQUESTS = 1 << 20
@@ -77,6 +77,14 @@ class Request:
     q: np.ndarray  # [queries, heads, D]
     k: np.ndarray  # codes [length, kv_heads, D]
     v: np.ndarray
+
+
+def unused_code(numerics: Numerics) -> int:
+    """What fills unused slots, but in the probe that is about them.
+
+    A kernel with FP8 products multiplies whole tiles, so a NaN there would hide all else about its values.
+    """
+    return numerics.fmt.max_code if numerics.variant else numerics.fmt.nan_code
 
 
 def paged(

@@ -9,14 +9,16 @@ from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw, project, rms
 from kernelproof.oracles._formats import F32, F64
 from kernelproof.oracles._kv_envelope import kv_read_envelope
+from kernelproof.oracles._kv_narrow import NarrowProducts
 from kernelproof.oracles._kv_read import split
 
-from ._kv_batch import Read, Request, paged
+from ._kv_batch import Read, Request, paged, unused_code
 from ._kv_cache import REFUSALS, scales_from_amax
 from ._kv_read_probes import PROBES
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Reference
 
 _LOGIT_RMS = 1.5
+_FP8_WEIGHTS = {"fp8-queries": False, "fp8-queries-and-weights": True}  # by variant
 
 
 def _from_bank(bank: Bank, draw: Draw, shape: Read, numerics: Numerics) -> Operands:
@@ -37,12 +39,14 @@ def _from_bank(bank: Bank, draw: Draw, shape: Read, numerics: Numerics) -> Opera
         new = values.widen(q[end - queries : end].astype(F64) * stretch, values.DTYPES[shape.dtype], rng)
         requests.append(Request(new, k_codes[end - length : end], v_codes[end - length : end]))
     scales = softmax_scale, k_scale, v_scale
-    return Operands(paged(requests, scales, shape, fmt, rng, fmt.nan_code), provenance)
+    return Operands(paged(requests, scales, shape, fmt, rng, unused_code(numerics)), provenance)
 
 
 def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
     value = oracles.kv_read(**arguments, fmt=numerics.fmt.name)
-    envelope = kv_read_envelope(value, split(**arguments, fmt=numerics.fmt.name), numerics.accumulator)
+    products = NarrowProducts(numerics.fmt, _FP8_WEIGHTS[numerics.variant]) if numerics.variant else None
+    parts = split(**arguments, fmt=numerics.fmt.name)
+    envelope = kv_read_envelope(value, parts, numerics.accumulator, products)
     return Reference((Expected.within("result", ("token", "head", "channel"), envelope),))
 
 
@@ -54,6 +58,7 @@ OPERATIONS = (
         _expect,
         PROBES,
         sums=True,
+        variants=tuple(_FP8_WEIGHTS),
         zeroable={"q": (0, 1), "v_cache": (2, 3)},
         refusals=REFUSALS,
         swept="every-position-counts",

@@ -11,7 +11,7 @@ from kernelproof.fixtures import _values as values
 from kernelproof.oracles import encode
 from kernelproof.oracles._formats import Format
 
-from ._kv_batch import Read, Request, paged
+from ._kv_batch import Read, Request, paged, unused_code
 from ._operation import Arguments, Numerics, Probe
 
 
@@ -159,7 +159,7 @@ def _build(
     shape: Read,
     numerics: Numerics,
     rng: np.random.Generator,
-    nan: bool = True,
+    nan: bool | None = None,
     share_prefix: bool = False,
 ) -> Arguments:
     softmax_scale, k_scale, _ = scales = scales or tuple(rng.uniform([0.05, 0.3, 1.1], [0.2, 0.9, 3.0]))
@@ -170,7 +170,8 @@ def _build(
         change(draft)
         q = draft.q / (softmax_scale * k_scale)
         requests.append(Request(q, encode(draft.k, fmt.name), encode(draft.v, fmt.name)))
-    return paged(requests, scales, shape, fmt, rng, fmt.nan_code if nan else fmt.max_code, share_prefix)
+    unused = unused_code(numerics) if nan is None else fmt.nan_code if nan else fmt.max_code
+    return paged(requests, scales, shape, fmt, rng, unused, share_prefix)
 
 
 def _poisoned(
@@ -198,7 +199,7 @@ def _poisoned(
 _TIGHT = (0.125, 0.5, 1.37)
 
 PROBES = (
-    Probe("nan-in-unused-slots", partial(_build, _ordinary, None)),
+    Probe("nan-in-unused-slots", partial(_build, _ordinary, None, nan=True)),
     Probe("one-position-each", partial(_build, _spotlight, _TIGHT, nan=False)),
     Probe("uniform-weights", partial(_build, _uniform, _TIGHT, nan=False)),
     Probe("every-position-counts", partial(_build, _every_position, _TIGHT, nan=False)),

@@ -1,5 +1,6 @@
 """kv_store."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal, Self
 
@@ -13,6 +14,8 @@ from kernelproof.oracles._envelope import FEW_ULPS, UNIT
 
 from ._kv_cache import AXES, REFUSALS, scales_from_amax
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Reference, Shape, Size
+
+_RECIPROCAL = ("reciprocal", "reciprocal-finite")
 
 
 class Store(Shape):
@@ -100,13 +103,24 @@ def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
         with np.errstate(invalid="ignore"):
             ends = {name: (np.minimum(a[name], b[name]), np.maximum(a[name], b[name])) for name in caches}
         outputs = [Expected(name, AXES, cache, *ends[name], written) for name, cache in caches.items()]
+    if numerics.variant == "reciprocal-finite":
+        outputs = [replace(each, unfair=_infinite(arguments, each.name[0])) for each in outputs]
     return Reference(tuple(outputs))
+
+
+def _infinite(arguments: Arguments, source: str) -> np.ndarray | None:
+    """Marks the elements of a cache whose float32 product is infinite, if there are any."""
+    slots, marked = arguments["slot_mapping"], np.zeros(arguments["k_cache"].shape, bool)
+    with np.errstate(over="ignore", invalid="ignore"):
+        product = arguments[source].astype(np.float32) * (1 / np.float32(arguments[f"{source}_scale"]))
+    marked[np.divmod(slots[slots >= 0], marked.shape[1])] = np.isinf(product[slots >= 0])
+    return marked if marked.any() else None
 
 
 def _stored(arguments: Arguments, numerics: Numerics, stretch: float = 1.0) -> dict[str, np.ndarray]:
     caches = {name: arguments[name].copy() for name in ("k_cache", "v_cache")}
     scales = {name: arguments[name] * stretch for name in ("k_scale", "v_scale")}
-    store = oracles.kv_store_reciprocal if numerics.variant == "reciprocal" else oracles.kv_store
+    store = oracles.kv_store_reciprocal if numerics.variant in _RECIPROCAL else oracles.kv_store
     store(**(arguments | caches | scales), fmt=numerics.fmt.name)
     return caches
 
@@ -184,7 +198,7 @@ OPERATIONS = (
             ),
         ),
         in_place=("k_cache", "v_cache"),
-        variants=("reciprocal", "approximate"),
+        variants=("reciprocal", "reciprocal-finite", "approximate"),
         zeroable={"k": (0, 1, 2), "v": (0, 1, 2)},
         refusals=REFUSALS,
         swept="ties",  # it pads no token
