@@ -173,7 +173,7 @@ def _indexing() -> list[Change]:
             "indexing",
             "the mask is one short for 505 to 511 queries",
             in_band("queries", 505, 511),
-            visible=lambda at, last, new: at <= (last - (505 <= new <= 511)).clamp(min=0),
+            visible=lambda at, last, new: at <= (last - int(505 <= new <= 511)).clamp(min=0),
         ),
         Change("indexing", "no causal mask", prefill, visible=lambda at, last, new: at <= last.max()),
         Change(
