@@ -1,0 +1,29 @@
+"""What each instruction does. A new one is a row in one of these files, or a short function."""
+
+from ..errors import Unsupported
+from ..syntax import Instruction
+from . import (  # noqa: F401  (importing them fills the table)
+    compare,
+    convert,
+    division,
+    floating,
+    flow,
+    global_memory,
+    integer,
+    lanes,
+    lds,
+    matrix,
+    packed,
+    scalar,
+)
+from .table import BUILDERS, Step
+
+
+def build(instruction: Instruction) -> Step:
+    """Gives the function that runs the instruction, unless any part of it is unknown."""
+    if instruction.name not in BUILDERS:
+        raise Unsupported(f"the instruction {instruction.name}")
+    step = BUILDERS[instruction.name](instruction)
+    if instruction.modifiers:
+        raise instruction.unsupported(f"the modifier {', '.join(instruction.modifiers)}")
+    return step

@@ -1,0 +1,188 @@
+"""Vector arithmetic on floats."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from ..waves import Waves
+from . import modes
+from .fused import fma16, fma32, fma64
+from .operands import F16, F32, F64
+from .vector import WithWaves, rows
+
+
+def is_signalling(value: np.ndarray) -> np.ndarray:
+    return np.isnan(value) & (_bits(value) & _quiet_bit(value) == 0)
+
+
+def _bits(value: np.ndarray) -> np.ndarray:
+    return value.view(f"u{value.itemsize}")
+
+
+def _quiet_bit(value: np.ndarray) -> int:
+    return 1 << np.finfo(value.dtype).nmant - 1
+
+
+def _greater(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Gives NaN if either is, and +0 for zeros of both signs."""
+    most = np.maximum(a, b)
+    return most if most.all() else np.where(a == b, (_bits(a) & _bits(b)).view(a.dtype), most)
+
+
+def _lesser(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    least = np.minimum(a, b)
+    return least if least.all() else np.where(a == b, (_bits(a) | _bits(b)).view(a.dtype), least)
+
+
+def _ignoring_nan(pick: Callable[..., np.ndarray], waves: Waves, *values: np.ndarray) -> np.ndarray:
+    """Passes over a NaN, except over a signalling one in IEEE mode."""
+    a, *others = values
+    for b in others:
+        picked = pick(a, b)
+        if np.isnan(picked).any():
+            picked = np.where(np.isnan(a), b, np.where(np.isnan(b), a, picked))
+            for each in (b, a) if waves.mode & modes.IEEE else ():
+                picked = np.where(is_signalling(each), (_bits(each) | _quiet_bit(each)).view(a.dtype), picked)
+        a = picked
+    return a
+
+
+_MAX, _MIN = WithWaves(partial(_ignoring_nan, _greater)), WithWaves(partial(_ignoring_nan, _lesser))
+
+
+@WithWaves
+def _median(waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    median = _greater(_lesser(a, b), _lesser(_greater(a, b), c))
+    has_nan = np.isnan(median)
+    return np.where(has_nan, _MIN(waves, a, b, c), median) if has_nan.any() else median
+
+
+def _ldexp(value: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    return np.ldexp(value, np.clip(exponent, -5000, 5000))
+
+
+def _fraction(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return np.minimum(value - np.floor(value), 1 - np.finfo(dtype).epsneg)
+
+
+def _approximation(name: str, function: Callable[[np.ndarray], np.ndarray]) -> WithWaves:
+    """The manual promises one ULP. One way rounds to the nearer neighbour, and the other to the farther."""
+    dtype = {"16": F16, "32": F32, "64": F64}[name[-2:]]
+
+    def approximate(waves: Waves, value: np.ndarray) -> np.ndarray:
+        exact = function((modes.flushed(value) if dtype == F32 else value).astype(F64, copy=False))
+        result = exact.astype(dtype)
+        if waves.batch.rounding.takes_other(name):
+            farther = np.nextafter(result, np.copysign(np.inf, exact - result).astype(dtype))
+            result = np.where((result != exact) & (result != 0) & np.isfinite(farther - result), farther, result)
+        return modes.flushed(result) if dtype == F32 else result
+
+    return WithWaves(approximate)
+
+
+def _sine(turns: np.ndarray) -> np.ndarray:
+    halves = np.rint(2 * turns)
+    sine = np.sin(np.pi * (2 * turns - halves))
+    return np.where(turns == 0, turns, np.where(halves % 2 == 0, sine, -sine) + 0)
+
+
+def _approximations(types: str, **functions: Callable[[np.ndarray], np.ndarray]) -> None:
+    for name, function in functions.items():
+        rows(types, saturates=False, keeps_half=False, **{name: _approximation(name, function)})
+
+
+def _reciprocal_root(value: np.ndarray) -> np.ndarray:
+    return 1 / np.sqrt(value)
+
+
+rows(
+    "f32 <- f32 f32",
+    v_add_f32=np.add,
+    v_sub_f32=np.subtract,
+    v_subrev_f32=lambda a, b: b - a,
+    v_mul_f32=np.multiply,
+    v_mul_legacy_f32=lambda a, b: np.where((a == 0) | (b == 0), 0, a * b),
+    v_max_f32=_MAX,
+    v_min_f32=_MIN,
+)
+rows(
+    "f32 <- f32 f32 f32",
+    v_fma_f32=fma32,
+    v_fmac_f32=fma32,
+    v_fmaak_f32=fma32,
+    v_fmamk_f32=fma32,
+    v_max3_f32=_MAX,
+    v_min3_f32=_MIN,
+    v_med3_f32=_median,
+    v_maximum3_f32=lambda a, b, c: _greater(_greater(a, b), c),
+    v_minimum3_f32=lambda a, b, c: _lesser(_lesser(a, b), c),
+)
+rows(
+    "f32 <- f32",
+    v_trunc_f32=np.trunc,
+    v_floor_f32=np.floor,
+    v_ceil_f32=np.ceil,
+    v_rndne_f32=np.rint,
+    v_fract_f32=partial(_fraction, dtype=F32),
+    v_frexp_mant_f32=lambda a: np.frexp(a)[0],
+)
+rows("f32 <- f32 i32", v_ldexp_f32=_ldexp)
+rows("i32 <- f32", v_frexp_exp_i32_f32=lambda a: np.frexp(a)[1] * np.isfinite(a))
+_approximations(
+    "f32 <- f32",
+    v_rcp_f32=np.reciprocal,
+    v_rcp_iflag_f32=np.reciprocal,
+    v_rsq_f32=_reciprocal_root,
+    v_sqrt_f32=np.sqrt,
+    v_exp_f32=np.exp2,
+    v_log_f32=np.log2,
+    v_sin_f32=_sine,
+    v_cos_f32=lambda turns: _sine(turns % 1 + 0.25),
+)
+
+rows(
+    "f16 <- f16 f16",
+    v_add_f16=np.add,
+    v_sub_f16=np.subtract,
+    v_subrev_f16=lambda a, b: b - a,
+    v_mul_f16=np.multiply,
+    v_max_f16=_MAX,
+    v_min_f16=_MIN,
+)
+rows("f16 <- f16 f16 f16", keeps_half=True, v_fma_f16=fma16, v_max3_f16=_MAX, v_min3_f16=_MIN, v_med3_f16=_median)
+rows("f16 <- f16 f16 f16", v_fma_legacy_f16=fma16)
+rows(
+    "f16 <- f16",
+    v_trunc_f16=np.trunc,
+    v_floor_f16=np.floor,
+    v_ceil_f16=np.ceil,
+    v_rndne_f16=np.rint,
+    v_fract_f16=partial(_fraction, dtype=F16),
+    v_frexp_mant_f16=lambda a: np.frexp(a)[0],
+)
+rows("f16 <- f16 i16", v_ldexp_f16=_ldexp)
+rows("i16 <- f16", v_frexp_exp_i16_f16=lambda a: np.frexp(a)[1] * np.isfinite(a))
+_approximations(
+    "f16 <- f16",
+    v_rcp_f16=np.reciprocal,
+    v_rsq_f16=_reciprocal_root,
+    v_sqrt_f16=np.sqrt,
+    v_exp_f16=np.exp2,
+    v_log_f16=np.log2,
+)
+
+rows("f64 <- f64 f64", v_add_f64=np.add, v_mul_f64=np.multiply, v_max_f64=_MAX, v_min_f64=_MIN)
+rows("f64 <- f64 f64 f64", v_fma_f64=fma64, v_fmac_f64=fma64)
+rows(
+    "f64 <- f64",
+    v_trunc_f64=np.trunc,
+    v_floor_f64=np.floor,
+    v_ceil_f64=np.ceil,
+    v_rndne_f64=np.rint,
+    v_fract_f64=partial(_fraction, dtype=F64),
+    v_frexp_mant_f64=lambda a: np.frexp(a)[0],
+)
+rows("f64 <- f64 i32", v_ldexp_f64=_ldexp)
+rows("i32 <- f64", v_frexp_exp_i32_f64=lambda a: np.frexp(a)[1] * np.isfinite(a))
+_approximations("f64 <- f64", v_rcp_f64=np.reciprocal, v_rsq_f64=_reciprocal_root, v_sqrt_f64=np.sqrt)

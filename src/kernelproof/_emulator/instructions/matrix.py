@@ -1,0 +1,166 @@
+"""Matrix instructions, and the dot products that share their adder."""
+
+import re
+
+import ml_dtypes
+import numpy as np
+
+from ..syntax import Instruction, Operand
+from ..waves import LANES, Waves
+from . import adders
+from .formats import byte_format, halves, values_of
+from .fused import fma32, fma64
+from .operands import F16, F32, F64, I32, I64, U32, plain, stacked, word
+from .table import Step, define, instruction
+from .vector import Lanewise
+
+_FP8_PAIRS = [f"{a}_{b}" for a in ("fp8", "bf8") for b in ("fp8", "bf8")]
+_HALF_SHAPES = ["32x32x8", "16x16x16", "32x32x16", "16x16x32", "32x32x4_2b", "16x16x4_4b", "4x4x4_16b"]
+_NAMES = [
+    *(f"f32_{shape}_f32" for shape in ("32x32x2", "16x16x4", "32x32x1_2b", "16x16x1_4b", "4x4x1_16b")),
+    *(f"f32_{shape}_xf32" for shape in ("32x32x4", "16x16x8")),
+    *(f"f32_{shape}_{name}" for shape in _HALF_SHAPES for name in ("f16", "bf16")),
+    *(f"f32_{shape}_{pair}" for shape in ("32x32x16", "16x16x32") for pair in _FP8_PAIRS),
+    *(f"{scale}f32_{shape}_f8f6f4" for shape in ("32x32x64", "16x16x128") for scale in ("", "scale_")),
+    *(f"i32_{shape}_i8" for shape in (*_HALF_SHAPES[2:], "32x32x32", "16x16x64")),
+    "f64_16x16x4_f64",
+]
+_PASS = {"xf32": 4, "f16": 8, "bf16": 8, "fp8": 16, "bf8": 16}  # the products that are aligned together
+_LEAST_NORMAL = {"xf32": 2.0**-126, "bf16": 2.0**-126, "f16": 2.0**-14}
+_PRODUCTS_AT_ONCE = 1 << 17
+_SCALE_OF_ONE = 127
+
+
+class _Mfma:
+    """D = A·B + C for each of the blocks of a wave.
+
+    A lane holds a run of K of one row of A or column of B. Of C and D it holds one column, four rows at a time.
+    """
+
+    def __init__(self, instruction: Instruction) -> None:
+        parts = re.fullmatch(r"v_mfma_(?:scale_)?(\w32|f64)_(\d+)x\d+x(\d+)_(?:(\d+)b_)?(\w+)", instruction.name)
+        assert parts
+        self._instruction, self._result = instruction, {"f32": F32, "i32": I32, "f64": F64}[parts[1]]
+        self._size, self._depth, self._blocks = int(parts[2]), int(parts[3]), int(parts[4] or 1)
+        self._target, self._a, self._b, self._c, *scales = map(plain, instruction.operands)
+        self._is_wide = parts[5] == "f8f6f4"
+        self._formats = self._take_formats() if self._is_wide else (parts[5].split("_") * 2)[:2]
+        picks = [instruction.take(name, [0, 0, 0]) for name in ("op_sel", "op_sel_hi") if scales]
+        self._scales = [(word(each), 8 * picks[0][i] + 16 * picks[1][i]) for i, each in enumerate(scales)]
+
+    def __call__(self, waves: Waves) -> None:
+        for read, start in self._scales:
+            if (read(waves) >> start & 0xFF != _SCALE_OF_ONE).any():
+                raise self._instruction.unsupported("a block scale other than 1")
+        a, b = (self._factor(waves, *each) for each in zip((self._a, self._b), self._formats, strict=True))
+        result = self._multiply_add(waves, a, b, self._accumulator(waves))
+        waves.vectors.update(enumerate(self._to_registers(result), start=self._target.value))
+
+    def _take_formats(self) -> list[str]:
+        codes = [self._instruction.take(name, 0) for name in ("cbsz", "blgp")]
+        if max(codes) > 1:
+            raise self._instruction.unsupported("an FP6 or FP4 operand")
+        return [("fp8", "bf8")[code] for code in codes]
+
+    def _factor(self, waves: Waves, operand: Operand, name: str) -> np.ndarray:
+        """Gives [workgroup, wave, block, row, k] as float64."""
+        registers = [waves.vectors[operand.value + index] for index in range(operand.count)]
+        bits = stacked(registers, (*np.broadcast(*registers).shape[:2], LANES))
+        runs = LANES // (self._size * self._blocks)
+        bits = bits.reshape(*bits.shape[:2], runs, self._blocks, self._size, -1).transpose(0, 1, 3, 4, 2, 5)
+        bits = np.ascontiguousarray(bits).reshape(*bits.shape[:4], -1)
+        if name in ("fp8", "bf8"):
+            return values_of(byte_format(self._instruction.architecture, name)).astype(F64).take(bits.view("u1"))
+        if name == "bf16":
+            return (bits.view("u2").astype(U32) << 16).view(F32).astype(F64)
+        bits = bits & 0xFFFF_E000 if name == "xf32" else bits
+        return bits.view({"f16": F16, "f32": F32, "xf32": F32, "f64": F64, "i8": np.dtype("i1")}[name]).astype(F64)
+
+    def _accumulator(self, waves: Waves) -> np.ndarray:
+        """Gives [workgroup, wave, block, row, column]."""
+        size, count, (groups, members, _) = self._size, self._target.count, waves.shape
+        if self._c.kind != "vector":
+            constant = stacked([word(self._c, i, self._result)(waves) for i in range(self._result.itemsize // 4)])
+            return np.full((groups, members, self._blocks, size, size), constant.view(self._result).item())
+        registers = [waves.vectors[self._c.value + index] for index in range(count)]
+        if self._result == F64:
+            return stacked(registers, waves.shape).view(F64).swapaxes(2, 3).reshape(groups, members, 1, size, size)
+        tiles = np.empty((groups, members, count // 4, LANES // size, 4, size), U32)
+        for index, each in enumerate(registers):
+            lanes = each.reshape(*each.shape[:2], -1, size) if each.shape[2] > 1 else each[..., None]
+            tiles[:, :, index // 4, :, index % 4] = lanes
+        return tiles.view(self._result).reshape(groups, members, self._blocks, size, size)
+
+    def _to_registers(self, result: np.ndarray) -> np.ndarray:
+        groups, members = result.shape[:2]
+        if self._result == F64:
+            pairs = result.reshape(groups, members, 4, LANES, 1).view(U32)
+            return pairs.transpose(2, 4, 0, 1, 3).reshape(-1, groups, members, LANES)
+        tiles = result.view(U32).reshape(groups, members, -1, LANES // self._size, 4, self._size)
+        return tiles.transpose(2, 4, 0, 1, 3, 5).reshape(-1, groups, members, LANES)
+
+    def _multiply_add(self, waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        """On gfx950, whose adder nobody has published, one way rounds once and the other is gfx942's."""
+        name = self._formats[0]
+        if name == "i8":
+            return ((a @ b.swapaxes(3, 4)).astype(I64) + c).astype(I32)
+        is_guess = self._instruction.architecture != "gfx942"
+        if is_guess and not waves.batch.rounding.takes_other(self._instruction.name):
+            return (a @ b.swapaxes(3, 4) + c).astype(self._result, copy=False)
+        if name not in _PASS:
+            for k in range(self._depth):
+                c = (fma64 if name == "f64" else fma32)(a[..., :, None, k], b[..., None, :, k], c)
+            return c
+        return self._in_passes(a, b, c)
+
+    def _in_passes(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        """Works on [k, row, column, matrix], since NumPy is quick only along a long last axis."""
+        size, length = self._size, _PASS[self._formats[0]]
+        a, b = (np.broadcast_to(x, (*c.shape[:4], self._depth)).reshape(-1, size, self._depth).T for x in (a, b))
+        sums = np.ascontiguousarray(np.moveaxis(c.reshape(-1, size, size), 0, 2), F32)
+        least = (self._least_normal(0), self._least_normal(1))
+        count = max(_PRODUCTS_AT_ONCE // (size * size * 8), 32)
+        for first in range(0, sums.shape[2], count):
+            some = slice(first, first + count)
+            rows, columns = a[:, :, None, some].copy(), b[:, None, :, some].copy()
+            for k in range(0, self._depth, length):
+                x, y, before = rows[k : k + length], columns[k : k + length], sums[..., some].astype(F64)
+                if self._is_wide:
+                    total, unit = adders.aligned_pass(x, y, least, bits=13)
+                    after = (total * unit + before).astype(F32)
+                else:
+                    after = adders.cdna3_sum(x, y, before, least, is_fp8=length == 16)
+                sums[..., some] = adders.with_specials(after, x, y, before)
+        return np.moveaxis(sums, 2, 0).reshape(c.shape)
+
+    def _least_normal(self, index: int) -> float:
+        name = self._formats[index]
+        if name in _LEAST_NORMAL:
+            return _LEAST_NORMAL[name]
+        return float(ml_dtypes.finfo(byte_format(self._instruction.architecture, name)).smallest_normal)
+
+
+for _name in _NAMES:
+    define(f"v_mfma_{_name}", _Mfma)
+
+
+@instruction("v_dot2_f32_f16", "v_dot2c_f32_f16", "v_dot2_f32_bf16", "v_dot2c_f32_bf16")
+def _dot2(instruction: Instruction) -> Step:
+    """Vectors from an MI350X fit the matrix adder for f16. For bf16 that is a guess, beside one rounding."""
+    target, *operands = instruction.operands
+    name = instruction.name.rpartition("_")[2]
+    if any(each.kind == "float" for each in operands[:2]):
+        raise instruction.unsupported("a float constant as a pair")
+    lanewise = Lanewise(instruction)
+    reads = lanewise.sources([*map(plain, operands), target][:3], [U32, U32, F32])
+    write, least = lanewise.result(target, F32), (_LEAST_NORMAL[name],) * 2
+
+    def step(waves: Waves) -> None:
+        first, second, c = (read(waves) for read in reads)
+        a, b = np.array(halves(name, first), F64), np.array(halves(name, second), F64)
+        if name == "bf16" and not waves.batch.rounding.takes_other(instruction.name):
+            return write(waves, (a[0] * b[0] + a[1] * b[1] + c).astype(F32))
+        c = c.astype(F64)
+        write(waves, adders.with_specials(adders.cdna3_sum(a, b, c, least, is_fp8=False), a, b, c))
+
+    return step

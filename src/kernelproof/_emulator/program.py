@@ -1,0 +1,56 @@
+"""The instructions of a code object, each made ready to run when it is first reached."""
+
+from functools import lru_cache
+
+from . import instructions
+from .code_object import CodeObject
+from .decoding import decoder
+from .errors import Fault
+from .instructions.table import Step
+from .syntax import Instruction
+
+_VECTOR_MEMORY = ("buffer_", "global_", "flat_", "scratch_", "ds_")
+_IDLE = ("s_waitcnt", "s_nop")
+_IGNORE_EXEC = ("v_readlane", "v_writelane", "v_readfirstlane", "v_mfma", "v_cmp")
+
+
+class Program(dict[int, tuple[Step, int]]):
+    """Maps an address to the step there and the next address."""
+
+    def __init__(self, code: CodeObject) -> None:
+        self.code, self._decode = code, decoder(code)
+        self._idle: dict[tuple[int, int], bool] = {}
+
+    def __missing__(self, address: int) -> tuple[Step, int]:
+        instruction = self.instruction(address)
+        self[address] = instructions.build(instruction), address + instruction.size
+        return self[address]
+
+    def instruction(self, address: int) -> Instruction:
+        if not 0 <= address < len(self.code.image) - 3:
+            raise Fault("jumped out of its code")
+        text, size = self._decode(address)
+        word = int.from_bytes(self.code.image[address : address + 4].tobytes(), "little")
+        return Instruction(text, self.code.architecture, address, size, word)
+
+    def is_idle(self, start: int, stop: int) -> bool:
+        """Says whether these instructions do nothing in a wave with no active lane."""
+        if (start, stop) not in self._idle:
+            address = start
+            while address < stop and _needs_lanes(instruction := self.instruction(address)):
+                address += instruction.size
+            self._idle[start, stop] = address == stop
+        return self._idle[start, stop]
+
+
+@lru_cache(maxsize=256)
+def program_of(code: CodeObject) -> Program:
+    return Program(code)
+
+
+def _needs_lanes(instruction: Instruction) -> bool:
+    name = instruction.name
+    if name.startswith("v_") and not name.startswith(_IGNORE_EXEC):
+        writes = 2 if "_co_" in name or name.startswith(("v_mad_u64", "v_mad_i64", "v_div_scale")) else 1
+        return all(each.kind == "vector" for each in instruction.operands[:writes])
+    return name.startswith(_VECTOR_MEMORY + _IDLE)
