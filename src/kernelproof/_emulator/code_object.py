@@ -47,13 +47,17 @@ class Kernel:
 
 
 class CodeObject:
-    def __init__(self, data: bytes, listing: str | None) -> None:
-        self.listing = listing
+    def __init__(self, data: bytes) -> None:
+        self.listing: str | None = None  # its assembly text, which stands in where there is no disassembler
         self._elf = elf = ELFFile(io.BytesIO(data))
         if elf["e_machine"] != "EM_AMDGPU" or elf["e_type"] != "ET_DYN":
-            raise ValueError(f"this is no linked AMD GPU code object, but {elf['e_type']} for {elf['e_machine']}")
+            raise ValueError(
+                f"this is no linked AMD GPU code object, but {elf['e_type']} for {elf['e_machine']}"
+            )
         if (machine := elf["e_flags"] & 0xFF) not in ARCHITECTURES:
-            raise Unsupported(f"the architecture {machine:#x}; it runs {' and '.join(ARCHITECTURES.values())}")
+            raise Unsupported(
+                f"the architecture {machine:#x}; it runs {' and '.join(ARCHITECTURES.values())}"
+            )
         self.architecture = ARCHITECTURES[machine]
         self.image = self._load_image()
         self.symbols = {
@@ -124,10 +128,9 @@ class CodeObject:
 
 
 @lru_cache(maxsize=256)
-def load(data: bytes, listing: str | None = None) -> CodeObject:
-    """Reads a code object. Its assembly text, if given, stands in where there is no disassembler."""
+def load(data: bytes) -> CodeObject:
     try:
-        return CodeObject(data, listing)
+        return CodeObject(data)
     except ELFError as error:
         bundled = data.startswith((b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"))
         cause = "it is a bundle, so compile it with --no-gpu-bundle-output" if bundled else error

@@ -88,7 +88,9 @@ def _size(text: str, word: int) -> int:
     if word >> 30 == 0b11:
         return _LONGEST if text.startswith("v_mfma_scale") else 8
     if word >> 31 == 0:
-        long = word & 0x1FF in (249, 250, 255) or text.startswith(("v_fmaak", "v_fmamk", "v_madak", "v_madmk"))
+        long = word & 0x1FF in (249, 250, 255) or text.startswith(
+            ("v_fmaak", "v_fmamk", "v_madak", "v_madmk")
+        )
     elif word >> 23 == 0x17D:  # SOP1
         long = first == 255
     elif word >> 28 == 0xB and word >> 23 != 0x17E:  # SOPK and SOPP

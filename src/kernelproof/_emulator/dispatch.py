@@ -2,13 +2,13 @@
 
 import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from .code_object import IMAGE_ADDRESS, CodeObject, Kernel
-from .errors import Unsupported
+from .errors import StrayAccess, Unsupported
 from .memory import HOST_SERVICES, GlobalMemory, Lds, Region, Scratch
 from .program import program_of
 from .scheduler import STEP_COST, Order, Scheduler
@@ -50,8 +50,16 @@ class Launch:
             )
 
 
-def run(launch: Launch, regions: Sequence[Region], order: Order, rounding: Rounding) -> bool:
-    """Runs the launch on these tensors, and gives whether another order of waves might change its result."""
+@dataclass(frozen=True)
+class Ending:
+    contended: bool  # another order of the waves might change the result
+    stray: StrayAccess | None
+
+
+def run(
+    launch: Launch, regions: Sequence[Region], order: Order, rounding: Rounding, pulse: Callable[[], None]
+) -> Ending:
+    """Runs the launch on these tensors. It calls `pulse` every so often, to show that it is at work."""
     arguments = _argument_segment(launch)
     sizes = (count * size for count, size in zip(launch.grid, launch.block, strict=True))
     packet = struct.pack("<HH3H2x3I40x", 0, 3, *launch.block, *sizes)
@@ -79,9 +87,10 @@ def run(launch: Launch, regions: Sequence[Region], order: Order, rounding: Round
 
     work = _WORK + _WORK_FOR_A_WAVE * members * math.prod(launch.grid)
     work += _WORK_FOR_A_BYTE * sum(len(each.data) for each in regions)
+    scheduler = Scheduler(program_of(launch.code), order, work, pulse)
     with np.errstate(all="ignore"):
-        Scheduler(program_of(launch.code), order, work).run(batches())
-    return bool(contended or memory.contended)
+        scheduler.run(batches())
+    return Ending(bool(contended or memory.contended), scheduler.stray)
 
 
 def _workgroups(count: int, most: int, order: Order) -> Iterator[np.ndarray]:

@@ -10,7 +10,11 @@ class Unsupported(EmulatorError):
 
 
 class Fault(EmulatorError):
-    """The kernel touched memory that is not its own, or trapped."""
+    """The kernel did what would stop it on a GPU, such as a trap."""
+
+
+class StrayAccess(Fault):
+    """The kernel touched memory outside the tensors of its launch, which a GPU may well not notice."""
 
 
 class Endless(EmulatorError):

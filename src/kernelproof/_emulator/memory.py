@@ -5,13 +5,13 @@ in other orders only where that can show something.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from .errors import Fault, Unsupported
+from .errors import StrayAccess, Unsupported
 
 POISON = 0x7FFF_7FFF  # NaN as float32, bfloat16, float16 and OCP FP8, and far too large as an index
 HOST_SERVICES = 0x0400_0000_0000_0000  # where the pointers for printf, malloc and the like lead
@@ -37,7 +37,9 @@ def scatter(data: np.ndarray, offsets: np.ndarray, values: np.ndarray) -> bool:
     return gather(data, offsets, values.itemsize).tobytes() != values.tobytes()
 
 
-def update_in_turn(data: np.ndarray, offsets: np.ndarray, size: int, values: np.ndarray, f: Update) -> np.ndarray:
+def update_in_turn(
+    data: np.ndarray, offsets: np.ndarray, size: int, values: np.ndarray, f: Update
+) -> np.ndarray:
     """Applies an atomic for each offset and gives what each found. Those at one address take turns."""
     items, found = _items(data, size), np.empty(len(offsets), item_type(size))
     order = np.argsort(offsets, kind="stable")
@@ -57,6 +59,10 @@ def _poisoned(size: int) -> np.ndarray:
     return np.full(size // 4, POISON, np.uint32).view(np.uint8)
 
 
+def _poisoned_items(shape: tuple[int, ...], size: int) -> np.ndarray:
+    return np.full(shape, _poisoned(size + 3)[:size].view(item_type(size))[0])
+
+
 @dataclass(frozen=True)
 class Region:
     """The bytes of one tensor, which a launch may read and write."""
@@ -70,18 +76,23 @@ class GlobalMemory:
     def __init__(self, regions: Sequence[Region]) -> None:
         self._regions = sorted((each for each in regions if len(each.data)), key=lambda each: each.address)
         self._starts = [each.address for each in self._regions]
+        self._ends = np.array([each.address + len(each.data) for each in self._regions])
+        self.forgives = False  # a stray read then gives poison, and a stray write is dropped
         self._read: set[int] = set()
         self._written: dict[int, np.ndarray] = {}  # for each region, a flag for each byte
         self.contended = False
 
     def load(self, addresses: np.ndarray, size: int) -> np.ndarray:
-        values = np.empty(addresses.shape, item_type(size))
+        parts = []
         for region, chosen, offsets in self._locate(addresses, size, "read"):
             self._read.add(region.address)
             self.contended |= region.address in self._written
             if chosen is None:
                 return gather(region.data, offsets, size)
-            values[chosen] = gather(region.data, offsets, size)
+            parts.append((chosen, gather(region.data, offsets, size)))
+        values = _poisoned_items(addresses.shape, size)
+        for chosen, part in parts:
+            values[chosen] = part
         return values
 
     def store(self, addresses: np.ndarray, values: np.ndarray) -> None:
@@ -92,12 +103,14 @@ class GlobalMemory:
                 if region.address not in self._written:
                     self._written[region.address] = np.zeros(len(region.data), np.uint8)
                 flags = self._written[region.address]
-                self.contended = region.address in self._read or gather(flags, offsets, size).view("u1").any()
+                self.contended = region.address in self._read or bool(
+                    gather(flags, offsets, size).view("u1").any()
+                )
                 _items(flags, size)[offsets] = np.ones(size, np.uint8).view(item_type(size))
 
     def update(self, addresses: np.ndarray, size: int, values: np.ndarray, f: Update) -> np.ndarray:
         self.contended = True
-        found = np.empty(addresses.shape, item_type(size))
+        found = _poisoned_items(addresses.shape, size)
         for region, chosen, offsets in self._locate(addresses, size, "updated"):
             where = slice(None) if chosen is None else chosen
             found[where] = update_in_turn(region.data, offsets, size, values[where], f)
@@ -105,20 +118,19 @@ class GlobalMemory:
 
     def _locate(
         self, addresses: np.ndarray, size: int, verb: str
-    ) -> Iterator[tuple[Region, np.ndarray | None, np.ndarray]]:
+    ) -> list[tuple[Region, np.ndarray | None, np.ndarray]]:
         """Gives each region that is touched, the addresses in it (None for all), and their offsets."""
-        left = None
-        while (remaining := addresses if left is None else addresses[left]).size:
-            lowest = int(remaining.min())
-            region = self._regions[bisect_right(self._starts, lowest) - 1]
-            last = region.address + len(region.data) - size
-            if not region.address <= lowest <= last:
-                raise self._fault(lowest, size, verb)
-            if left is None and remaining.max() <= last:
-                yield region, None, addresses - region.address
-                return
-            left, chosen = addresses > last, (addresses >= lowest) & (addresses <= last)
-            yield region, chosen, addresses[chosen] - region.address
+        if not addresses.size:
+            return []
+        region = self._regions[bisect_right(self._starts, lowest := int(addresses.min())) - 1]
+        if region.address <= lowest and addresses.max() <= region.address + len(region.data) - size:
+            return [(region, None, addresses - region.address)]
+        places = np.searchsorted(self._starts, addresses, side="right") - 1
+        inside = (places >= 0) & (addresses <= self._ends[places] - size)
+        if not self.forgives and not inside.all():
+            raise self._fault(int(addresses[~inside][0]), size, verb)
+        parts = [(self._regions[each], inside & (places == each)) for each in np.unique(places[inside])]
+        return [(region, chosen, addresses[chosen] - region.address) for region, chosen in parts]
 
     def _fault(self, address: int, size: int, verb: str) -> Exception:
         if address >> 32 == HOST_SERVICES >> 32:
@@ -126,9 +138,13 @@ class GlobalMemory:
         near = min(self._regions, key=lambda r: max(r.address - address, address - r.address - len(r.data)))
         offset, length = address - near.address, len(near.data)
         if not -(1 << 33) < offset < length + (1 << 33):
-            return Fault(f"{verb} {size} bytes at address {address & (1 << 64) - 1:#x}, far from any tensor")
+            return StrayAccess(
+                f"{verb} {size} bytes at address {address & (1 << 64) - 1:#x}, far from any tensor"
+            )
         side = "before the start" if offset < 0 else "past the end"
-        return Fault(f"{verb} {side} of {near.name}: {size} bytes at offset {offset:,} of its {length:,}")
+        return StrayAccess(
+            f"{verb} {side} of {near.name}: {size} bytes at offset {offset:,} of its {length:,}"
+        )
 
 
 class Lds:

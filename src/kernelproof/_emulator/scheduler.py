@@ -5,12 +5,12 @@ first, so that they meet again behind it. A barrier parks them until nothing els
 """
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 
 import numpy as np
 
-from .errors import EmulatorError, Endless
+from .errors import EmulatorError, Endless, StrayAccess
 from .instructions.table import Event
 from .program import Program
 from .syntax import EXEC
@@ -18,6 +18,7 @@ from .waves import Waves, join
 
 _POLLS_BEFORE_NEXT_BATCH = 64
 _MOST_BATCHES = 16
+_WORK_BETWEEN_PULSES = 1 << 19
 _NO_STOP = 1 << 62
 STEP_COST = 64  # work is counted in instructions of one wave, and a step of any size costs this much more
 
@@ -31,11 +32,13 @@ class Order(Enum):
 
 
 class Scheduler:
-    def __init__(self, program: Program, order: Order, most_work: int) -> None:
-        self._program, self._order, self._work_left = program, order, most_work
+    def __init__(self, program: Program, order: Order, most_work: int, pulse: Callable[[], None]) -> None:
+        self._program, self._order, self._work_left, self._pulse = program, order, most_work, pulse
+        self._next_pulse = most_work
+        self.stray: StrayAccess | None = None  # the first
 
     def run(self, batches: Iterator[Waves]) -> None:
-        """Runs one batch after another. One that keeps polling may be waiting for the next, which joins it."""
+        """Runs one batch after another. One that keeps polling may be waiting for the next, so both run."""
         running: deque[Iterator[None]] = deque()
         polls = 0
         while True:
@@ -104,8 +107,8 @@ class Scheduler:
                 self._work_left -= cost
                 if (event := step(waves)) is None:
                     continue
-                if self._work_left < 0:
-                    raise Endless("it never ends: it was stopped in a loop")
+                if self._work_left < self._next_pulse:
+                    self._take_stock()
                 if event is Event.LOOP and not waves.polls:
                     continue
                 if isinstance(event, np.ndarray) and self._may_stay(waves, event):
@@ -114,8 +117,18 @@ class Scheduler:
                 return event
         except EmulatorError as error:
             line = program.code.source_line(address)
-            raise type(error)(f"{error}, at {line or f'address {address:#x} of its code'}") from None
+            located = type(error)(f"{error}, at {line or f'address {address:#x} of its code'}")
+            if not isinstance(located, StrayAccess):
+                raise self.stray or located from None
+            # The launch goes on from the same instruction, so that its values can be judged too.
+            self.stray, waves.pc, waves.batch.memory.forgives = located, address, True
         return None
+
+    def _take_stock(self) -> None:
+        if self._work_left < 0:
+            raise Endless("it never ends, and was stopped in a loop")
+        self._next_pulse = self._work_left - _WORK_BETWEEN_PULSES
+        self._pulse()
 
     def _may_stay(self, waves: Waves, targets: np.ndarray) -> bool:
         """Says whether those that branch only skip code that does nothing for them. Parting is costly."""

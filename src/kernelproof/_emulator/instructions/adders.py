@@ -19,9 +19,13 @@ def power_below(value: np.ndarray, least: float) -> np.ndarray:
     return np.maximum((value.view(I64) & _EXPONENT).view(F64), least)
 
 
-def aligned_pass(a: np.ndarray, b: np.ndarray, least: tuple[float, float], bits: int = 24) -> tuple[np.ndarray, np.ndarray]:
+def aligned_pass(
+    a: np.ndarray, b: np.ndarray, least: tuple[float, float], bits: int = 24
+) -> tuple[np.ndarray, np.ndarray]:
     """Gives the sum of the cut products in their unit, and that unit."""
-    a_power, b_power = (power_below(x, smallest) * (x != 0) for x, smallest in zip((a, b), least, strict=True))
+    a_power, b_power = (
+        power_below(x, smallest) * (x != 0) for x, smallest in zip((a, b), least, strict=True)
+    )
     unit = (a_power * b_power).max(axis=0, initial=_TINY)
     unit *= 2.0**-bits
     products = a * b
@@ -30,7 +34,7 @@ def aligned_pass(a: np.ndarray, b: np.ndarray, least: tuple[float, float], bits:
 
 
 def accumulate(total: np.ndarray, unit: np.ndarray, c: np.ndarray, drops_small: bool = False) -> np.ndarray:
-    """Joins a pass with the accumulator. The FP8 adder drops one that is far too small instead of flooring it."""
+    """Joins a pass with the accumulator. The FP8 adder drops one that is far too small."""
     c_power = power_below(c, _LEAST_FLOAT32)
     common = np.maximum(unit, c_power * 2.0**-24)
     kept = np.floor(c / common)
@@ -41,7 +45,9 @@ def accumulate(total: np.ndarray, unit: np.ndarray, c: np.ndarray, drops_small: 
     return (np.floor(joined / last) * last).astype(F32)
 
 
-def cdna3_sum(a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float], is_fp8: bool) -> np.ndarray:
+def cdna3_sum(
+    a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float], is_fp8: bool
+) -> np.ndarray:
     """Adds one pass. Products of FP8 are summed apart by the parity of their index."""
     if not is_fp8:
         return accumulate(*aligned_pass(a, b, least), c)

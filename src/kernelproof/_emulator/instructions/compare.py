@@ -55,7 +55,9 @@ def _compare(test: Test, types: list[np.dtype], instruction: Instruction) -> Ste
 
 for _prefix in ("v_cmp", "v_cmpx"):
     for _suffix, _dtype in TYPES.items():
-        for _name, _test in (_FLOAT_TESTS if _dtype.kind == "f" else ORDERINGS | {"ne": np.not_equal}).items():
+        for _name, _test in (
+            _FLOAT_TESTS if _dtype.kind == "f" else ORDERINGS | {"ne": np.not_equal}
+        ).items():
             define(f"{_prefix}_{_name}_{_suffix}", partial(_compare, _test, [_dtype, _dtype]))
         if _dtype.kind == "f":  # read as bits, since a subnormal is never flushed for this
             _types = [TYPES[f"u{_suffix[1:]}"], U16 if _suffix == "f16" else U32]

@@ -54,7 +54,11 @@ rows("f16 <- u16", v_cvt_f16_u16=_widened)
 rows("f64 <- f32", v_cvt_f64_f32=_same)
 rows("f64 <- i32", v_cvt_f64_i32=_same)
 rows("f64 <- u32", v_cvt_f64_u32=_same)
-rows("i32 <- f32", v_cvt_i32_f32=partial(_truncated, I32), v_cvt_flr_i32_f32=lambda a: _truncated(I32, np.floor(a)))
+rows(
+    "i32 <- f32",
+    v_cvt_i32_f32=partial(_truncated, I32),
+    v_cvt_flr_i32_f32=lambda a: _truncated(I32, np.floor(a)),
+)
 rows("u32 <- f32", v_cvt_u32_f32=partial(_truncated, U32))
 rows("i32 <- f64", v_cvt_i32_f64=partial(_truncated, I32))
 rows("u32 <- f64", v_cvt_u32_f64=partial(_truncated, U32))
@@ -64,7 +68,9 @@ rows("u32 <- f16 f16", v_pack_b32_f16=lambda a, b: _two_halves(a.astype(F16), b.
 rows(
     "u32 <- f32 f32",
     v_cvt_pk_bf16_f32=lambda a, b: half_bits("bf16", a) | half_bits("bf16", b) << 16,
-    v_cvt_pk_f16_f32=WithWaves(lambda waves, *both: _two_halves(*(modes.float_result(waves, x, F16) for x in both))),
+    v_cvt_pk_f16_f32=WithWaves(
+        lambda waves, *both: _two_halves(*(modes.float_result(waves, x, F16) for x in both))
+    ),
     v_cvt_pkrtz_f16_f32=lambda *both: _two_halves(*(modes.toward_zero(each, F16) for each in both)),
 )
 

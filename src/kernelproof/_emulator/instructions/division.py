@@ -9,7 +9,7 @@ from .operands import F32, F64, mask_register
 from .table import Step, instruction
 from .vector import Lanewise, rows
 
-# The exponent by which operands are scaled, the gap of exponents that needs it, and the largest tiny exponent.
+# The exponent by which operands are scaled, the gap that needs it, and the largest tiny exponent.
 _LIMITS = {F32: (64, 96, 23), F64: (128, 768, 53)}
 
 
@@ -35,7 +35,11 @@ def _scale(instruction: Instruction) -> Step:
         small_quotient = (np.abs(dividend) / least < size) & np.isfinite(size)
         cases = [  # the first that applies: its condition, its result and its flag
             ((dividend == 0) | (divisor == 0), dtype.type("nan"), False),
-            (exponent_field(dividend) - exponent_field(divisor) >= gap, np.where(value == divisor, up, value), True),
+            (
+                exponent_field(dividend) - exponent_field(divisor) >= gap,
+                np.where(value == divisor, up, value),
+                True,
+            ),
             (size < least, up, False),
             (small_reciprocal & small_quotient, np.where(value == divisor, down, value), True),
             (small_reciprocal, down, False),

@@ -63,4 +63,6 @@ class Dpp:
         return write
 
     def _readable(self, waves: Waves) -> np.ndarray:
-        return self._exists if waves.active is None else self._exists & waves.active.take(self._sources, axis=2)
+        return (
+            self._exists if waves.active is None else self._exists & waves.active.take(self._sources, axis=2)
+        )

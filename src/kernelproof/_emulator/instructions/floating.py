@@ -75,7 +75,9 @@ def _approximation(name: str, function: Callable[[np.ndarray], np.ndarray]) -> W
         result = exact.astype(dtype)
         if waves.batch.rounding.takes_other(name):
             farther = np.nextafter(result, np.copysign(np.inf, exact - result).astype(dtype))
-            result = np.where((result != exact) & (result != 0) & np.isfinite(farther - result), farther, result)
+            result = np.where(
+                (result != exact) & (result != 0) & np.isfinite(farther - result), farther, result
+            )
         return modes.flushed(result) if dtype == F32 else result
 
     return WithWaves(approximate)
@@ -150,7 +152,14 @@ rows(
     v_max_f16=_MAX,
     v_min_f16=_MIN,
 )
-rows("f16 <- f16 f16 f16", keeps_half=True, v_fma_f16=fma16, v_max3_f16=_MAX, v_min3_f16=_MIN, v_med3_f16=_median)
+rows(
+    "f16 <- f16 f16 f16",
+    keeps_half=True,
+    v_fma_f16=fma16,
+    v_max3_f16=_MAX,
+    v_min3_f16=_MIN,
+    v_med3_f16=_median,
+)
 rows("f16 <- f16 f16 f16", v_fma_legacy_f16=fma16)
 rows(
     "f16 <- f16",

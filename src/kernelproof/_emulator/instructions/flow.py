@@ -14,6 +14,7 @@ from .operands import I64, U64, destination, plain, typed, word
 from .table import Event, Step, define, instruction
 
 _MODE = 1  # among the hardware registers
+_ALWAYS = np.ones((1, 1, 1), bool)
 _CONDITIONS: dict[str, Callable[[Waves], np.ndarray]] = {
     "s_branch": lambda waves: _ALWAYS,
     "s_cbranch_scc0": lambda waves: waves.scalars[SCC] == 0,
@@ -23,7 +24,6 @@ _CONDITIONS: dict[str, Callable[[Waves], np.ndarray]] = {
     "s_cbranch_execz": lambda waves: waves.scalars[EXEC] | waves.scalars[EXEC + 1] == 0,
     "s_cbranch_execnz": lambda waves: waves.scalars[EXEC] | waves.scalars[EXEC + 1] != 0,
 }
-_ALWAYS = np.ones((1, 1, 1), bool)
 
 
 def _jump(waves: Waves, target: int) -> Event | None:

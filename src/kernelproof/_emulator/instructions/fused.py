@@ -53,7 +53,9 @@ def fma64(a: np.ndarray, b: np.ndarray, c: np.ndarray, scale: np.ndarray | int =
     result = np.where(finite, np.where(np.isfinite(c), result, c), np.ldexp(product + c, scale))
     extreme = np.any([np.abs(np.frexp(each)[1]) > 400 for each in (a, b, c)], axis=0)
     for place in zip(*np.nonzero(finite & np.isfinite(c) & extreme), strict=True):
-        exact = (Fraction(a[place]) * Fraction(b[place]) + Fraction(c[place])) * Fraction(2) ** int(scale[place])
+        exact = (Fraction(a[place]) * Fraction(b[place]) + Fraction(c[place])) * Fraction(2) ** int(
+            scale[place]
+        )
         overflows = abs(exact) >= 2**1024 - 2**970
         result[place] = (np.inf if exact > 0 else -np.inf) if overflows else float(exact)
     return result

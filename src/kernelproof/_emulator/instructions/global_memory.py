@@ -28,7 +28,11 @@ from .transfers import (
 Addresses = Callable[[Waves], tuple[np.ndarray, np.ndarray | None]]
 _DWORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 _LOADS = _DWORDS | {"ubyte": 1, "sbyte": 1, "ushort": 2, "sshort": 2}
-_LOADS |= {f"{name}{half}": size for name, size in (("ubyte", 1), ("sbyte", 1), ("short", 2)) for half in ("_d16", "_d16_hi")}
+_LOADS |= {
+    f"{name}{half}": size
+    for name, size in (("ubyte", 1), ("sbyte", 1), ("short", 2))
+    for half in ("_d16", "_d16_hi")
+}
 _STORES = _DWORDS | {"byte": 1, "short": 2, "byte_d16_hi": 1, "short_d16_hi": 2}
 
 
@@ -76,7 +80,9 @@ def _scratch(instruction: Instruction, operands: list[Operand], size: int) -> Ad
         outside = both(waves.active, private + size > scratch.size)
         if outside is not None and outside.any():
             raise Fault(f"went past the {scratch.size} bytes of a thread's private memory")
-        threads = waves.groups.reshape(-1, 1, 1) * scratch.threads + waves.members.reshape(-1, 1) * LANES + LANE
+        threads = (
+            waves.groups.reshape(-1, 1, 1) * scratch.threads + waves.members.reshape(-1, 1) * LANES + LANE
+        )
         return threads * scratch.size + private, None
 
     return addresses
@@ -101,7 +107,9 @@ class _Access:
         address, room = self.addresses(waves)
         if not self._is_cut(room):
             return self._load(waves, address, self.lanes(waves, room, self.size), self.size)
-        parts = [self._load(waves, address + i, self.lanes(waves, room, i + 4), 4) for i in range(0, self.size, 4)]
+        parts = [
+            self._load(waves, address + i, self.lanes(waves, room, i + 4), 4) for i in range(0, self.size, 4)
+        ]
         return stacked(parts).view(item_type(self.size))[..., 0]
 
     def store(self, waves: Waves, items: np.ndarray) -> None:
@@ -162,7 +170,10 @@ def _split_data(instruction: Instruction, operands: list[Operand]) -> tuple[Oper
 
 def _store(size: int, instruction: Instruction) -> Step:
     source, operands = _split_data(instruction, instruction.operands)
-    access, fetch = _Access(instruction, operands, size), from_registers(source, size, half_of(instruction.name))
+    access, fetch = (
+        _Access(instruction, operands, size),
+        from_registers(source, size, half_of(instruction.name)),
+    )
     return lambda waves: access.store(waves, fetch(waves))
 
 

@@ -51,10 +51,12 @@ def _median(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 
 def _permute_bytes(high: np.ndarray, low: np.ndarray, selectors: np.ndarray) -> np.ndarray:
-    """Picks each byte: 0 to 7 are the sources' bytes, 8 to 11 their halves' signs, 12 is 0 and more is 255."""
+    """Selectors 0 to 7 pick a byte, 8 to 11 the sign of a half, 12 gives 0 and the rest give 255."""
     if selectors.size == 1:
-        picks = selectors.tobytes()
-        return reduce(np.bitwise_or, (_moved_byte(high, low, pick, place) for place, pick in enumerate(picks)))
+        fixed = selectors.tobytes()
+        return reduce(
+            np.bitwise_or, (_moved_byte(high, low, pick, place) for place, pick in enumerate(fixed))
+        )
     source = stacked([low, high], np.broadcast(high, low, selectors).shape).view(np.uint8)
     signs = (source.view(np.int8)[..., 1::2] >> 7).view(np.uint8)
     choices = np.concatenate([source, signs, signs[..., :1] & 0, signs[..., :1] | 255], axis=-1)
@@ -95,7 +97,9 @@ rows(
     v_ffbl_b32=bits.trailing_zeros,
 )
 rows("i32 <- i32", v_ffbh_i32=bits.leading_signs)
-rows("u32 <- u32 u32", saturates=True, v_add_u32=np.add, v_sub_u32=np.subtract, v_subrev_u32=_reversed_subtract)
+rows(
+    "u32 <- u32 u32", saturates=True, v_add_u32=np.add, v_sub_u32=np.subtract, v_subrev_u32=_reversed_subtract
+)
 rows("i32 <- i32 i32", saturates=True, v_add_i32=np.add, v_sub_i32=np.subtract)
 rows(
     "u32 <- u32 u32",
@@ -147,9 +151,21 @@ rows(
     v_dot4c_i32_i8=partial(_dot, "i1"),
     v_dot2c_i32_i16=partial(_dot, "i2"),
 )
-rows("i32 <- i32 i32 i32", saturates=True, v_dot4_i32_i8=partial(_dot, "i1"), v_dot2_i32_i16=partial(_dot, "i2"))
-rows("u32 <- u32 u32 u32", saturates=True, v_dot4_u32_u8=partial(_dot, "u1"), v_dot2_u32_u16=partial(_dot, "u2"))
-rows("u16 <- u16 u16", saturates=True, v_add_u16=np.add, v_sub_u16=np.subtract, v_subrev_u16=_reversed_subtract)
+rows(
+    "i32 <- i32 i32 i32",
+    saturates=True,
+    v_dot4_i32_i8=partial(_dot, "i1"),
+    v_dot2_i32_i16=partial(_dot, "i2"),
+)
+rows(
+    "u32 <- u32 u32 u32",
+    saturates=True,
+    v_dot4_u32_u8=partial(_dot, "u1"),
+    v_dot2_u32_u16=partial(_dot, "u2"),
+)
+rows(
+    "u16 <- u16 u16", saturates=True, v_add_u16=np.add, v_sub_u16=np.subtract, v_subrev_u16=_reversed_subtract
+)
 rows("i16 <- i16 i16", saturates=True, keeps_half=True, v_add_i16=np.add, v_sub_i16=np.subtract)
 rows("u16 <- u16 u16", v_mul_lo_u16=np.multiply, v_lshlrev_b16=_shift_left, v_lshrrev_b16=_shift_right)
 rows("i16 <- i16 i16", v_ashrrev_i16=_shift_right)

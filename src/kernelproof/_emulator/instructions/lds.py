@@ -22,7 +22,9 @@ from .transfers import (
 )
 
 
-def _locate(waves: Waves, addresses: np.ndarray, size: int, writes: bool) -> tuple[np.ndarray, np.ndarray | None]:
+def _locate(
+    waves: Waves, addresses: np.ndarray, size: int, writes: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Gives the offsets in the batch's LDS of the lanes that take part, and those lanes."""
     lds, lanes = waves.batch.lds, waves.active
     if addresses.max() + size > lds.size:
@@ -104,7 +106,9 @@ def _atomic(update: Update, size: int, instruction: Instruction) -> Step:
     def step(waves: Waves) -> None:
         lds = waves.batch.lds
         lds.contended, waves.polls = True, waves.polls or returns
-        data = stacked([waves.vectors[each] for each in numbers], waves.shape).view(item_type(4 * len(numbers)))
+        data = stacked([waves.vectors[each] for each in numbers], waves.shape).view(
+            item_type(4 * len(numbers))
+        )
         offsets, lanes = _locate(waves, place(waves), size, writes=True)
         found = update_in_turn(lds.data, offsets, size, chosen(data[..., 0], lanes, waves.shape), update)
         if returns:

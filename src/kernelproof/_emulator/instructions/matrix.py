@@ -34,11 +34,13 @@ _SCALE_OF_ONE = 127
 class _Mfma:
     """D = A·B + C for each of the blocks of a wave.
 
-    A lane holds a run of K of one row of A or column of B. Of C and D it holds one column, four rows at a time.
+    A lane holds a run of K of one row of A or column of B, and of C and D one column, four rows at a time.
     """
 
     def __init__(self, instruction: Instruction) -> None:
-        parts = re.fullmatch(r"v_mfma_(?:scale_)?(\w32|f64)_(\d+)x\d+x(\d+)_(?:(\d+)b_)?(\w+)", instruction.name)
+        parts = re.fullmatch(
+            r"v_mfma_(?:scale_)?(\w32|f64)_(\d+)x\d+x(\d+)_(?:(\d+)b_)?(\w+)", instruction.name
+        )
         assert parts
         self._instruction, self._result = instruction, {"f32": F32, "i32": I32, "f64": F64}[parts[1]]
         self._size, self._depth, self._blocks = int(parts[2]), int(parts[3]), int(parts[4] or 1)
@@ -70,21 +72,32 @@ class _Mfma:
         bits = bits.reshape(*bits.shape[:2], runs, self._blocks, self._size, -1).transpose(0, 1, 3, 4, 2, 5)
         bits = np.ascontiguousarray(bits).reshape(*bits.shape[:4], -1)
         if name in ("fp8", "bf8"):
-            return values_of(byte_format(self._instruction.architecture, name)).astype(F64).take(bits.view("u1"))
+            return (
+                values_of(byte_format(self._instruction.architecture, name)).astype(F64).take(bits.view("u1"))
+            )
         if name == "bf16":
             return (bits.view("u2").astype(U32) << 16).view(F32).astype(F64)
         bits = bits & 0xFFFF_E000 if name == "xf32" else bits
-        return bits.view({"f16": F16, "f32": F32, "xf32": F32, "f64": F64, "i8": np.dtype("i1")}[name]).astype(F64)
+        return bits.view(
+            {"f16": F16, "f32": F32, "xf32": F32, "f64": F64, "i8": np.dtype("i1")}[name]
+        ).astype(F64)
 
     def _accumulator(self, waves: Waves) -> np.ndarray:
         """Gives [workgroup, wave, block, row, column]."""
         size, count, (groups, members, _) = self._size, self._target.count, waves.shape
         if self._c.kind != "vector":
-            constant = stacked([word(self._c, i, self._result)(waves) for i in range(self._result.itemsize // 4)])
+            constant = stacked(
+                [word(self._c, i, self._result)(waves) for i in range(self._result.itemsize // 4)]
+            )
             return np.full((groups, members, self._blocks, size, size), constant.view(self._result).item())
         registers = [waves.vectors[self._c.value + index] for index in range(count)]
         if self._result == F64:
-            return stacked(registers, waves.shape).view(F64).swapaxes(2, 3).reshape(groups, members, 1, size, size)
+            return (
+                stacked(registers, waves.shape)
+                .view(F64)
+                .swapaxes(2, 3)
+                .reshape(groups, members, 1, size, size)
+            )
         tiles = np.empty((groups, members, count // 4, LANES // size, 4, size), U32)
         for index, each in enumerate(registers):
             lanes = each.reshape(*each.shape[:2], -1, size) if each.shape[2] > 1 else each[..., None]
@@ -116,7 +129,9 @@ class _Mfma:
     def _in_passes(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
         """Works on [k, row, column, matrix], since NumPy is quick only along a long last axis."""
         size, length = self._size, _PASS[self._formats[0]]
-        a, b = (np.broadcast_to(x, (*c.shape[:4], self._depth)).reshape(-1, size, self._depth).T for x in (a, b))
+        a, b = (
+            np.broadcast_to(x, (*c.shape[:4], self._depth)).reshape(-1, size, self._depth).T for x in (a, b)
+        )
         sums = np.ascontiguousarray(np.moveaxis(c.reshape(-1, size, size), 0, 2), F32)
         least = (self._least_normal(0), self._least_normal(1))
         count = max(_PRODUCTS_AT_ONCE // (size * size * 8), 32)

@@ -106,6 +106,8 @@ def _mixed(instruction: Instruction) -> Step:
         if instruction.name.endswith("f32"):
             return waves.write(number, result.view(U32))
         half, old = modes.float_result(waves, result, F16).view(U16).astype(U32), waves.vectors[number]
-        waves.write(number, old & 0xFFFF | half << 16 if "hi" in instruction.name else old & 0xFFFF_0000 | half)
+        waves.write(
+            number, old & 0xFFFF | half << 16 if "hi" in instruction.name else old & 0xFFFF_0000 | half
+        )
 
     return step

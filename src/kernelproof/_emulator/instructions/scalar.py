@@ -58,7 +58,9 @@ def _build(types: str, function: Function, flag: Function | None, instruction: I
 
 def _immediate(instruction: Instruction) -> Operand:
     value = instruction.immediate
-    return Operand(str(value), "integer", value - (value >> 15 << 16) if "_i32" in instruction.name else value)
+    return Operand(
+        str(value), "integer", value - (value >> 15 << 16) if "_i32" in instruction.name else value
+    )
 
 
 def _nonzero(exact: np.ndarray, stored: np.ndarray, *sources: np.ndarray) -> np.ndarray:
@@ -141,11 +143,8 @@ for _n in (32, 64):
         None,
         **{f"s_bitset0_b{_n}": lambda i, a: a & ~_bit(i, a), f"s_bitset1_b{_n}": lambda i, a: a | _bit(i, a)},
     )
-    _rows(
-        f"i32 <- u{_n}",
-        _nonzero,
-        **{f"s_bcnt1_i32_b{_n}": np.bitwise_count, f"s_bcnt0_i32_b{_n}": lambda a: np.bitwise_count(~a)},
-    )
+    _rows(f"i32 <- u{_n}", _nonzero, **{f"s_bcnt1_i32_b{_n}": np.bitwise_count})
+    _rows(f"i32 <- u{_n}", _nonzero, **{f"s_bcnt0_i32_b{_n}": lambda a: np.bitwise_count(~a)})
     _rows(
         f"i32 <- u{_n}",
         None,

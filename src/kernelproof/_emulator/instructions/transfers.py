@@ -15,7 +15,7 @@ Fetch = Callable[[Waves], np.ndarray]
 
 
 def to_registers(operand: Operand, size: int, signed: bool = False, half: str | None = None) -> Write:
-    """Writes loaded items. A load into one half zeroes the other, as on every GPU with ECC on its registers."""
+    """Writes loaded items. A load into one half zeroes the other, as it does with ECC on the registers."""
     write = destination(operand)
     if size >= 4:
         return write

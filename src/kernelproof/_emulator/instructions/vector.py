@@ -16,7 +16,11 @@ from .operands import F16, F64, I32, I64, U16, U32, U64, Read, Write, destinatio
 from .table import Step, define
 
 Function = Callable[..., np.ndarray]
-_FIELDS = {f"BYTE_{i}": (8 * i, 8) for i in range(4)} | {"WORD_0": (0, 16), "WORD_1": (16, 16), "DWORD": (0, 32)}
+_FIELDS = {f"BYTE_{i}": (8 * i, 8) for i in range(4)} | {
+    "WORD_0": (0, 16),
+    "WORD_1": (16, 16),
+    "DWORD": (0, 32),
+}
 ROWS: dict[str, tuple[str, Function]] = {}  # for the packed instructions that do the same twice
 
 
@@ -41,7 +45,9 @@ class WithWaves:
         return self.function(*arguments)
 
 
-def _build(types: str, function: Function, saturates: bool, keeps_half: bool, instruction: Instruction) -> Step:
+def _build(
+    types: str, function: Function, saturates: bool, keeps_half: bool, instruction: Instruction
+) -> Step:
     result, sources = signature(types)
     target, *operands = instruction.operands
     lanewise = Lanewise(instruction)
@@ -86,13 +92,15 @@ class Lanewise:
         self.finish()
         write = self._dpp.destination(operand) if self._dpp else destination(operand)
         if field != _FIELDS["DWORD"]:
-            write = partial(_write_field, write, word(operand), *field, rest)
+            write = partial(_write_field, write, word(operand), field[0], field[1], rest)
         if dtype.itemsize == 2:
             write = partial(_write_half, write)
         if dtype.kind != "f":
             return lambda waves, value: write(waves, value.astype(dtype, copy=False))
         if instruction.take("clamp"):
-            return lambda waves, value: write(waves, modes.clamped(waves, modes.float_result(waves, value, dtype)))
+            return lambda waves, value: write(
+                waves, modes.clamped(waves, modes.float_result(waves, value, dtype))
+            )
         return lambda waves, value: write(waves, modes.float_result(waves, value, dtype))
 
     def finish(self) -> None:
@@ -140,7 +148,9 @@ def _write_half(write: Write, waves: Waves, value: np.ndarray) -> None:
     write(waves, value.view(U16).astype(U32))
 
 
-def _write_field(write: Write, old: Read, start: int, width: int, rest: str, waves: Waves, value: np.ndarray) -> None:
+def _write_field(
+    write: Write, old: Read, start: int, width: int, rest: str, waves: Waves, value: np.ndarray
+) -> None:
     bits = _field(0, width, rest == "UNUSED_SEXT", value.view(U32)) << start
     if rest == "UNUSED_PRESERVE":
         bits = bits | old(waves) & (0xFFFF_FFFF ^ (1 << width) - 1 << start)

@@ -1,0 +1,127 @@
+"""The emulated GPU: how it is to run launches, and what they have shown."""
+
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from kernelproof._emulator import dispatch
+from kernelproof._emulator.code_object import CodeObject, Kernel
+from kernelproof._emulator.errors import EmulatorError, StrayAccess
+from kernelproof._emulator.scheduler import Order
+from kernelproof._emulator.waves import Rounding
+
+from .extents import is_on_host, regions
+
+MODELS = {"gfx942": ("AMD Instinct MI300X", 304), "gfx950": ("AMD Instinct MI355X", 256)}  # with their CUs
+
+_active: list["Gpu"] = []
+
+
+class TooLarge(BaseException):
+    """Ends a call whose Triton launches are not to run. No `except Exception` in a wrapper stops it."""
+
+
+@dataclass
+class Gpu:
+    architecture: str
+    holds_tensors: bool = True  # tensors say that they are on it
+    is_strict: bool = True  # a launch refuses a tensor that is not
+    skips_triton: bool = False
+    order: Order = Order.IN_STEP
+    rounding: Rounding = field(default_factory=Rounding)
+    pulse: Callable[[], None] = lambda: None
+    raises_strays: bool = True
+
+    launches: int = 0
+    contended: bool = False
+    stray: StrayAccess | None = None
+    error: EmulatorError | None = None  # kept even if a wrapper catches it, as a GPU keeps its errors
+    addressed: dict[int, torch.Tensor] = field(default_factory=dict)  # tensors whose address has been asked
+
+    def launch(
+        self,
+        code: CodeObject,
+        name: str | None,
+        grid: dispatch.Dim3,
+        block: dispatch.Dim3,
+        arguments: Sequence[Any] | bytes,
+        shared_memory: int,
+        names: Sequence[str] = (),
+    ) -> None:
+        """Runs a kernel to its end. `names` are those of its arguments."""
+        kernel = code.kernel(name)
+        if code.architecture != self.architecture:
+            raise RuntimeError(f"{kernel.name} was compiled for {code.architecture}, not {self.architecture}")
+        labels = [f"`{each}`" for each in names] + [
+            f"argument {i}" for i in range(len(names), len(arguments))
+        ]
+        tensors = {
+            label: each for label, each in zip(labels, arguments, strict=False) if torch.is_tensor(each)
+        }
+        with torch._C.DisableTorchFunction():
+            for label, tensor in tensors.items():
+                if not tensor.is_cpu or (self.is_strict and is_on_host(tensor)):
+                    raise ValueError(f"{label} of {kernel.name} is not on the emulated GPU")
+            segment = arguments if isinstance(arguments, bytes) else _laid_out(kernel, arguments)
+            memory = regions([*tensors.items(), *((None, each) for each in self.addressed.values())])
+        self._run(dispatch.Launch(code, kernel, grid, block, segment, shared_memory), memory)
+
+    def _run(self, launch: dispatch.Launch, memory: list[Any]) -> None:
+        self.launches += all(launch.grid)
+        try:
+            ending = dispatch.run(launch, memory, self.order, self.rounding, self.pulse)
+        except EmulatorError as error:
+            self.error = self.error or error
+            raise
+        self.contended |= ending.contended
+        self.stray = self.stray or ending.stray
+        if ending.stray and self.raises_strays:
+            raise ending.stray
+
+
+def active() -> Gpu | None:
+    return _active[-1] if _active else None
+
+
+@contextmanager
+def activated(gpu: Gpu) -> Iterator[None]:
+    _active.append(gpu)
+    try:
+        yield
+    except EmulatorError as error:
+        gpu.error = gpu.error or error
+        raise
+    finally:
+        _active.pop()
+        gpu.addressed.clear()
+
+
+def _laid_out(kernel: Kernel, values: Sequence[Any]) -> bytes:
+    slots = [each for each in kernel.arguments if not each.kind.startswith("hidden")]
+    if len(values) != len(slots):
+        raise TypeError(f"{kernel.name} takes {len(slots)} arguments, not {len(values)}")
+    segment = bytearray(kernel.argument_bytes)
+    for index, (slot, value) in enumerate(zip(slots, values, strict=True)):
+        if len(data := _encoded(value, slot.size)) != slot.size:
+            raise TypeError(
+                f"argument {index} of {kernel.name} has {slot.size} bytes, and cannot be {value!r:.60}"
+            )
+        segment[slot.offset : slot.offset + slot.size] = data
+    return bytes(segment)
+
+
+def _encoded(value: Any, size: int) -> bytes:
+    """Gives the bytes of an argument, which are of another size if it does not fit."""
+    if torch.is_tensor(value):
+        return struct.pack("<Q", value.data_ptr())
+    if hasattr(value, "dtype"):  # a NumPy scalar says its own type
+        return bytes(value.tobytes())
+    if isinstance(value, float) and size in (2, 4, 8):
+        return torch.tensor([value], dtype=getattr(torch, f"float{8 * size}")).numpy().tobytes()
+    if isinstance(value, int | None) and -(1 << 8 * size - 1) <= (value or 0) < 1 << 8 * size:
+        return (value or 0).to_bytes(size, "little", signed=(value or 0) < 0)
+    return value if isinstance(value, bytes) else b""

@@ -1,0 +1,120 @@
+"""A driver for Triton that has its kernels compiled for the emulated GPU, and launches the binaries there."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from kernelproof._emulator import code_object
+
+from .gpu import Gpu, TooLarge, active
+from .torch_cuda import properties
+
+_FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+@contextmanager
+def driving(triton: ModuleType, gpu: Gpu) -> Iterator[None]:
+    drivers = triton.runtime.driver
+    before = drivers._active  # `active` would look for a GPU
+    drivers.set_active(_Driver(gpu.architecture))
+    try:
+        yield
+    finally:
+        drivers.set_active(before)
+
+
+class _Driver:
+    def __init__(self, architecture: str) -> None:
+        self._architecture, device = architecture, properties(architecture)
+        limits = {
+            "arch": architecture,
+            "warpSize": device.warp_size,
+            "multiprocessor_count": device.multi_processor_count,
+            "max_shared_mem": device.shared_memory_per_block,
+            "max_num_regs": device.regs_per_multiprocessor,
+            "max_threads_per_sm": device.max_threads_per_multi_processor,
+        }
+        self.launcher_cls = _Launcher
+        # With no module handle, Triton has nothing to unload once this driver has gone.
+        self.utils = SimpleNamespace(
+            get_device_properties=lambda device: limits,
+            load_binary=lambda name, binary, *rest: (None, binary, 0, 0, device.max_threads_per_block),
+        )
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        return GPUTarget("hip", self._architecture, 64)
+
+    def get_current_device(self) -> int:
+        """Triton keeps its binaries by this number, so each architecture has its own."""
+        return int(self._architecture.removeprefix("gfx"))
+
+    def get_current_stream(self, device: int | None = None) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cuda", 0)
+
+    def get_device_interface(self) -> ModuleType:
+        return torch.cuda
+
+    def get_benchmarker(self) -> Any:
+        """Every config runs once, and they all tie."""
+        return lambda call, quantiles: (call(), [0.0] * len(quantiles))[1]
+
+
+class _Launcher:
+    def __init__(self, source: Any, metadata: Any) -> None:
+        self._source, self._metadata = source, metadata
+
+    def __call__(self, x: int, y: int, z: int, stream: int, binary: bytes, *rest: Any) -> None:
+        gpu, metadata, signature = active(), self._metadata, self._source.signature
+        assert gpu
+        if gpu.skips_triton:
+            raise TooLarge
+        given = zip(map(str, signature), signature.values(), rest[4:], strict=True)
+        arguments = [each for argument in given for each in _flattened(*argument)]
+        scratch = getattr(metadata, "global_scratch_size", 0) * x * y * z
+        names, values = [name for name, _ in arguments], [value for _, value in arguments]
+        values += [torch.empty(scratch, dtype=torch.uint8, device=_device(gpu)) if scratch else None, None]
+        code, block = self._code(binary), (64 * metadata.num_warps, 1, 1)
+        gpu.launch(code, metadata.name, (int(x), int(y), int(z)), block, values, metadata.shared, names)
+        gpu.addressed = {key: each for key, each in gpu.addressed.items() if key not in map(id, values)}
+
+    def _code(self, binary: bytes) -> code_object.CodeObject:
+        from triton.runtime.cache import get_cache_manager
+
+        code = code_object.load(binary)
+        if code.listing is None:
+            path = get_cache_manager(self._metadata.hash).get_file(f"{self._source.name[:150]}.amdgcn")
+            code.listing = Path(path).read_text() if path else None
+        return code
+
+
+def _device(gpu: Gpu) -> str:
+    return "cuda" if gpu.holds_tensors else "cpu"
+
+
+def _flattened(name: str, kind: str | Sequence[Any], value: Any) -> Iterator[tuple[str, Any]]:
+    """Gives the arguments that the binary takes for one of the Python call's."""
+    if not isinstance(kind, str):
+        for index, pair in enumerate(zip(kind, value, strict=True)):
+            yield from _flattened(f"{name}[{index}]", *pair)
+    elif kind.startswith("tensordesc"):
+        flags = [
+            value.padding == "nan",
+            *([value.round_f32_to_tf32] if hasattr(value, "round_f32_to_tf32") else []),
+        ]
+        sizes = [*value.shape, *value.strides]
+        yield from ((name, each) for each in (value.base, *sizes, *flags, *sizes))
+    elif kind.startswith("*"):
+        yield name, value if torch.is_tensor(value) else getattr(value, "base", value)
+    elif kind in _FLOATS:
+        yield name, int(torch.tensor(value, dtype=_FLOATS[kind]).view(torch.int16))
+    elif kind != "constexpr":
+        yield name, float(value) if kind.startswith("f") else int(value)
