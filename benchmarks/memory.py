@@ -65,7 +65,8 @@ def measure(name: str, keys: str, large: bool) -> None:
     with closing(WorkerExecutor("torch", "cpu", 600)) as executor:
         executor.load(request_of(contract))
         assert executor._process
-        processes = ("self", executor._process.pid)
+        keeper = executor._process.pid
+        processes = ("self", *Path(f"/proc/{keeper}/task/{keeper}/children").read_text().split())
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         before = sum(figure(each, "VmRSS") for each in processes)

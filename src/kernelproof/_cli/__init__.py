@@ -7,6 +7,7 @@ import sys
 
 import typer
 
+from kernelproof import _earlier_results
 from kernelproof._errors import InputError
 
 from . import (
@@ -57,6 +58,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name with an accent, in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        _earlier_results.discard(sys.argv[1:], ("--json", "--html", "--junit", "--markdown"))
         app()
     except MemoryError as error:  # under `ulimit -v`, which a case's estimate does not look at
         print(f"error: out of memory: {error}", file=sys.stderr)

@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from kernelproof._errors import InputError
+
 from . import files, options
 
 
@@ -26,14 +28,15 @@ def check(
 ) -> None:
     """Hold kernels to contracts.
 
-    Exit status: 0 all that ran holds, 1 a failure or an error, 2 bad input, 3 no evidence.
+    Exit status: 0 all that was asked for was checked and holds, 1 a failure or an error, 2 bad input,
+    3 something was left unchecked, 130 it was stopped.
     """
     from rich.console import Console
 
     from kernelproof._results import terminal
     from kernelproof._results.json_report import to_json
     from kernelproof._running.runner import Options, Runner
-    from kernelproof._running.selection import HOLDS, select
+    from kernelproof._running.selection import HOLDS, INTERRUPTED, select, tally
     from kernelproof._schema.project import chosen_bank
 
     from .progress import progress
@@ -41,18 +44,24 @@ def check(
     selection, bank = select(contracts or [], kernels or []), chosen_bank(bank)
     if json:
         files.check_writable(json)
-    results = []
-    with (
-        Runner(Options(bank, device, cases, seed, case, timeout, not no_known_failures, large)) as runner,
-        progress(len(selection.pairs)) as update,
-    ):
-        runner.prepare(selection)
-        for contract, chosen in selection.pairs:
-            results += runner.run(contract, chosen, update)
-    status, summary = selection.status(results)
-    console = Console()
+    runner = Runner(Options(bank, device, cases, seed, case, timeout, not no_known_failures, large))
+    console, results = Console(), []
+    try:
+        with runner, progress(len(selection.pairs)) as update:
+            runner.prepare(selection)
+            for contract, chosen in selection.pairs:
+                results += runner.run(contract, chosen, update)
+        status, summary = selection.status(results)
+    except InputError:
+        terminal.show_failures(console, results + runner.unfinished)
+        raise
+    except KeyboardInterrupt:
+        results += runner.unfinished
+        results += runner.not_begun(selection.pairs, results)
+        status, summary = INTERRUPTED, f"Stopped before the end: {tally(results)}."
+    summary = " ".join([summary, *runner.options.caveats(runner.bank)])
     terminal.show(console, results, runner.notices)
     terminal.say(console, summary, "green" if status == HOLDS else "bold red")
     if json:
-        files.write(json, to_json(results, runner.notices).encode())
+        files.write(json, to_json(results, runner.notices, exit_status=status).encode())
     raise typer.Exit(status)

@@ -1,7 +1,8 @@
-"""The main program of the process that starts a kernel's program, and clears up after it.
+"""The main program of the process that starts a kernel's program or worker, and clears up after it.
 
-It makes a folder, and prints its path. For each line of input it runs the program once, and prints how that
-ended. When its input closes, as it does even if the runner is killed, it leaves no process and no file.
+With no arguments it makes a folder, and prints its path. For each line of input it then runs a program once,
+and prints how that ended. Given a descriptor and a command, it runs that worker, and ends as the worker does.
+When its input closes, as it does even if the runner is killed, it leaves no process and no file.
 It imports nothing of kernelproof, so that it starts at once.
 """
 
@@ -9,6 +10,7 @@ import contextlib
 import ctypes
 import json
 import os
+import resource
 import select
 import signal
 import subprocess
@@ -16,7 +18,9 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
+COMMAND = (sys.executable, "-I", "-S", __file__)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _KEPT_BYTES = 2000  # of the end of standard error
 _DYING_SECONDS = 10  # a wedged driver can hold a process
@@ -28,6 +32,54 @@ def main() -> None:
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    if sys.argv[1:]:
+        _end_with(_keep_worker(int(sys.argv[1]), sys.argv[2:], signals))
+    else:
+        _serve_program(signals)
+
+
+def _keep_worker(descriptor: int, command: list[str], signals: int) -> int:
+    """Gives the worker's exit status, once nothing is left that it started."""
+    for number in (
+        signal.SIGTERM,
+        signal.SIGHUP,
+        signal.SIGINT,
+    ):  # a second one must not cut the clearing short
+        signal.signal(number, lambda *_: None)
+    process = _start(command, pass_fds=[descriptor])
+    os.close(descriptor)
+    try:
+        while process.poll() is None:
+            if 0 in select.select([0, signals], [], [])[0] or set(os.read(signals, 1 << 16)) != {
+                signal.SIGCHLD
+            }:
+                break
+    finally:
+        _kill_all(process)
+    return -signal.SIGKILL if process.returncode is None else process.returncode
+
+
+def _end_with(status: int) -> None:
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    sys.exit(status)
+
+
+def _start(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=2,  # what a kernel prints must not mix with the results
+        start_new_session=True,
+        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        **options,
+    )
+
+
+def _serve_program(signals: int) -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with (
@@ -43,14 +95,7 @@ def main() -> None:
 def _run(command: list[str], timeout: float, signals: int) -> tuple[int | str, str]:
     """The exit status, `hung` or `unstarted`, and the end of standard error."""
     try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=2,  # what a kernel prints must not mix with the results
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-        )
+        process = _start(command, stderr=subprocess.PIPE)
     except OSError as error:
         return "unstarted", str(error.strerror)
     assert process.stderr

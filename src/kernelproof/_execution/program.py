@@ -5,7 +5,6 @@ import json
 import shutil
 import signal
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from kernelproof._errors import InputError
 
-from . import tensor_files
+from . import keeper, tensor_files
 from .messages import Stop
 
 REFUSES, CANNOT_RUN_HERE = 65, 77  # EX_DATAERR of sysexits.h, and the skip of Automake and Meson
@@ -28,9 +27,8 @@ class Program:
     def start(self, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
         """The folder is emptied first, so that no earlier output can be taken for this call's."""
         if self._keeper is None:
-            keeper = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
             self._keeper = subprocess.Popen(
-                keeper, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+                keeper.COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
             self._folder = Path(self._receive())
         assert self._folder and self._keeper.stdin

@@ -1,9 +1,7 @@
 """The main program of a kernel's process."""
 
-import ctypes
 import faulthandler
 import os
-import signal
 import socket
 import sys
 
@@ -15,14 +13,10 @@ from .footprint import Footprint, Survey
 from .local_executor import LocalExecutor
 from .messages import Job
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main(descriptor: int, kernel: str, device: str) -> None:
     faulthandler.enable()
     sys.stdout = sys.stderr
-    if sys.platform == "linux":  # a hung kernel must not outlive a killed runner
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     os.set_inheritable(descriptor, False)
     connection = socket.socket(fileno=descriptor)
     executor = LocalExecutor(kernel, device or None, announce=lambda how: channel.send(connection, how))

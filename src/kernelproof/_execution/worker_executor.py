@@ -10,7 +10,7 @@ import sys
 from kernelproof._errors import InputError
 from kernelproof.kernels._registry import BUILTINS, Request
 
-from . import channel
+from . import channel, keeper
 from .messages import Copies, Environment, Job, Outcome
 
 _LOAD_SECONDS = 300
@@ -74,8 +74,9 @@ class WorkerExecutor:
 
     def close(self) -> None:
         if self._process is not None:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            assert self._process.stdin
+            self._process.terminate()  # the keeper, which kills the worker and all that it started
+            self._process.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):  # a wedged driver can hold a process
                 self._process.wait(10)
             self._connection.close()
@@ -94,8 +95,8 @@ class WorkerExecutor:
         ]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, *arguments],
-                stdin=subprocess.DEVNULL,
+                [*keeper.COMMAND, str(theirs.fileno()), sys.executable, *arguments],
+                stdin=subprocess.PIPE,  # the keeper sees it close, even if this process is killed
                 stdout=2,  # what a kernel prints must not mix with the results
                 env={**_defaults(self._kernel), **os.environ},
                 pass_fds=[theirs.fileno()],

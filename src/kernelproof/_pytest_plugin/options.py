@@ -8,6 +8,9 @@ from typing import Any
 
 import pytest
 
+from kernelproof import _earlier_results
+from kernelproof._errors import InputError
+
 PREFIX = "--kernelproof-"
 _OPTIONS: dict[str, dict[str, Any]] = {
     "contract": {"action": "append", "metavar": "C", "help": "a built-in name or a file; repeatable"},
@@ -49,6 +52,10 @@ def lengthened(args: list[str], parser: pytest.Parser) -> list[str]:
 def expand(config: pytest.Config, args: list[str], parser: pytest.Parser) -> None:
     args[:] = lengthened(args, parser)
     config.stash[TAKEN] = sorted(set(filter(None, map(short_name, args))))
+    try:
+        _earlier_results.discard(args, [f"{PREFIX}contract-json"])
+    except InputError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def short_name(word: str) -> str | None:

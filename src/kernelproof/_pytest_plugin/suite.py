@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .summary import Summary
 
 _CONTRACT, _MUTATION = "check_contract", "check_mutation"
-_MESSAGE = pytest.StashKey[str]()
+_MESSAGE, _ON_SYNTHETIC = pytest.StashKey[str](), pytest.StashKey[bool]()
 
 
 class Suite:
@@ -30,6 +30,7 @@ class Suite:
         self._written: set[str] = set()  # the fixtures that a collected test takes
         self._selected: list[tuple[str, str]] = []
         self._last_word: str | None = None
+        self._stopped = self._bad_input = False
 
     @cached_property
     def checking(self) -> "Checking":
@@ -97,7 +98,7 @@ class Suite:
             __tracebackhide__ = True
             with self._bad_input_ends_the_run(request.node):
                 lines, problems = self.checking.mutation(request.param)
-            _tell(request.node, mutation_lines=lines, notices=self.checking.runner.notices)
+            _tell(request.node, mutation_lines=lines, **self.checking.told)
             if problems is not None:
                 pytest.fail(printable("\n".join(problems)), pytrace=False)
 
@@ -116,9 +117,9 @@ class Suite:
             together = dict.fromkeys([*(pair[1] for pair in pairs if pair and pair[0] is contract), kernel])
             with self._bad_input_ends_the_run(request.node):
                 result = self.checking.result(contract, kernel, list(together))
-            _tell(request.node, result=result, notices=self.checking.runner.notices)
-            if result.verdict == "skipped":
-                pytest.skip(printable(result.reason or "no case ran"))
+            _tell(request.node, result=result, **self.checking.told)
+            if result.status == "skipped":
+                pytest.skip(printable(str(result.unchecked)))
             if result.known:
                 pytest.xfail(printable(next(case.reason or "" for case in result.cases if case.known)))
             if result.verdict != "pass":
@@ -133,7 +134,19 @@ class Suite:
             report.kernelproof_pair = [pair[0].name, pair[1]]
         if report.when == "call" and _MESSAGE in item.stash:
             report.kernelproof_message = item.stash[_MESSAGE]
+            report.kernelproof_synthetic = item.stash[_ON_SYNTHETIC]
         return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
+        """The counts of pytest's own last line then tell of weights that nobody asked for."""
+        if report.passed and getattr(report, "kernelproof_synthetic", False):
+            return "passed on synthetic weights", ".", "PASSED"
+        return None
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        """pytest also calls this when bad input ends the run."""
+        self._stopped = excinfo.type is KeyboardInterrupt
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         if hasattr(report, "kernelproof_pair"):
@@ -150,15 +163,22 @@ class Suite:
             return
         from kernelproof._running.selection import BAD_INPUT, NO_EVIDENCE
 
-        if self.checking.json_path:
-            self.summary.write_json(self.checking.json_path)
-        if self.summary.bad_input:
+        if self._stopped or self._bad_input:
+            self.summary.add_cut_short(self.checking.so_far)
+        if self._stopped:
+            self._last_word = "Stopped before the end."
+            if self.summary.results:
+                pairs = self.checking.selection.pairs
+                self.summary.add_cut_short(self.checking.runner.not_begun(pairs, self.summary.results))
+        elif self.summary.bad_input:
             self._last_word, session.exitstatus = f"error: {self.summary.bad_input}", BAD_INPUT
         elif owed and session.exitstatus == 0:
             self._last_word = self.summary.lacks_evidence(
                 self.checking.selection, self._selected, self._named
             )
             session.exitstatus = NO_EVIDENCE if self._last_word else 0
+        if self.checking.json_path and not (self._bad_input or self.summary.bad_input):
+            self.summary.write_json(self.checking.json_path, int(session.exitstatus))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if "summary" not in vars(self):
@@ -171,6 +191,8 @@ class Suite:
         for name in self._config.stash.get(options.TAKEN, ()):
             line = f"{name} is this project's option, so it was ignored: use {options.PREFIX}{name[2:]}."
             terminalreporter.write_line(line, yellow=True)
+        for caveat in self.summary.caveats:
+            terminalreporter.write_line(caveat, yellow=True, bold=True)
         if self._last_word:
             terminalreporter.write_line(printable(self._last_word), red=True, bold=True)
 
@@ -204,6 +226,7 @@ class Suite:
             if self._is_worker and item:  # xdist would take an exit for a crash
                 _tell(item, bad_input=str(error))
                 raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
+            self._bad_input = True
             pytest.exit(printable(str(error)), BAD_INPUT)
 
 
@@ -212,6 +235,9 @@ def _param(item: pytest.Item, fixture: str) -> Any:
 
 
 def _tell(item: pytest.Item, **found: Any) -> None:
+    from kernelproof._running.runner import ON_SYNTHETIC
+
     from .summary import Message
 
+    item.stash[_ON_SYNTHETIC] = ON_SYNTHETIC in found.get("caveats", ())
     item.stash[_MESSAGE] = Message(**found).encode()

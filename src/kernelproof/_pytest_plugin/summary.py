@@ -22,7 +22,9 @@ class Message:
     result: Result | None = None
     mutation_lines: list[str] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # for the last line
     bad_input: str | None = None
+    cut_short: bool = False  # its test did not end, so pytest does not show its failures
 
     def encode(self) -> str:
         return base64.b64encode(pickle.dumps(self)).decode()
@@ -34,6 +36,17 @@ class Summary:
 
     def add(self, encoded: str) -> None:
         self._messages.append(pickle.loads(base64.b64decode(encoded)))
+
+    def add_cut_short(self, results: list[Result]) -> None:
+        """Takes results that no test has reported, as the run was stopped."""
+        reported = {(each.contract, each.kernel) for each in self.results}
+        self._messages += [
+            Message(each, cut_short=True) for each in results if (each.contract, each.kernel) not in reported
+        ]
+
+    @property
+    def caveats(self) -> list[str]:
+        return list(dict.fromkeys(caveat for each in self._messages for caveat in each.caveats))
 
     @property
     def bad_input(self) -> str | None:
@@ -50,26 +63,32 @@ class Summary:
                 named_contracts=tuple(each for each in selection.named_contracts if each in contracts),
                 named_kernels=tuple(each for each in selection.named_kernels if each in kernels),
             )
-        return selection.lacks_evidence(
-            [(r.contract, r.kernel) for r in self._results if r.verdict != "skipped"]
-        )
+        reported = {(each.contract, each.kernel) for each in self.results}
+        silent = [
+            Result(*pair, "", "", 0, reason="its test did not check it")
+            for pair in dict.fromkeys(selected)
+            if pair not in reported
+        ]
+        return selection.left_unchecked(self.results + silent)
 
-    def write_json(self, path: Path) -> None:
-        if self._results:
-            files.write(path, to_json(self._results, self._notices).encode())
+    def write_json(self, path: Path, exit_status: int) -> None:
+        if self.results:
+            files.write(path, to_json(self.results, self._notices, exit_status=exit_status).encode())
 
     def sections(self) -> dict[str, str]:
         sections = {}
-        if self._results:
+        if self.results:
             text = io.StringIO()
-            terminal.show(Console(file=text), self._results, self._notices, failures=False)
+            unshown = [each.result for each in self._messages if each.result and each.cut_short]
+            terminal.show_failures(Console(file=text), unshown)
+            terminal.show(Console(file=text), self.results, self._notices, failures=False)
             sections["kernelproof"] = text.getvalue()
         if lines := [line for each in self._messages for line in each.mutation_lines]:
             sections["kernelproof mutation"] = terminal.printable("\n".join([*lines, *self._notices, ""]))
         return sections
 
     @property
-    def _results(self) -> list[Result]:
+    def results(self) -> list[Result]:
         return [each.result for each in self._messages if each.result]
 
     @property

@@ -27,15 +27,20 @@ def say(console: Console, text: str, style: str = "") -> None:
 
 
 def show(console: Console, results: list[Result], notices: list[str], *, failures: bool = True) -> None:
-    for result in results:
-        if failures and result.status in ("fail", "error"):
-            say(console, f"{result.verdict.upper()} {result.contract} on {result.kernel}", "bold red")
-            say(console, explain(result) + "\n")
+    if failures:
+        show_failures(console, results)
     show_table(console, _table(results))
     for line in _legend(results):
         say(console, line)
     for notice in notices:
         say(console, notice, "bold yellow")
+
+
+def show_failures(console: Console, results: list[Result]) -> None:
+    for result in results:
+        if result.status in ("fail", "error"):
+            say(console, f"{result.verdict.upper()} {result.contract} on {result.kernel}", "bold red")
+            say(console, explain(result) + "\n")
 
 
 def show_table(console: Console, table: Table) -> None:

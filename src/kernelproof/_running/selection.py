@@ -16,6 +16,7 @@ from kernelproof._schema.project import Project, current_project
 from kernelproof.kernels._registry import BUILTINS, Request
 
 HOLDS, FAILED, BAD_INPUT, NO_EVIDENCE = 0, 1, 2, 3
+INTERRUPTED = 130  # as a shell reports Ctrl-C
 _MOST_NAMED = 4
 
 
@@ -28,11 +29,8 @@ class Selection:
 
     def status(self, results: list[Result]) -> tuple[int, str]:
         """The exit status, and a line that says why."""
-        counts = Counter(result.status for result in results)
-        summary = ", ".join(
-            f"{counts[v]} {v}" for v in ("pass", "fail", "error", "known", "skipped") if counts[v]
-        )
-        if counts["fail"] or counts["error"]:
+        summary = tally(results)
+        if any(result.status in ("fail", "error") for result in results):
             return FAILED, f"Failed: {summary}."
         if lack := self.left_unchecked(results):
             return NO_EVIDENCE, lack
@@ -58,6 +56,11 @@ class Selection:
         silent = [f"contract {name}" for name in self.named_contracts if name not in contracts]
         silent += [f"kernel {name}" for name in self.named_kernels if name not in kernels]
         return f"No evidence: nothing was {done} for {', '.join(silent)}." if silent else None
+
+
+def tally(results: list[Result]) -> str:
+    counts = Counter(result.status for result in results)
+    return ", ".join(f"{counts[v]} {v}" for v in ("pass", "fail", "error", "known", "skipped") if counts[v])
 
 
 def request_of(contract: Contract) -> Request:
