@@ -15,7 +15,7 @@ def kill_one_of_two_nodes(cluster, arguments):
     os.environ["GATE"] = "second-gate"
     second = cluster.add_node()
     del os.environ["GATE"]
-    Path("second-gate").write_text("2")
+    Path("second-gate").write_text("." * 2)
     process = start(*arguments, "--ray", cluster.address, cwd=".")
     wait_for(Path("waiting"), process)
     cluster.remove_node(second, allow_graceful=False)

@@ -9,14 +9,9 @@ import pytest
 from kernelproof._errors import InputError
 from kernelproof._reporting.gather import gather
 from support import checkpoints
-from support.campaigns import SOUND, TOO_ROUNDED, results, rows
+from support.campaigns import KNOWN, SOUND, TOO_ROUNDED, results, rows
 from support.reports import MACHINE, Case, Outcome, all_formats, changes, kinds, night
 from support.running import kernelproof, small_contract
-
-KNOWN = (
-    '[[tool.kernelproof.known_failures]]\nkernel = "mine.py:gemm_row"\ncontracts = ["gemm_row"]\n'
-    'cases = ["*"]\nchecks = ["*"]\nreason = "it rounds twice"\n'
-)
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ def test_two_nodes_of_which_one_is_killed_give_a_local_runs_results(folder):
 
 @needs_ray
 def test_a_local_cluster_stays_on_loopback_and_its_run_resumes_without_ray(campaign, folder):
-    (folder / "gate").write_text("3")
+    (folder / "gate").write_text("." * 3)
     process = start("c.toml", "--store", "s.db", "--run-id", "a", "--ray", "local", cwd=folder)
     try:
         wait_for(folder / "waiting", process)

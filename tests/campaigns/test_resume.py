@@ -9,7 +9,7 @@ import pytest
 from kernelproof._campaigns.fingerprints import kernel_hashes
 from kernelproof._errors import InputError
 from support import checkpoints
-from support.campaigns import contents, results, rows, start, wait_for
+from support.campaigns import KNOWN, contents, results, rows, start, wait_for
 from support.running import small_contract
 
 STORE = Path("s.db")
@@ -18,7 +18,7 @@ RUN = ("c.toml", "--store", STORE, "--run-id", "a")
 
 def held(folder, *arguments):
     """A campaign whose kernel waits in its fourth case."""
-    (folder / "gate").write_text("3")
+    (folder / "gate").write_text("." * 3)
     process = start(*arguments, cwd=folder)
     wait_for(folder / "waiting", process)
     return process
@@ -119,29 +119,43 @@ def test_a_changed_run_is_refused_by_name(campaign, folder, change, arguments, w
     assert STORE.read_bytes() == before
 
 
-def test_another_version_of_a_library_is_refused_by_name(campaign):
-    campaign("--run-id", "a")
+@pytest.mark.parametrize("finished", [True, False])
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        ("UPDATE environments SET content = json_set(content, '$.versions.torch', '1.0')", "torch was 1.0"),
+        ("UPDATE environments SET content = json_set(content, '$.device', 'cuda:0')", "it ran on cuda:0"),
+        ("UPDATE environments SET content = json_set(content, '$.architecture', 'sm_90')", "ran on .*sm_90"),
+        ("UPDATE results SET environment = NULL, reason = 'absent'", "was skipped, and can now run"),
+        ("UPDATE runs SET campaign = 'other'", "of the campaign other"),
+        ("UPDATE runs SET settings = json_remove(settings, '$.last_writes')", "an earlier kernelproof"),
+    ],
+)
+def test_a_run_of_another_machine_or_library_is_refused_by_name(campaign, finished, edit, words):
+    campaign("--run-id", "a", "--cases", 1)
     with closing(sqlite3.connect(STORE)) as connection, connection:
-        connection.execute("UPDATE runs SET ended = NULL")
-        connection.execute("UPDATE environments SET content = json_set(content, '$.versions.torch', '1.0')")
-    with pytest.raises(InputError, match=r"mine\.py:gemm_row has changed: torch was 1\.0 and is now"):
-        campaign("--run-id", "a")
+        connection.execute("UPDATE runs SET ended = iif(?, ended, NULL)", [finished])
+        connection.execute(edit)
+    with pytest.raises(InputError, match=words):
+        campaign("--run-id", "a", "--cases", 1)
 
 
-@pytest.mark.parametrize("kernel", ["pack/entry.py:f", "pack.entry:f"])
-def test_a_kernel_is_its_file_and_what_that_imports_from_beside_it(folder, kernel):
-    sources = {
-        "pack/__init__.py": "",
-        "pack/entry.py": "import torch\nfrom . import near\ndef f():\n    from pack.deep.late import g",
-        "pack/near.py": "import helper",
-        "pack/deep/late.py": "from ..entry import f",
-        "helper.py": "",
-        "pack/unused.py": "",
-    }
-    (folder / "pack/deep").mkdir(parents=True)
-    for name, source in sources.items():
-        (folder / name).write_text(source)
-    assert set(kernel_hashes(kernel)) == {"__init__.py", "entry.py", "near.py", "late.py", "helper.py"}
+def test_a_known_failure_that_has_left_the_record_is_not_excused_again(campaign, folder):
+    (folder / "broken").touch()
+    (folder / "pyproject.toml").write_text(KNOWN)
+    assert campaign("--run-id", "a", "--cases", 1)[0] == 0
+    (folder / "pyproject.toml").unlink()
+    with pytest.raises(InputError, match="the known failures have changed"):
+        campaign("--run-id", "a", "--cases", 1)
+
+
+def test_a_large_bank_that_was_written_between_its_sampled_blocks_is_refused(campaign, folder, monkeypatch):
+    monkeypatch.setattr("kernelproof._campaigns.fingerprints._BANK_BYTES", 1000)
+    bank = checkpoints.save_sharded(folder / "llama", checkpoints.llama(), {}, shards=1)
+    campaign("--run-id", "a", "--cases", 1, "--bank", bank)
+    change_a_weight(folder)
+    with pytest.raises(InputError, match=r"bank .*llama has"):
+        campaign("--run-id", "a", "--cases", 1, "--bank", bank)
 
 
 def test_a_program_is_its_bytes(folder):

@@ -39,7 +39,7 @@ def test_a_planted_regression_is_at_the_top_and_its_repair_is_told(tmp_path):
 
 def test_a_run_that_is_going_and_then_killed_is_unfinished(tmp_path):
     arguments = nightly(tmp_path, steered_kernel(tmp_path))
-    (tmp_path / "gate").write_text("12")
+    (tmp_path / "gate").write_text("." * 12)
     with start(*arguments, "--device", "cpu", cwd=tmp_path) as process:
         try:
             wait_for(tmp_path / "waiting", process)

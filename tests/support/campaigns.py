@@ -15,7 +15,11 @@ from kernelproof.kernels._registry import BUILTINS
 
 SOUND = "    return ((x.double() @ weight.double().T) * scale.double()).bfloat16()\n"
 TOO_ROUNDED = "    return (x.float() @ (weight.float() * scale[:, None]).bfloat16().float().T).bfloat16()\n"
-# Files beside the kernel steer it, so that it can misbehave while its source stays the same.
+KNOWN = (
+    '[[tool.kernelproof.known_failures]]\nkernel = "mine.py:gemm_row"\ncontracts = ["gemm_row"]\n'
+    'cases = ["*"]\nchecks = ["*"]\nreason = "it rounds twice"\n'
+)
+# Files beside the kernel steer it, so that it can misbehave while all that it reads stays the same.
 _STEERED = f"""import os, pathlib, time, zlib
 HERE = pathlib.Path(__file__).parent
 seen = set()
@@ -26,7 +30,7 @@ def gemm_row(x, weight, scale):
     with open(HERE / "calls", "a") as log:
         print(case, file=log)
     gate = HERE / os.environ.get("GATE", "gate")
-    while gate.exists() and len(seen) > int(gate.read_text() or 0):
+    while gate.exists() and len(seen) > gate.stat().st_size:
         (HERE / "waiting").touch()
         time.sleep(0.05)
     if (HERE / "broken").exists():
@@ -47,7 +51,7 @@ class InProcess(LocalExecutor):
 
 
 def steered_kernel(folder):
-    """`broken` makes it wrong. While `gate` holds a number, later cases wait and leave `waiting`."""
+    """`broken` makes it wrong. While `gate` has N bytes, cases past the Nth wait and leave `waiting`."""
     (folder / "mine.py").write_text(_STEERED)
     return "mine.py:gemm_row"
 

@@ -15,14 +15,15 @@ from kernelproof._schema.project import chosen_bank
 from kernelproof._store.claim import claim
 from kernelproof._store.database import check_place
 from kernelproof._store.log import write_ahead
-from kernelproof._store.records import BankRecord, Run
+from kernelproof._store.records import BankRecord, Pair, Run
 from kernelproof._store.writer import Writer, open_writer
 from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._locate import open_bank
 
 from . import ray_cluster, start
 from .campaign import Campaign
-from .fingerprints import bank_fingerprint
+from .fingerprints import bank_fingerprint, last_writes
+from .footprints import Footprints
 from .lane import Lane
 from .planning import Planner
 from .pool import LocalPool, Pool, Stopped
@@ -74,6 +75,7 @@ class _Conductor:
         banks = [_open(name) for name in campaign.banks] or [_open(chosen_bank(None))]
         self._banks = list({bank.name: bank for bank in banks}.values())
         self._records = [BankRecord(bank.name, bank.origin, bank_fingerprint(bank)) for bank in self._banks]
+        self._writes = last_writes(self._banks)
         self._pairs = start.pairs_of(campaign)
         self.under_way = False
 
@@ -85,23 +87,27 @@ class _Conductor:
             store = stack.enter_context(open_writer(call.store))
             outermost.enter_context(claim(call.store, call.run_id))
             if run := store.find(call.run_id):
-                start.check_same(store, run, self._campaign, self._pairs, self._records)
-                if run.ended:
-                    self._tell(f"Run {run.id} finished at {run.ended}; nothing is run again.")
-                    return
+                start.check_same(store, run, self._campaign, self._pairs, self._records, self._writes)
             pool, loaded = early or self._load(stack)
             if run:
                 start.check_same_place(store, run, loaded, self._pairs)
+                footprints = Footprints(store, run, self._stored_pairs(store, run))
+                start.check_same_files(run, footprints.changes(pool))
+                if run.ended:
+                    self._tell(f"Run {run.id} finished at {run.ended}; nothing is run again.")
+                    return
                 left = sum(pair.pending for pair in store.pairs(run))
                 self._tell(f"Resuming run {run.id}: {counted(left, 'case')} left.")
             else:
-                run = self._begin(store, loaded)
+                with store.transaction():
+                    run = self._begin(store, loaded)
+                    footprints = Footprints(store, run, self._stored_pairs(store, run))
+                    footprints.begin(pool)
                 self._tell(f"Run {run.id} has begun.")
             self.under_way = True
             stack.enter_context(write_ahead(store.connection, call.store))
-            Sitting(self._planner(store, run), self._lanes(store, run), pool, self._campaign.minutes).work(
-                progress
-            )
+            planner, lanes = self._planner(store, run), self._lanes(store, run)
+            Sitting(planner, lanes, pool, footprints, self._campaign.minutes).work(progress)
 
     def _load(self, stack: ExitStack) -> tuple[Pool, Loaded]:
         options = self._campaign.options
@@ -123,19 +129,24 @@ class _Conductor:
             "contracts": list(selection.named_contracts),
             "kernels": list(map(campaign.label, selection.named_kernels)),
         }
-        notices = [bank.notice for bank in self._banks if bank.notice]
-        settings = campaign.settings | {"folder": os.getcwd()}
-        run = Run(self._call.run_id, campaign.name, self._call.command, settings, named, notices)
-        with store.transaction():
-            run = store.begin(run, self._records, [start.placed(pair, loaded) for pair in self._pairs])
-            self._planner(store, run).first([contract for contract, _ in selection.pairs])
+        settings = campaign.settings | {"folder": os.getcwd(), start.WRITES: self._writes}
+        run = Run(self._call.run_id, campaign.name, self._call.command, settings, named)
+        run = store.begin(run, self._records, [start.placed(pair, loaded) for pair in self._pairs])
+        self._planner(store, run).first([contract for contract, _ in selection.pairs])
         return run
 
-    def _lanes(self, store: Writer, run: Run) -> list[Lane]:
+    def _stored_pairs(self, store: Writer, run: Run) -> list[Pair]:
         """A resumed run's files may have moved, with their content the same."""
+        now = {(pair.contract, pair.kernel): pair for pair in self._pairs}
+        return [
+            replace(pair, contract_source=same.contract_source, kernel_source=same.kernel_source)
+            for pair in store.pairs(run)
+            for same in [now[pair.contract, pair.kernel]]
+        ]
+
+    def _lanes(self, store: Writer, run: Run) -> list[Lane]:
         contracts = {contract.name: contract for contract, _ in self._campaign.selection.pairs}
-        sources = {pair.kernel: pair.kernel_source for pair in self._pairs}
-        pairs = [replace(pair, kernel_source=sources[pair.kernel]) for pair in store.pairs(run)]
+        pairs = self._stored_pairs(store, run)
         return [Lane(store, run, pair, contracts[pair.contract], self._campaign.options) for pair in pairs]
 
 

@@ -1,6 +1,5 @@
 """Digests that tell whether a contract, kernel or bank is still the same, here or on another machine."""
 
-import ast
 import hashlib
 import json
 import os
@@ -11,11 +10,10 @@ from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-import kernelproof
 from kernelproof._errors import InputError
 from kernelproof._execution.executors import kernel_files
 from kernelproof._execution.names import identity, is_program
-from kernelproof._execution.user_kernels import package_of, split
+from kernelproof._execution.user_kernels import split
 from kernelproof._running.selection import select
 from kernelproof._schema.contract import Contract
 from kernelproof._schema.load import builtin_names
@@ -25,18 +23,15 @@ from kernelproof.fixtures._checkpoint import Checkpoint
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels._registry import BUILTINS
 
-_KERNELS = (Path(kernelproof.__file__).parent / "kernels").resolve()
 _BANK_BYTES, _BLOCK = 1 << 29, 1 << 16  # of a larger bank, that much is read, in evenly spaced blocks
 
 
 def kernel_hashes(kernel: str) -> dict[str, str]:
-    """By the name of each file. Libraries are told by their versions, once the kernel is loaded."""
-    if kernel in BUILTINS:
-        files = sorted(p for p in _KERNELS.rglob("*.py") if p.parent.name not in ("_mutants", "dispatch"))
-        return {"its built-in code": _digest(path.read_bytes() for path in files)}
+    """Gives a digest for each file that the kernel's name has. What these load is in its footprint."""
+    place = Path(split(kernel)[0]).expanduser()
     hashes: dict[str, str] = {}
     try:
-        for path in kernel_files(kernel) or _python_files(kernel):  # their folder may differ between machines
+        for path in kernel_files(kernel) or ([place] if place.suffix == ".py" and place.is_file() else []):
             hashes[path.name] = _digest([hashes.get(path.name, "").encode(), _digest(_blocks(path)).encode()])
     except OSError as error:
         raise InputError(f"kernel {kernel}: cannot read {error.filename}: {error.strerror}") from None
@@ -81,10 +76,10 @@ def differing(before: dict[str, str], now: dict[str, str]) -> list[str]:
 
 
 def bank_fingerprint(bank: Bank) -> str:
-    tensors = bank.model.tensors
-    if not isinstance(tensors, Checkpoint) or not os.path.isabs(bank.name):
+    if not (paths := _local_files(bank)):
         return bank.origin  # synthetic, or a hub's revision, which names its content
-    paths = [tensors.fetch(name) for name in sorted(set(tensors.files.values()))]
+    tensors = bank.model.tensors
+    assert isinstance(tensors, Checkpoint)
     try:
         sizes = [path.stat().st_size for path in paths]
         step = max(-(-sum(sizes) // _BANK_BYTES), 1)
@@ -94,6 +89,23 @@ def bank_fingerprint(bank: Bank) -> str:
     return _digest(
         [json.dumps([bank.model.config, dict(tensors.files), sizes, digests], sort_keys=True).encode()]
     )
+
+
+def last_writes(banks: list[Bank]) -> dict[str, int]:
+    """Gives the time of the last write to each bank that is too large for its fingerprint to read whole."""
+    files = {bank.name: [path.stat() for path in _local_files(bank)] for bank in banks}
+    return {
+        name: max(file.st_mtime_ns for file in its)
+        for name, its in files.items()
+        if sum(file.st_size for file in its) > _BANK_BYTES
+    }
+
+
+def _local_files(bank: Bank) -> list[Path]:
+    tensors = bank.model.tensors
+    if not isinstance(tensors, Checkpoint) or not os.path.isabs(bank.name):
+        return []
+    return [tensors.fetch(name) for name in sorted(set(tensors.files.values()))]
 
 
 def _digest(pieces: Iterable[bytes]) -> str:
@@ -108,39 +120,6 @@ def _blocks(path: Path, step: int = 1) -> Iterator[bytes]:
         while block := file.read(_BLOCK):
             yield block
             file.seek((step - 1) * _BLOCK, os.SEEK_CUR)
-
-
-def _python_files(kernel: str) -> list[Path]:
-    """Its file and what that imports from beside it or from its package, at any depth. Nothing is run."""
-    place, _ = split(kernel)
-    if place.endswith(".py"):
-        found = [path] if (path := Path(place).expanduser().absolute()).is_file() else []
-        roots = [str(package_of(path)[0]), os.getcwd(), str(path.parent)]
-    else:
-        found, roots = list(_modules(place, [os.getcwd(), *sys.path])), [os.getcwd()]
-    own = place.partition(".")[0]
-    for path in found:  # it grows
-        for name, level in _imports(path):
-            search = (
-                [*roots, *sys.path] if name.partition(".")[0] == own and not place.endswith(".py") else roots
-            )
-            search = [str(folder) for folder in path.parents[level - 1 : level]] if level else search
-            found += [each for each in _modules(name, search) if each not in found]
-    return found
-
-
-def _imports(path: Path) -> Iterator[tuple[str, int]]:
-    try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes()))) if path.suffix == ".py" else []
-    except (SyntaxError, ValueError, RecursionError):  # loading the kernel will say so
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from ((alias.name, 0) for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            if node.level:
-                yield "__init__", node.level
-            yield from ((".".join(filter(None, (node.module, a.name))), node.level) for a in node.names)
 
 
 def _modules(name: str, search: list[str]) -> Iterator[Path]:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from kernelproof._results.model import CaseResult, Result
 from kernelproof._results.words import counted
 from kernelproof._running.cases import STAND_IN_BANK_CASES, find, plan
 from kernelproof._running.runner import Options
 from kernelproof._schema.contract import Contract
-from kernelproof._schema.known_failures import mark_known, recorded_failures
+from kernelproof._schema.known_failures import KnownFailure, mark_known, recorded_failures
 from kernelproof._store import failures, history
 from kernelproof._store.records import Pair, Planned, Run
 from kernelproof._store.writer import Writer
@@ -18,6 +19,13 @@ from kernelproof.fixtures._families import units_of
 from .rotation import Rotation, unit_of
 
 _ROUND = 4  # bank cases at a time, under a budget of time
+
+
+def is_still_known(blank: Result, case: CaseResult, contract: Contract, known: list[KnownFailure]) -> bool:
+    """Tells whether today's entries cover a stored failure. `blank` is its result, with no cases."""
+    case = replace(case, known=False)
+    mark_known(replace(blank, cases=[case]), contract, known)
+    return case.known
 
 
 @dataclass
@@ -82,12 +90,9 @@ class Planner:
         """The open failures, but for those that were known when they last ran, and still would be."""
         blank = replace(self.store.result(self.run, pair, []), kernel=pair.kernel_source)
         for failure in failures.retries(self.store, self.run, pair):
-            if failure.known:
-                case = replace(failure.known, id=failure.id, known=False)
-                mark_known(replace(blank, cases=[case]), contract, self._known)
-                if case.known:
-                    continue
-            yield failure
+            last = failure.known and replace(failure.known, id=failure.id)
+            if not (last and is_still_known(blank, last, contract, self._known)):
+                yield failure
 
     def _bank_cases(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
         for bank in self.banks:

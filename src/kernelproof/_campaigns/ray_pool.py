@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelproof._errors import InputError
+from kernelproof._execution.messages import Environment
 
 from . import ray_cluster
 from .pool import Promise, Stopped
@@ -24,6 +25,7 @@ class _Call:
     method: str
     arguments: tuple[Any, ...]
     needs: frozenset[tuple[str, str]] = frozenset()  # what its worker must have loaded
+    architecture: str | None = None  # on which it must have loaded that, if it matters
     losses: int = 0
     answers: list[Any] = field(default_factory=list)  # one, once it is done
 
@@ -36,7 +38,12 @@ class _Worker:
     loaded: Loaded | None = None
 
     def can(self, call: _Call) -> bool:
-        return self.loaded is not None and not any(isinstance(self.loaded[key], str) for key in call.needs)
+        if self.loaded is None:
+            return False
+        places = [self.loaded[key] for key in call.needs]
+        return not any(
+            isinstance(p, str) or call.architecture not in (None, _architecture(p)) for p in places
+        )
 
 
 class RayPool:
@@ -51,6 +58,7 @@ class RayPool:
             brief, options=replace(brief.options, device="cuda" if self._on_gpus else "cpu")
         )
         self._workers: list[_Worker] = []
+        self._loaded: Loaded = {}
         self._queue: deque[_Call] = deque()
         self._failed_starts: Counter[str] = Counter()
         self._surveyed, self._staffed = -float("inf"), time.monotonic()
@@ -66,12 +74,17 @@ class RayPool:
         deadline = time.monotonic() + _STRAGGLER_SECONDS
         while not self._ready() or (len(self._ready()) < len(self._workers) and time.monotonic() < deadline):
             self._turn()
-        loaded: Loaded = {}
-        for each in self._ready():
-            loaded |= {key: where for key, where in each.items() if isinstance(loaded.get(key, ""), str)}
+        # On a mixed cluster a kernel is said to be on the same kind of GPU each time.
+        self._loaded = {
+            key: max(
+                (each[key] for each in self._ready()),
+                key=lambda p: (not isinstance(p, str), _architecture(p)),
+            )
+            for key in self._ready()[0]
+        }
         nodes = len({worker.node for worker in self._workers})
         self._tell(f"Ray nodes: {nodes}; {'GPU' if self._on_gpus else 'CPU'} workers: {len(self._workers)}.")
-        return loaded
+        return self._loaded
 
     def submit(self, task: Task) -> Promise:
         calls = [_Call("run", (task,), _needs(task))]
@@ -84,6 +97,12 @@ class RayPool:
 
     def passing(self, task: Task, suspects: list[str]) -> list[str]:
         self._queue.append(call := _Call("passing", (task, suspects)))
+        return self._wait(call)
+
+    def footprint(self, pair: tuple[str, str], keys: list[str]) -> dict[str, str]:
+        """One worker is asked. What the others load comes with their answers."""
+        architecture = _architecture(self._loaded[pair])
+        self._queue.append(call := _Call("footprint", (pair, keys), frozenset([pair]), architecture))
         return self._wait(call)
 
     def close(self) -> None:
@@ -164,11 +183,15 @@ class RayPool:
         calls = list(worker.calls.values())
         calls[0].losses += 1
         if calls[0].losses == _MOST_LOSSES:
-            raise Stopped(
-                f"{_MOST_LOSSES} workers were lost on the case {calls[0].arguments[0].case}: {cause}"
-            )
+            task = calls[0].arguments[0]
+            where = f" on the case {task.case}" if isinstance(task, Task) else ""
+            raise Stopped(f"{_MOST_LOSSES} workers were lost{where}: {cause}")
         self._queue.extendleft(reversed(calls))
         self._tell(f"A Ray worker was lost; its {len(calls)} cases are run again.")
+
+
+def _architecture(place: Environment | str) -> str:
+    return "" if isinstance(place, str) else place.architecture or ""
 
 
 def _needs(task: Task) -> frozenset[tuple[str, str]]:

@@ -39,6 +39,9 @@ class Remote:
     def passing(self, task: Task, suspects: list[str]) -> list[str]:
         return self._station.passing(task, suspects)
 
+    def footprint(self, pair: tuple[str, str], keys: list[str]) -> dict[str, str]:
+        return self._station.footprint(pair, keys)
+
 
 def _station(brief: Brief) -> Station:
     kernels: dict[str, list[str]] = {}

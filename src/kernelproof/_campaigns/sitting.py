@@ -13,6 +13,7 @@ from kernelproof._running.runner import Progress
 from kernelproof._store import history
 from kernelproof._store.records import Ended, Planned
 
+from .footprints import Footprints
 from .lane import Lane
 from .planning import Planner
 from .pool import Pool, Promise, Stopped
@@ -34,7 +35,10 @@ class _Step:
 class Sitting:
     """Tasks may run side by side, but end in the order of the plan, so that any pool gives one result."""
 
-    def __init__(self, planner: Planner, lanes: list[Lane], pool: Pool, minutes: float | None) -> None:
+    def __init__(
+        self, planner: Planner, lanes: list[Lane], pool: Pool, footprints: Footprints, minutes: float | None
+    ) -> None:
+        self._footprints = footprints
         self._planner, self._pool, self._store, self._run = planner, pool, planner.store, planner.run
         self._lanes = {lane.pair.number: lane for lane in lanes}
         self._minutes, self._clock = minutes, monotonic()
@@ -109,6 +113,9 @@ class Sitting:
         answers = step.promise() if step.promise else {}
         if late := self._submit(step, answers):  # a case that ended meanwhile called for stand-ins
             answers |= late()
+        for lane, _ in step.takers:
+            if answer := answers.get(lane.pair.kernel_source):
+                self._footprints.add(lane.pair, answer)
         ended = [
             lane.end(planned, step.case, answers.get(lane.pair.kernel_source))
             for lane, planned in step.takers

@@ -4,12 +4,17 @@ from dataclasses import replace
 
 from kernelproof._errors import InputError
 from kernelproof._execution.messages import Environment
+from kernelproof._schema.known_failures import recorded_failures
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import BankRecord, Pair, Run
 
 from .campaign import Campaign
 from .fingerprints import contract_place, differing, kernel_hashes, kernel_place
+from .planning import is_still_known
 from .station import Loaded
+
+WRITES = "last_writes"  # among a run's settings, from format 2 on
+_MOST_NAMED = 3
 
 
 def pairs_of(campaign: Campaign) -> list[Pair]:
@@ -38,8 +43,18 @@ def placed(pair: Pair, loaded: Loaded) -> Pair:
 
 
 def check_same(
-    store: Reader, run: Run, campaign: Campaign, pairs: list[Pair], banks: list[BankRecord]
+    store: Reader,
+    run: Run,
+    campaign: Campaign,
+    pairs: list[Pair],
+    banks: list[BankRecord],
+    writes: dict[str, int],
 ) -> None:
+    if WRITES not in run.settings:
+        raise InputError(
+            f"cannot resume run {run.id}: an earlier kernelproof began it, and kept no record of what its "
+            "kernels loaded. Give another --run-id; `kernelproof report` still reads this one"
+        )
     before = store.pairs(run)
     changes = [
         *_changes("contract", *({p.contract: p.contract_hash for p in each} for each in (before, pairs))),
@@ -47,9 +62,7 @@ def check_same(
     ]
     old, new = ({pair.kernel: pair.kernel_hashes for pair in each} for each in (before, pairs))
     changes += _changes("kernel", dict.fromkeys(old, ""), dict.fromkeys(new, ""))
-    for kernel in old:
-        if kernel in new and (files := differing(old[kernel], new[kernel])):
-            changes.append(f"kernel {kernel} has changed, in {', '.join(files[:3])}")
+    changes += _edits({kernel: differing(old[kernel], new[kernel]) for kernel in old if kernel in new})
     if not changes:
         changes += _changes(
             "kernel", *({f"{p.kernel} on {p.contract}": "" for p in each} for each in (before, pairs))
@@ -59,27 +72,58 @@ def check_same(
         for key, value in campaign.settings.items()
         if run.settings.get(key) != value
     ]
-    _refuse(run, changes)
+    if run.campaign != campaign.name:
+        changes.append(f"it is a run of the campaign {run.campaign}")
+    changes = changes or [
+        f"bank {name} has been written to" for name in differing(run.settings[WRITES], writes)
+    ]
+    _refuse(run, changes or _lapsed(store, run, campaign, pairs))
+
+
+def check_same_files(run: Run, changed: dict[str, list[str]]) -> None:
+    _refuse(run, _edits(changed))
+
+
+def _edits(changed: dict[str, list[str]]) -> list[str]:
+    return [
+        f"kernel {kernel} has changed, in {', '.join(files[:_MOST_NAMED])}"
+        for kernel, files in changed.items()
+        if files
+    ]
+
+
+def _lapsed(store: Reader, run: Run, campaign: Campaign, pairs: list[Pair]) -> list[str]:
+    """Names the results with a failure that was excused as known, and would not be now."""
+    contracts = {contract.name: contract for contract, _ in campaign.selection.pairs}
+    sources, known = {pair.kernel: pair.kernel_source for pair in pairs}, recorded_failures()
+    lapsed = []
+    for pair in (each for each in store.pairs(run) if each.known):
+        blank = replace(store.result(run, pair, []), kernel=sources[pair.kernel])
+        cases = (replace(case, id=case.id.partition("@")[0]) for case in store.cases(pair) if case.known)
+        if not all(is_still_known(blank, case, contracts[pair.contract], known) for case in cases):
+            lapsed.append(f"the known failures have changed for {pair.kernel} on {pair.contract}")
+    return lapsed
 
 
 def check_same_place(store: Reader, run: Run, loaded: Loaded, pairs: list[Pair]) -> None:
-    """Another GPU may take over, but not a CPU, and not another version of a library."""
+    """Another GPU of the same architecture may take over, but no other device or version of a library."""
     now = {(pair.contract, pair.kernel): placed(pair, loaded) for pair in pairs}
     changes = []
     for pair in store.pairs(run):
         old, new = pair.environment, now[pair.contract, pair.kernel]
         if old and not new.environment:
             changes.append(f"kernel {pair.kernel} can no longer run: {new.reason}")
+        elif not old and new.environment:
+            changes.append(f"kernel {pair.kernel} was skipped, and can now run")
         elif old and new.environment:
             changes += [f"kernel {pair.kernel} has changed: {each}" for each in moved(old, new.environment)]
     _refuse(run, list(dict.fromkeys(changes)))
 
 
 def moved(old: Environment, new: Environment) -> list[str]:
-    if (old.device == "cpu") != (new.device == "cpu"):
-        return [f"it ran on {old.device} and would now run on {new.device}"]
-    if ("hip" in old.versions) != ("hip" in new.versions):  # each vendor has its own builds
-        return []
+    if (old.device.partition(":")[0], old.architecture) != (new.device.partition(":")[0], new.architecture):
+        before, now = (e.device + (f" ({e.architecture})" if e.architecture else "") for e in (old, new))
+        return [f"it ran on {before} and would now run on {now}"]
     return [
         f"{name} was {version} and is now {new.versions[name]}"
         for name, version in old.versions.items()

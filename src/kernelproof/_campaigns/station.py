@@ -1,11 +1,12 @@
 """A station runs cases: one in a local campaign, and one for each GPU on Ray."""
 
+import socket
 from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelproof._errors import InputError
-from kernelproof._execution.executors import open_executor
 from kernelproof._execution.messages import Environment, Executor, Outcome, Run
+from kernelproof._execution.watched_executor import open_executor, take_footprint
 from kernelproof._results.model import CaseResult, Result
 from kernelproof._running.cases import Case
 from kernelproof._running.diagnosis import Suspects, narrow, passing
@@ -39,6 +40,8 @@ class Answer:
     environment: Environment
     limits: dict[str, dict[str, float]]
     suspects: Suspects
+    footprint: dict[str, str]  # what the kernel has loaded since its last answer
+    host: str
 
 
 class Station:
@@ -83,6 +86,8 @@ class Station:
                 environment,
                 _limits(setting.contract, setting.case),
                 narrow(task.kernels[kernel], setting, result, outcome),
+                take_footprint(self._executors[kernel]),
+                socket.gethostname(),
             )
         return answers
 
@@ -90,6 +95,10 @@ class Station:
     def passing(self, task: Task, suspects: list[str]) -> list[str]:
         """Those that pass the task's case. No kernel is called."""
         return passing(suspects, self._setting(task))
+
+    def footprint(self, pair: tuple[str, str], keys: list[str]) -> dict[str, str]:
+        """Gives what the pair's kernel has loaded so far, and how these keys stand now. It is not called."""
+        return take_footprint(self._executors[pair[1]], keys)
 
     def close(self) -> None:
         for executor in self._executors.values():

@@ -62,6 +62,24 @@ def file_digest(path: str | Path) -> str:
     return ABSENT
 
 
+def stamp(path: str) -> object:
+    """Gives something that is quick to get, and that changes whenever the file does."""
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        return status.st_ino, status.st_size, status.st_ctime_ns
+    return ABSENT
+
+
+def is_system_file(path: str) -> bool:
+    return any(path.startswith(f"{folder}/") for folder in _SYSTEM)
+
+
+def has_changed(key: str, before: str, now: str, within_a_run: bool = False) -> bool:
+    """Within a run a file may also come or go, as what a kernel builds at its first call does."""
+    excused = (WRITTEN, ABSENT) if within_a_run and not key.startswith(IMPORT) else (WRITTEN,)
+    return before != now and before not in excused and now not in excused
+
+
 class Footprint:
     """Watches this process from the first survey on, so that only campaigns pay for it."""
 
@@ -74,7 +92,7 @@ class Footprint:
         self._written: set[str] = set()
         self._imports: set[str] = set()
         self._found: set[str] = set()  # the imports that have been reported
-        self._arguments: set[str] = set()
+        self._arguments: dict[str, object] = {}  # of subprocesses, each with its stamp at their start
         self._mapped: set[str] = set()
         self._news: dict[str, str] = {}  # by path
         self._thread = threading.local()
@@ -86,10 +104,13 @@ class Footprint:
                 return {}
             if asked.just_loaded and not self._search_path:
                 self._search_path = list(sys.path)
-            for path in (_mapped_files() - self._mapped) | set(filter(os.path.isfile, self._arguments)):
+            for path, before in self._arguments.items():
+                if os.path.isfile(path):
+                    (self._read if stamp(path) == before else self._write)(path)
+            for path in _mapped_files() - self._mapped:
                 self._read(path)
                 self._mapped.add(path)
-            news, self._news, self._arguments = self._news, {}, set()
+            news, self._news, self._arguments = self._news, {}, {}
             names = self._imports - self._found
             self._found |= names
             return {key: self._look_up(key) for key in (*asked.keys, *(IMPORT + name for name in names))} | {
@@ -129,12 +150,12 @@ class Footprint:
         if event not in _EVENTS or getattr(self._thread, "unwatched", False):
             return
         with self._unwatched():
-            if event == "subprocess.Popen":  # a compiler's sources; its output is there once it has ended
+            if event == "subprocess.Popen":  # such as a compiler, with its sources and its output
                 words = _paths(arguments[1] if isinstance(arguments[1], list | tuple) else arguments[1:2])
                 folder = next(_paths(arguments[2:3]), "")
-                self._arguments.update(
-                    os.path.abspath(os.path.join(folder, part)) for w in words for part in {w, *w.split()}
-                )
+                for part in {part for word in words for part in (word, *word.split())}:
+                    path = os.path.abspath(os.path.join(folder, part))
+                    self._arguments.setdefault(path, stamp(path))
                 return
             for path in map(
                 os.path.abspath, _paths(arguments[1:2] if event == "os.rename" else arguments[:1])
@@ -143,9 +164,8 @@ class Footprint:
                     self._ignored[path] = True
                 elif event == "open" and not arguments[2] & _WRITING:
                     self._read(path)
-                elif not self._is_ignored(path):
-                    self._written.add(path)
-                    self._news[path] = WRITTEN
+                else:
+                    self._write(path)
 
     def _read(self, path: str) -> None:
         """A file is digested as it is opened, since it may be edited before the next survey."""
@@ -154,13 +174,13 @@ class Footprint:
                 path = source_from_cache(path)
         if path in self._written or self._is_ignored(path):
             return
-        try:
-            status = os.stat(path)
-            stamp: object = status.st_ino, status.st_size, status.st_ctime_ns
-        except (OSError, ValueError):
-            stamp = ABSENT
-        if self._stamps.get(path) != stamp:
-            self._stamps[path], self._news[path] = stamp, file_digest(path)
+        if self._stamps.get(path) != (now := stamp(path)):
+            self._stamps[path], self._news[path] = now, file_digest(path)
+
+    def _write(self, path: str) -> None:
+        if not self._is_ignored(path):
+            self._written.add(path)
+            self._news[path] = WRITTEN
 
     def _is_ignored(self, path: str) -> bool:
         if any(part in path for part in ("/__pycache__/", ".dist-info/", ".egg-info/")):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kernelproof._execution.footprint import has_changed
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
 
@@ -36,7 +37,7 @@ class Comparison:
             if track not in present and has_run(pair):
                 failed = ", and had failed" if pair.status in _FAILING else ""
                 yield Change("not-run", f"It is not in this run's plan{failed}.", pair.contract, pair.kernel)
-        yield from _edits([(before[e.pair.track], e.pair) for e in entries if e.pair.track in before])
+        yield from self._edits([(before[e.pair.track], e.pair) for e in entries if e.pair.track in before])
         yield from machine_changes(self.reader, list(before.values()), [entry.pair for entry in entries])
         yield from self._banks()
 
@@ -118,19 +119,22 @@ class Comparison:
             if before.get(name, after[name]) != after[name]:
                 yield Change("bank", f"{name} has other contents.")
 
-
-def _edits(pairs: list[tuple[Pair, Pair]]) -> Iterator[Change]:
-    """One for each contract and each kernel, however many results it has."""
-    contracts, kernels = {}, dict[str, list[str]]()
-    for then, now in pairs:
-        if then.contract_hash != now.contract_hash:
-            contracts[now.contract] = (
-                f"Its hash went from {then.contract_hash[:12]} to {now.contract_hash[:12]}."
+    def _edits(self, pairs: list[tuple[Pair, Pair]]) -> Iterator[Change]:
+        """One for each contract and each kernel, however many results it has."""
+        for then, now in {now.contract: (then, now) for then, now in pairs}.values():
+            if then.contract_hash != now.contract_hash:
+                text = f"Its hash went from {then.contract_hash[:12]} to {now.contract_hash[:12]}."
+                yield Change("contract", text, contract=now.contract)
+        for then, now in {now.kernel: (then, now) for then, now in pairs}.values():
+            # Other cases may load other files, so only those that both runs loaded are compared.
+            names = []
+            footprints = (
+                self.reader.footprint(self.earlier, then.kernel),
+                self.reader.footprint(self.history[-1], now.kernel),
             )
-        old, new = then.kernel_hashes, now.kernel_hashes
-        if names := [name for name in sorted(old | new) if old.get(name) != new.get(name)]:
-            kernels.setdefault(now.kernel, []).extend(names)
-    yield from (Change("contract", text, contract=name) for name, text in contracts.items())
-    yield from (
-        Change("kernel", f"It differs in {listed(names)}.", kernel=name) for name, names in kernels.items()
-    )
+            for old, new in ((then.kernel_hashes, now.kernel_hashes), footprints):
+                names += [
+                    key for key in sorted(old.keys() & new.keys()) if has_changed(key, old[key], new[key])
+                ]
+            if names:
+                yield Change("kernel", f"It differs in {listed(names)}.", kernel=now.kernel)

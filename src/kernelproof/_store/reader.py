@@ -59,6 +59,10 @@ class Reader:
         )
         return [_pair(dict(row)) for row in rows]
 
+    def footprint(self, run: Run, kernel: str) -> dict[str, str]:
+        sql = "SELECT key, value FROM footprints JOIN files ON number = file WHERE run = ? AND kernel = ?"
+        return dict(map(tuple, self.query(sql, run.number, kernel)))
+
     def cases(self, pair: Pair) -> Iterator[CaseResult]:
         """Those that have ended, in the order of the plan."""
         sql = "SELECT content FROM cases JOIN details USING (number) WHERE result = ? ORDER BY number"

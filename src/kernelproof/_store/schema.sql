@@ -59,7 +59,7 @@ CREATE TABLE results (
     kernel_place    TEXT NOT NULL,
     track           INTEGER NOT NULL, -- one history: that of the same places, or else of the same names
     contract_hash   TEXT NOT NULL,
-    kernel_hashes   TEXT NOT NULL, -- JSON: a digest or version for each file and library of the kernel
+    kernel_hashes   TEXT NOT NULL, -- JSON: a digest for each file in the kernel's name; see also `footprints`
     environment     INTEGER REFERENCES environments, -- where it was first loaded; each case has its own
     reason          TEXT,          -- why nothing ran, or why what ran is no evidence
     diagnosis       TEXT,          -- the known fault that gives the same wrong outputs

@@ -108,6 +108,19 @@ class Writer(Reader):
             merged = list(dict.fromkeys([*self.run(run.id).notices, *notices]))
             self.query("UPDATE runs SET notices = ? WHERE number = ?", json.dumps(merged), run.number)
 
+    def add_to_footprint(self, run: Run, kernel: str, entries: dict[str, str]) -> None:
+        """A key that the footprint already has gets the new value."""
+        with self.transaction():
+            for key, value in entries.items():
+                self._insert("files", "OR IGNORE", key=key, value=value)
+                self.query(
+                    "DELETE FROM footprints WHERE run = ? AND kernel = ? "
+                    "AND file IN (SELECT number FROM files WHERE key = ?)",
+                    *(run.number, kernel, key),
+                )
+                sql = "INSERT INTO footprints SELECT ?, ?, number FROM files WHERE key = ? AND value = ?"
+                self.query(sql, run.number, kernel, key, value)
+
     def dismiss(self, failures: Iterable[int], reason: str) -> None:
         with self.transaction():
             for number in failures:
