@@ -28,6 +28,11 @@ def declare_two_gpus(cluster, arguments):
     return start(*arguments, "--ray", cluster.address, cwd=".")
 
 
+def declare_no_gpu(cluster, arguments):
+    cluster.add_node(include_dashboard=False, num_gpus=0)
+    return start(*arguments, "--ray", cluster.address, cwd=".")
+
+
 if __name__ == "__main__":
     import_ray(loopback=True)
     from ray.cluster_utils import Cluster

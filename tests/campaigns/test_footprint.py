@@ -12,7 +12,7 @@ from kernelproof._errors import InputError
 from support.campaigns import SOUND, rows
 
 # Each way of reaching a file, by the file that it reaches.
-_KERNEL = f"""import ctypes, importlib, os, pathlib, subprocess, sys, tempfile
+_KERNEL = f"""import contextlib, ctypes, importlib, os, pathlib, subprocess, sys, tempfile
 import on_path
 from editable import core
 sys.path.append(os.environ["OUTSIDE"] + "/edited")
@@ -23,10 +23,9 @@ def gemm_row(x, weight, scale):
     import lazy.deep
     import _ctypes_test
     importlib.import_module("by_name")
-    try:
-        import optional
-    except ImportError:
-        pass
+    for name in ('optional', 'lazy.fast'):
+        with contextlib.suppress(ImportError):
+            __import__(name)
     ctypes.CDLL(str(OUTSIDE / "plain.so"))
     (OUTSIDE / "kernel.hsaco").read_bytes()
     if not hasattr(gemm_row, "built"):
@@ -85,7 +84,7 @@ def test_an_edit_to_anything_that_the_kernel_loads_ends_its_old_pass(outside, mo
     calls = (outside / "calls").read_text()
     append(outside / "lib/unused.py")
     assert run() == 0
-    edited = [*_SOURCES, "lib/_ctypes_test.so", "plain.so"]
+    edited = [*_SOURCES, "lib/_ctypes_test.so", "plain.so", "lib/lazy/fast.py"]
     for name in edited:
         append(outside / name)
     (outside / "lib/optional.py").write_text("")

@@ -40,6 +40,39 @@ def test_each_gpu_has_one_worker(folder):
 
 
 @needs_ray
+@pytest.mark.parametrize("visible", [None, "5,3"])
+def test_a_local_cluster_has_the_amd_gpus_that_ray_cannot_count(folder, visible):
+    """The driver's torch is a stand-in for ROCm's, and Ray, with no amdsmi, counts nothing."""
+    (folder / "rocm").mkdir()
+    (folder / "rocm/sitecustomize.py").write_text(
+        "import sys\nif sys.argv == ['-c']:\n    import torch\n"
+        "    torch.cuda.device_count, torch.version.hip = lambda: 2, '7.0'\n"
+    )
+    (folder / "note").write_text(
+        f"#!/bin/sh\necho ${{HIP_VISIBLE_DEVICES:-$CUDA_VISIBLE_DEVICES}} >> {folder}/seen\nsleep 0.1\n"
+    )
+    (folder / "note").chmod(0o755)
+    environment = {key: value for key, value in os.environ.items() if "VISIBLE_DEVICES" not in key}
+    environment["PYTHONPATH"] = f"{folder}/rocm:{environment.get('PYTHONPATH', '')}"
+    environment |= {"HIP_VISIBLE_DEVICES": visible} if visible else {}
+    options = ("--kernel", "./note", "--device", "auto", "--ray", "local")
+    done = kernelproof("campaign", "c.toml", "--store", "s.db", *options, cwd=folder, env=environment)
+    assert "GPU workers: 2." in done.stderr, done.stdout + done.stderr
+    assert set((folder / "seen").read_text().split()) == set((visible or "0,1").split(","))
+
+
+@needs_ray
+def test_a_cluster_that_does_not_count_its_gpus_is_refused(folder):
+    """Importing the kernel stands in for a worker whose torch finds a GPU."""
+    (folder / "mine.py").write_text(
+        "from kernelproof._execution import machine, messages\ndef gemm_row(x, weight, scale): pass\n"
+        "machine.describe = lambda *_: messages.Environment('cuda:0', 'MI355X', 'gfx950', {})"
+    )
+    done = on_cluster("declare_no_gpu", "c.toml", "--store", "s.db", "--device", "auto")
+    assert done.returncode == 2 and "MI355X" in done.stdout and "--num-gpus" in done.stdout, done.stdout
+
+
+@needs_ray
 def test_two_nodes_of_which_one_is_killed_give_a_local_runs_results(folder):
     (folder / "broken").touch()
     stand_ins = "interpreter_shapes = [{ m = 1, n = 16, k = 32 }]\n"

@@ -55,8 +55,8 @@ def conduct(campaign: Campaign, call: Call, progress: Progress, tell: Tell) -> N
         raise InputError("--run-id must be from 1 to 200 printable characters")
     check_place(call.store)
     if call.ray is not None:
-        if campaign.options.device not in (None, "auto", "cpu", "cuda"):
-            raise InputError("with --ray each worker has its own GPU, so --device is cpu or cuda")
+        if (campaign.options.device or "").startswith("cuda:"):
+            raise InputError("with --ray each worker has its own GPU, so --device is cuda, with no number")
         ray_cluster.check_address(call.ray)
     conductor = _Conductor(campaign, call, tell)
     try:

@@ -3,6 +3,8 @@
 import logging
 import os
 import socket
+import subprocess
+import sys
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
@@ -45,7 +47,7 @@ def import_ray(loopback: bool) -> Any:
     return ray
 
 
-def connect(address: str) -> Any:
+def connect(address: str, wants_gpus: bool) -> Any:
     """Returns the `ray` module."""
     local = address == LOCAL
     ray = import_ray(local or (address != "auto" and _is_loopback(_host_and_port(address)[0])))
@@ -54,12 +56,36 @@ def connect(address: str) -> Any:
         "object_store_memory": _OBJECT_STORE_BYTES,
         "resources": {"TPU": 0},  # on finding one, Ray would ask the cloud about it
     }
+    if local and wants_gpus:
+        own["num_gpus"] = _count_gpus() or None  # a program may use a GPU that only Ray sees
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **(own if local else {}))
     except Exception as error:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise InputError(f"cannot {'start Ray' if local else f'join Ray at {address}'}: {cause}") from None
     return ray
+
+
+def keep_to_own_gpu() -> None:
+    """Narrows a worker's list of HIP devices. Without amdsmi Ray sets CUDA's, which HIP's overrides."""
+    import ray
+
+    visible = os.environ.get("HIP_VISIBLE_DEVICES", "").split(",")
+    if len(visible) > 1:
+        from ray._private.worker import global_worker
+
+        own = str(ray.get_gpu_ids()[0])  # a position, unless Ray was started with a list of CUDA's
+        is_position = global_worker.original_visible_accelerator_ids.get("GPU") is None
+        os.environ["HIP_VISIBLE_DEVICES"] = visible[int(own)] if is_position else own
+
+
+def _count_gpus() -> int:
+    """Asks torch, since Ray counts AMD's GPUs only where amdsmi is installed."""
+    code = "import torch; print(torch.cuda.device_count())"
+    done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
+    if done.returncode:
+        raise InputError(f"torch cannot count this machine's GPUs: {done.stderr.strip()[-300:]}")
+    return int(done.stdout.split()[-1])
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

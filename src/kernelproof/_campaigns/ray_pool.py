@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import Environment
+from kernelproof._execution.messages import AUTO, Environment
 
 from . import ray_cluster
 from .pool import Promise, Stopped
@@ -18,6 +18,7 @@ _DEPTH = 2  # calls that a worker holds, so that it does not wait while its last
 _MOST_CPU_WORKERS = 4  # on a node: each has an oracle, and a process for each kernel
 _MOST_LOSSES = 3  # of workers that held one case, and of a node's workers as they start
 _STRAGGLER_SECONDS, _EMPTY_SECONDS, _SURVEY_SECONDS = 30, 60, 5
+_UNCOUNTED = "Ray counts AMD GPUs only where amdsmi is installed: install it, or give `ray start` --num-gpus"
 
 
 @dataclass(eq=False)
@@ -49,13 +50,14 @@ class _Worker:
 class RayPool:
     def __init__(self, address: str, brief: Brief, tell: Callable[[str], None]) -> None:
         device = brief.options.device
-        self._ray, self._tell = ray_cluster.connect(address), tell
-        self._on_gpus = device != "cpu" and bool(self._ray.cluster_resources().get("GPU"))
+        self._wants_gpus = device in (None, AUTO, "cuda")  # an emulated GPU needs only a CPU
+        self._ray, self._tell = ray_cluster.connect(address, self._wants_gpus), tell
+        self._on_gpus = self._wants_gpus and bool(self._ray.cluster_resources().get("GPU"))
         if device == "cuda" and not self._on_gpus:
             self.close()
-            raise InputError("--device is cuda, but the Ray cluster has no GPU")
+            raise InputError(f"--device is cuda, but the Ray cluster has no GPU. {_UNCOUNTED}")
         self._brief = replace(
-            brief, options=replace(brief.options, device="cuda" if self._on_gpus else "cpu")
+            brief, options=replace(brief.options, device="cuda" if self._on_gpus else device)
         )
         self._workers: list[_Worker] = []
         self._loaded: Loaded = {}
@@ -171,6 +173,11 @@ class RayPool:
         call.answers.append(answer)
         if call.method == "load":
             worker.loaded = answer
+            gpus = [p for p in answer.values() if not isinstance(p, str) and p.device.startswith("cuda")]
+            if gpus and self._wants_gpus and not self._on_gpus:
+                raise InputError(
+                    f"a Ray node has a GPU, {gpus[0].device_name}, that Ray does not know. {_UNCOUNTED}"
+                )
 
     def _lose(self, worker: _Worker, error: Exception) -> None:
         self._workers.remove(worker)

@@ -10,6 +10,7 @@ from kernelproof._running.runner import Options
 from kernelproof._store.records import BankRecord, Pair
 
 from .fingerprints import differing, kernel_hashes, same_bank, same_contract
+from .ray_cluster import keep_to_own_gpu
 from .station import Answer, Loaded, Station, Task
 
 
@@ -27,6 +28,8 @@ class Remote:
     def load(self, brief: Brief) -> Loaded:
         with contextlib.suppress(OSError):  # a project needs the folder, as may a kernel named by its module
             os.chdir(brief.folder)
+        if brief.options.device == "cuda":
+            keep_to_own_gpu()
         try:
             self._station = _station(brief)
             return self._station.load()

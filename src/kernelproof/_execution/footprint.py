@@ -121,6 +121,9 @@ class Footprint:
         """As the first finder of modules, it sees each import that is tried, and finds none itself."""
         if path is None and name not in sys.stdlib_module_names:
             self._imports.add(name)
+        with self._unwatched():
+            for folder in _paths(path or ()):  # a submodule that is missing now may be there later
+                self._read(os.path.abspath(os.path.join(folder, f"{name.rpartition('.')[2]}.py")))
 
     def _begin(self) -> None:
         place, _ = split(self._kernel)
@@ -141,7 +144,11 @@ class Footprint:
         self._mapped = _mapped_files()
         loaded = [getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())]
         for path in (*loaded, *self._mapped):  # such as a torch that is built in place
-            if path and os.path.isabs(path) and (not path.startswith(tuple(installed)) or str(own) in path):
+            if (
+                path
+                and os.path.isabs(path)
+                and (not path.startswith((*installed, f"{sys.base_prefix}/")) or str(own) in path)
+            ):
                 self._read(path)
         sys.meta_path.insert(0, self)
         sys.addaudithook(self._on_event)
@@ -209,11 +216,11 @@ class Footprint:
 
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
-        self._thread.unwatched = True
+        before, self._thread.unwatched = getattr(self._thread, "unwatched", False), True
         try:
             yield
         finally:
-            self._thread.unwatched = False
+            self._thread.unwatched = before
 
 
 def _paths(values: Iterable[object]) -> Iterator[str]:
