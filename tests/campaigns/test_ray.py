@@ -21,7 +21,7 @@ needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="Ray is not installe
 
 def on_cluster(*arguments):
     command = [sys.executable, Path(__file__).with_name("clusters.py"), *arguments]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}/src:{ROOT}/tests"}
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -71,8 +71,8 @@ def same_bank(record: BankRecord) -> Bank:
     return bank
 
 
-def differing(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    return [key for key in before | now if before.get(key) != now.get(key)]
+def differing(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+    return [key for key in {**before, **now} if before.get(key) != now.get(key)]
 
 
 def bank_fingerprint(bank: Bank) -> str:

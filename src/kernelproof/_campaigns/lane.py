@@ -75,7 +75,10 @@ class Lane:
         """With every probe, and one bank case for each way in which they ended."""
         kinds: dict[object, CaseResult] = {}
         for case in self._store.cases(self.pair):
-            kinds.setdefault(case.id if case.source == "probe" else (case.verdict, case.reason), case)
+            kinds.setdefault(
+                case.id if case.source == "probe" else (case.verdict, case.reason, case.waived, case.known),
+                case,
+            )
         return replace(self.trial.result, cases=list(kinds.values()))
 
     def _wants(self, planned: Planned, case: Case) -> bool:

@@ -75,7 +75,7 @@ def retries(store: Reader, run: Run, pair: Pair) -> list[Retry]:
     own, others = _Ledger(), dict[tuple[str, str | None], Failure]()
 
     def key(case: Failure) -> tuple[str, str | None]:
-        return case.id, case.bank and by_content.get(case.bank.fingerprint, case.bank.name)
+        return case.id, by_content.get(case.bank.fingerprint, case.bank.name) if case.bank else None
 
     condition = "(contract = ? OR contract_place = ?) AND (kernel = ? OR kernel_place = ?)"
     names = pair.contract, pair.contract_place, pair.kernel, pair.kernel_place
@@ -133,7 +133,7 @@ def _site(environment: dict[str, Any], case: dict[str, Any]) -> str:
 
 def _failure(row: Any) -> Failure:
     return Failure(
-        *(row[key] for key in ("number", "id", "run", "run_number", "track", "contract", "kernel")),
+        **{key: row[key] for key in ("number", "id", "run", "run_number", "track", "contract", "kernel")},
         places=(row["contract_place"], row["kernel_place"]),
         bank=BankRecord(row["name"], row["origin"], row["fingerprint"]) if row["name"] else None,
         site=_site(json.loads(row["environment"] or "{}"), json.loads(row["content"])),
