@@ -1,4 +1,4 @@
-"""The operations in Triton, for NVIDIA and AMD GPUs and for the interpreter."""
+"""The operations in Triton, for NVIDIA and AMD GPUs."""
 
 from kernelproof.kernels._triton.codec import e4m3_decode, e4m3_encode
 from kernelproof.kernels._triton.gemm import gemm_group64, gemm_row

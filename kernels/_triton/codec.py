@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kernelproof.kernels import _validate
 from kernelproof.kernels._triton.convert import store_e4m3, widen
-from kernelproof.kernels._triton.launch import INTERPRETED, codes_argument, is_fnuz, launch
+from kernelproof.kernels._triton.launch import codes_argument, is_fnuz, launch
 
-_BLOCK = 1 << 15 if INTERPRETED else 1 << 11
+_BLOCK = 1 << 11
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelproof.kernels import _validate
 from kernelproof.kernels._triton.convert import widen
-from kernelproof.kernels._triton.launch import INTERPRETED, codes_argument, is_fnuz, launch
+from kernelproof.kernels._triton.launch import codes_argument, is_fnuz, launch
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def _gemm(x: Tensor, weight: Tensor, scale: Tensor, out: Tensor | None, *, group
     m, (n, k) = len(x), weight.shape
     out = _validate.output(out, (m, n), torch.bfloat16, x.device)
     block_m = 16 if m <= 16 else 64
-    block_n = min(triton.next_power_of_2(n), 1024) if INTERPRETED else 64
+    block_n = 64
     launch(
         _scaled_gemm,
         triton.cdiv(m, block_m) * triton.cdiv(n, block_n),

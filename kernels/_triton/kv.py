@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kernelproof.kernels import _validate
 from kernelproof.kernels._triton.convert import store_e4m3, widen
-from kernelproof.kernels._triton.launch import INTERPRETED, codes_argument, is_fnuz, launch
+from kernelproof.kernels._triton.launch import codes_argument, is_fnuz, launch
 
-_STORE_BLOCK = 1 << 14 if INTERPRETED else 1 << 9
+_STORE_BLOCK = 1 << 9
 
 
 @triton.jit
@@ -162,7 +162,7 @@ def kv_read(
     out = _validate.output(out, q.shape, q.dtype, q.device)
     (requests, max_blocks), (_, page, kv_heads, head_size) = block_table.shape, k_cache.shape
     sharing = q.shape[1] // kv_heads
-    block_rows, block_kv = (64, 256) if INTERPRETED else (16, 16)
+    block_rows, block_kv = 16, 16
     # The lengths stay on the device, so the grid is sized for the mean request and longer ones loop.
     splits = triton.cdiv(len(q) * sharing, requests * block_rows)
     launch(

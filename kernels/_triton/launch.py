@@ -6,12 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-# The interpreter pays for each operation rather than each element, so it is given larger blocks.
-INTERPRETED: bool = triton.knobs.runtime.interpret
-
 
 def _require_supported(device: torch.device) -> None:
-    if device.type != "cuda" and not (INTERPRETED and device.type == "cpu"):
+    if device.type != "cuda":
         raise ValueError(f"the Triton kernels need a GPU, but the operands are on the {device.type} device")
 
 
@@ -24,8 +21,6 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
 
 def _hardware_format(tensor: Tensor) -> torch.dtype | None:
     """The E4M3 format that the tensor's device converts in hardware."""
-    if INTERPRETED:
-        return torch.float8_e4m3fn
     _require_supported(tensor.device)
     with torch.cuda.device_of(tensor):
         target = triton.runtime.driver.active.get_current_target()

@@ -11,10 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from kernelproof.kernels._triton.convert import round_to_bf16, widen
-from kernelproof.kernels._triton.launch import INTERPRETED, codes_argument, is_fnuz, launch
+from kernelproof.kernels._triton.launch import codes_argument, is_fnuz, launch
 
 _MAX_COLUMNS = 1 << 13
-_INTERPRETED_TILE = 1 << 17
 
 
 class Tuning(NamedTuple):
@@ -40,8 +39,6 @@ def launch_matvec(kernel: Any, tuning: Tuning, out: Tensor, weight: Tensor, *ope
     (tokens, width), (n, k) = out.shape, weight.shape
     columns = min(max(triton.next_power_of_2(k), 64), _MAX_COLUMNS)
     rows, steps = tuning.rows, tuning.steps
-    if INTERPRETED:
-        rows, steps = min(_INTERPRETED_TILE // columns, 32 * rows), min(steps, 3)
     steps = min(steps, triton.cdiv(width, rows))
     programs = triton.cdiv(width, rows * steps)
     launch(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernelproof.kernels import _validate
 from kernelproof.kernels._triton.convert import widen
-from kernelproof.kernels._triton.launch import INTERPRETED, codes_argument, is_fnuz, launch
+from kernelproof.kernels._triton.launch import codes_argument, is_fnuz, launch
 
 
 @triton.jit
@@ -56,7 +56,7 @@ def _gemm(
     m, (n, k) = len(x), weight.shape
     out = _validate.output(out, (m, n), torch.bfloat16, x.device)
     # Hopper's FP8 instruction takes 64 tokens.
-    block_m, block_n = (min(triton.next_power_of_2(size), 512) if INTERPRETED else 64 for size in (m, n))
+    block_m, block_n = 64, 64
     launch(
         _w8a8_gemm,
         triton.cdiv(m, block_m) * triton.cdiv(n, block_n),
@@ -72,7 +72,7 @@ def _gemm(
         FNUZ=is_fnuz(weight),
         BLOCK_M=block_m,
         BLOCK_N=block_n,
-        BLOCK=1024 if INTERPRETED and not blocked and k > 1024 else _validate.BLOCK,
+        BLOCK=_validate.BLOCK,
     )
     return out
 

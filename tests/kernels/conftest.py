@@ -1,12 +1,12 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 
-from kernelproof.kernels import _interpreter
-
-if not torch.cuda.is_available():
-    _interpreter.install()
+from kernelproof._emulated_gpu import emulating
 
 
 @pytest.fixture
 def device():
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    with nullcontext() if torch.cuda.is_available() else emulating("gfx950"):
+        yield "cuda"

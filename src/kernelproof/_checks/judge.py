@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kernelproof._execution.messages import Outcome, Run
+from kernelproof._execution.repeats import identical
 from kernelproof._results.model import CaseResult, Finding
 from kernelproof._schema.contract import Contract
 from kernelproof.operations._operation import Expected, Reference
@@ -31,7 +32,10 @@ def judge(result: CaseResult, outcome: Outcome, standard: Standard) -> None:
     """Fills in the result. A wrong value outranks an exception that came after it."""
     result.findings += [Finding(check, message) for check, message in outcome.violations]
     seen: set[tuple[str, str]] = set()
+    doubtful = [one for one, other in outcome.guesses if _passes(one, standard) != _passes(other, standard)]
     for run in outcome.runs:
+        if any(identical(run.outputs, each) for each in doubtful):
+            continue
         # The first wrong call gives the figures. A later one adds what is new, lest a known failure hide it.
         found = _judge_run(CaseResult(result.id, "fail", result.source) if seen else result, run, standard)
         new = [each for each in found if not _kinds(each) <= seen]
@@ -49,6 +53,9 @@ def judge(result: CaseResult, outcome: Outcome, standard: Standard) -> None:
             for found in breaches(standard.quantization, limits, "quantization")
         ]
     conclude(result, outcome)
+    if doubtful and result.verdict == "pass":
+        result.verdict = "skipped"
+        result.reason = f"its verdict hangs on the rounding of {', '.join(result.unpinned)}, which only hardware can tell"
 
 
 def judge_refusal(result: CaseResult, outcome: Outcome, word: str) -> None:
@@ -64,14 +71,18 @@ def judge_refusal(result: CaseResult, outcome: Outcome, word: str) -> None:
 
 
 def conclude(result: CaseResult, outcome: Outcome) -> None:
-    result.interpreted = outcome.interpreted
+    result.emulated, result.unpinned = outcome.emulated, sorted(outcome.unpinned)
     result.notes += outcome.notes
     result.verdict = "fail" if result.findings else "pass"
     if outcome.status in ("raised", "crashed", "hung"):
         result.verdict = "fail" if result.findings else "error"
         result.findings.append(Finding(outcome.status, outcome.message))
-    elif outcome.status == "too-large" and not result.findings:
+    elif outcome.status in ("too-large", "unsupported") and not result.findings:
         result.verdict, result.reason = "skipped", outcome.message
+
+
+def _passes(outputs: list[np.ndarray], standard: Standard) -> bool:
+    return not _judge_run(CaseResult("", "pass", ""), Run("", outputs), standard)
 
 
 def _kinds(finding: Finding) -> set[tuple[str, str]]:

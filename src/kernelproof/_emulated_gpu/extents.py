@@ -20,7 +20,8 @@ class _Extent:
 
 def confine(tensor: torch.Tensor, operand: str | None = None) -> None:
     """Says that the rest of this tensor's storage is a guard band, which no launch may touch."""
-    vars(tensor.untyped_storage())[_EXTENT] = _Extent(operand, _span(tensor))
+    with torch._C.DisableTorchFunction():
+        vars(tensor.untyped_storage())[_EXTENT] = _Extent(operand, _span(tensor))
 
 
 def put_on_host(tensor: torch.Tensor) -> None:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kernelproof._emulated_gpu.extents import confine
+
 from .buffers import FINITE
 
 _ALLOCATORS = {
@@ -36,6 +38,7 @@ class GuardedAllocations(TorchFunctionMode):
             return made
         memory = torch.empty(made.nbytes + _GUARD_BYTES, dtype=torch.uint8, device=made.device)
         tensor = memory[: made.nbytes].view(made.dtype).view(made.shape).detach().copy_(made)
+        confine(tensor)
         self._guarded.append((tensor, made.shape, memory[made.nbytes :].fill_(FINITE)))
         return tensor
 

@@ -3,25 +3,24 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from kernelproof.operations._operation import Arguments
 
-from . import streams, views
-from .allocations import GuardedAllocations, poisoned_allocations
+from . import chance, streams, views
 from .buffers import FINITE
 from .calls import Calls, Placed, refill
 from .messages import NO_OUT
 from .repeats import identical, repeat
 
 
-def exercise(calls: Calls, too_large: bool) -> None:
+def exercise(calls: Calls) -> None:
     job = calls.job
     placed = {name: calls.place(name) for name in job.arguments}
-    is_kept = _reuse_buffers(calls, placed, job.other_contents, too_large) if job.other_contents else None
-    outputs = _first_call(calls, placed, too_large)
+    is_kept = _reuse_buffers(calls, placed, job.other_contents) if job.other_contents else None
+    outputs = calls.run_guarded("", placed)
+    chance.try_other_ways(calls, placed, outputs)
     result = outputs[0] if len(outputs) == 1 and not job.in_place and _takes_out(calls) else None
     if result is not None:
         out = calls.place_out(result, "contiguous")
@@ -41,23 +40,9 @@ def exercise(calls: Calls, too_large: bool) -> None:
         _repeat(calls, placed)
         _change_one_operand(calls, placed, job.other_contents)
         is_kept()
-        if calls.device != "cpu" and not calls.outcome.interpreted:
+        if calls.device != "cpu":
             streams.side_stream(calls, placed, job.other_contents)
             streams.graph(calls, placed, job.other_contents)
-
-
-def _first_call(calls: Calls, placed: Placed, too_large: bool) -> list[np.ndarray]:
-    allocations = GuardedAllocations()
-
-    def launch() -> Any:
-        with poisoned_allocations(), allocations:
-            return calls.launch(placed)
-
-    refill(placed, {name: calls.job.arguments[name] for name in calls.job.in_place if calls.outcome.runs})
-    outputs = calls.run("", placed, too_large, launch)
-    if overrun := allocations.overrun():
-        calls.violation("memory", "", overrun)
-    return outputs
 
 
 def _overwrite(calls: Calls, placed: Placed, name: str) -> None:
@@ -72,13 +57,13 @@ def _takes_out(calls: Calls) -> bool:
         return False
 
 
-def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments, too_large: bool) -> Callable[[], None]:
+def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments) -> Callable[[], None]:
     """Anything that the kernel remembers of these buffers is stale on its next call.
 
     Returns a check that the first call's result is still as it was.
     """
     refill(placed, other)
-    returned = calls.call("", placed, too_large)
+    returned = calls.call("", placed)
     earlier = calls.outputs("", placed, returned)
     own = calls.job.arguments
     # Whatever is remembered under one operand's contents is first seen with the wrong companions.
@@ -142,5 +127,5 @@ def _change_one_operand(calls: Calls, placed: Placed, other: Arguments) -> None:
 
 def _repeat(calls: Calls, placed: Placed) -> None:
     run = partial(calls.run, placed=placed)
-    if difference := repeat(run, calls.job.deterministic, twice=calls.outcome.interpreted):
+    if difference := repeat(run, calls.job.deterministic, twice=bool(calls.outcome.emulated)):
         calls.violation("deterministic", "", difference)

@@ -1,15 +1,24 @@
 """One guarded call of a kernel, and the record of a job's calls."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from kernelproof.kernels import _interpreter
+from kernelproof._emulated_gpu import emulating
+from kernelproof._emulated_gpu.extents import confine, is_on_host
+from kernelproof._emulated_gpu.gpu import Gpu, TooLarge
+from kernelproof._emulator.errors import EmulatorError, Endless, StrayAccess, Unsupported
+from kernelproof._emulator.scheduler import Order
 from kernelproof.kernels._registry import Kernel
 
+from .allocations import GuardedAllocations, poisoned_allocations
+from .autotuning import Choice
 from .buffers import FINITE, Buffer, nan_byte, to_numpy
+from .device import Device
 from .messages import Job, Outcome, Run, Stop
 from .repeats import identical
 from .user_kernels import describe
@@ -17,11 +26,25 @@ from .user_kernels import describe
 Placed = dict[str, Buffer | float]  # a kernel's arguments, and perhaps `out`
 
 
+@dataclass(frozen=True)
+class Way:
+    """What is left to chance in a call, and is chosen here."""
+
+    config: int = 0  # of each autotuned kernel
+    tunes: bool = False
+    order: Order = Order.IN_STEP
+    other_rounding: bool = False
+
+
 class Calls:
-    def __init__(self, kernel: Kernel, job: Job, device: str, announce: Callable[[str], None]) -> None:
-        self.kernel, self.job, self.device, self._announce = kernel, job, device, announce
+    def __init__(self, kernel: Kernel, job: Job, device: Device, announce: Callable[[str], None]) -> None:
+        self.kernel, self.job, self._device, self._announce = kernel, job, device, announce
+        self.device = device.memory
         self.outcome = Outcome()
         self.on_view = False  # while this holds, any exception is a refusal
+        self.way = Way()
+        self.choice = Choice()  # what the last call's autotuners had, and took
+        self.gpu: Gpu | None = None  # the emulated GPU of the last call
 
     def place(self, name: str, layout: str = "contiguous") -> Buffer | float:
         value = self.job.arguments[name]
@@ -41,20 +64,17 @@ class Calls:
         keywords = {"out": values.pop("out")} if "out" in values else {}
         return self.kernel(*values.values(), **keywords)
 
-    def call(self, how: str, placed: Placed, too_large: bool = False, launch: Kernel | None = None) -> Any:
+    def call(self, how: str, placed: Placed, launch: Kernel | None = None) -> Any:
         """Call the kernel, wait for the device, and see that it touched only what it may."""
         self._announce(how)
         outputs = (*self.job.in_place, "out")
         try:
-            with _interpreter.watch(too_large) as watch:
-                try:
-                    returned = launch() if launch else self.launch(placed)
-                finally:
-                    self.outcome.interpreted |= watch.launches > 0
+            returned = self._in_this_way(how, placed, launch or (lambda: self.launch(placed)))
             self._synchronize()
-        except _interpreter.TooLarge as error:
-            raise Stop("too-large", str(error)) from None
+        except Stop:
+            raise
         except (Exception, SystemExit) as error:
+            how = self.described(how)
             named = bool(self.job.refusal and self.job.refusal in str(error).lower())
             refused = self.on_view or named or isinstance(error, NotImplementedError | ValueError)
             try:
@@ -67,8 +87,13 @@ class Calls:
                 words = f"{type(error).__name__}: {error}".removesuffix(": ")
                 raise Stop("refused", _with(how, words)) from None
             raise Stop("raised", _with(how, describe(error))) from None
-        self._inspect(placed, how, outputs)
+        self._inspect(placed, self.described(how), outputs)
         return returned
+
+    def described(self, how: str) -> str:
+        """Adds the configs that the last call's autotuned kernels took."""
+        taken = [f"with {' and '.join(self.choice.taken)}"] if self.choice.taken else []
+        return ", ".join(filter(None, [how, *taken]))
 
     def outputs(self, how: str, placed: Placed, returned: Any) -> list[np.ndarray]:
         written = [
@@ -85,22 +110,66 @@ class Calls:
                 self.violation("out", how, "did not return `out`")
         return outputs
 
-    def run(
-        self, how: str, placed: Placed, too_large: bool = False, launch: Kernel | None = None
-    ) -> list[np.ndarray]:
+    def run(self, how: str, placed: Placed, launch: Kernel | None = None) -> list[np.ndarray]:
         """A call whose outputs are to be judged."""
         for name in self.job.in_place if self.outcome.runs and not launch else ():
             refill(placed, {name: self.job.arguments[name]})
-        outputs = self.outputs(how, placed, self.call(how, placed, too_large, launch))
+        outputs = self.outputs(how, placed, self.call(how, placed, launch))
         runs = self.outcome.runs
         if not any(identical(outputs, run.outputs) for run in runs):
-            runs.append(Run(how, outputs))
+            runs.append(Run(self.described(how), outputs))
+        return outputs
+
+    def run_guarded(self, how: str, placed: Placed, is_judged: bool = True) -> list[np.ndarray]:
+        """A call in which what the kernel allocates starts as poison, and is followed by a guard band."""
+        allocations = GuardedAllocations()
+
+        def launch() -> Any:
+            with poisoned_allocations(), allocations:
+                return self.launch(placed)
+
+        refill(placed, {name: self.job.arguments[name] for name in self.job.in_place if self.outcome.runs})
+        if is_judged:
+            outputs = self.run(how, placed, launch)
+        else:
+            outputs = self.outputs(how, placed, self.call(how, placed, launch))
+        if overrun := allocations.overrun():
+            self.violation("memory", self.described(how), overrun)
         return outputs
 
     def violation(self, check: str, how: str, message: str) -> None:
         """Ends the job, since its buffers may no longer hold the operands."""
         self.outcome.violations.append((check, _with(how, message)))
         raise Stop("done")
+
+    def _in_this_way(self, how: str, placed: Placed, launch: Kernel) -> Any:
+        self.choice, self.gpu = Choice(self.way.config, self.way.tunes), self._device.new_gpu()
+        if gpu := self.gpu:
+            gpu.order, gpu.rounding.other = self.way.order, self.way.other_rounding
+            gpu.skips_triton = self.job.too_large and not self._device.is_named_emulator
+            gpu.pulse = lambda: self._announce(how)  # the timeout is not for the emulator's slowness
+            for name, each in placed.items():
+                if isinstance(each, Buffer):
+                    confine(each.tensor, name)
+        try:
+            with self.choice.applied(), emulating(gpu) if gpu else nullcontext():
+                return launch()
+        except TooLarge:
+            raise Stop("too-large", f"too large to emulate unless --device {self._device.emulated} asks for it") from None
+        finally:
+            if gpu:
+                self._record(gpu, self.described(how))
+
+    def _record(self, gpu: Gpu, how: str) -> None:
+        """The emulator's errors count even if the kernel's wrapper has caught them."""
+        outcome = self.outcome
+        outcome.emulated = gpu.architecture if gpu.launches else outcome.emulated
+        outcome.unpinned |= gpu.rounding.unpinned
+        stray = gpu.error if isinstance(gpu.error, StrayAccess) else gpu.stray
+        if stray and not any(check == "memory" for check, _ in outcome.violations):
+            outcome.violations.append(("memory", _with(how, str(stray))))
+        if gpu.error:
+            raise _stop_for(gpu.error, how)
 
     def _array(self, how: str, value: Any) -> np.ndarray:
         if not isinstance(value, torch.Tensor):
@@ -109,6 +178,8 @@ class Calls:
             self.violation("type", how, f"returned a tensor of layout {value.layout}, not a dense one")
         if value.device != torch.device(self.device):
             self.violation("device", how, f"returned a tensor on {value.device}, not on {self.device}")
+        if self._device.is_named_emulator and is_on_host(value):
+            self.violation("device", how, f"returned a tensor on cpu, not on {self._device.name}")
         try:
             return to_numpy(value)
         except (TypeError, RuntimeError):
@@ -133,6 +204,14 @@ def refill(placed: Placed, contents: dict[str, Any]) -> None:
             buffer.write(value)
         else:
             placed[name] = value
+
+
+def _stop_for(error: EmulatorError, how: str) -> Stop:
+    if isinstance(error, Unsupported):
+        return Stop("unsupported", f"the emulator does not run {error}")
+    if isinstance(error, StrayAccess):
+        return Stop("done")
+    return Stop("hung" if isinstance(error, Endless) else "raised", _with(how, str(error)))
 
 
 def _with(how: str, message: str) -> str:

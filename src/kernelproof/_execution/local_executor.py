@@ -1,59 +1,56 @@
 """An executor that calls its kernel in this process."""
 
-import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from importlib.util import find_spec
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
-import numpy as np
-
-from kernelproof.kernels import _interpreter
-from kernelproof.kernels._registry import BUILTINS, Kernel, Request
+from kernelproof._emulated_gpu import emulating
+from kernelproof._errors import InputError
+from kernelproof.kernels._registry import BUILTINS, Kernel, Request, Unavailable
 
 from . import behaviour, machine, user_kernels
 from .calls import Calls
 from .copies import tracing
-from .messages import Copies, Environment, Job, Outcome, Stop
-
-_INTERPRETER_ELEMENTS = 1 << 20  # in the largest operand
+from .device import Device, device_for
+from .messages import AUTO, EMULATED, Copies, Environment, Job, Outcome, Stop
+from .no_interpreter import compiling
 
 
 class LocalExecutor:
     def __init__(
         self, kernel: str | Kernel, device: str | None, announce: Callable[[str], None] = lambda how: None
     ) -> None:
-        self._kernel, self._device, self._announce = kernel, device, announce
+        self._kernel, self._asked, self._announce = kernel, device, announce
+        self._device = Device("cpu")
         self._function: Kernel | None = None
         self._outcome = Outcome()
         self._copies: Copies | None = None
         self._lines: set[tuple[str, int]] = set()
+        self._has_answered = False
 
     def load(self, request: Request, copies: Copies | None = None) -> Environment:
-        self._copies, self._lines = copies, set()
-        self._device = machine.select_device(self._device)
+        self._copies, self._lines, self._has_answered = copies, set(), False
+        selected = machine.select_device(self._asked)
+        self._device = device_for(selected, self._asked in (None, AUTO), request.fmt)
         if not isinstance(self._kernel, str):
             self._function = self._kernel
-            return machine.describe(self._device)
-        if find_spec("triton") and (self._device == "cpu" or os.environ.get("TRITON_INTERPRET", "0") != "0"):
-            _interpreter.install()
-        if self._kernel in BUILTINS:
-            self._function = BUILTINS[self._kernel].load(request, self._device)
-        elif copies:
-            with self._tracing():
-                self._function = user_kernels.reload(self._kernel, copies.files)
+        elif self._kernel in BUILTINS:
+            return self._load_builtin(self._kernel, request)
         else:
-            self._function = user_kernels.load(self._kernel)
-        return machine.describe(self._device)
+            try:
+                self._load_own(self._kernel)
+            except InputError:
+                if not self._turn_to_cpu():
+                    raise
+                self._load_own(self._kernel)
+        return machine.describe(selected)
 
     def submit(self, job: Job) -> None:
-        assert self._function and self._device
-        calls = Calls(self._function, job, self._device, self._announce)
-        try:
-            with self._tracing():
-                behaviour.exercise(calls, max(map(np.size, job.arguments.values())) > _INTERPRETER_ELEMENTS)
-        except Stop as stop:
-            calls.outcome.status, calls.outcome.message = stop.status, stop.message
-        self._outcome = calls.outcome
+        self._outcome = self._exercise(job)
+        self._has_answered |= bool(self._outcome.runs or self._outcome.emulated)
+        if self._outcome.status in ("raised", "refused") and not job.refusal and self._turn_to_cpu():
+            self._outcome = self._exercise(job)
         self._outcome.lines = self._lines
 
     def collect(self) -> Outcome:
@@ -61,6 +58,52 @@ class LocalExecutor:
 
     def close(self) -> None:
         pass
+
+    def _load_builtin(self, name: str, request: Request) -> Environment:
+        builtin, device = BUILTINS[name], self._device
+        if builtin.machine_code:
+            self._device = replace(device, looks_like_gpu=bool(device.emulated))
+        elif device.name in EMULATED:
+            raise Unavailable(f"it is made of torch's operators, which an emulated {device.name} cannot run")
+        else:
+            self._device = Device(device.name)
+        with self._importing():
+            self._function = builtin.load(request, self._device.emulated or device.name)
+        return machine.describe(device.name, self._device.emulated)
+
+    def _load_own(self, name: str) -> None:
+        with self._importing(), self._tracing():
+            copies = self._copies
+            self._function = user_kernels.reload(name, copies.files) if copies else user_kernels.load(name)
+
+    def _exercise(self, job: Job) -> Outcome:
+        assert self._function
+        calls = Calls(self._function, job, self._device, self._announce)
+        try:
+            with compiling(), self._tracing():
+                behaviour.exercise(calls)
+        except Stop as stop:
+            calls.outcome.status, calls.outcome.message = stop.status, stop.message
+        return calls.outcome
+
+    def _turn_to_cpu(self) -> bool:
+        """Stops posing as a GPU to a kernel that balks at one, if nobody asked for a GPU and it has no use for it.
+
+        Code that has imported a GPU compiler is held to its GPU path, however that fails.
+        """
+        device = self._device
+        if device.name != "cpu" or not device.looks_like_gpu or self._has_answered:
+            return False
+        if "triton" in sys.modules or "flydsl" in sys.modules:
+            return False
+        self._device = replace(device, looks_like_gpu=False)
+        return True
+
+    @contextmanager
+    def _importing(self) -> Iterator[None]:
+        gpu = self._device.new_gpu()
+        with compiling(), emulating(gpu) if gpu else nullcontext():
+            yield
 
     def _tracing(self) -> AbstractContextManager[None]:
         copies = self._copies

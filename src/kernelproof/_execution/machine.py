@@ -13,7 +13,7 @@ import torch
 from kernelproof._errors import InputError
 from kernelproof.kernels._aiter import package, target
 
-from .messages import AUTO, Environment
+from .messages import AUTO, DEVICES, EMULATED, Environment
 
 _ROOT = Path("/")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -21,6 +21,8 @@ _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 
 def select_device(name: str | None) -> str:
     """The named device, or else a GPU if there is one. ROCm's GPUs are `cuda` devices too."""
+    if name in EMULATED:
+        return name
     name = None if name == AUTO else name
     chosen = name or ("cuda" if has_gpu() else "cpu")
     try:
@@ -28,7 +30,7 @@ def select_device(name: str | None) -> str:
     except RuntimeError:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"device {name!r} is not supported; use cpu, cuda or cuda:N, on ROCm too")
+        raise InputError(f"device {name!r} is not supported; use {DEVICES}")
     if device.type == "cpu":
         return "cpu"
     if (device.index or 0) >= torch.cuda.device_count():
@@ -67,14 +69,15 @@ def _sign_of_gpu(warned: list[str]) -> str | None:
     return None
 
 
-def describe(device: str) -> Environment:
+def describe(device: str, emulated: str | None = None) -> Environment:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("kernelproof", "numpy", "ml_dtypes", "triton"):
         if version := getattr(sys.modules.get(name), "__version__", None) or _installed(name):
             versions[name] = version
     versions |= package.imported()
-    if device == "cpu":
-        return Environment(device, f"{platform.machine()} CPU", None, versions)
+    if device in ("cpu", *EMULATED):
+        on_cpu = Environment(device, f"{platform.machine()} CPU", None, versions)
+        return on_cpu.emulating(emulated or device) if emulated or device in EMULATED else on_cpu
     versions |= {"hip": torch.version.hip} if torch.version.hip else {"cuda": str(torch.version.cuda)}
     return Environment(device, torch.cuda.get_device_name(device), target.architecture(device), versions)
 

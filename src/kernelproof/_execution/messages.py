@@ -1,6 +1,6 @@
 """What the runner and an executor tell each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -9,8 +9,10 @@ from kernelproof.kernels._registry import Request
 from kernelproof.operations._operation import Arguments
 
 AUTO = "auto"  # as a device: the same as naming none
+EMULATED = ("gfx942", "gfx950")  # devices whose machine code runs on the CPU
+DEVICES = "cpu, cuda, cuda:N (on ROCm too), or an emulated gfx942 or gfx950"
 NO_OUT = "`out_may_be` was not checked: the kernel takes no `out`"
-Status = Literal["done", "refused", "raised", "crashed", "hung", "too-large"]
+Status = Literal["done", "refused", "raised", "crashed", "hung", "too-large", "unsupported"]
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,12 @@ class Environment:
     device_name: str
     architecture: str | None  # such as sm_90 or gfx950
     versions: dict[str, str]
+
+    def emulating(self, architecture: str) -> "Environment":
+        """Gives this CPU as the place where that architecture's machine code runs."""
+        if self.architecture:
+            return self
+        return replace(self, device_name=f"{architecture}, emulated on {self.device_name}", architecture=architecture)
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class Job:
     out_may_be: str | None = None
     layouts: tuple[str, ...] | None = None  # the only ones to pass, which the kernel then may not refuse
     refusal: str | None = None  # the operands are to be refused, by any exception that has this word
+    too_large: bool = False  # for Triton's kernels on an emulated GPU that nobody named
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,10 @@ class Outcome:
     plain_runs: int | None = None  # how many of them came before the first view, once one has been passed
     violations: list[tuple[str, str]] = field(default_factory=list)  # a check's name and what it saw
     notes: list[str] = field(default_factory=list)
-    interpreted: bool = False
+    emulated: str | None = None  # the architecture whose machine code ran on the CPU
+    unpinned: set[str] = field(default_factory=set)  # instructions whose rounding the emulator had to guess
+    # The outputs of a call, and what it gave instead with those instructions rounding another plausible way.
+    guesses: list[tuple[list[np.ndarray], list[np.ndarray]]] = field(default_factory=list)
     lines: set[tuple[str, int]] = field(default_factory=set)  # of traced copies: those that have run so far
     spoiled: bool = False  # the process or its device cannot be trusted with another job
 

@@ -11,7 +11,7 @@ from kernelproof._errors import InputError
 from kernelproof.kernels._registry import Request
 from kernelproof.operations._operation import Arguments
 
-from .messages import AUTO, NO_OUT, Environment, Job, Outcome, Run, Stop
+from .messages import AUTO, EMULATED, NO_OUT, Environment, Job, Outcome, Run, Stop
 from .names import command_of, kernel_files
 from .program import Program
 from .repeats import identical, repeat
@@ -26,6 +26,11 @@ _UNCHECKED = (
 class ProgramExecutor:
     def __init__(self, kernel: str, device: str | None, timeout: float) -> None:
         self._kernel, self._device = kernel, device or AUTO
+        if self._device in EMULATED:
+            raise InputError(
+                f"kernel {kernel} is a program, which cannot use an emulated {device}; "
+                "launch its code object from Python with kernelproof.amd.launch"
+            )
         if not re.fullmatch(rf"{AUTO}|cpu|cuda(:\d+)?", self._device):
             raise InputError(f"device {device!r} is not supported; use cpu, cuda or cuda:N, on ROCm too")
         self._program = Program(command_of(kernel), self._device, timeout)

@@ -81,7 +81,7 @@ def _run(calls: Calls, how: str, placed: Placed) -> None:
         calls.outcome.plain_runs = len(calls.outcome.runs)
     calls.on_view = True
     try:
-        calls.run(how, placed)
+        calls.run_guarded(how, placed)
     finally:
         calls.on_view = False
 

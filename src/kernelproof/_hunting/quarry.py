@@ -20,7 +20,7 @@ class Quarry:
     def __init__(self, contract: Contract, kernel: str, options: Options) -> None:
         self.contract, self._known = contract, recorded_failures() if options.known_failures else []
         self.blank = Result(contract.name, kernel, contract.digest, "", options.seed)
-        self.too_large = False  # the last case was, for the interpreter
+        self.too_large = False  # the last case was, for the emulator
         self._executor = open_executor(kernel, options.device, options.timeout)
         try:
             self.blank.environment = self._executor.load(request_of(contract))

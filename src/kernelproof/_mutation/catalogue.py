@@ -6,6 +6,7 @@ from typing import Literal
 from kernelproof._checks.thresholds import breaches
 from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._execution.machine import select_device
+from kernelproof._execution.messages import EMULATED
 from kernelproof._results.model import CaseResult
 from kernelproof._running.cases import Case, plan
 from kernelproof._running.runner import Options, Progress
@@ -59,7 +60,8 @@ def mutate(contract: Contract, bank: Bank, options: Options, progress: Progress 
     count = max(BANK_CASES, len(contract.shapes)) if options.cases is None else options.cases
     cases = [case for case in plan(contract, count, options.seed, options.large) if not case.stand_in]
     cases = [case for case in cases if not (case.sweep and case.sweep.is_tentative)]
-    report = Report(contract.name, bank.origin, options.seed, select_device(options.device))
+    device = select_device(options.device)  # the catalogue is plain torch, which an emulated GPU leaves to the CPU
+    report = Report(contract.name, bank.origin, options.seed, "cpu" if device in EMULATED else device)
     running = _enter(contract, cases, report)
     by_zeros: set[str] = set()
     for done, case in enumerate(cases):

@@ -70,7 +70,7 @@ def mutate_source(
             return report
         compiled = _compiles(modules)
         edits = {edit: _untried(edit, baseline, compiled) for edit in find_edits(modules)}
-        least = _CPU_SECONDS if result.environment.device == "cpu" else _GPU_SECONDS
+        least = _GPU_SECONDS if result.emulated or result.environment.device != "cpu" else _CPU_SECONDS
         for done, passed in enumerate(order := _in_order(baseline.passed)):
             progress(contract.name, done, len(order))
             alive = [edit for edit, its in edits.items() if its.fate == "survived" and its.ran is not False]
@@ -130,7 +130,7 @@ def _report(contract: Contract, result: Result, bank: Bank) -> SourceReport:
         result.bank,
         result.seed,
         result.environment,
-        interpreted=result.ran_on == "interpreter",
+        emulated=result.emulated,
         cases=result.count("pass"),
         skipped_cases=result.count("skipped"),
         notices=[bank.notice] if bank.notice else [],
@@ -156,19 +156,16 @@ def _compiles(modules: list[Module]) -> bool:
 def _untried(edit: Edit, baseline: _Baseline, compiled: bool) -> EditResult:
     path = edit.module.path
     seen = any((str(path), line) in baseline.lines for line in edit.lines)
-    hidden = compiled or (edit.decorated and baseline.result.ran_on != "interpreter")
+    hidden = compiled or edit.decorated
     file = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
     ran = None if hidden and not seen else seen
     return EditResult(file, edit.node.lineno, edit.kind, edit.before, edit.after, ran)
 
 
 def _record(edit: EditResult, result: CaseResult, folder: str) -> None:
-    if result.verdict == "pass":
+    if not result.findings:  # a case that was skipped has not caught it either
         return
     edit.case = result.id
-    if not result.findings:  # it asks far more of the interpreter than the unedited kernel does
-        edit.fate, edit.message = "hung", result.reason
-        return
     finding = min(result.findings, key=lambda finding: finding.check in _NO_RESULT)
     edit.fate = next((fate for fate in _NO_RESULT if fate == finding.check), "caught")
     edit.check, edit.message = finding.check, re.sub(rf" at {re.escape(folder)}.*?:\d+", "", finding.message)

@@ -35,7 +35,7 @@ class SourceReport:
     bank: str
     seed: int
     environment: Environment | None
-    interpreted: bool
+    emulated: str | None  # the architecture whose machine code ran on the CPU
     cases: int  # that the unedited kernel passes
     skipped_cases: int
     notices: list[str]
@@ -67,7 +67,7 @@ def show(console: Console, report: SourceReport) -> None:
     if checks := Counter(edit.check for edit in report.edits if edit.fate == "caught"):
         say(console, f"Caught by: {', '.join(f'{check} {count}' for check, count in checks.most_common())}.")
     if report.edits and report.environment:
-        place = "in Triton's interpreter" if report.interpreted else f"on {report.environment.device}"
+        place = f"on an emulated {report.emulated}" if report.emulated else f"on {report.environment.device}"
         skipped = f" ({report.skipped_cases} more skipped)" if report.skipped_cases else ""
         say(console, f"{report.cases} cases of {report.contract} {place}{skipped}; bank {report.bank}.")
     for notice in report.notices:

@@ -27,6 +27,8 @@ def _result(result: Result) -> dict[str, Any]:
         "known": result.known,
         "unchecked": result.unchecked,
         "ran_on": result.ran_on,
+        "emulated": result.emulated,
+        "unpinned": result.unpinned,
         "worst": worst,
         "cases": cases,
     }

@@ -47,7 +47,7 @@ class CaseResult:
     implementation: dict[str, float] = field(default_factory=dict)
     quantization: dict[str, float] = field(default_factory=dict)
     envelope: dict[str, float] = field(default_factory=dict)
-    interpreted: bool = False
+    interpreted: bool = False  # only a stored case of version 1 can have run in Triton's interpreter
     emulated: str | None = None  # the architecture whose machine code ran on the CPU
     unpinned: list[str] = field(default_factory=list)  # instructions whose rounding no hardware evidence pins
     repeat: str = ""
@@ -105,11 +105,21 @@ class Result:
         return self.verdict
 
     @property
-    def ran_on(self) -> Literal["interpreter", "hardware"] | None:
+    def ran_on(self) -> Literal["emulator", "hardware", "interpreter"] | None:
         ran = [case for case in self.cases if case.verdict != "skipped"]
         if self.reason or not ran:
             return None
+        if self.emulated:
+            return "emulator"
         return "interpreter" if any(case.interpreted for case in ran) else "hardware"
+
+    @property
+    def emulated(self) -> str | None:
+        return next((case.emulated for case in self.cases if case.emulated), None)
+
+    @property
+    def unpinned(self) -> list[str]:
+        return sorted({name for case in self.cases for name in case.unpinned})
 
     def count(self, *verdicts: Verdict) -> int:
         return sum(case.verdict in verdicts for case in self.cases)

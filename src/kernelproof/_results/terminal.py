@@ -105,7 +105,7 @@ def _table(results: list[Result]) -> Table:
 def _place(result: Result) -> str:
     if result.ran_on == "hardware" and result.environment:
         return result.environment.device
-    return result.ran_on or ""
+    return f"emulated {result.emulated}" if result.ran_on == "emulator" else result.ran_on or ""
 
 
 def _figure(worst: Worst | None, form: str) -> str:

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from kernelproof._errors import InputError
@@ -57,13 +56,10 @@ def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> tup
     is_named = isinstance(kernel, str)
     name = kernel if isinstance(kernel, str) else getattr(kernel, "__qualname__", type(kernel).__name__)
     (contract,) = select([source], [name] if is_named else []).contracts
-    with Runner(options) as runner, ExitStack() as stack:
+    with Runner(options) as runner:
         if not is_named:
-            from kernelproof._execution.interpreting import interpreting
             from kernelproof._execution.local_executor import LocalExecutor
-            from kernelproof._execution.machine import select_device
 
-            stack.enter_context(interpreting(select_device(options.device)))
             runner._executors[name] = LocalExecutor(kernel, options.device)
         (result,) = runner.run(contract, [name])
     for each in () if is_named else result.cases:  # no command line can name a closure

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelproof._errors import InputError
+from kernelproof._execution.messages import EMULATED
 from kernelproof._schema.contract import Contract
 from kernelproof._text import size_in_words
 from kernelproof.fixtures._bank import Bank, Draw
@@ -36,7 +37,7 @@ def needed(contract: Contract, case: Case, bank: Bank | None, devices: Sequence[
     found = parts(shape, is_lean(contract, case.shape))
     on_cpu = sum(part.elements * part.kernel for part in found)
     on_gpu = min(on_cpu, shape.elements() * _BESIDE_A_GPU)
-    kernels = sum(on_cpu if device == "cpu" else on_gpu for device in devices)
+    kernels = sum(on_cpu if device in ("cpu", *EMULATED) else on_gpu for device in devices)
     return int(_MARGIN * (sum(part.elements * part.runner for part in found) + kernels))
 
 

@@ -9,7 +9,7 @@ from typing import Self
 
 from kernelproof._errors import InputError
 from kernelproof._execution.executors import open_executor
-from kernelproof._execution.messages import Executor, Outcome
+from kernelproof._execution.messages import AUTO, Executor, Outcome
 from kernelproof._results.model import CaseResult, Result
 from kernelproof._schema.calibration import shipped_architectures
 from kernelproof._schema.contract import MOST_CASES, Contract, Measured
@@ -210,7 +210,10 @@ class Runner:
 def repeat_command(contract: Contract, result: Result, case: Case, bank: Bank, options: Options) -> str:
     assert result.environment
     words = ["kernelproof", "check", contract.source, "--kernel", result.kernel, "--bank", bank.name]
-    words += ["--device", result.environment.device, "--case", case.id]
+    # `--device cpu` would keep a kernel off the GPU path that it takes by default.
+    if options.device not in (None, AUTO) or result.environment.device != "cpu":
+        words += ["--device", result.environment.device]
+    words += ["--case", case.id]
     if options.timeout != DEFAULT_TIMEOUT:
         words += ["--timeout", f"{options.timeout:g}"]
     if not options.known_failures:
@@ -234,7 +237,7 @@ def notices_of(contract: Contract, result: Result, options: Options) -> list[str
 
 def _uncalibrated(contract: Contract, result: Result) -> str | None:
     """A CPU's float32 is IEEE's, which needs no measuring."""
-    if not contract.operation.sums or not result.environment or result.verdict == "skipped":
+    if not contract.operation.sums or not result.environment or result.ran_on != "hardware":
         return None
     here, named = result.environment.architecture, contract.implementation.accumulator
     if isinstance(named, Measured):

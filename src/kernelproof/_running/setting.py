@@ -21,6 +21,7 @@ from .cases import BROADCAST, Case, build, numerics_of, other_contents
 from .memory import check_fits
 from .sweep import excuse
 
+_MOST_EMULATED = 1 << 20  # elements of the largest operand
 # The oracle's products are small, and it runs beside the kernels: more threads would only spin against them.
 one_blas_thread = threadpool_limits.wrap(limits=1, user_api="blas")
 
@@ -51,6 +52,7 @@ class Setting:
             out_may_be=contract.out_may_be,
             layouts=contract.layouts,
             refusal=case.name if case.kind == "refusal" else None,
+            too_large=self._is_too_large,
         )
 
     @cached_property
@@ -116,14 +118,20 @@ class Setting:
             conclude(result, outcome)
         if self.case.sweep:
             excuse(self.case.sweep, result, outcome)
-        if result.verdict == "skipped" and outcome.status == "too-large":
-            result.waived = self._has_stand_ins
+        result.waived |= result.verdict == "skipped" and outcome.status == "too-large"
         return result
 
     @property
-    def _has_stand_ins(self) -> bool:
-        """The contract's `shapes` stand in for its `probe_shapes`, and `interpreter_shapes` for those."""
+    def _is_too_large(self) -> bool:
+        """Says whether smaller cases may stand in for this one, to keep a check with no GPU short.
+
+        The contract's `shapes` stand in for its `probe_shapes`, and `interpreter_shapes` for those. Even so,
+        each of its `shapes` runs once on the bank.
+        """
         contract, case = self.contract, self.case
+        if max(map(np.size, self.operands.arguments.values())) <= _MOST_EMULATED:
+            return False
         if case.further:
             return all(case.shape != shape.complete() for shape in contract.large_shapes)
-        return bool(contract.interpreter_shapes) and not case.stand_in
+        is_first = case.kind == "bank" and case.entry < len(contract.shapes)
+        return bool(contract.interpreter_shapes) and not case.stand_in and not is_first and case.kind != "refusal"

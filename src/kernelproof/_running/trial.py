@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from kernelproof._execution.messages import Outcome
+from kernelproof._execution.messages import EMULATED, Outcome
 from kernelproof._results.model import CaseResult, Result
 
 from .cases import Case
@@ -21,6 +21,7 @@ class Memory:
 
     wants_stand_ins: bool = False
     answered: bool = False  # at one of the contract's shapes, or a stand-in
+    takes_stand_ins: bool = False
     crashes: int = 0
     given_up: str | None = None
     too_large: dict[str, str] = field(default_factory=dict)  # the reason, by the label of the shape
@@ -75,9 +76,9 @@ class Trial:
         misfit = outcome.status != "done" or any(finding.check == "shape" for finding in result.findings)
         if case.sweep and case.sweep.role == "scout" and result.verdict != "pass":
             memory.unscouted.append(case.sweep.dimension)
-        elif case.stand_in and case.kind != "refusal" and misfit and not memory.answered and result.findings:
+        elif case.stand_in and case.kind != "refusal" and misfit and not memory.takes_stand_ins and result.findings:
             # The contract does not require this shape, so a kernel made for one shape may balk in any way.
-            memory.given_up = f"it does not take the interpreter's shapes: {result.findings[0].message}"
+            memory.given_up = f"it does not take the contract's interpreter_shapes, so it needs --device gfx950 or gfx942: {result.findings[0].message}"
             result = CaseResult(case.id, "skipped", result.source, reason=memory.given_up)
         elif outcome.status == "too-large":
             memory.wants_stand_ins = True
@@ -92,6 +93,7 @@ class Trial:
                 memory.given_up = f"it crashed {_MOST_CRASHES} times"
         if case.kind != "refusal" and result.verdict != "skipped":
             memory.answered |= bool(outcome.runs) and (self.one_case or not case.further)
+            memory.takes_stand_ins |= bool(outcome.runs) and case.stand_in
             if not self._refuses_device(outcome):
                 memory.device_refusal = ""
             elif memory.device_refusal is None:
@@ -111,6 +113,10 @@ class Trial:
         result = self.result
         if result.reason or not result.environment:
             return result
+        if result.emulated:
+            result.environment = result.environment.emulating(result.emulated)
+        elif result.environment.device in EMULATED and result.verdict == "pass":
+            result.reason = f"it launched no machine code, so nothing ran on {result.environment.device}"
         if self.memory.device_refusal:
             result.reason = f"it refuses this device: {self.memory.device_refusal}"
             result.cases = [CaseResult(c.id, "skipped", c.source, reason=result.reason) for c in result.cases]

@@ -1,0 +1,44 @@
+"""Calling a kernel again in each way that could have fallen out otherwise.
+
+An autotuner may take any of its configs, and waves may run in any order. Where the emulator has to guess how
+an instruction rounds, the other guess is tried too.
+"""
+
+import numpy as np
+
+from kernelproof._emulator.scheduler import Order
+
+from .calls import Calls, Placed, Way
+from .repeats import identical
+
+
+def try_other_ways(calls: Calls, placed: Placed, outputs: list[np.ndarray]) -> None:
+    """Follows a plain call, which gave these outputs."""
+    configs, number = calls.choice.most, 0
+    try:
+        _try_on_emulator(calls, placed, number, outputs)
+        while (number := number + 1) < configs:
+            calls.way = Way(number)
+            outputs = calls.run_guarded("", placed)
+            configs = max(configs, calls.choice.most)
+            _try_on_emulator(calls, placed, number, outputs)
+        if configs > 1 and calls.job.other_contents:
+            calls.way = Way(tunes=True)
+            calls.run_guarded("in the call in which it is autotuned", placed)
+    finally:
+        calls.way = Way()
+
+
+def _try_on_emulator(calls: Calls, placed: Placed, config: int, outputs: list[np.ndarray]) -> None:
+    if not (gpu := calls.gpu) or not gpu.launches:
+        return
+    if gpu.rounding.unpinned:
+        calls.way = Way(config, other_rounding=True)
+        other = calls.run_guarded("", placed, is_judged=False)
+        if not identical(outputs, other):
+            calls.outcome.guesses.append((outputs, other))
+    for order in (Order.FORWARD, Order.BACKWARD) if gpu.contended or calls.job.other_contents else ():
+        calls.way, how = Way(config, order=order), f"with its waves running {order.value}"
+        if not identical(outputs, calls.run_guarded(how, placed)) and calls.job.deterministic:
+            race = "gave other bits than with its waves in step, as a missing barrier or a race does"
+            calls.violation("deterministic", calls.described(how), race)

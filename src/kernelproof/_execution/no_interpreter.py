@@ -1,0 +1,26 @@
+"""Keeping Triton's interpreter out of a check, since it gives wrong verdicts both ways."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+from unittest.mock import patch
+
+from kernelproof._imports import once_imported
+
+from .messages import Stop
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """TRITON_INTERPRET has no effect in the block, and a kernel that was defined under it is not run."""
+    with (
+        once_imported("triton.knobs", lambda knobs: patch.dict(vars(knobs.runtime), interpret=False)),
+        once_imported(
+            "triton.runtime.interpreter", lambda module: patch.object(module.InterpretedFunction, "run", _refuse)
+        ),
+    ):
+        yield
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise Stop("unsupported", "it was imported for Triton's interpreter, and must be compiled: unset TRITON_INTERPRET")
