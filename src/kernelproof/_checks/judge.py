@@ -55,7 +55,9 @@ def judge(result: CaseResult, outcome: Outcome, standard: Standard) -> None:
     conclude(result, outcome)
     if doubtful and result.verdict == "pass":
         result.verdict = "skipped"
-        result.reason = f"its verdict hangs on the rounding of {', '.join(result.unpinned)}, which only hardware can tell"
+        result.reason = (
+            f"its verdict hangs on the rounding of {', '.join(result.unpinned)}, which only hardware can tell"
+        )
 
 
 def judge_refusal(result: CaseResult, outcome: Outcome, word: str) -> None:

@@ -21,7 +21,12 @@ Bank = Annotated[
     str | None, Option("--bank", metavar="B", help="A safetensors file or folder, a hub id, or `synthetic`.")
 ]
 Device = Annotated[
-    str | None, Option("--device", metavar="D", help="cpu, cuda, cuda:N, or an emulated gfx942 or gfx950. Default: a GPU if any.")
+    str | None,
+    Option(
+        "--device",
+        metavar="D",
+        help="cpu, cuda, cuda:N, or an emulated gfx942 or gfx950. Default: a GPU if any.",
+    ),
 ]
 Cases = Annotated[int | None, Option("--cases", metavar="N", help="How many bank cases. Probes always run.")]
 Seed = Annotated[

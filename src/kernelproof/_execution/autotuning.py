@@ -41,14 +41,20 @@ class Choice:
 
         self.most = max(self.most, len(configs))
         first = self.number % len(configs)
-        for left, config in zip(reversed(range(len(configs))), configs[first:] + configs[:first], strict=True):
+        for left, config in zip(
+            reversed(range(len(configs))), configs[first:] + configs[:first], strict=True
+        ):
             name = f"{tuner.base_fn.__name__}'s config ({_described(config)})"
             self.taken[name] = None
             settings = _tuning(config) if self.tunes and len(configs) > 1 else {"configs": [config]}
             try:
                 with patch.dict(vars(tuner), settings):
                     return run()
-            except (OutOfResources, CompileTimeAssertionFailure, PTXASError):  # an autotuner passes these over
+            except (
+                OutOfResources,
+                CompileTimeAssertionFailure,
+                PTXASError,
+            ):  # an autotuner passes these over
                 if not left:
                     raise
                 del self.taken[name]

@@ -155,7 +155,9 @@ class Calls:
             with self.choice.applied(), emulating(gpu) if gpu else nullcontext():
                 return launch()
         except TooLarge:
-            raise Stop("too-large", f"too large to emulate unless --device {self._device.emulated} asks for it") from None
+            raise Stop(
+                "too-large", f"too large to emulate unless --device {self._device.emulated} asks for it"
+            ) from None
         finally:
             if gpu:
                 self._record(gpu, self.described(how))

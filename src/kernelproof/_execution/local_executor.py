@@ -87,7 +87,7 @@ class LocalExecutor:
         return calls.outcome
 
     def _turn_to_cpu(self) -> bool:
-        """Stops posing as a GPU to a kernel that balks at one, if nobody asked for a GPU and it has no use for it.
+        """Stops posing as a GPU to a kernel that balks at one, if nobody asked for a GPU.
 
         Code that has imported a GPU compiler is held to its GPU path, however that fails.
         """

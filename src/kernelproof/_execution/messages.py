@@ -26,7 +26,9 @@ class Environment:
         """Gives this CPU as the place where that architecture's machine code runs."""
         if self.architecture:
             return self
-        return replace(self, device_name=f"{architecture}, emulated on {self.device_name}", architecture=architecture)
+        return replace(
+            self, device_name=f"{architecture}, emulated on {self.device_name}", architecture=architecture
+        )
 
 
 @dataclass(frozen=True)

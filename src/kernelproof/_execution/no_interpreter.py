@@ -16,11 +16,15 @@ def compiling() -> Iterator[None]:
     with (
         once_imported("triton.knobs", lambda knobs: patch.dict(vars(knobs.runtime), interpret=False)),
         once_imported(
-            "triton.runtime.interpreter", lambda module: patch.object(module.InterpretedFunction, "run", _refuse)
+            "triton.runtime.interpreter",
+            lambda module: patch.object(module.InterpretedFunction, "run", _refuse),
         ),
     ):
         yield
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise Stop("unsupported", "it was imported for Triton's interpreter, and must be compiled: unset TRITON_INTERPRET")
+    raise Stop(
+        "unsupported",
+        "it was imported for Triton's interpreter, and must be compiled: unset TRITON_INTERPRET",
+    )

@@ -60,7 +60,9 @@ def mutate(contract: Contract, bank: Bank, options: Options, progress: Progress 
     count = max(BANK_CASES, len(contract.shapes)) if options.cases is None else options.cases
     cases = [case for case in plan(contract, count, options.seed, options.large) if not case.stand_in]
     cases = [case for case in cases if not (case.sweep and case.sweep.is_tentative)]
-    device = select_device(options.device)  # the catalogue is plain torch, which an emulated GPU leaves to the CPU
+    device = select_device(
+        options.device
+    )  # the catalogue is plain torch, which an emulated GPU leaves to the CPU
     report = Report(contract.name, bank.origin, options.seed, "cpu" if device in EMULATED else device)
     running = _enter(contract, cases, report)
     by_zeros: set[str] = set()

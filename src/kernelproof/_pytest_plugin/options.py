@@ -20,7 +20,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "a built-in name, FILE.py:FUNCTION, MODULE:FUNCTION or a program; repeatable",
     },
     "bank": {"metavar": "B", "help": "a safetensors file or folder, a hub id, or `synthetic`"},
-    "device": {"metavar": "D", "help": "cpu, cuda, cuda:N, or an emulated gfx942 or gfx950 (default: a GPU if any)"},
+    "device": {
+        "metavar": "D",
+        "help": "cpu, cuda, cuda:N, or an emulated gfx942 or gfx950 (default: a GPU if any)",
+    },
     "cases": {"type": int, "metavar": "N", "help": "how many bank cases for each contract"},
     "seed": {
         "type": int,

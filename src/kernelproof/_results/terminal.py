@@ -124,8 +124,13 @@ def _legend(results: list[Result]) -> Iterator[str]:
         yield f"Bank {bank}, seed {seed}" + (
             f"; activations {' or '.join(sorted(activations))}." if activations else "."
         )
-    if machine := next((result.environment for result in results if result.environment), None):
+    machines = {each.device_name: each for result in results if (each := result.environment)}
+    for machine in (each for each in machines.values() if each.device != "cpu" or not each.architecture):
         yield f"{machine.device} is {machine.device_name}; torch {machine.versions['torch']}."
+    if emulated := sorted({result.emulated for result in results if result.emulated}):
+        yield f"Machine code for {' and '.join(emulated)} ran in the emulator, and not on AMD hardware."
+    if unpinned := sorted({name for result in results for name in result.unpinned}):
+        yield f"No hardware evidence pins the rounding of {', '.join(unpinned)}, so two ways were judged."
     skipped: dict[tuple[str, str], Counter[str]] = {}
     for result in results:
         reasons = (

@@ -134,4 +134,9 @@ class Setting:
         if case.further:
             return all(case.shape != shape.complete() for shape in contract.large_shapes)
         is_first = case.kind == "bank" and case.entry < len(contract.shapes)
-        return bool(contract.interpreter_shapes) and not case.stand_in and not is_first and case.kind != "refusal"
+        return (
+            bool(contract.interpreter_shapes)
+            and not case.stand_in
+            and not is_first
+            and case.kind != "refusal"
+        )

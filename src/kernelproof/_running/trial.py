@@ -76,9 +76,18 @@ class Trial:
         misfit = outcome.status != "done" or any(finding.check == "shape" for finding in result.findings)
         if case.sweep and case.sweep.role == "scout" and result.verdict != "pass":
             memory.unscouted.append(case.sweep.dimension)
-        elif case.stand_in and case.kind != "refusal" and misfit and not memory.takes_stand_ins and result.findings:
+        elif (
+            case.stand_in
+            and case.kind != "refusal"
+            and misfit
+            and not memory.takes_stand_ins
+            and result.findings
+        ):
             # The contract does not require this shape, so a kernel made for one shape may balk in any way.
-            memory.given_up = f"it does not take the contract's interpreter_shapes, so it needs --device gfx950 or gfx942: {result.findings[0].message}"
+            memory.given_up = (
+                "it does not take the contract's interpreter_shapes, so it needs --device gfx950 or gfx942: "
+                f"{result.findings[0].message}"
+            )
             result = CaseResult(case.id, "skipped", result.source, reason=memory.given_up)
         elif outcome.status == "too-large":
             memory.wants_stand_ins = True
