@@ -229,3 +229,11 @@ def test_bad_input_for_a_later_contract_keeps_the_failures_and_is_no_pass(tmp_pa
         status, output = run(command, tmp_path, PYTHONPATH=path)
         assert status == 2 and "its library is broken" in output and "should be" in output, output
         assert not (tmp_path / "out.json").exists()
+
+
+def test_the_last_lines_of_mutate_tell_of_synthetic_weights(tmp_path):
+    pyproject = make_project(tmp_path, "sound") / "pyproject.toml"
+    pyproject.write_text(pyproject.read_text().replace('bank = "synthetic"', ""))
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    lines = run(["-m", "kernelproof", "mutate"], tmp_path, **offline)[1].splitlines()
+    assert "synthetic" in lines[-1] and "synthetic" in next(line for line in lines if "Holds" in line)

@@ -5,6 +5,7 @@ import pytest
 
 from kernelproof._cli import main
 from kernelproof._hunting import saved
+from kernelproof._hunting.search import Hunt
 
 GEMM = """
 def f(x, weight, scale):
@@ -76,3 +77,33 @@ def test_bad_input(run, tmp_path, flags):
     (tmp_path / "kept").write_text("mine")
     assert run(f"hunt gemm_row {flags}")[0] == 2
     assert (tmp_path / "kept").read_text() == "mine"
+
+
+def test_a_listed_shape_that_is_skipped_is_no_evidence_though_others_pass(run, tmp_path):
+    (tmp_path / "c.toml").write_text(NARROW.replace("}]", "}, { m = 3, n = 5, k = 24 }]"))
+    status, text = run("hunt c.toml --seconds 3", "if len(x) == 3: raise ValueError('not on a cpu')")
+    assert status == 3 and "No evidence: probe-" in text
+
+
+def test_an_assert_refuses_an_unlisted_shape_too(run, tmp_path):
+    ends = "probe_shapes = [{ m = 1, n = 1, k = 1 }, { m = 9, n = 9, k = 9 }]"
+    keys = NARROW.replace("extends", "operation") + ends + '\n[implementation]\naccumulator = "float32"'
+    (tmp_path / "c.toml").write_text(keys)
+    status, text = run("hunt c.toml --seconds 3", "assert len(x) in (1, 2, 9)")
+    assert status == 0 and "refuses a shape that is not listed" in text
+
+
+def test_a_hunt_that_is_stopped_saves_the_failure_that_it_has(run, tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Hunt, "_cut_sizes", interrupted)
+    (tmp_path / "c.toml").write_text(NARROW)
+    assert run("hunt c.toml --seconds 1 --out case", "x[:, -1] = 0")[0] == 1
+    assert saved.read(tmp_path / "case").case.shape.label == "m2-n5-k24"
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.kernelproof]\nkernels = { "k.py:f" = ["c.toml"] }\nknown_failures = [{ kernel = "k.py:f", '
+        'contracts = ["c.toml"], cases = ["*"], checks = ["envelope"], reason = "on record" }]'
+    )
+    status, text = run("replay case", "x[:, -1] = 0")
+    assert status == 0 and "Known failure: on record" in text

@@ -145,3 +145,9 @@ def test_no_shell_reads_the_arguments(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run(tmp_path, program() + " ; touch made $(touch made) > made").verdict == "pass"
     assert not (tmp_path / "made").exists()
+
+
+def test_a_layout_that_is_required_of_a_program_is_left_unchecked(tmp_path):
+    assert run(tmp_path, program(), kind="views").verdict == "pass"
+    result = run(tmp_path, program(), kind="views", keys='layouts = ["padded"]')
+    assert result.verdict == "skipped" and "`layouts` was not checked" in result.unchecked

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from kernelproof._results.terminal import explain
+from kernelproof._running.runner import Options, Runner
+from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
 from support.running import run_here, small_contract
 
@@ -91,3 +93,34 @@ def test_nothing_is_advised_against_a_layout_that_is_required_or_from_one_case(t
 def test_another_variant_is_named_but_its_values_are_not_called_right(tmp_path):
     result = run_here(small_contract(tmp_path, "kv_store"), _torch.kv_store_reciprocal)
     assert 'variant = "reciprocal"' in result.advice and "values are right" not in result.advice
+
+
+def floored(floor, largest=448):
+    def kernel(x):
+        scale = x.float().abs().amax(1).clamp_min(floor) / largest
+        return (x.float() / scale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+    return kernel
+
+
+def test_a_floor_under_amax_is_measured_and_its_line_makes_the_kernel_pass(tmp_path):
+    path = Path(small_contract(tmp_path, "quantize_token", shapes="{ m = 5, k = 64 }"))
+    lines = lines_to_add(run_here(str(path), floored(1e-10)))
+    path.write_text(lines + path.read_text())
+    assert lines == "amax_floor = 1e-10\n" and run_here(str(path), floored(1e-10)).verdict == "pass"
+
+
+@pytest.mark.parametrize("kernel", [floored(1e-10, 447), floored(0.5)], ids=["every scale", "no floor"])
+def test_no_floor_excuses_scales_that_are_wrong(tmp_path, kernel):
+    result = run_here(small_contract(tmp_path, "quantize_token", shapes="{ m = 5, k = 64 }"), kernel)
+    assert (result.verdict, result.advice) == ("fail", None)
+
+
+def test_a_crash_on_a_view_is_advised_on_but_not_one_on_plain_operands(tmp_path):
+    source = "import os\nf = lambda codes: codes.float() if {} else os._exit(3)\n"
+    for condition, advised in (("codes.is_contiguous()", True), ("codes.float().isfinite().all()", False)):
+        (tmp_path / "k.py").write_text(source.format(condition))
+        contract = load_contract(small_contract(tmp_path, "e4m3_decode", shapes="{ size = [1, 33] }"))
+        with Runner(Options("synthetic", "cpu", 1)) as runner:
+            (result,) = runner.run(contract, [f"{tmp_path}/k.py:f"])
+        assert (result.verdict, bool(result.advice)) == ("error", advised)

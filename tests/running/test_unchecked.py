@@ -63,3 +63,9 @@ def test_out_may_be_is_unchecked_for_a_kernel_without_out(tmp_path):
     contract = small_contract(tmp_path, "mla_gate", 'out_may_be = "attention"')
     found = run_here(contract, lambda *arguments, **more: _torch.mla_gate(*arguments, **more))
     assert found.verdict == "skipped" and "takes no `out`" in found.unchecked and found.count("pass")
+
+
+@pytest.mark.parametrize(("contracts", "status"), [((), 0), (("c", "d"), 3)])
+def test_a_pair_for_another_architecture_is_owed_only_if_its_contract_was_named(contracts, status):
+    other = result("c", "aiter", reason="wrong architecture: gfx950 has no FNUZ", environment=None)
+    assert Selection([], contracts, ("aiter",)).status([other, result("d", "aiter", PASSED)])[0] == status

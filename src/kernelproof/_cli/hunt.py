@@ -51,7 +51,12 @@ def hunt(
     with closing(Quarry(resolved, kernel, chosen)) as quarry:
         with progress(2) as update:
             search = Hunt(quarry, seconds, update)
-            search.run(seed)
+            try:
+                search.run(seed)
+            except KeyboardInterrupt:  # a failure is saved as far as it has been shrunk
+                if not search.failure:
+                    raise
+                quarry.close()
         status = terminal.show_search(console, search)
         if failure := search.failure:
             content = saved.to_bytes(failure.setting, kernel, failure.result.findings)

@@ -89,11 +89,8 @@ def _of_catalogue(selection: "Selection", settings: "Options") -> tuple[int, lis
         say(console, line)
     if bank.notice:
         say(console, bank.notice, "bold yellow")
-    say(
-        console,
-        f"{'Holds' if holds else 'Failed'}: {summary.score(reports)}.",
-        "green" if holds else "bold red",
-    )
+    verdict = f"{'Holds' if holds else 'Failed'}: {summary.score(reports)}."
+    say(console, " ".join([verdict, *settings.caveats(bank)]), "green" if holds else "bold red")
     return HOLDS if holds else FAILED, [summary.as_data(report) for report in reports]
 
 

@@ -2,12 +2,16 @@
 
 import shlex
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from . import options
+
+if TYPE_CHECKING:
+    from kernelproof._schema.contract import Contract
 
 Kernel = Annotated[str, typer.Option("--kernel", metavar="K", help=options.KERNEL_FORMS)]
 _TIMEOUT = 60.0
@@ -37,10 +41,23 @@ def replay(
     check_name(kernel)
     chosen = Options(device=device, timeout=timeout)
     setting = saved.read(file, operation, current_project().operations)
-    with closing(Quarry(setting.contract, kernel, chosen)) as quarry:
+    with closing(Quarry(_as_declared(setting.contract, kernel), kernel, chosen)) as quarry:
         result = quarry.run(setting)
     result.repeat = command(file, kernel, device, timeout, operation)
     raise typer.Exit(terminal.show_case(Console(), setting, result))
+
+
+def _as_declared(saved: "Contract", kernel: str) -> "Contract":
+    """Known failures go by a contract's path, so a saved one takes that of its equal in the project."""
+    from kernelproof._schema.load import load_contract
+    from kernelproof._schema.project import current_project
+
+    project = current_project()
+    for source in project.contracts_of(kernel) if project.known_failures else ():
+        declared = load_contract(source, project.operations)
+        if declared.stated == saved.stated and saved.name in (declared.name, declared.source):
+            return replace(saved, source=source)
+    return saved
 
 
 def command(

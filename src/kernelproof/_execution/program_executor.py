@@ -55,6 +55,9 @@ class ProgramExecutor:
 
     def submit(self, job: Job) -> None:
         self._job, self._outcome = job, Outcome()
+        if job.layouts and (job.views or job.broadcasts):
+            self._outcome = Outcome("unsupported", "`layouts` was not checked: a program is given no views")
+            return
         if job.views or job.broadcasts or job.other_contents:
             self._outcome.notes.append(_UNCHECKED)
         if job.out_may_be:

@@ -43,8 +43,12 @@ class Quarry:
         if outcome.violations:  # it may have written anywhere, and the next case must not be blamed
             self.close()
         required = shape in listed(self.contract)
-        if not required and [finding.check for finding in judged.findings] == ["refused"]:
-            return CaseResult(judged.id, "skipped", "probe", reason="it refuses a shape that is not listed")
+        asserts = outcome.status == "raised" and outcome.message.startswith("AssertionError")
+        if not required and len(judged.findings) == 1 and (asserts or outcome.status == "refused"):
+            reason = "it refuses a shape that is not listed"
+            return CaseResult(judged.id, "skipped", "probe", waived=True, reason=reason)
+        if self.too_large and shape not in [each.complete() for each in self.contract.shapes]:
+            judged.waived = True  # the contract's own shapes stand in for it
         stand_in = not required and shape in [each.complete() for each in self.contract.interpreter_shapes]
         trial = Trial(replace(self.blank, cases=[]), True)
         trial.record(replace(setting.case, stand_in=stand_in), judged, outcome)

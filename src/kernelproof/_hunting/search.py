@@ -57,6 +57,7 @@ class Hunt:
     progress: Progress
     passed: Counter[str] = field(default_factory=Counter)  # by shape
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
+    unchecked: str | None = None  # why a case was skipped that may not be
     failure: Failure | None = None  # the smallest so far
     _start: float = 0.0
     _allowed: float = 0.0
@@ -112,6 +113,8 @@ class Hunt:
             self.passed[candidate.case.shape.label] += 1
         elif self.failure is None:
             self.skipped[f"{'known failure: ' * result.known}{result.reason}"] += 1
+            if result.verdict == "skipped" and not result.waived:
+                self.unchecked = self.unchecked or f"{result.id} was skipped: {result.reason}"
         return False
 
     def _keep(self, failure: Failure) -> bool:

@@ -21,8 +21,8 @@ def show_search(console: Console, hunt: Hunt) -> int:
     if hunt.failure:
         say(console, f"Found a failure after {passed} cases that passed.", "bold red")
         return FAILED
-    if not passed:
-        say(console, "No evidence: nothing was checked.", "bold red")
+    if hunt.unchecked or not passed:
+        say(console, f"No evidence: {hunt.unchecked if passed else 'nothing was checked.'}", "bold red")
         return NO_EVIDENCE
     fixed = "" if is_open(hunt.quarry.contract) else " The contract fixes its shapes."
     say(

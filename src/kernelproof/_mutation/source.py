@@ -82,6 +82,7 @@ def mutate_source(
                 _record(edits[edit], worker.run(edit, setting), folder)
     report.edits = sorted(edits.values(), key=lambda edit: (edit.file, edit.line))
     report.conclude()
+    report.summary = " ".join([report.summary, *options.caveats(bank)])
     return report
 
 

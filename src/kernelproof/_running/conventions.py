@@ -14,13 +14,16 @@ from kernelproof._schema.contract import Contract
 from kernelproof._schema.load import builtin_names, restore_contract
 from kernelproof._schema.own_operations import names_python_file
 from kernelproof._schema.toml_files import read_toml
+from kernelproof.operations._amax_floor import needed_floor
 
 from .setting import Setting
 
 Keys = dict[str, Any]
+_DIVISIONS = ("reciprocal", "approximate")  # the variants that only divide in another way
 _HABITS = {
     "layouts": "is meant for contiguous operands only",
     "refuses": "need not refuse E5M2 caches",
+    "amax_floor": "is meant to keep amax from falling below a floor",
     "variant": "is meant to round as that variant does",
 }
 
@@ -89,7 +92,7 @@ class Conventions:
         assert self.keys is not None
         if outcome.status != "done" or outcome.violations:
             return False
-        for keys in (self.keys | more for more in self._candidates()):
+        for keys in (self.keys | more for more in self._candidates(setting, outcome)):
             if keys.keys() - {"layouts", "refuses"}:
                 judged = replace(setting, contract=_amend(self.contract, keys)).judge(outcome)
             else:  # the oracle's work stands
@@ -99,10 +102,17 @@ class Conventions:
                 return True
         return False
 
-    def _candidates(self) -> Iterator[Keys]:
-        yield {}
-        if self.contract.numerics.variant is None and "reciprocal" in self.contract.operation.variants:
-            yield {"variant": "reciprocal"}
+    def _candidates(self, setting: Setting, outcome: Outcome) -> Iterator[Keys]:
+        """Further keys to try, the fewest first. What the contract states already is never changed."""
+        operation, stated = self.contract.operation, self.contract.numerics
+        variants = [each for each in _DIVISIONS if stated.variant is None and each in operation.variants]
+        for keys in ({}, *({"variant": each} for each in variants)):
+            yield keys
+            if operation.takes_amax and not stated.amax_floor and outcome.runs:
+                numerics = _amend(self.contract, (self.keys or {}) | keys).numerics
+                floor = needed_floor(operation, setting.operands.arguments, numerics, outcome.runs[0].outputs)
+                if floor and floor > numerics.amax_floor:
+                    yield keys | {"amax_floor": floor}
 
 
 def _lost_on_a_view(setting: Setting, outcome: Outcome) -> bool:

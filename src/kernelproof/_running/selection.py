@@ -37,16 +37,24 @@ class Selection:
         return HOLDS, f"All that ran holds: {summary}."
 
     def left_unchecked(self, results: list[Result]) -> str | None:
-        """Says what was asked for and not checked in full.
-
-        The one skip that is excused is of a built-in kernel that nobody named, and that does not load here.
-        """
-        skipped = [each for each in results if each.status == "skipped"]
-        if owed := [each for each in skipped if each.environment or each.kernel in self.named_kernels]:
+        """Says what was asked for and not checked in full."""
+        if owed := [each for each in results if each.status == "skipped" and self._is_owed(each)]:
             pairs = ", ".join(f"{each.kernel} on {each.contract}" for each in owed[:_MOST_NAMED])
             more = f", and {len(owed) - _MOST_NAMED} more" if len(owed) > _MOST_NAMED else ""
             return f"No evidence: all or part was left unchecked of {pairs}{more}."
         return self.lacks_evidence([(r.contract, r.kernel) for r in results if r.status != "skipped"])
+
+    def _is_owed(self, result: Result) -> bool:
+        """Only a built-in kernel that does not load here may be left out.
+
+        Nobody may have named it, or else it is for another architecture, on a contract that nobody named.
+        """
+        if result.environment:
+            return True
+        elsewhere = (result.reason or "").startswith("wrong architecture")
+        return result.kernel in self.named_kernels and (
+            result.contract in self.named_contracts or not elsewhere
+        )
 
     def lacks_evidence(self, ran: list[tuple[str, str]], done: str = "checked") -> str | None:
         """Says so if nothing ran, or nothing for a contract or kernel that was named."""
@@ -154,7 +162,11 @@ class _Catalogue:
         return (
             [kernel for kernel, its in declared.items() if source in its]
             or [kernel for kernel, its in operations.items() if contract.operation.name in its]
-            or [kernel for kernel, builtin in BUILTINS.items() if builtin.has(request_of(contract))]
+            or [
+                name
+                for name, each in BUILTINS.items()
+                if each.has(request_of(contract)) and not each.only_when_named
+            ]
         )
 
     def may_be_brief(self, contract: Contract, kernels: list[str]) -> bool:
