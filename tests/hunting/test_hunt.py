@@ -20,9 +20,11 @@ NARROW = 'extends = "gemm_row"\nshapes = [{ m = 2, n = 5, k = 24 }]\n'
 def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
-    def command(line, fault="pass"):
+    def command(line, fault="pass", device="cpu"):
         (tmp_path / "k.py").write_text(GEMM.format(fault=fault))
-        monkeypatch.setattr(sys, "argv", ["kernelproof", *line.split(), "--kernel=k.py:f", "--device=cpu"])
+        monkeypatch.setattr(
+            sys, "argv", ["kernelproof", *line.split(), "--kernel=k.py:f", f"--device={device}"]
+        )
         with pytest.raises(SystemExit) as stop:
             main()
         return stop.value.code, "".join(capsys.readouterr())
@@ -107,3 +109,11 @@ def test_a_hunt_that_is_stopped_saves_the_failure_that_it_has(run, tmp_path, mon
     )
     status, text = run("replay case", "x[:, -1] = 0")
     assert status == 0 and "Known failure: on record" in text
+
+
+def test_a_kernel_that_launches_nothing_on_an_emulated_device_is_no_evidence(run, tmp_path):
+    (tmp_path / "c.toml").write_text(NARROW)
+    assert run("hunt c.toml --seconds 0.5 --out case", "x[:, -1] = 0")[0] == 1
+    for line in ("hunt c.toml --seconds 0.5", "replay case"):
+        status, text = run(line, device="gfx950")
+        assert status == 3 and "launched no machine code" in text

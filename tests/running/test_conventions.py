@@ -124,3 +124,8 @@ def test_a_crash_on_a_view_is_advised_on_but_not_one_on_plain_operands(tmp_path)
         with Runner(Options("synthetic", "cpu", 1)) as runner:
             (result,) = runner.run(contract, [f"{tmp_path}/k.py:f"])
         assert (result.verdict, bool(result.advice)) == ("error", advised)
+
+
+def test_nothing_is_advised_that_would_end_in_no_evidence(tmp_path):
+    result = run_here(small_contract(tmp_path, "e4m3_decode"), decode, device="gfx950")
+    assert (result.verdict, result.advice) == ("fail", None)

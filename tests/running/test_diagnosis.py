@@ -84,3 +84,10 @@ def test_a_wrong_scale_is_not_lent_to_a_fault_of_the_codes(tmp_path):
     kernel = quantizer(lambda amax: amax / 447, lambda x, scale, amax: x * (1 / scale))
     result = run_here(small_contract(tmp_path, "quantize_token", shapes="{ m = 67, k = 259 }"), kernel)
     assert (result.verdict, result.diagnosis) == ("fail", None)
+
+
+def test_a_case_that_is_wrong_on_a_view_alone_does_not_keep_a_fault_from_being_named(tmp_path):
+    def kernel(x, weight, scale):
+        return gemm()(x.as_strided(x.shape, (x.shape[1], 1)).half(), weight, scale)
+
+    assert run_here(small_contract(tmp_path, "gemm_row"), kernel).diagnosis == "activations pass through f16"

@@ -68,7 +68,7 @@ class Outcome:
     status: Status = "done"
     message: str = ""
     runs: list[Run] = field(default_factory=list)  # only those whose outputs differ from the earlier ones
-    plain_runs: int | None = None  # how many of them came before the first view, once one has been passed
+    plain_runs: int | None = None  # how many came before the first view, if nothing was violated by then
     violations: list[tuple[str, str]] = field(default_factory=list)  # a check's name and what it saw
     notes: list[str] = field(default_factory=list)
     emulated: str | None = None  # the architecture whose machine code ran on the CPU

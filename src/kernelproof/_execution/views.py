@@ -77,7 +77,7 @@ def _answers(calls: Calls, how: str, placed: Placed) -> bool:
 
 
 def _run(calls: Calls, how: str, placed: Placed) -> None:
-    if calls.outcome.plain_runs is None:
+    if calls.outcome.plain_runs is None and not calls.outcome.violations:
         calls.outcome.plain_runs = len(calls.outcome.runs)
     calls.on_view = True
     try:

@@ -1,7 +1,7 @@
 """What a hunt tries: a probe at some shape and seed, with parts of its operands zeroed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from hypothesis import strategies as st
@@ -40,7 +40,8 @@ class Candidate:
         arguments = probe_arguments(contract, self.case, 0)
         for each in self.zeros:
             each.of(arguments[each.operand])[...] = 0
-        return Setting(contract, self.case, Operands(arguments))
+        further = self.case.shape not in [shape.complete() for shape in contract.shapes]
+        return Setting(contract, replace(self.case, further=further), Operands(arguments))
 
 
 def whole_axes(contract: Contract) -> list[Zeros]:

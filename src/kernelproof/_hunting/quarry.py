@@ -47,11 +47,12 @@ class Quarry:
         if not required and len(judged.findings) == 1 and (asserts or outcome.status == "refused"):
             reason = "it refuses a shape that is not listed"
             return CaseResult(judged.id, "skipped", "probe", waived=True, reason=reason)
-        if self.too_large and shape not in [each.complete() for each in self.contract.shapes]:
-            judged.waived = True  # the contract's own shapes stand in for it
         stand_in = not required and shape in [each.complete() for each in self.contract.interpreter_shapes]
         trial = Trial(replace(self.blank, cases=[]), True)
         trial.record(replace(setting.case, stand_in=stand_in), judged, outcome)
         result = trial.finish()
+        if result.reason and judged.verdict == "pass":
+            # It launched nothing on the device. That may be right for this case, but it is no evidence.
+            return CaseResult(judged.id, "skipped", "probe", waived=True, reason=result.reason)
         mark_known(result, self.contract, self._known)
         return result.cases[0]

@@ -35,6 +35,8 @@ def narrow(suspects: Suspects, setting: Setting, result: CaseResult, outcome: Ou
     outputs = outcome.runs[0].outputs
     wanted = _wanted(setting, outputs)
     wrong = _wrong(wanted, outputs)
+    if not any(map(np.any, wrong)):  # only a later call is wrong, such as one on a view
+        return suspects
     sound = {position: output for position, output in enumerate(outputs) if not wrong[position].any()}
 
     def reproduces(kernel: Any) -> bool:

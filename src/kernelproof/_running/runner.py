@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -24,7 +24,7 @@ from .diagnosis import Suspects, name_fault, narrow, passing
 from .memory import check_fits
 from .selection import Selection, request_of
 from .setting import Setting, one_blas_thread
-from .trial import Trial, is_brief
+from .trial import Memory, Trial, is_brief
 
 DEFAULT_TIMEOUT = 60.0
 STOPPED = "the run was stopped first"
@@ -167,7 +167,9 @@ class Runner:
         if not conventions.keys or self.options.case or result.status not in ("fail", "error"):
             return False
         if conventions.keys.keys() <= {"layouts", "refuses"} and not result.count("error"):
-            return not result.unchecked  # these keys only take away the cases that failed
+            # These keys only take away the cases that failed.
+            rest = replace(result, cases=[case for case in result.cases if not case.findings])
+            return Trial(rest, False, Memory(answered=True)).finish().verdict == "pass"
         amended = conventions.amended
         trial = self._trial(result.kernel, amended)
         answers = self._answers(amended, {result.kernel: trial}, progress)

@@ -40,10 +40,11 @@ class KnownFailure(Table):
     def covers(self, result: Result, contract: Contract) -> bool:
         environment = result.environment
         versions = environment.versions if environment else {}
+        architecture = result.emulated or (environment and environment.architecture)
         return (
             identity(result.kernel) == identity(self.kernel)
             and any(_names(pattern, contract, self._project) for pattern in self.contracts)
-            and _matches((environment and environment.architecture) or "cpu", self.architectures)
+            and _matches(architecture or "cpu", self.architectures)
             and all(
                 name in versions and _matches(versions[name], each) for name, each in self.versions.items()
             )
