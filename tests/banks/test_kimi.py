@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from kernelproof.fixtures._bank import Draw
+from kernelproof.fixtures._export import export
 from kernelproof.fixtures._files import BankError
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch
@@ -97,3 +98,32 @@ def test_a_missing_tensor_or_layer_list_is_an_error(tmp_path):
     unlisted = save_sharded(tmp_path / "b", TENSORS, {"model_type": "kimi_k3"})
     with pytest.raises(BankError, match="full_attn_layers"):
         open_bank(unlisted).kimi("gate", Draw(0, 0), 16, 128)
+
+
+def test_kv_cases_take_the_keys_and_values_of_the_mla_layers(folder):
+    def normed(x, weight):
+        return x / np.sqrt((x**2).mean(1, keepdims=True) + 1e-5) * tensor(3, weight).astype(float)
+
+    def through(x, name):
+        return x @ tensor(3, f"self_attn.{name}").astype(float).T
+
+    x = normed(TENSORS["language_model.model.embed_tokens.weight"].astype(float), "input_layernorm")
+    latent = normed(through(x, "kv_a_proj_with_mqa")[:, :32], "self_attn.kv_a_layernorm")
+    heads = through(latent, "kv_b_proj").reshape(len(x), 4, 16 + 8)
+    queries = through(normed(through(x, "q_a_proj"), "self_attn.q_a_layernorm"), "q_b_proj")
+    meant = np.hstack(
+        [queries[:, :40], heads[..., :16].reshape(-1, 64)[:, :24], heads[..., 16:].reshape(-1, 32)]
+    )
+    for entry in range(4):
+        found, provenance = open_bank(folder).attention(Draw(entry, 0), 1, {"q": 40, "k": 24, "v": 32})
+        assert set(re.findall(r"layers\.(\d+)", provenance.weights)) == {"3"}
+        assert np.isclose(meant, np.hstack(found).astype(float), atol=0.05).all(axis=1).sum() == 1
+
+
+def test_an_exported_bank_keeps_kv_cases_off_the_kda_layers(folder, tmp_path):
+    (tmp_path / "small.safetensors").write_bytes(export(open_bank(folder), 4, 150_000))
+    result = run_here(
+        small_contract(tmp_path, "kv_read"), _torch.kv_read, bank=f"{tmp_path}/small.safetensors"
+    )
+    weights = [case.weights for case in result.cases if case.weights]
+    assert result.verdict == "pass" and weights and all("3.self_attn.kv_a_proj" in each for each in weights)

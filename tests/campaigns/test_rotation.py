@@ -135,7 +135,7 @@ def test_a_failure_outlasts_a_pass_by_another_file_of_its_name_and_another_spell
     runs = [campaign("--run-id", i, file=f"{team}/c.toml")[0] for i, team in enumerate("aba")]
     runs.append(campaign("--run-id", 3, "--kernel", "./a/k.py:gemm_row", file="a/c.toml")[0])
     (first,) = from_bank("0")
-    assert runs == [1, 0, 1, 1]
+    assert runs == [1, 3, 1, 1]
     assert all(first.id in [case.id for case in from_bank(run)] for run in "23")
 
 

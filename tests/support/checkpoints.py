@@ -46,11 +46,16 @@ def kimi():
         if layer < 3:
             parts |= {f"self_attn.{each}_proj": (128, 128) for each in "qkv"}
             parts |= {"self_attn.f_a_proj": (8, 128), "self_attn.b_proj": (16, 128)}
+        else:
+            mla = {"q_a_proj": (48, 128), "q_a_layernorm": (48,), "q_b_proj": (96, 48)}
+            mla |= {"kv_a_proj_with_mqa": (40, 128), "kv_a_layernorm": (32,), "kv_b_proj": (96, 32)}
+            parts |= {f"self_attn.{name}": shape for name, shape in mla.items()}
         if layer > 0:
             parts |= {"block_sparse_moe.routed_expert_up_proj": (128, 64)}
             parts |= {"block_sparse_moe.routed_expert_norm": (64,)}
         shapes |= {KIMI_LAYER.format(layer, name): shape for name, shape in parts.items()}
     text = {"rms_norm_eps": 1e-5, "linear_attn_config": {"full_attn_layers": [4]}}
+    text |= {"qk_nope_head_dim": 16, "v_head_dim": 8}
     return _random(shapes), {"model_type": "kimi_k3", "text_config": text}
 
 

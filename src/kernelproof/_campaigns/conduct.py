@@ -18,10 +18,11 @@ from kernelproof._store.log import write_ahead
 from kernelproof._store.records import BankRecord, Pair, Run
 from kernelproof._store.writer import Writer, open_writer
 from kernelproof.fixtures._bank import Bank
-from kernelproof.fixtures._locate import open_bank
+from kernelproof.fixtures._locate import DEFAULT_BANK, open_bank
 
 from . import ray_cluster, start
 from .campaign import Campaign
+from .downloads import announce_downloads
 from .fingerprints import bank_fingerprint, last_writes
 from .footprints import Footprints
 from .lane import Lane
@@ -72,7 +73,7 @@ def conduct(campaign: Campaign, call: Call, progress: Progress, tell: Tell) -> N
 class _Conductor:
     def __init__(self, campaign: Campaign, call: Call, tell: Tell) -> None:
         self._campaign, self._call, self._tell = campaign, call, tell
-        banks = [_open(name) for name in campaign.banks] or [_open(chosen_bank(None))]
+        banks = [_open(name) for name in campaign.banks or [chosen_bank(None) or DEFAULT_BANK]]
         self._banks = list({bank.name: bank for bank in banks}.values())
         self._records = [BankRecord(bank.name, bank.origin, bank_fingerprint(bank)) for bank in self._banks]
         self._writes = last_writes(self._banks)
@@ -97,14 +98,16 @@ class _Conductor:
                     self._tell(f"Run {run.id} finished at {run.ended}; nothing is run again.")
                     return
                 left = sum(pair.pending for pair in store.pairs(run))
-                self._tell(f"Resuming run {run.id}: {counted(left, 'case')} left.")
+                greeting = f"Resuming run {run.id}: {counted(left, 'case')} left."
             else:
                 with store.transaction():
                     run = self._begin(store, loaded)
                     footprints = Footprints(store, run, self._stored_pairs(store, run))
                     footprints.begin(pool)
-                self._tell(f"Run {run.id} has begun.")
+                greeting = f"Run {run.id} has begun."
             self.under_way = True
+            for line in (*announce_downloads(store, run, self._campaign, self._banks), greeting):
+                self._tell(line)
             stack.enter_context(write_ahead(store.connection, call.store))
             planner, lanes = self._planner(store, run), self._lanes(store, run)
             Sitting(planner, lanes, pool, footprints, self._campaign.minutes).work(progress)
@@ -150,6 +153,6 @@ class _Conductor:
         return [Lane(store, run, pair, contracts[pair.contract], self._campaign.options) for pair in pairs]
 
 
-def _open(bank: str | None) -> Bank:
+def _open(bank: str) -> Bank:
     """A bank's history goes by its name, which must not depend on the current folder."""
-    return open_bank(os.path.abspath(bank) if bank and bank.startswith(".") else bank)
+    return open_bank(os.path.abspath(bank) if bank.startswith(".") else bank)

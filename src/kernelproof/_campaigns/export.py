@@ -58,7 +58,15 @@ def rebuild(stored: Stored, bank: str | None) -> Setting:
     folder = stored.run.settings.get("folder", "")
     with contextlib.chdir(folder if os.path.isdir(folder) else "."):  # where its project is found
         contract = same_contract(stored.pair)
-    return Setting.of(contract, find_planned(contract, stored.id), weights)
+    setting = Setting.of(contract, find_planned(contract, stored.id), weights)
+    then, now = stored.result.weights, setting.operands.provenance
+    if then and now and _tensors(then) != _tensors(now.weights):
+        raise InputError(f"{stored.id} ran on {then}, and this kernelproof would build it from {now.weights}")
+    return setting
+
+
+def _tensors(weights: str) -> set[str]:
+    return set(weights.split(", "))
 
 
 def _is_named(pair: Pair, kind: str, name: str) -> bool:

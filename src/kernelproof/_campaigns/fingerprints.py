@@ -105,7 +105,7 @@ def _local_files(bank: Bank) -> list[Path]:
     tensors = bank.model.tensors
     if not isinstance(tensors, Checkpoint) or not os.path.isabs(bank.name):
         return []
-    return [tensors.fetch(name) for name in sorted(set(tensors.files.values()))]
+    return [Path(str(tensors.open(name).path)) for name in sorted(set(tensors.files.values()))]
 
 
 def _digest(pieces: Iterable[bytes]) -> str:

@@ -14,7 +14,7 @@ from kernelproof._store import failures, history
 from kernelproof._store.records import Pair, Planned, Run
 from kernelproof._store.writer import Writer
 from kernelproof.fixtures._bank import Bank
-from kernelproof.fixtures._families import units_of
+from kernelproof.fixtures._families import inventory
 
 from .rotation import Rotation, unit_of
 
@@ -111,5 +111,5 @@ class Planner:
                 for case, unit in islice(rotation.cases(stand_in), most):
                     if unit and (bank.name, unit.family) not in self._listed:
                         self._listed.add((bank.name, unit.family))
-                        self.store.add_units(self.run, bank.name, units_of(bank, unit.family))
+                        self.store.add_units(self.run, bank.name, inventory(bank, unit.family))
                     yield Planned(pair.number, case.id, bank.name, unit, stand_in)

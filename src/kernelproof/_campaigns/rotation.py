@@ -47,11 +47,11 @@ class Rotation:
 
     def _queue(self, family: str | None, stand_in: bool) -> Iterator[tuple[Draw, Unit | None]]:
         """Longest waiting first, and equals in the order of `check`. Each visit has another seed."""
-        if family is None:
+        units = units_of(self.bank, family) if family else []
+        if not any(is_usable(self.bank, unit) for unit in units):
             earlier = self.visits.get((stand_in, None, ""), _NEVER).count
             yield from ((Draw(entry, self.seed), None) for entry in count(earlier))
             return
-        units = units_of(self.bank, family)
         seen = [self.visits.get((stand_in, family, unit.name), _NEVER) for unit in units]
         order = [Draw(entry, self.seed).position(len(units)) for entry in range(len(units))]
         order.sort(key=lambda at: (seen[at].ran, seen[at].tried, seen[at].count))

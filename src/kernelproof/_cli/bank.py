@@ -23,12 +23,12 @@ def export(
     """Write a small bank for a machine with no network. Use it there with --bank OUT."""
     from kernelproof._schema.project import chosen_bank
     from kernelproof.fixtures import _export
-    from kernelproof.fixtures._locate import open_bank
+    from kernelproof.fixtures._locate import DEFAULT_BANK, open_bank
 
     files.check_writable(out)
     if out.exists() and not force:
         raise InputError(f"{out} exists; pass --force to replace it")
-    source = open_bank(chosen_bank(bank))
+    source = open_bank(DEFAULT_BANK if (name := chosen_bank(bank)) is None else name)
     content = _export.export(source, layers, max_mb * 10**6)
     files.write(out, content)
     print(f"Wrote {out}: {len(content) / 1e6:.1f} MB from {source.origin}")

@@ -131,12 +131,12 @@ class Footprint:
         root = package_of(Path(place).expanduser().absolute())[0] if place.endswith(".py") else None
         self._root = os.path.abspath(root or search_folders()[0]) if place else str(own.parent)
         installed = [*site.getsitepackages(), site.getusersitepackages()]
-        compiled = os.environ.get("TRITON_CACHE_DIR") or Path(
+        compiled = os.environ.get("TRITON_CACHE_DIR") or os.path.join(
             os.environ.get("TRITON_HOME", Path.home()), ".triton", "cache"
         )
-        ignored = [*_SYSTEM, sysconfig.get_path("stdlib"), own, compiled]
-        ignored += [Path(folder, name) for folder in installed for name in _TOLD_BY_VERSION]
-        for is_ignored, folders in ((True, ignored), (False, [*installed, own / "kernels"])):
+        ignored = [*_SYSTEM, sysconfig.get_path("stdlib"), str(own), compiled]
+        ignored += [os.path.join(folder, name) for folder in installed for name in _TOLD_BY_VERSION]
+        for is_ignored, folders in ((True, ignored), (False, [*installed, str(own / "kernels")])):
             for folder in folders:
                 self._ignored |= dict.fromkeys(
                     (os.path.abspath(folder), os.path.realpath(folder)), is_ignored

@@ -24,6 +24,7 @@ Place = tuple[int | None, str]  # a layer, and a rank or part of it
 @dataclass
 class Cell:
     units: int = 0
+    passed_over: int = 0  # of those, the ones that no case can draw
     covered: int = 0
     last: int = 0  # the number of the latest run here
     failed: bool = False
@@ -49,6 +50,10 @@ class LayerMap:
         return sum(cell.covered for cell in self.cells.values())
 
     @property
+    def passed_over(self) -> int:
+        return sum(cell.passed_over for cell in self.cells.values())
+
+    @property
     def failed(self) -> list[Place]:
         return [place for place, cell in self.cells.items() if cell.failed]
 
@@ -71,13 +76,37 @@ def read_maps(reader: Reader, run: Run, pairs: list[Pair]) -> list[LayerMap]:
         for row in reader.query(_FAMILIES, pair.number):
             groups.setdefault((pair.contract, _Family(*row)), []).append(pair)
     places = {family: _places(reader, family) for family in {family for _, family in groups}}
-    sizes = {family: Counter(its.values()) for family, its in places.items()}
+    passed_over = dict(map(tuple, reader.query("SELECT unit, matrices FROM passed_over")))
+    sizes = {family: _cells(its, passed_over) for family, its in places.items()}
+    drawn = {
+        family: {u: at for u, at in its.items() if u not in passed_over} for family, its in places.items()
+    }
     maps = []
     for (contract, family), its in groups.items():
-        cells = {place: Cell(units) for place, units in sizes[family].items()}
+        cells = {place: Cell(cell.units, cell.passed_over) for place, cell in sizes[family].items()}
         maps.append(LayerMap(contract, family.bank_name, family.name, cells))
-        _fill(reader, run, maps[-1], its, family.bank, places[family])
+        _fill(reader, run, maps[-1], its, family.bank, drawn[family])
     return [each for each in maps if each.cells]
+
+
+def passed_over_notes(maps: list[LayerMap]) -> list[str]:
+    notes = {
+        f"Of {each.bank}, {each.passed_over:,} of {each.units:,} "
+        f"{'matrices' if each.family == 'matrix' else 'attention layers'} are passed over, as 4-bit, integer "
+        "and stacked weights are. They stay uncovered."
+        for each in maps
+        if each.passed_over
+    }
+    return sorted(notes)
+
+
+def _cells(places: dict[int, Place], passed_over: dict[int, int]) -> dict[Place, Cell]:
+    cells: dict[Place, Cell] = {}
+    for unit, place in places.items():
+        cell = cells.setdefault(place, Cell())
+        cell.units += passed_over.get(unit, 1)
+        cell.passed_over += passed_over.get(unit, 0)
+    return cells
 
 
 def _places(reader: Reader, family: _Family) -> dict[int, Place]:

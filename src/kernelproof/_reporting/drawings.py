@@ -136,7 +136,7 @@ def place(layer: int | None, part: str) -> str:
 
 def _story(cell: Cell, kind: str, names: dict[int, str]) -> str:
     if not cell.covered:
-        return "never run"
+        return "passed over" if cell.passed_over == cell.units else "never run"
     words = ["failed"] if cell.failed else ["known failure"] if cell.known else []
     words += [f"RRMSE {figure('rrmse', cell.errors[kind])}"] if kind in cell.errors else []
     words += [f"{cell.covered} of {cell.units} matrices"] if cell.units > 1 else []

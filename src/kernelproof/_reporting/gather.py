@@ -11,7 +11,7 @@ from kernelproof._store.records import Pair, Run
 
 from . import machines
 from .changes import Comparison
-from .coverage import read_maps
+from .coverage import passed_over_notes, read_maps
 from .earlier import choose_earlier
 from .history import read_series
 from .model import KINDS, Change, Entry, Report
@@ -43,6 +43,7 @@ def _read(reader: Reader, run: Run) -> Report:
     selection = Selection([], tuple(run.named["contracts"]), tuple(run.named["kernels"]))
     unchecked = selection.left_unchecked([entry.result for entry in entries])
     unsettled = left_open(reader, run)
+    maps = read_maps(reader, run, pairs)
     environments = machines.environments(reader, pairs)
     return Report(
         run=run,
@@ -55,8 +56,8 @@ def _read(reader: Reader, run: Run) -> Report:
         earlier=earlier,
         history=history,
         changes=_changes(reader, entries, earlier, history, unsettled) if earlier else [],
-        maps=read_maps(reader, run, pairs),
-        notices=run.notices + _passed_over(earlier, history),
+        maps=maps,
+        notices=run.notices + passed_over_notes(maps) + _not_compared(earlier, history),
     )
 
 
@@ -88,6 +89,6 @@ def _changes(
     return sorted(changes, key=lambda change: list(KINDS).index(change.kind))
 
 
-def _passed_over(earlier: Run | None, history: list[Run]) -> list[str]:
+def _not_compared(earlier: Run | None, history: list[Run]) -> list[str]:
     left = [run.id for run in history[:-1] if earlier and run.number > earlier.number and not run.ended]
     return [f"Earlier runs that are unfinished, and are not compared: {listed(left)}."] if left else []

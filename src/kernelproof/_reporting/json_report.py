@@ -31,7 +31,10 @@ def render(report: Report) -> str:
         "earlier": report.earlier and _run(report.earlier),
         "changes": [asdict(change) for change in report.changes],
         "coverage": [
-            {key: getattr(each, key) for key in ("contract", "bank", "family", "units", "covered", "now")}
+            {
+                key: getattr(each, key)
+                for key in ("contract", "bank", "family", "units", "passed_over", "covered", "now")
+            }
             for each in report.maps
         ],
     }

@@ -34,7 +34,7 @@ CREATE TABLE run_banks (
 CREATE TABLE units (
     number INTEGER PRIMARY KEY,
     bank   INTEGER NOT NULL REFERENCES banks,
-    family TEXT NOT NULL, -- matrix, attention, or Kimi-K3's kda, gate or tail
+    family TEXT NOT NULL, -- matrix, attention, mla, or Kimi-K3's kda, gate or tail
     name   TEXT NOT NULL, -- a tensor's name, or such as "layer 3, rank 5"
     layer  INTEGER,       -- NULL for a matrix outside the layers
     rank   INTEGER,       -- NULL unless tensor-parallel ranks divide it

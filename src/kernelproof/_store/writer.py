@@ -61,18 +61,16 @@ class Writer(Reader):
         with self.transaction():
             number = self.query(_BANK_OF_RUN, run.number, bank).fetchone()[0]
             for unit in units:
-                self._insert("units", "OR IGNORE", bank=number, **vars(unit))
+                row = self._unit(number, unit)
+                if unit.passed_over:
+                    self._insert("passed_over", "OR REPLACE", unit=row, matrices=unit.passed_over)
 
     def plan(self, run: Run, cases: Iterable[Planned]) -> None:
         """Adds to the end of the run's plan."""
         with self.transaction():
             for case in cases:
                 bank = case.bank and self.query(_BANK_OF_RUN, run.number, case.bank).fetchone()[0]
-                unit = None
-                if case.unit:
-                    self._insert("units", "OR IGNORE", bank=bank, **vars(case.unit))
-                    sql = "SELECT number FROM units WHERE bank = ? AND family = ? AND name = ?"
-                    unit = self.query(sql, bank, case.unit.family, case.unit.name).fetchone()[0]
+                unit = case.unit and self._unit(bank, case.unit)
                 flags = {"stand_in": case.stand_in, "retry": case.retry}
                 self._insert("cases", result=case.result, id=case.id, bank=bank, unit=unit, **flags)
                 self.query("UPDATE results SET pending = pending + 1 WHERE number = ?", case.result)
@@ -194,6 +192,12 @@ class Writer(Reader):
                     figure = {"kind": kind, "name": name, "value": value, "worst": ended.planned.number}
                     bound = ended.limits.get(kind, {}).get(name)
                     self._insert("figures", "OR REPLACE", bound=bound, **figure, **scope)
+
+    def _unit(self, bank: int, unit: Unit) -> int:
+        columns = {key: value for key, value in vars(unit).items() if key != "passed_over"}
+        self._insert("units", "OR IGNORE", bank=bank, **columns)
+        sql = "SELECT number FROM units WHERE bank = ? AND family = ? AND name = ?"
+        return int(self.query(sql, bank, unit.family, unit.name).fetchone()[0])
 
     def _environment(self, environment: Environment | None) -> int | None:
         if environment is None:
