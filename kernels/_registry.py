@@ -21,7 +21,9 @@ _FOR_AITER = {
     "mla_gate_aiter",
     "kv_store_aiter",
     "kv_read_aiter",
+    "kv_store_aiter_hip",
     "kv_read_aiter_hip",
+    "kv_read_aiter_asm",
     "quantize_token_aiter",
     "quantize_group128_aiter",
     "quantize_tensor_aiter",
@@ -108,7 +110,7 @@ def _aiter(summary: str, **adapters: tuple[str, str]) -> Builtin:
             raise Unavailable(_NO_KERNEL)
         package.locate()
         module, loader = adapters[request.operation][0].split(".")
-        where = target.Target(device, target.architecture(device), request.fmt)
+        where = target.Target.of(device, request)
         return getattr(importlib.import_module(f"kernelproof.kernels._aiter.{module}"), loader)(where)
 
     return Builtin(summary, has, load, _BUILD_SECONDS, machine_code=True)
@@ -117,7 +119,7 @@ def _aiter(summary: str, **adapters: tuple[str, str]) -> Builtin:
 BUILTINS = {
     "torch": Builtin("plain torch, on any device", _is_ours, partial(_load_ours, "torch")),
     "triton": Builtin(
-        "Triton, on a GPU or in the corrected interpreter",
+        "Triton, on a GPU or an emulated one",
         lambda request: _is_ours(request) and not _is_reciprocal_store(request),
         partial(_load_ours, "triton"),
         machine_code=True,
@@ -139,7 +141,7 @@ BUILTINS = {
         kv_read=("hip_kv.kv_read", "kv_read_aiter_hip"),
     ),
     "aiter-triton": _aiter(
-        "AITER's Triton kernels, unmodified, on a GPU or in the corrected interpreter",
+        "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
         prepack_row=("triton_quant.prepack_row", "prepack_row_aiter"),
         gemm_row=("triton_gemm.gemm_row", "gemm_row"),
         gemm_group64=("triton_gemm.gemm_group64", "gemm_group64"),
@@ -151,6 +153,10 @@ BUILTINS = {
         quantize_token=("triton_quant.quantize_token", "quantize_token_aiter"),
         quantize_group128=("triton_quant.quantize_group128", "quantize_group128_aiter"),
         quantize_tensor=("triton_quant.quantize_tensor", "quantize_tensor_aiter"),
+    ),
+    "aiter-asm": _aiter(
+        "AITER's hand-written assembly: the binaries of paged attention over an FP8 cache",
+        kv_read=("asm_kv.kv_read", "kv_read_aiter_asm"),
     ),
     "aiter-triton-k128": replace(
         _aiter(

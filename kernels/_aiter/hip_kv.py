@@ -1,12 +1,10 @@
-"""The HIP cache write and paged attention. Each is called once on loading, as a build takes minutes."""
-
-from typing import Any
+"""The HIP cache write and paged attention."""
 
 import torch
 from torch import Tensor
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._aiter import arguments, package
+from kernelproof.kernels._aiter import arguments, hip_source, package
 from kernelproof.kernels._aiter.target import Target
 from kernelproof.kernels._registry import Kernel, Unavailable
 
@@ -16,8 +14,11 @@ _HEADS_PER_KV_HEAD, _HEAD_SIZE, _BLOCK_SIZE = 8, 128, 16
 
 
 def kv_store(target: Target) -> Kernel:
-    target.require_hip()
-    module = package.operator(target, "reshape_and_cache_flash", "cache")
+    target.require_amd()
+    if target.emulated:
+        store = hip_source.load(target)
+    else:
+        store = package.operator(target, "reshape_and_cache_flash", "cache").reshape_and_cache_flash
 
     def kernel(
         k: Tensor,
@@ -36,15 +37,19 @@ def kv_store(target: Target) -> Kernel:
         arguments.dense(2, k=k, v=v)
         arguments.dense(slot_mapping=slot_mapping)
         scales = (arguments.scale_tensor(scale, k) for scale in (k_scale, v_scale))
-        module.reshape_and_cache_flash(k, v, k_cache, v_cache, slot_mapping, "fp8", *scales)
+        store(k, v, k_cache, v_cache, slot_mapping, "fp8", *scales)
 
+    if target.emulated:
+        return kernel
     token = torch.zeros((1, 1, _HEAD_SIZE), dtype=torch.bfloat16, device=target.device)
     slot = token.new_zeros(1, dtype=torch.int64)
-    return _built(kernel, token, token, _one_block(target), _one_block(target), slot, 1.0, 1.0)
+    return package.built(kernel, token, token, _one_block(target), _one_block(target), slot, 1.0, 1.0)
 
 
 def kv_read(target: Target) -> Kernel:
-    target.require_hip()
+    target.require_amd()
+    if target.emulated:
+        raise Unavailable("no ROCm: AITER builds paged_attention_v1 with ROCm's own headers, for a real GPU")
     module = package.operator(target, "paged_attention_v1", "attention")
 
     def kernel(
@@ -93,7 +98,7 @@ def kv_read(target: Target) -> Kernel:
 
     q = torch.zeros((1, _HEADS_PER_KV_HEAD, _HEAD_SIZE), dtype=torch.bfloat16, device=target.device)
     indices = (q.new_tensor(each, dtype=torch.int32) for each in ([[0]], [1], [0, 1]))
-    return _built(kernel, q, _one_block(target), _one_block(target), *indices, 1.0, 1.0, 1.0)
+    return package.built(kernel, q, _one_block(target), _one_block(target), *indices, 1.0, 1.0, 1.0)
 
 
 def _check_caches(k_cache: Tensor, v_cache: Tensor, target: Target) -> None:
@@ -121,11 +126,3 @@ def _one_block(target: Target) -> Tensor:
     return torch.zeros((1, _BLOCK_SIZE, 1, _HEAD_SIZE), dtype=torch.uint8, device=target.device).view(
         target.fp8
     )
-
-
-def _built(kernel: Kernel, *smallest: Any) -> Kernel:
-    try:
-        kernel(*smallest)
-    except (Exception, SystemExit) as error:  # AITER exits when a build fails
-        raise Unavailable(f"AITER could not build or launch it: {package.cause(error)}") from None
-    return kernel

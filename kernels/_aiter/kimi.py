@@ -1,25 +1,30 @@
 """The four Kimi-K3 FlyDSL kernels and their two quantizers. They refuse other shapes and views themselves."""
 
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
-from kernelproof.kernels._aiter import arguments, package
-from kernelproof.kernels._aiter.target import Target
+from kernelproof.kernels._aiter import arguments, flydsl_release, package
+from kernelproof.kernels._aiter.target import Target, require_disassembler
 from kernelproof.kernels._registry import Kernel, Unavailable
 
 _KDA, _TAIL_FP8 = "kimi_k3_kda_input_group64", "latent_moe_tail_fp8"
 _KDA_ROWS, _KDA_PADDING = 6284, 4
+# What the quantizers' modules import for their launches, and the quantizers never use.
+_NEED_FLYDSL = tuple(
+    f"aiter.ops.flydsl.{name}" for name in ("utils", "kernels.tensor_shim", f"kernels.{_KDA}_gfx950")
+)
 
 
 def _kernel(name: str, target: Target) -> Kernel:
-    target.require_hip("gfx950")
-    kernel = getattr(package.operator(target, name, f"flydsl.{name}"), name)
-    if find_spec("flydsl") is None:
-        raise Unavailable("no FlyDSL: the package flydsl is not installed")
-    return kernel
+    target.require_amd("gfx950")
+    package.find(name, f"flydsl.{name}")
+    if obstacle := flydsl_release.obstacle():
+        raise Unavailable(obstacle)
+    if target.emulated:
+        require_disassembler()
+    return getattr(package.operator(target, name, f"flydsl.{name}"), name)
 
 
 latent_tail_bf16 = partial(_kernel, "latent_moe_tail")
@@ -37,12 +42,11 @@ def kda_input(target: Target) -> Kernel:
 
 
 def _quantizer(name: str, module: str, target: Target) -> Kernel:
-    quantize = getattr(package.operator(target, name, f"flydsl.{module}"), name)
-    if target.architecture is None:
-        raise Unavailable(f"no GPU: {name} takes only tensors on one")
     if target.fmt != "e4m3":
         raise Unavailable(f"no such operator: {name} writes OCP E4M3 alone")
-    return quantize
+    package.find(name, f"flydsl.{module}")
+    absent = () if target.amd and not flydsl_release.obstacle() else _NEED_FLYDSL
+    return getattr(package.operator(target, name, f"flydsl.{module}", absent=absent), name)
 
 
 prepack_row = partial(_quantizer, "quantize_latent_moe_tail_weight", _TAIL_FP8)

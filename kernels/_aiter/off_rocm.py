@@ -1,9 +1,12 @@
-"""Importing AITER's Triton and plain torch operators where `import aiter` fails. No kernel is changed."""
+"""Imports AITER's operators for an emulated or an NVIDIA GPU, where `import aiter` fails for want of ROCm.
+
+No kernel is changed.
+"""
 
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -12,38 +15,52 @@ from unittest.mock import patch
 
 import torch
 
+from kernelproof.kernels._aiter.target import Target, native_fp8
+
 # Their `__init__` imports much else, down to HIP builds.
-_BYPASSED = ("aiter", "aiter.ops", "aiter.ops.flydsl", "aiter.ops.triton", "aiter.ops.triton.quant")
-# What the Kimi-K3 modules import for their launches, and their quantizers never use.
-_LAUNCH_ONLY = (
-    "aiter.jit.utils.chip_info",
-    "aiter.ops.flydsl.utils",
-    "aiter.ops.flydsl.kernels.tensor_shim",
-    "aiter.ops.flydsl.kernels.kimi_k3_kda_input_group64_gfx950",
+_BYPASSED = (
+    "aiter",
+    "aiter.jit",
+    "aiter.jit.utils",
+    "aiter.ops",
+    "aiter.ops.flydsl",
+    "aiter.ops.triton",
+    "aiter.ops.triton.quant",
 )
 _AMD_OPTIONS = {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}
-_ARCHITECTURE = "gfx950"
+_ON_NVIDIA = "gfx950"  # whose FP8 is NVIDIA's too
+_set_aside: dict[tuple[Path, str], dict[str, ModuleType]] = {}
 
 
-def import_module(folder: Path, name: str) -> ModuleType:
-    """`folder` holds the package `aiter`'s files."""
-    for package in _BYPASSED:
-        _register_without_running(package, folder.joinpath(*package.split(".")[1:]))
-    if not name.startswith("aiter.ops.triton."):
-        for absent in _LAUNCH_ONLY:
-            sys.modules.setdefault(absent, _Absent(absent))
+def import_module(folder: Path, name: str, target: Target, absent: Sequence[str] = ()) -> ModuleType:
+    """Imports from the package in `folder`. Modules named as `absent` may be imported, but never used."""
+    _switch_to(folder, target.gpu)
+    if "aiter" not in sys.modules:
+        for package in _BYPASSED:
+            _register_without_running(package, folder.joinpath(*package.split(".")[1:]))
+        _answer_for_rocm(folder, target.gpu)
+    for each in absent:
+        sys.modules.setdefault(each, _Absent(each))
+    if target.amd or not name.startswith("aiter.ops.triton."):
         return importlib.import_module(name)
-    _answer_for_the_device()
-    _trust_assumptions()
-    # The default of an argument that the adapters always pass.
-    vars(sys.modules["aiter"]).setdefault("dtypes", SimpleNamespace(fp8=torch.float8_e4m3fn))
+    _pose_as_amd()
     module = importlib.import_module(name)
     _drop_amd_options(module)
     return module
 
 
+def _switch_to(folder: Path, architecture: str) -> None:
+    """AITER's modules keep the FP8 type and the configs of one GPU, so each GPU gets its own copy of them."""
+    present = getattr(sys.modules.get("aiter"), "_imported_for", None)
+    if present != (folder, architecture):
+        others = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "aiter"}
+        if present:
+            _set_aside[present] = others
+        sys.modules.update(_set_aside.pop((folder, architecture), {}))
+
+
 def _register_without_running(name: str, folder: Path) -> None:
-    if name not in sys.modules and folder.is_dir():
+    if folder.is_dir():
         spec = spec_from_file_location(name, folder / "__init__.py")
         assert spec
         sys.modules[name] = module_from_spec(spec)
@@ -52,24 +69,32 @@ def _register_without_running(name: str, folder: Path) -> None:
             setattr(sys.modules[parent], child, sys.modules[name])
 
 
-def _answer_for_the_device() -> None:
+def _answer_for_rocm(folder: Path, architecture: str) -> None:
+    """Stands in for the parts of AITER that ask ROCm's tools, or that wrap a function for torch.compile."""
+    dtypes = SimpleNamespace(fp8=native_fp8(architecture))
+    vars(sys.modules["aiter"]).update(dtypes=dtypes, _imported_for=(folder, architecture))
+    answers: dict[str, dict[str, Any]] = {
+        "aiter.jit.utils.chip_info": {
+            "get_gfx": lambda: architecture,
+            "get_gfx_runtime": lambda: architecture,
+            "get_cu_num": lambda: torch.cuda.get_device_properties(None).multi_processor_count,
+        },
+        "aiter.jit.utils.torch_guard": {"torch_compile_guard": lambda *_, **__: lambda function: function},
+    }
+    for name, functions in answers.items():
+        sys.modules[name] = _Absent(name)
+        vars(sys.modules[name]).update(functions)
+
+
+def _pose_as_amd() -> None:
+    """AITER ships configs for AMD's GPUs alone."""
     import triton
 
     # Later versions ask the driver on import.
-    active = SimpleNamespace(get_current_target=lambda: SimpleNamespace(arch=_ARCHITECTURE))
+    active = SimpleNamespace(get_current_target=lambda: SimpleNamespace(arch=_ON_NVIDIA))
     with patch.object(triton.runtime, "driver", SimpleNamespace(active=active)):
         arch_info: Any = importlib.import_module("aiter.ops.triton.utils._triton.arch_info")
-    arch_info.get_arch = lambda: _ARCHITECTURE
-    if triton.knobs.runtime.interpret or not torch.cuda.is_available():
-        device_info: Any = importlib.import_module("aiter.ops.triton.utils.device_info")
-        device_info.get_num_sms = lambda: 1
-
-
-def _trust_assumptions() -> None:
-    """Some of AITER's `tl.assume` are false. A GPU never checks one, but the interpreter would stop there."""
-    from triton.runtime.interpreter import interpreter_builder
-
-    interpreter_builder.create_assume = lambda condition: None
+    arch_info.get_arch = lambda: _ON_NVIDIA
 
 
 def _drop_amd_options(module: ModuleType) -> None:

@@ -3,14 +3,18 @@
 import importlib
 import re
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kernelproof.kernels._aiter import off_rocm
 from kernelproof.kernels._aiter.target import Target
-from kernelproof.kernels._registry import Unavailable
+from kernelproof.kernels._registry import Broken, Kernel, Unavailable
+
+_used: set[Path] = set()  # the packages whose modules, binaries or sources this process has loaded
 
 
 def locate() -> Path:
@@ -19,24 +23,66 @@ def locate() -> Path:
     if spec is None or spec.origin is None:
         raise Unavailable("no AITER: the package amd-aiter is not installed")
     folder = Path(spec.origin).parent
-    if not spec.submodule_search_locations or not (folder / "ops").is_dir():
-        raise Unavailable(f"no AITER: {spec.origin} is the unrelated package `aiter`; ROCm's is amd-aiter")
-    return folder
+    is_package = bool(spec.submodule_search_locations)
+    if is_package and (folder / "ops" / "triton").is_dir():
+        return folder
+    if is_package and ((folder / "ops").is_dir() or _distribution(folder)):
+        raise Broken(f"broken AITER: {folder} has no ops/triton; install amd-aiter again")
+    raise Unavailable(f"no AITER: {spec.origin} is the unrelated package `aiter`; ROCm's is amd-aiter")
 
 
-def operator(target: Target, function: str, *modules: str) -> ModuleType:
-    """The module under `aiter.ops` that has the function. AITER has moved some, so there may be several."""
+def find(function: str, *modules: str) -> str:
+    """The first of these modules under `aiter.ops` that is there. AITER has moved some."""
     folder = locate()
-    present = [name for name in modules if (folder / "ops" / f"{name.replace('.', '/')}.py").is_file()]
-    if present:
-        name = f"aiter.ops.{present[0]}"
-        try:
-            module = importlib.import_module(name) if target.rocm else off_rocm.import_module(folder, name)
-        except Exception as error:
-            raise Unavailable(f"broken AITER: {name} cannot be imported: {cause(error)}") from None
-        if hasattr(module, function):
-            return module
-    raise Unavailable(f"no such operator: AITER {_version(folder)} has no {function}")
+    for name in modules:
+        if (folder / "ops" / f"{name.replace('.', '/')}.py").is_file():
+            return f"aiter.ops.{name}"
+    raise _lacks(function)
+
+
+def operator(target: Target, function: str, *modules: str, absent: Sequence[str] = ()) -> ModuleType:
+    """Imports the module that has the function. Off ROCm, the modules named as `absent` are left out."""
+    module = _import(locate(), find(function, *modules), target, absent)
+    if not hasattr(module, function):
+        raise _lacks(function)
+    return module
+
+
+def _lacks(function: str) -> Unavailable:
+    return Unavailable(f"no such operator: AITER {version(locate())} has no {function}")
+
+
+def _import(folder: Path, name: str, target: Target, absent: Sequence[str] = ()) -> ModuleType:
+    if name.startswith("aiter.ops.triton.") and find_spec("triton") is None:
+        raise Unavailable("no Triton: the package triton is not installed")
+    _used.add(folder)
+    try:
+        return (
+            importlib.import_module(name)
+            if target.rocm
+            else off_rocm.import_module(folder, name, target, absent)
+        )
+    except (Exception, SystemExit) as error:  # AITER exits when a build fails
+        raise Broken(f"broken AITER in {folder}: {name} cannot be imported: {cause(error)}") from None
+
+
+def shipped(*parts: str) -> Path:
+    """One of AITER's sources or binaries. A wheel has them in aiter_meta, and a checkout at its root."""
+    folder = locate()
+    root = folder.parent if (folder.parent / "csrc").is_dir() else folder.parent / "aiter_meta"
+    if not (path := root.joinpath(*parts)).exists():
+        raise Broken(f"broken AITER in {folder}: {path} is missing")
+    _used.add(folder)
+    return path
+
+
+def built(kernel: Kernel, *smallest: Any) -> Kernel:
+    """Calls the kernel once, so that AITER's build, which takes minutes, counts as loading."""
+    try:
+        kernel(*smallest)
+    except (Exception, SystemExit) as error:
+        raise Broken(f"broken AITER: it could not build or launch its kernel: {cause(error)}") from None
+    return kernel
 
 
 def cause(error: BaseException) -> str:
@@ -44,20 +90,27 @@ def cause(error: BaseException) -> str:
 
 
 def imported() -> dict[str, str]:
-    """The version and the folder of the AITER that this process has imported, if any."""
-    if "aiter" not in sys.modules:
-        return {}
+    """The version and the folder of the AITER that this process has loaded, if any, and FlyDSL's version."""
+    flydsl = getattr(sys.modules.get("flydsl"), "__version__", None)
+    versions = {"flydsl": str(flydsl)} if flydsl else {}
+    if not _used and "aiter" not in sys.modules:
+        return versions
     try:
         folder = locate()
-    except Unavailable:
-        return {}
-    return {"aiter": _version(folder), "aiter_path": str(folder)}
+    except (Unavailable, Broken):
+        return versions
+    if folder in _used or "aiter" in sys.modules:
+        versions |= {"aiter": version(folder), "aiter_path": str(folder)}
+    return versions
 
 
-def _version(folder: Path) -> str:
+def version(folder: Path) -> str:
     """Of this very copy, as another may be installed further down the search path."""
     stamp = folder / "_version.py"
     if stamp.is_file() and (found := re.search(r"__version__ = .*?['\"](.+?)['\"]", stamp.read_text())):
         return found[1]
-    beside = metadata.distributions(name="amd-aiter", path=[str(folder.parent)])
-    return next((each.version for each in beside), "unversioned")
+    return each.version if (each := _distribution(folder)) else "unversioned"
+
+
+def _distribution(folder: Path) -> metadata.Distribution | None:
+    return next(iter(metadata.distributions(name="amd-aiter", path=[str(folder.parent)])), None)

@@ -1,10 +1,13 @@
 """Where an AITER kernel is to run, and whether it can."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Self
 
 import torch
 
-from kernelproof.kernels._registry import Unavailable
+from kernelproof._emulated_gpu import gpu as emulation
+from kernelproof.kernels._registry import Request, Unavailable
 
 _DTYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 _FORMAT_OF = {"gfx942": "e4m3fnuz", "gfx950": "e4m3"}
@@ -16,6 +19,8 @@ def architecture(device: str) -> str | None:
     """Such as gfx950 or sm_90, and None for the CPU."""
     if device == "cpu":
         return None
+    if device in _FORMAT_OF:
+        return device
     gpu = torch.cuda.get_device_properties(device)
     return gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
 
@@ -27,44 +32,72 @@ def native_fp8(architecture: str) -> torch.dtype | None:
     return _DTYPES.get("e4m3" if architecture.startswith("gfx12") else _FORMAT_OF.get(architecture, ""))
 
 
+def require_disassembler() -> None:
+    """The emulator needs one for all machine code but Triton's, which comes with its listing."""
+    if not (find_spec("rocm") and find_spec("rocm.llvm")):
+        raise Unavailable("no disassembler: it needs rocm-llvm-python, which exists for x86-64 Linux alone")
+
+
 @dataclass(frozen=True)
 class Target:
-    device: str
+    """A device, and what a contract asks of it."""
+
+    device: str  # as torch names it
     architecture: str | None
     fmt: str
+    emulated: bool = False
+    lineage: tuple[str, ...] = ()  # the built-in contracts that the one at hand is or extends
+
+    @classmethod
+    def of(cls, device: str, request: Request) -> Self:
+        if (name := architecture(device)) is None:
+            raise Unavailable("no GPU: AITER needs one, or an emulated one such as gfx950")
+        emulated = device in _FORMAT_OF or emulation.active() is not None
+        return cls("cuda:0" if emulated else device, name, request.fmt, emulated, request.lineage)
+
+    @property
+    def gpu(self) -> str:
+        """The architecture, where the device is known to be a GPU."""
+        assert self.architecture
+        return self.architecture
+
+    @property
+    def amd(self) -> bool:
+        return self.gpu.startswith("gfx")
 
     @property
     def rocm(self) -> bool:
-        return (self.architecture or "").startswith("gfx")
+        """Whether ROCm's runtime drives the GPU, so that AITER imports and builds as it was made to."""
+        return self.amd and not self.emulated
 
     @property
     def fp8(self) -> torch.dtype:
         return _DTYPES[self.fmt]
 
-    def require_hip(self, *architectures: str) -> None:
+    def require_amd(self, *architectures: str) -> None:
         """AITER fixes its FP8 type by architecture, so the contract's format must be that one."""
         architectures = architectures or tuple(_FORMAT_OF)
-        if not self.rocm:
+        if not self.amd:
             raise Unavailable(
-                f"not HIP: it needs an AMD GPU and ROCm's torch, not {self.architecture or 'a CPU'}"
+                f"wrong architecture: it needs an AMD GPU, not {self.gpu}; "
+                f"--device {architectures[-1]} emulates one"
             )
         if self.architecture not in architectures:
             raise Unavailable(
                 f"wrong architecture: it needs {' or '.join(architectures)}, not {self.architecture}"
             )
-        if (native := _FORMAT_OF[self.architecture]) != self.fmt:
+        if (native := _FORMAT_OF[self.gpu]) != self.fmt:
             raise Unavailable(
                 f"wrong architecture: AITER's FP8 on {self.architecture} is {_NAMES[native]}, "
                 f"not {_NAMES[self.fmt]}"
             )
 
     def require_triton_fp8(self) -> None:
-        """The interpreter has both formats."""
-        if self.rocm:
-            self.require_hip()
-        elif self.architecture and self.fmt == "e4m3fnuz":
+        if self.amd:
+            self.require_amd()
+        elif self.fmt == "e4m3fnuz":
             raise Unavailable("wrong architecture: Triton has no E4M3FNUZ type on NVIDIA GPUs")
-        elif self.architecture and int(self.architecture.removeprefix("sm_")) < _FIRST_NVIDIA_FP8:
+        elif native_fp8(self.gpu) is None:
             raise Unavailable(
                 f"wrong architecture: E4M3 needs sm_{_FIRST_NVIDIA_FP8} or later, not {self.architecture}"
             )

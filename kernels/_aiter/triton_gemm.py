@@ -14,7 +14,7 @@ from kernelproof.kernels._registry import Kernel
 
 _SHIPPED_K_TILE = 128
 _KDA_COLUMNS = 16
-# For `gemm_a16w8_blockscale` off ROCm.
+# For `gemm_a16w8_blockscale` on NVIDIA GPUs.
 _PORTABLE = {
     "BLOCK_SIZE_M": 16,
     "BLOCK_SIZE_N": 128,
@@ -61,7 +61,7 @@ kda_input = partial(gemm_group64, columns=_KDA_COLUMNS)
 
 
 def gemm_w8a8(target: Target, blocked: bool = False) -> Kernel:
-    """With the config that AITER ships: off ROCm, that of gfx950."""
+    """With the config that AITER ships: on NVIDIA GPUs, that of gfx950."""
     name = "gemm_a8w8_blockscale" if blocked else "gemm_a8w8"
     module = _module(target, name)
 
@@ -89,7 +89,7 @@ def _load(target: Target, k_tile: int | None) -> Kernel:
 
     def multiply(x: Tensor, weight: Tensor, scale: Tensor, out: Tensor) -> Tensor:
         (m, k), n = x.shape, len(weight)
-        config = _fit(_tuned(module, m, n, k) if target.rocm else _PORTABLE, k, k_tile)
+        config = _fit(_tuned(module, m, n, k) if target.amd else _PORTABLE, k, k_tile)
         return module.gemm_a16w8_blockscale(x, weight, scale, dtype=out.dtype, y=out, config=config)
 
     return multiply

@@ -1,5 +1,7 @@
 """The fused cache write and unified attention."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -12,33 +14,44 @@ _LEAST_DOT = 16  # the least K of `tl.dot`; a decode step takes the block size f
 
 
 def kv_store(target: Target) -> Kernel:
-    """AITER always rotates keys, and even a rotation by zero loses -0 and turns an infinity's partner to NaN.
+    """AITER always rotates keys, here by an angle of zero.
 
-    So keys and values each go through the operator's value path, and its key path writes to scratch.
+    Even that loses -0, and turns the partner of an infinity or a NaN into NaN. So those elements alone are
+    stored again, with the codes that the operator's value path gives them.
     """
     target.require_triton_fp8()
     module = package.operator(
         target, "fused_qk_rope_reshape_and_cache", "triton.fusions.fused_kv_cache", "triton.fused_kv_cache"
     )
 
-    def store(values: Tensor, cache: Tensor, slots: Tensor, scale: float) -> None:
-        angles, factor = values.new_zeros((1, values.shape[2])), arguments.scale_tensor(scale, values)
+    def store(k: Tensor, v: Tensor, caches: Sequence[Tensor], slots: Tensor, scales: Sequence[float]) -> None:
         module.fused_qk_rope_reshape_and_cache(
-            q=values,
-            k=values,
-            v=values,
-            key_cache=cache.new_empty(cache.shape[1:]).expand(cache.shape),
-            value_cache=cache,
+            q=k,
+            k=k,
+            v=v,
+            key_cache=caches[0],
+            value_cache=caches[1],
             slot_mapping=slots,
             pos=torch.zeros_like(slots),
-            cos=angles,
-            sin=angles,
-            k_scale=factor,
-            v_scale=factor,
+            cos=k.new_ones((1, k.shape[2])),
+            sin=k.new_zeros((1, k.shape[2])),
+            k_scale=arguments.scale_tensor(scales[0], k),
+            v_scale=arguments.scale_tensor(scales[1], k),
             is_neox=False,
             flash_layout=True,
             output_zeros=False,
         )
+
+    def undo_rotation(k: Tensor, k_cache: Tensor, slots: Tensor, scale: float) -> None:
+        partner = k.unflatten(2, (-1, 2)).flip(3).flatten(2)
+        changed = (~partner.isfinite() | (k == 0) & k.signbit()) & (slots >= 0)[:, None, None]
+        token, head, channel = changed.nonzero(as_tuple=True)
+        if len(token):
+            size = k_cache.shape[1]
+            scratch = [k_cache.new_empty((-(-len(k) // size), *k_cache.shape[1:])) for _ in "kv"]
+            store(k, k, scratch, torch.arange(len(k), device=k.device), (scale, scale))
+            codes = scratch[1].view(torch.uint8).flatten(0, 1)[token, head, channel]
+            k_cache.view(torch.uint8)[slots[token] // size, slots[token] % size, head, channel] = codes
 
     def kernel(
         k: Tensor,
@@ -49,12 +62,13 @@ def kv_store(target: Target) -> Kernel:
         k_scale: float,
         v_scale: float,
     ) -> None:
+        """Looks for such keys on the host, so it cannot be captured in a graph."""
         _validate.kv_store(k, v, k_cache, v_cache, slot_mapping)
         arguments.dense(slot_mapping=slot_mapping)
         arguments.powers_of_two(1, block_size=k_cache.shape[1])
         arguments.powers_of_two(2, head_size=k.shape[2])
-        store(k, k_cache, slot_mapping, k_scale)
-        store(v, v_cache, slot_mapping, v_scale)
+        store(k, v, (k_cache, v_cache), slot_mapping, (k_scale, v_scale))
+        undo_rotation(k, k_cache, slot_mapping, k_scale)
 
     return kernel
 

@@ -10,11 +10,10 @@ import os
 import shlex
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int32, c_size_t, c_ssize_t, c_void_p
 from functools import cache, partial
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -23,6 +22,7 @@ from unittest.mock import patch
 
 from kernelproof._emulator import code_object
 from kernelproof._emulator.errors import Unsupported
+from kernelproof._imports import once_imported
 
 _JIT = "flydsl.compiler.jit_function"
 # A launch has ended when it returns, so there is nothing to wait for.
@@ -44,55 +44,36 @@ _LINK = "import sys; from triton._C.libtriton import amd; amd.link_hsaco(sys.arg
 @contextmanager
 def hooked(architecture: str) -> Iterator[None]:
     """Sends FlyDSL's kernels to the emulator, whether FlyDSL has been imported or is imported meanwhile."""
-    with ExitStack() as undo:
-
-        def hook(jit: ModuleType) -> None:
-            _set_environment(undo, ARCH=architecture, ROCM_PATH=str(_toolkit()))
-            undo.enter_context(patch.object(jit.CompiledArtifact, "_get_func_exe", _emulated_entry))
-            # Before 0.5 a function keeps its first target, and would run gfx950's binary as gfx942's too.
-            target = property(lambda _: jit.get_backend().target, _remember_target)
-            undo.enter_context(patch.object(jit.JitFunction, "_backend_target", target, create=True))
-
-        _set_environment(undo, FLYDSL_GPU_ARCH=architecture)
-        if _JIT in sys.modules:
-            hook(sys.modules[_JIT])
-        else:
-            sys.meta_path.insert(0, finder := _AfterImport(hook))
-            undo.callback(sys.meta_path.remove, finder)
+    with _environment(FLYDSL_GPU_ARCH=architecture), once_imported(_JIT, partial(_patched, architecture)):
         yield
 
 
-def _remember_target(function: Any, target: Any) -> None:
-    vars(function)["_backend_target"] = target
+@contextmanager
+def _patched(architecture: str, jit: ModuleType) -> Iterator[None]:
+    # Before 0.5 a function keeps its first target, and would take gfx950's binary for gfx942's too.
+    target = property(
+        lambda function: jit.get_backend().target,
+        lambda function, value: vars(function).update(_backend_target=value),
+    )
+    with (
+        _environment(ARCH=architecture, ROCM_PATH=str(_toolkit())),
+        patch.object(jit.CompiledArtifact, "_get_func_exe", _emulated_entry),
+        patch.object(jit.JitFunction, "_backend_target", target, create=True),
+    ):
+        yield
 
 
-def _set_environment(undo: ExitStack, **values: str) -> None:
-    for name, value in values.items():
-        if name in os.environ:
-            undo.callback(os.environ.__setitem__, name, os.environ[name])
-        else:
-            undo.callback(os.environ.pop, name, None)
-        os.environ[name] = value
-
-
-class _AfterImport:
-    """Finds FlyDSL's JIT compiler for the import system, and hands it to a function once it has run."""
-
-    def __init__(self, hook: Callable[[ModuleType], None]) -> None:
-        self._hook = hook
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name != _JIT or not (spec := PathFinder.find_spec(name, path)):
-            return None
-        hook = self._hook
-
-        class Loader(SourceFileLoader):
-            def exec_module(self, module: ModuleType) -> None:
-                super().exec_module(module)
-                hook(module)
-
-        spec.loader = Loader(name, str(spec.origin))
-        return spec
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    """Sets these variables, and afterwards restores them alone, as a kernel may have set others."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @cache
@@ -188,7 +169,7 @@ class _Launcher:
         return self._kernels.index(kernel) + 1
 
     def _launch(self, handle: int, *configuration: Any) -> None:
-        from kernelproof import amd
+        from kernelproof import amd  # which imports this package
 
         *sizes, shared_memory, _stream, pointers = configuration
         code, name = self._kernels[handle - 1]
