@@ -12,6 +12,7 @@ from kernelproof._running.cases import build, plan
 from kernelproof._running.runner import Options
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
+from kernelproof.kernels import _torch
 from kernelproof.kernels._mutants.variant import flushed
 from kernelproof.operations._amax_floor import needed_floor
 from support.running import failing_cases, run_here, small_contract
@@ -260,3 +261,32 @@ def overflowing(first, last):
 def test_every_operand_that_is_cast_saturates(own, name, kernel, faulty):
     assert failing_cases(own(name), partial(kernel, faulty), "*", first_only=True)
     assert not failing_cases(own(name), partial(kernel, cast), "probe-saturating-*")
+
+
+def store_by_reciprocals(k, v, k_cache, v_cache, slots, k_scale, v_scale):
+    _torch.kv_store_reciprocal(k, v, k_cache, v_cache, slots, k_scale * (1 + 2.0**-22), v_scale)
+
+
+def prepack_by_reciprocals(weight):
+    scale = guarded(weight.float().abs().amax(1))
+    return cast(weight.float() * (1 / scale)[:, None] * (1 + 2.0**-22)), scale
+
+
+@pytest.mark.parametrize(
+    ("name", "variant", "kernel", "shape"),
+    [
+        ("prepack_row", "reciprocal", prepack_by_reciprocals, "{ n = 256, k = 256 }"),
+        (
+            "kv_store",
+            "approximate",
+            store_by_reciprocals,
+            "{ tokens = 256, kv_heads = 4, head_size = 64, block_size = 16, dtype = 'bf16' }",
+        ),
+    ],
+)
+def test_a_variant_that_leaves_ties_open_needs_no_looser_limit(tmp_path, name, variant, kernel, shape):
+    assert run_here(small_contract(tmp_path, name, "", shape), kernel, cases=4).verdict == "fail"
+    assert (
+        run_here(small_contract(tmp_path, name, f"variant = '{variant}'", shape), kernel, cases=4).verdict
+        == "pass"
+    )

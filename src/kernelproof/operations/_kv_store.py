@@ -103,6 +103,7 @@ def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
         with np.errstate(invalid="ignore"):
             ends = {name: (np.minimum(a[name], b[name]), np.maximum(a[name], b[name])) for name in caches}
         outputs = [Expected(name, AXES, cache, *ends[name], written) for name, cache in caches.items()]
+        return Reference(tuple(outputs), lambda theirs: tuple(map(Expected.adopting, outputs, theirs)))
     if numerics.variant == "reciprocal-finite":
         outputs = [replace(each, unfair=_infinite(arguments, each.name[0])) for each in outputs]
     return Reference(tuple(outputs))

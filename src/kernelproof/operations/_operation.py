@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Annotated, Any, Protocol
 
 import numpy as np
@@ -100,6 +100,17 @@ class Expected:
     @classmethod
     def within(cls, name: str, axes: tuple[str, ...], envelope: Envelope) -> "Expected":
         return cls(name, axes, envelope.value, envelope.low, envelope.high)
+
+    def adopting(self, theirs: np.ndarray) -> "Expected":
+        """With a kernel's own element as the reference wherever that is another sound value."""
+        if self.low is None or self.high is None:
+            return self
+        got, value, low, high = (
+            each.astype(np.float32) for each in (theirs, self.value, self.low, self.high)
+        )
+        return replace(
+            self, value=np.where((low <= got) & (got <= high) & (got != value), theirs, self.value)
+        )
 
 
 @dataclass(frozen=True)

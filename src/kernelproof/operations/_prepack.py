@@ -61,10 +61,8 @@ def _expect(group: int | None, arguments: Arguments, numerics: Numerics) -> Refe
         theirs = returned[1].reshape(scales.value.shape)
         chosen = np.where((scales.low <= theirs) & (theirs <= scales.high), theirs, scales.value)
         if np.array_equal(chosen, scales.value):
-            return outputs
-        return codes(chosen), Expected(
-            "scale", scale.axes, chosen.reshape(scale.value.shape), scale.low, scale.high
-        )
+            return outputs[0].adopting(returned[0]), scale
+        return codes(chosen).adopting(returned[0]), scale.adopting(returned[1])
 
     return Reference(outputs, given)
 
