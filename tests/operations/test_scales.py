@@ -280,13 +280,14 @@ def prepack_by_reciprocals(weight):
             "kv_store",
             "approximate",
             store_by_reciprocals,
-            "{ tokens = 256, kv_heads = 4, head_size = 64, block_size = 16, dtype = 'bf16' }",
+            "{ tokens = 64, kv_heads = 2, head_size = 64, block_size = 16, dtype = 'bf16' }",
         ),
     ],
 )
 def test_a_variant_that_leaves_ties_open_needs_no_looser_limit(tmp_path, name, variant, kernel, shape):
-    assert run_here(small_contract(tmp_path, name, "", shape), kernel, cases=4).verdict == "fail"
+    strict = run_here(small_contract(tmp_path, name, "", shape), kernel, cases=8)
+    assert any(case.verdict == "fail" for case in strict.cases if case.id.startswith("bank"))
     assert (
-        run_here(small_contract(tmp_path, name, f"variant = '{variant}'", shape), kernel, cases=4).verdict
+        run_here(small_contract(tmp_path, name, f"variant = '{variant}'", shape), kernel, cases=8).verdict
         == "pass"
     )

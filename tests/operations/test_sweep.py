@@ -14,15 +14,16 @@ from kernelproof import formula as kp
 
 @kp.operation({{"x": kp.activations("m", "k")}}, {keys})
 def double(x):
-    return kp.bf16({formula})
+    return kp.{rounding}({formula})
 """
 DECODE = "heads = 8, kv_heads = 1, head_size = 128, block_size = 16, dtype = 'bf16'"
 
 
-def own(folder, *shapes, formula="x * 2", **keys):
+def own(folder, *shapes, formula="x * 2", rounding="bf16", **keys):
     keys["shapes"] = [{"m": m, "k": k} for m, k in shapes]
     path = folder / "double.py"
-    path.write_text(DOUBLE.format(keys=", ".join(f"{k}={v!r}" for k, v in keys.items()), formula=formula))
+    stated = ", ".join(f"{key}={value!r}" for key, value in keys.items())
+    path.write_text(DOUBLE.format(keys=stated, formula=formula, rounding=rounding))
     return f"{path}:double"
 
 
@@ -72,7 +73,7 @@ def test_a_store_that_drops_the_last_token_of_some_batches():
 
 @pytest.mark.parametrize(
     ("first", "last", "change"),
-    [(241, 255, 1), (505, 511, -1), (513, 514, -1), (300, 303, -1), (1023, 1023, -1)],
+    [(241, 255, 1), (505, 511, -1), (513, 514, -1), (300, 303, -1), (1521, 1535, -1)],
 )
 def test_one_position_too_many_or_few_in_a_band_of_lengths(tmp_path, first, last, change):
     def kernel(q, k_cache, v_cache, table, lengths, *rest):
@@ -172,7 +173,7 @@ def test_a_contract_bounds_the_sweep_or_turns_it_off(tmp_path_factory):
     def sizes(dimension, **keys):
         return swept(own(tmp_path_factory.mktemp("own"), (1, 64), (16, 64), **keys), dimension)
 
-    assert max(sizes("m")) > 4096 and not sizes("k")
+    assert max(sizes("m")) > 4000 and not sizes("k")
     assert max(sizes("m", sweep={"m": 32})) == 32
     assert not sizes("m", sweep=False) and not sizes("m", sweep={"m": 0})
     assert {255, 512} <= sizes("k", sweep={"k": 512})
@@ -194,3 +195,36 @@ def test_a_narrowed_contract_requires_no_undeclared_size(tmp_path):
 def test_large_operands_get_few_sizes_but_a_large_batch(tmp_path):
     shapes = "{ m = 1, n = 7168, k = 7168 }, { m = 3, n = 7168, k = 7168 }"
     assert swept(small_contract(tmp_path, "gemm_row", "sweep = {}", shapes), "m") == {255, 511, 513}
+
+
+@pytest.mark.parametrize("rows", [range(512, 1 << 20), range(1, 2)])
+def test_a_path_that_only_some_batches_take_must_saturate_too(tmp_path, rows):
+    def kernel(x):
+        overflows = (x.abs() > 464) & (len(x) in rows)
+        return x.float().clamp(-448, 448).masked_fill(overflows, torch.nan).to(torch.float8_e4m3fn)
+
+    contract = own(tmp_path, (16, 64), (1, 64), formula="x", rounding="fp8")
+    assert failing_cases(contract, kernel, "*saturating*", first_only=True)
+
+
+def test_a_large_batch_gets_every_probe():
+    def kernel(x):
+        codes, scale = _torch.quantize_token(x)
+        return codes, scale * (x.any(1) | (len(x) < 512))
+
+    assert failing_cases("quantize_token", kernel, "probe-sweep-m-zeros-*")
+
+
+def in_one_tile_of(width):
+    return lambda x: torch.cat([x[:, :width] * 2, x[:, width:]], 1)
+
+
+@pytest.mark.parametrize("width", [64, 128, 1024])
+def test_a_kernel_may_hold_a_row_in_one_tile_that_covers_the_declared_ones(tmp_path, width):
+    assert run_here(own(tmp_path, (1, 64), (1, 3)), in_one_tile_of(width)).verdict == "pass"
+
+
+@pytest.mark.parametrize(("first", "last"), [(61, 63), (249, 255), (513, 516), (512, 1 << 20)])
+def test_such_a_kernel_is_held_to_every_size_in_its_tile(tmp_path, first, last):
+    kernel = wrong_in(in_one_tile_of(1024), lambda x: x.shape[1], first, last)
+    assert run_here(own(tmp_path, (1, 64), (1, 3)), kernel).verdict == "fail"

@@ -12,7 +12,7 @@ from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.operations._operation import Arguments, Numerics, Operands, Probe, Shape
 from kernelproof.oracles._envelope import EXACT
 
-from .sweep import Sweep, swept_shapes
+from .sweep import Sweep, planned_sweep
 
 STAND_IN_BANK_CASES = 4
 BROADCAST = "broadcast"
@@ -35,7 +35,9 @@ class Case:
     def id(self) -> str:
         head = {
             "bank": f"bank-{self.entry:02d}",
-            "probe": f"probe-sweep-{self.sweep.dimension}" if self.sweep else f"probe-{self.name}",
+            "probe": f"probe-sweep-{self.sweep.dimension}-{self.name}"
+            if self.sweep
+            else f"probe-{self.name}",
             "views": f"probe-{self.name or 'strided'}-views",
             "state": "probe-repeats-and-reused-buffers",
             "refusal": f"probe-refuses-{self.name}",
@@ -44,13 +46,12 @@ class Case:
 
 
 def plan(contract: Contract, count: int | None, seed: int, large: bool = False) -> list[Case]:
-    """`count` bank cases, every probe and the sweep, then a few cases at the interpreter's shapes."""
+    """`count` bank cases, every probe and the sweep, then a few cases at the stand-in shapes."""
     count = contract.cases if count is None else count
     further = contract.probe_shapes + (contract.large_shapes if large else ())
     cases = _at(contract, contract.shapes, further, count, seed)
-    swept = contract.operation.swept or contract.operation.probes[0].name
     cases += [
-        Case("probe", at, seed, swept, further=True, sweep=sweep) for at, sweep in swept_shapes(contract)
+        Case("probe", at, seed, name, further=True, sweep=its) for at, name, its in planned_sweep(contract)
     ]
     if contract.interpreter_shapes:
         small = _at(contract, contract.interpreter_shapes, (), min(count, STAND_IN_BANK_CASES), seed)

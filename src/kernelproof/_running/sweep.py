@@ -1,9 +1,9 @@
 """The sweep: one probe at sizes around the edges of tiles, along each dimension that a contract lets vary."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -15,6 +15,9 @@ from kernelproof.operations._operation import Shape
 from kernelproof.operations._sweep import Dimension, Sizes, dimensions
 
 _SCOUT = 149  # past the usual single tile, and far from the edge of any
+_PAST_A_TILE = 21
+_LARGE_BATCH = 512
+_MOST_FOR_EVERY_PROBE = 1 << 20  # elements
 _MOST_ELEMENTS = 1 << 25  # unless the contract has a larger shape
 
 
@@ -22,40 +25,47 @@ _MOST_ELEMENTS = 1 << 25  # unless the contract has a larger shape
 class Sweep:
     """A case's place in the sweep.
 
-    A kernel must take a `required` size, and may refuse any other. Where a contract's sizes are all aligned,
-    or it has one batch size, a kernel may be made for those alone. A `scout` finds that out, and the
-    `scouted` sizes run only on a kernel that is right at it.
+    A kernel may refuse a size that is not `required`. It may also be made for aligned sizes alone, for one
+    batch size, or for rows that fit in one tile. A scout is a case that finds out one of these: if a kernel
+    is wrong at it, it is skipped, and so are the cases behind it.
     """
 
     dimension: str
-    role: Literal["required", "optional", "scout", "scouted"]
+    required: bool = False
+    scouts: str | None = None  # what it finds out
+    behind: tuple[str, ...] = ()  # what must have been found out
 
     @property
     def is_tentative(self) -> bool:
         """Whether a kernel that is wrong at this size may still pass."""
-        return self.role in ("scout", "scouted")
+        return bool(self.scouts or self.behind)
+
+
+class Swept(NamedTuple):
+    shape: Shape
+    probe: str
+    sweep: Sweep
 
 
 # Finding a case by its id plans all of them, and a campaign does so for each.
-_PLANNED: dict[tuple[object, ...], list[tuple[Shape, Sweep]]] = {}
+_PLANNED: dict[tuple[object, ...], list[Swept]] = {}
 
 
-def swept_shapes(contract: Contract) -> list[tuple[Shape, Sweep]]:
+def planned_sweep(contract: Contract) -> list[Swept]:
     key = contract.digest, contract.operation.shape, repr((contract.shapes, contract.probe_shapes))
     if key not in _PLANNED:
-        _PLANNED[key] = list(_plan(contract))
+        _PLANNED[key] = [] if contract.sweep is False else list(_plan(contract))
     return _PLANNED[key]
 
 
 def excuse(sweep: Sweep, result: CaseResult, outcome: Outcome) -> None:
     """Turns a failure into a skip where the kernel only showed that it is not made for an undeclared size."""
-    if sweep.role == "required" or not result.findings:
+    if sweep.required or not result.findings:
         return
-    if sweep.role == "scout":
-        result.reason = f"it is made for no other kind of `{sweep.dimension}` than the contract's shapes have"
-    elif outcome.status in ("refused", "raised") and not (
-        outcome.runs or outcome.violations or outcome.spoiled
-    ):
+    ran = outcome.runs or outcome.violations or outcome.spoiled
+    if sweep.scouts:
+        result.reason = f"it is not made for some sizes of `{sweep.dimension}` unlike the contract's"
+    elif outcome.status in ("refused", "raised") and not ran:
         result.reason = f"it refuses some sizes of `{sweep.dimension}` that the contract does not declare"
     else:
         result.notes.append(
@@ -67,38 +77,68 @@ def excuse(sweep: Sweep, result: CaseResult, outcome: Outcome) -> None:
     result.verdict, result.waived, result.findings, result.wrong = "skipped", True, [], None
 
 
-def _plan(contract: Contract) -> Iterator[tuple[Shape, Sweep]]:
-    if contract.sweep is False:
-        return
+def _plan(contract: Contract) -> Iterator[Swept]:
+    operation = contract.operation
     declared = [shape.complete() for shape in (*contract.shapes, *contract.probe_shapes)]
     seen, most = {shape.label for shape in declared}, max(_MOST_ELEMENTS, *(s.elements() for s in declared))
     for dimension in dimensions(contract.shapes[0], contract.shapes, contract.probe_shapes):
-        for sweep, sizes in _stages(contract, dimension):
-            for shape in dimension.shapes(sizes) if sizes.edges else ():
-                if shape.label not in seen and shape.elements() <= most and _is_valid(contract, shape):
-                    seen.add(shape.label)
-                    yield shape, sweep
+        wants_batch = dimension.counts_rows
+        for shape, sweep in _along(contract, dimension):
+            if shape.label in seen or shape.elements() > most or not _is_valid(contract, shape):
+                continue
+            seen.add(shape.label)
+            names = [operation.swept_probe]
+            # Engines take another path for a large batch, so the first one gets the other probes too.
+            if wants_batch and dimension.size_of(shape) >= _LARGE_BATCH and not sweep.scouts:
+                wants_batch, small = False, shape.elements() <= _MOST_FOR_EVERY_PROBE
+                names += [probe.name for probe in operation.probes if small or probe.everywhere]
+            yield from (Swept(shape, name, sweep) for name in dict.fromkeys(names))
 
 
-def _stages(contract: Contract, dimension: Dimension) -> Iterator[tuple[Sweep, Sizes]]:
+def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sweep]]:
+    """First the sizes that are aligned as the declared ones are, and then the finer ones."""
     name, limits = dimension.name, contract.sweep if isinstance(contract.sweep, dict) else {}
     most, grid = limits.get(name, math.inf), math.gcd(*dimension.declared)
     varies = len(dimension.declared) > 1 or name in limits
     if not (varies or (dimension.counts_tokens and grid > 1)):
         return
+    unbounded = dimension.counts_tokens or contract.sweep is True or name in limits
+    top = math.inf if unbounded else max(dimension.declared)
+    tiles = {} if unbounded else _tile_scouts(max(dimension.declared), grid)
+
+    def stage(step: int, allowed: Callable[[int], bool], *behind: str) -> Iterator[tuple[Shape, Sweep]]:
+        for past in (False, True):
+            sizes = Sizes.in_steps(step, lambda n: n <= most and allowed(n) and (n > top) == past)  # noqa: B023
+            for shape in dimension.shapes(sizes) if sizes.edges else ():
+                size = dimension.size_of(shape)
+                gates = (*behind, *(f"{name} {scout}" for scout, tile in tiles.items() if size > tile))
+                yield shape, Sweep(name, contract.sweep is True and not gates, None, gates)
+
+    passed: tuple[str, ...] = ()
+    for scout in tiles:
+        for shape in dimension.shapes(Sizes((scout,)))[-1:]:
+            yield shape, Sweep(name, scouts=f"{name} {scout}", behind=passed)
+        passed += (f"{name} {scout}",)
     if varies:
-        role: Literal["required", "optional"] = "required" if contract.sweep is True else "optional"
-        yield Sweep(name, role), Sizes.in_steps(grid, lambda size: size <= most)
+        yield from stage(grid, lambda size: True)
     for step in (each for each in range(1, grid + (not varies)) if grid % each == 0):
-        finer = Sizes.in_steps(step, lambda size: size <= most and not (varies and size % grid == 0))
-        scout = -(-int(min(_SCOUT, most // 2)) // step) * step
+        scout = -(-int(min(_SCOUT, most // 2, top * 0.6)) // step) * step
         while scout % grid == 0 and step < grid:
             scout += step
-        scouts = dimension.shapes(Sizes((scout,))) if 0 < scout <= most else []
-        if scouts and all(_is_valid(contract, shape) for shape in scouts):
-            yield Sweep(name, "scout"), Sizes((scout,))
-            yield Sweep(name, "scouted"), finer
+        shapes = dimension.shapes(Sizes((scout,)))[-1:] if 0 < scout <= most else []
+        if shapes and _is_valid(contract, shapes[0]):
+            yield shapes[0], Sweep(name, scouts=name)
+            yield from stage(step, lambda size: not varies or size % grid > 0, name)
             return
+
+
+def _tile_scouts(top: int, grid: int) -> dict[int, int]:
+    """Maps scouts to the tiles that they overflow: the largest declared size, and powers of two above it."""
+    tiles = [top, *(1 << bit for bit in range(top.bit_length(), 12))] if top < 1 << 12 else []
+    scouts: dict[int, int] = {}
+    for tile in tiles:
+        scouts.setdefault(-(-(tile + min(_PAST_A_TILE, tile // 3 + 1)) // grid) * grid, tile)
+    return scouts
 
 
 def _is_valid(contract: Contract, shape: Shape) -> bool:

@@ -25,7 +25,7 @@ class Memory:
     crashes: int = 0
     given_up: str | None = None
     too_large: dict[str, str] = field(default_factory=dict)  # the reason, by the label of the shape
-    unscouted: list[str] = field(default_factory=list)  # dimensions whose scout in the sweep did not pass
+    unscouted: list[str] = field(default_factory=list)  # the scouts of the sweep that did not pass
     waived: list[str] = field(default_factory=list)  # those of these labels that have stand-ins
     source: str | None = None  # of the last bank case
     device_refusal: str | None = None  # the first, while every case has refused the device; then empty
@@ -44,7 +44,7 @@ class Trial:
         """Whether the case belongs in the result at all."""
         if self.result.reason or self.one_case:
             return not self.result.reason
-        if case.sweep and case.sweep.role == "scouted" and case.sweep.dimension in self.memory.unscouted:
+        if case.sweep and set(case.sweep.behind).intersection(self.memory.unscouted):
             return False
         if is_brief(self.brief, self.result):
             return case.stand_in
@@ -74,8 +74,8 @@ class Trial:
     def record(self, case: Case, result: CaseResult, outcome: Outcome) -> None:
         memory = self.memory
         misfit = outcome.status != "done" or any(finding.check == "shape" for finding in result.findings)
-        if case.sweep and case.sweep.role == "scout" and result.verdict != "pass":
-            memory.unscouted.append(case.sweep.dimension)
+        if case.sweep and case.sweep.scouts and result.verdict != "pass":
+            memory.unscouted.append(case.sweep.scouts)
         elif (
             case.stand_in
             and case.kind != "refusal"

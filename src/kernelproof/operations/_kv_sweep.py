@@ -22,11 +22,12 @@ def _(first: Read, own: Sequence[Read], further: Sequence[Read]) -> list[Dimensi
     queries = frozenset(count for shape in shapes for count in shape.new)
     requests = frozenset(len(shape.lengths) for shape in shapes)
     found = [
-        Dimension("queries", queries, False, partial(_query_counts, own, shapes)),
-        Dimension("requests", requests, True, partial(_request_counts, shapes)),
+        Dimension("queries", queries, False, partial(_query_counts, own, shapes), lambda s: max(s.new)),
+        Dimension("requests", requests, True, partial(_request_counts, shapes), lambda s: len(s.lengths)),
     ]
     if any(map(_has_history, shapes)):  # otherwise a length is a query count
-        found.insert(0, Dimension("lengths", lengths, True, partial(_lengths, own, shapes)))
+        along = partial(_lengths, own, shapes)
+        found.insert(0, Dimension("lengths", lengths, True, along, lambda s: max(s.lengths)))
     return found
 
 
@@ -40,10 +41,7 @@ def _lengths(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> list[
     if sizes.between:
         cheapest = min(shapes, key=lambda shape: (shape.head_size < 8, _width(shape), shape.heads))
         stride = -(-sum(sizes.between) * _width(cheapest) // _DENSE_BUDGET) | 1
-        chosen[_geometry(cheapest)] = [
-            *chosen.get(_geometry(cheapest), sizes.edges),
-            *sizes.between[::stride],
-        ]
+        chosen[_geometry(cheapest)] = [*sizes.edges, *sizes.between[::stride]]
     return [
         _batch(_geometries(shapes)[geometry], batch, [fewest] * len(batch))
         for geometry, lengths in chosen.items()
@@ -78,7 +76,7 @@ def _request_counts(shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
 
 def _in_batches(sizes: Sequence[int]) -> Iterator[list[int]]:
     """A kernel may choose its path by the longest request, so each batch ends below a power of two."""
-    for _, group in groupby(sorted(sizes), lambda size: min(max(size.bit_length(), 7), 11)):
+    for _, group in groupby(sorted(set(sizes)), lambda size: min(max(size.bit_length(), 7), 12)):
         while batch := list(islice(group, _MOST_REQUESTS)):
             yield batch
 

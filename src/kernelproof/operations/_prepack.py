@@ -120,7 +120,9 @@ def _range(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.
 def _tiny(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
     """Amax in each binade whose scale is subnormal, down to the least bfloat16. Every run has some zeros."""
     weight = rng.uniform(-1, 1, (runs, length)) * (np.arange(length) % 4 != 1)
-    weight[np.arange(runs), rng.integers(length, size=runs) & ~1] = rng.uniform(1, 1.49, runs)
+    weight[np.arange(runs), rng.integers(length, size=runs) & ~1] = rng.uniform(1, 1.49, runs) * values.signs(
+        (runs,), rng
+    )
     return np.ldexp(weight, -118 - (5 + 11 * np.arange(runs)[:, None]) % 16)
 
 

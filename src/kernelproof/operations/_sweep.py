@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial, singledispatch
-from typing import TypeVar
+from operator import attrgetter
+from typing import Any, TypeVar
 
 from ._codec import Codes
 from ._kv_store import Store
@@ -25,13 +26,17 @@ _EDGES = (
     (2, 0),
     *((edge, -1) for edge in range(80, 512, 16)),
     *((edge, 1) for edge in (48, 96, 192, 320, 384, 448)),
-    *((edge, -1) for edge in (768, 640, 896, 2048)),
+    *((edge, -1) for edge in (768, 640, 1536, 2048)),
     (1024, 0),
     (2048, 1),
     (4096, -1),
-    (4096, 1),
 )
-_DENSE_UP_TO = 528
+# Where many sizes share a call: every size to past 512, and then those beside the edges of larger tiles.
+_BETWEEN = (
+    *range(1, 529),
+    *range(543, 1024, 16),
+    *(n + side for n in range(640, 4097, 128) for side in (-1, 1)),
+)
 _ALWAYS = 3  # sizes that are taken whatever they cost
 _BUDGET = 1 << 26  # of work along one dimension, in elements
 _TERMS_PER_ELEMENT = 128  # so many terms of a product cost about as much as one element of an operand
@@ -47,10 +52,10 @@ class Sizes:
 
     @classmethod
     def in_steps(cls, step: int, allowed: Callable[[int], bool]) -> "Sizes":
-        """The allowed multiples of `step` that lie nearest the edges, and the others up to past 512."""
+        """The allowed multiples of `step` that lie nearest the edges, and the others between them."""
         nearest = ((edge + side + (step - 1) * (side >= 0)) // step * step for edge, side in _EDGES)
         edges = dict.fromkeys(size for size in nearest if size and allowed(size))
-        others = (size for size in range(step, _DENSE_UP_TO + 1, step) if size not in edges)
+        others = (size for size in _BETWEEN if size % step == 0 and size not in edges)
         return cls(tuple(edges), tuple(filter(allowed, others)))
 
 
@@ -60,6 +65,8 @@ class Dimension:
     declared: frozenset[int]  # the sizes that the contract's shapes have
     counts_tokens: bool  # it changes from call to call in serving, whatever the model
     shapes: Callable[[Sizes], list[Shape]]
+    size_of: Callable[[Any], int]  # the largest size that a shape has along it
+    counts_rows: bool = False  # of a batch, of which a large one is cheap enough for every probe
 
 
 def affordable(
@@ -85,7 +92,11 @@ def dimensions(first: Shape, own: Sequence[Shape], further: Sequence[Shape]) -> 
 def _(first: Store, own: Sequence[Store], further: Sequence[Store]) -> list[Dimension]:
     bases = [shape.model_copy(update={"blocks": None}) for shape in (*own, *further)]
     declared = frozenset(shape.tokens for shape in bases)
-    return [Dimension("tokens", declared, True, partial(_along, "tokens", bases, roomy=2))]
+    return [
+        Dimension(
+            "tokens", declared, True, partial(_along, "tokens", bases, roomy=2), attrgetter("tokens"), True
+        )
+    ]
 
 
 @dimensions.register
@@ -99,13 +110,11 @@ def _(first: Codes, own: Sequence[Codes], further: Sequence[Codes]) -> list[Dime
         lists = ([*base.dims[:axis], size, *base.dims[axis:][1:]] for size in sizes.edges)
         return affordable((base.model_copy(update={"size": each}) for each in lists), _work, _BUDGET)
 
-    return [
-        Dimension(
-            name, frozenset(shape.dims[axis] for shape in among), axis == 0, partial(along, axis, among)
-        )
-        for name, axis, among in (("size", -1, shapes), ("rows", 0, matrices))
-        if among
-    ]
+    def dimension(name: str, axis: int, among: list[Codes]) -> Dimension:
+        declared, rows = frozenset(shape.dims[axis] for shape in among), axis == 0
+        return Dimension(name, declared, rows, partial(along, axis, among), lambda s: s.dims[axis], rows)
+
+    return [dimension("size", -1, shapes), *([dimension("rows", 0, matrices)] if matrices else [])]
 
 
 def _named(name: str, shapes: Sequence[Shape], counts_tokens: bool) -> Dimension:
@@ -113,7 +122,8 @@ def _named(name: str, shapes: Sequence[Shape], counts_tokens: bool) -> Dimension
     declared = {getattr(shape, name) for shape in complete}
     if any(getattr(shape, name) is None for shape in shapes):  # the bank's matrices have many sizes
         declared.add(max(declared) * 2)
-    return Dimension(name, frozenset(declared), counts_tokens, partial(_along, name, complete))
+    along = partial(_along, name, complete)
+    return Dimension(name, frozenset(declared), counts_tokens, along, attrgetter(name), counts_tokens)
 
 
 def _along(name: str, shapes: Sequence[Shape], sizes: Sizes, roomy: int = _ROOMY) -> list[Shape]:

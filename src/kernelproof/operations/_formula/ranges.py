@@ -17,8 +17,8 @@ from .ties import value_of
 # bfloat16, and at last its quotient by 448 is zero in float32.
 _TINY_EXPONENTS = (112, 120, 123, 126, 127, 130, 133, 141, 149)
 _EVERYWHERE = 123
-# Multiples of the largest code. The first rounds to the code past it, and the last overflows float16.
-_OVERFLOWS = np.array([0.5, 0.98, 1.02, 1.05, 1.09, 1.2, 2, 40, 300, 1e6])
+# Multiples of the largest code. Some round to the code past it, and some overflow float16.
+_OVERFLOWS = np.array([0.5, 0.98, 1.02, 1.05, 1.09, 1.2, 2, 40, 300, 1e6, 1e24])
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Saturating:
     """One operand is so large that its casts meet values near their limit, past it and far past it."""
 
     operand: int
-    everywhere = False
+    everywhere = True
 
     def applies(self, tape: Tape) -> bool:
         return bool(self._casts(tape))
@@ -75,7 +75,7 @@ class Saturating:
         factor = np.choose(rng.integers(len(factors[:16]), size=own.shape), factors[:16])
         # Every other row stays near the limit, since one huge term would decide a whole sum.
         rows = np.arange(own.size).reshape(own.shape) // own.shape[-1]
-        overflows = _OVERFLOWS[rng.integers(len(_OVERFLOWS) - 3 * (rows % 2))]
+        overflows = _OVERFLOWS[rng.integers(len(_OVERFLOWS) - 4 * (rows % 2))]
         real[self.operand] = own * factor * overflows
         return _arguments(signature, real, tape)
 
