@@ -137,11 +137,12 @@ def _start(launch: Launch, batch: Batch, ids: np.ndarray, arguments: np.ndarray)
 
 
 def _user_registers(kernel: Kernel) -> list[int]:
-    if kernel.properties & 0b11_0001:
-        raise Unsupported("a kernel that asks for a private segment buffer, a dispatch id or flat scratch")
-    pointers = {1: _PACKET_ADDRESS, 2: HOST_SERVICES, 3: _ARGUMENTS_ADDRESS}
-    asked = [address for bit, address in pointers.items() if kernel.properties >> bit & 1]
-    registers = [half for address in asked for half in (address, address >> 32)]
+    if kernel.properties & 0b10_0001:
+        raise Unsupported("a kernel that asks for a private segment buffer, or to set up flat scratch")
+    # The dispatch packet, the queue, the arguments and the dispatch's id, each in two registers.
+    offered = {1: _PACKET_ADDRESS, 2: HOST_SERVICES, 3: _ARGUMENTS_ADDRESS, 4: 0}
+    asked = [value for bit, value in offered.items() if kernel.properties >> bit & 1]
+    registers = [half for value in asked for half in (value, value >> 32)]
     return registers + [kernel.scratch_bytes] * (kernel.properties >> 6 & 1)
 
 
