@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelproof.kernels._registry import BUILTINS, Kernel, Request, Unavailable
+from kernelproof.kernels._registry import BUILTINS, Broken, Kernel, Request, Unavailable
 
 _NAMES = ("aiter", "torch", "triton")
 # The weight [N, K] of one tensor-parallel rank of Kimi-K3.
@@ -38,7 +38,7 @@ class Choice:
                 if name != "torch":
                     self._require_suitable(name, shape, device)
                 return name, BUILTINS[name].load(request, str(device))
-            except Unavailable as reason:
+            except (Unavailable, Broken) as reason:
                 reasons.append(f"{name}: {reason}")
         raise Unavailable("; ".join(reasons))
 

@@ -7,7 +7,7 @@ import torch
 from dispatch._layers import Layer
 
 from kernelproof.kernels import _torch, dispatch
-from kernelproof.kernels._registry import BUILTINS, Unavailable
+from kernelproof.kernels._registry import BUILTINS, Broken, Unavailable
 from kernelproof.kernels.dispatch import _choice
 
 
@@ -17,7 +17,7 @@ def choose(monkeypatch):
 
     def choose(kernel, installed, *, capability=(9, 0), hip=None, shape=(1536, 7168), interpret="0"):
         def absent(request, device):
-            raise Unavailable("not installed")
+            raise Broken("cannot import") if "broken" in installed else Unavailable("not installed")
 
         for name in ("aiter", "triton"):
             load = (lambda request, device: _torch.mla_gate) if name in installed else absent
@@ -40,6 +40,12 @@ def test_where_triton_is_not_validated_it_must_be_named(choose, machine):
     with pytest.raises(Unavailable, match=r"aiter: .*; triton: "):
         choose(None, ["triton"], **machine)
     assert choose("triton", ["triton"], **machine) == "triton"
+
+
+def test_a_library_that_fails_to_import_gives_way_with_its_reason(choose):
+    assert choose(None, ["broken", "triton"]) == "triton"
+    with pytest.raises(Unavailable, match="aiter: cannot import"):
+        choose("aiter", ["broken"])
 
 
 def test_a_named_kernel_is_never_replaced_by_another(choose):
