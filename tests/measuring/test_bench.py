@@ -91,3 +91,9 @@ def test_on_a_gpu_the_candidate_the_parent_and_the_floor_are_timed(tmp_path):
     done, result = bench(tmp_path, "triton", "cuda", "{ m = 1, n = 4096, k = 8192 }")
     assert done.returncode == 0 and result["rotated_bytes"] >= 1 << 30
     assert set(result["microseconds"]) == {"candidate", "parent", "floor"}
+
+
+def test_bad_input_leaves_no_earlier_timings(tmp_path):
+    (tmp_path / "out.json").write_text('{\n "format": 1,\n "notices": [],\n "results": []\n}')
+    assert kernelproof("bench", "--device", "gfx950", "--json", "out.json", cwd=tmp_path).returncode == 2
+    assert not (tmp_path / "out.json").exists()

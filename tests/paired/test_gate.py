@@ -292,3 +292,10 @@ def test_the_command_keeps_its_inputs(tmp_path):
     before = save(tmp_path / "log.jsonl", "rr").read_bytes()
     done = kernelproof("paired", "log.jsonl", "log.jsonl", "--json", "log.jsonl", cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n"), (tmp_path / "log.jsonl").read_bytes()) == (2, 1, before)
+
+
+def test_bad_input_leaves_no_earlier_verdict(tmp_path):
+    log = save(tmp_path / "log.jsonl", "r" * 80)
+    for candidate, status in ((log, 0), ("missing.jsonl", 2)):
+        done = kernelproof("paired", log, candidate, "--json", "out.json", cwd=tmp_path)
+        assert (done.returncode, (tmp_path / "out.json").exists()) == (status, status == 0)
