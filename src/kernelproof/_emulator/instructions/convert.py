@@ -36,6 +36,16 @@ def _two_halves(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return low.view(U16) | high.view(U16).astype(U32) << 16
 
 
+def _packed(name: str, waves: Waves, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Rounds two floats to the nearest bf16 or f16, which MODE may have saturate or flush."""
+    dtype, values = np.dtype(F16 if name == "f16" else ml_dtypes.bfloat16), [low, high]
+    if waves.mode & modes.SATURATE:
+        values = [modes.saturated(each, float(ml_dtypes.finfo(dtype).max)) for each in values]
+    if name == "f16":
+        return _two_halves(*(modes.flushed_result(waves, each.astype(F16)) for each in values))
+    return half_bits(name, values[0]) | half_bits(name, values[1]) << 16
+
+
 rows("f32 <- i32", v_cvt_f32_i32=_widened)
 rows(
     "f32 <- u32",
@@ -67,10 +77,8 @@ rows("u16 <- f16", v_cvt_u16_f16=partial(_truncated, U16))
 rows("u32 <- f16 f16", v_pack_b32_f16=lambda a, b: _two_halves(a.astype(F16), b.astype(F16)))
 rows(
     "u32 <- f32 f32",
-    v_cvt_pk_bf16_f32=lambda a, b: half_bits("bf16", a) | half_bits("bf16", b) << 16,
-    v_cvt_pk_f16_f32=WithWaves(
-        lambda waves, *both: _two_halves(*(modes.float_result(waves, x, F16) for x in both))
-    ),
+    v_cvt_pk_bf16_f32=WithWaves(partial(_packed, "bf16")),
+    v_cvt_pk_f16_f32=WithWaves(partial(_packed, "f16")),
     v_cvt_pkrtz_f16_f32=lambda *both: _two_halves(*(modes.toward_zero(each, F16) for each in both)),
 )
 
@@ -84,7 +92,7 @@ def _scale_exponent(operand: Operand) -> Read:
 def _scaled(value: np.ndarray, exponent: np.ndarray, sign: int) -> np.ndarray:
     if not exponent.any():
         return value
-    return np.where(exponent == 128, np.nan, np.ldexp(value.astype(F64), sign * exponent))
+    return np.where(exponent == 128, -np.nan, np.ldexp(value.astype(F64), sign * exponent))
 
 
 @cache
@@ -112,12 +120,13 @@ def _from_bytes(name: str, result: str, count: int, instruction: Instruction) ->
 
     def step(waves: Waves) -> None:
         bits, power = read(waves), exponent(waves)
-        if result != "f32" and not power.any():
+        if result != "f32" and not power.any() and modes.keeps_subnormals(waves, F16):
             return waves.write(first, _pair_table(dtype, result).take(bits >> 16 if start else bits & 0xFFFF))
         codes = (bits >> start + 8 * index & 0xFF for index in range(count))
         values = [_scaled(values_of(dtype).take(each), power, 1).astype(F32, copy=False) for each in codes]
+        values = [modes.flushed_result(waves, each) for each in values]
         if result != "f32":
-            return waves.write(first, half_bits(result, values[0]) | half_bits(result, values[1]) << 16)
+            return waves.write(first, _packed(result, waves, *values))
         for number, value in enumerate(values, start=first):
             waves.write(number, value.view(U32))
 
@@ -125,7 +134,7 @@ def _from_bytes(name: str, result: str, count: int, instruction: Instruction) ->
 
 
 def _to_bytes(name: str, source: str, instruction: Instruction) -> Step:
-    """Narrows two values into one half of a register. MODE says whether overflow saturates."""
+    """Narrows two values into one half of a register. MODE says whether overflow and infinity saturate."""
     target, *operands = instruction.operands
     dtype = byte_format(instruction.architecture, name)
     *picks, to_high = instruction.take("op_sel", [0])
@@ -138,10 +147,13 @@ def _to_bytes(name: str, source: str, instruction: Instruction) -> Step:
 
     def step(waves: Waves) -> None:
         values = [read(waves) for read in reads]
+        if source != "f32":
+            own = F16 if source == "f16" else F32
+            values = [modes.float_input(waves, each, own) for each in halves(source, values[0])]
         codes = []
-        for each in values if source == "f32" else halves(source, values[0]):
+        for each in values:
             value = _scaled(each, exponent(waves), -1)
-            value = modes.saturated(value, largest) if waves.mode & modes.SATURATE else value
+            value = np.clip(value, -largest, largest) if waves.mode & modes.SATURATE else value
             codes.append(value.astype(F32, copy=False).astype(dtype).view(np.uint8).astype(U32))
         half, old = codes[0] | codes[1] << 8, waves.vectors[number]
         waves.write(number, old & 0xFFFF | half << 16 if to_high else old & 0xFFFF_0000 | half)

@@ -67,20 +67,35 @@ def _fraction(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _approximation(name: str, function: Callable[[np.ndarray], np.ndarray]) -> WithWaves:
-    """The manual promises one ULP. One way rounds to the nearer neighbour, and the other to the farther."""
-    dtype = {"16": F16, "32": F32, "64": F64}[name[-2:]]
+    """One way rounds to the nearest, and the other is as far off as hardware may be."""
+    dtype, is_periodic = {"16": F16, "32": F32, "64": F64}[name[-2:]], name in ("v_sin_f32", "v_cos_f32")
+    flushes = dtype == F32 and not is_periodic  # whatever the mode
 
     def approximate(waves: Waves, value: np.ndarray) -> np.ndarray:
-        exact = function((modes.flushed(value) if dtype == F32 else value).astype(F64, copy=False))
+        exact = function((modes.flushed(value) if flushes else value).astype(F64, copy=False))
         result = exact.astype(dtype)
         if waves.batch.rounding.takes_other(name):
-            farther = np.nextafter(result, np.copysign(np.inf, exact - result).astype(dtype))
-            result = np.where(
-                (result != exact) & (result != 0) & np.isfinite(farther - result), farther, result
-            )
-        return modes.flushed(result) if dtype == F32 else result
+            other = _coarse(result) if dtype == F64 else _farther(result, exact, 6 if is_periodic else 1)
+            # A compiled division is right only if a fraction of all ones has the nearest reciprocal.
+            is_fixed = name.startswith("v_rcp") and (_bits(value) + 1) % (2 * _quiet_bit(value)) == 0
+            result = np.where(is_fixed, result, other)
+        return modes.flushed(result) if flushes else result
 
     return WithWaves(approximate)
+
+
+def _farther(nearest: np.ndarray, exact: np.ndarray, steps: int) -> np.ndarray:
+    """Steps past the exact value. The manual promises one ULP, but a sine was seen to be five off."""
+    farther, toward = nearest, np.copysign(np.inf, exact - nearest).astype(nearest.dtype)
+    for _ in range(steps):
+        farther = np.nextafter(farther, toward)
+    return np.where((nearest != exact) & (nearest != 0) & np.isfinite(farther - nearest), farther, nearest)
+
+
+def _coarse(value: np.ndarray) -> np.ndarray:
+    """Keeps 24 bits of a float64's fraction, since the manual promises no more."""
+    is_normal = np.isfinite(value) & (np.abs(value) >= np.finfo(F64).smallest_normal)
+    return np.where(is_normal, (_bits(value) >> 28 << 28).view(F64), value)
 
 
 def _sine(turns: np.ndarray) -> np.ndarray:

@@ -48,7 +48,7 @@ def _pointer(instruction: Instruction, operands: list[Operand], size: int) -> Ad
 
 
 def _buffer(instruction: Instruction, operands: list[Operand], size: int) -> Addresses:
-    """The scalar offset counts for the address, but not for the descriptor's range check."""
+    """The scalar offset counts in the range check, as it does on gfx950, whatever the manual says."""
     vector, descriptor, scalar = map(plain, operands)
     indexed, has_offset = bool(instruction.take("idxen")), instruction.take("offen")
     fields, skip = [word(descriptor, index) for index in range(4)], word(scalar)
@@ -60,13 +60,13 @@ def _buffer(instruction: Instruction, operands: list[Operand], size: int) -> Add
         low, high, records, flags = (field(waves) for field in fields)
         if (high >> 31 | flags >> 23 & 1).any():
             raise instruction.unsupported("a swizzled buffer")
-        offset = own(waves) + fixed if own else fixed
-        address = pair(low, high & 0xFFFF).view(I64) + skip(waves) + offset
+        offset = (own(waves) + fixed if own else fixed) + skip(waves).astype(I64)
+        address = pair(low, high & 0xFFFF).view(I64) + offset
         if index:
             stride = (high >> 16 & 0x3FFF).astype(I64)
             return address + stride * index(waves), np.where(index(waves) < records, size, 0)
         fits = int(offset.max()) + size <= records.min()
-        return address, None if fits else records.astype(I64) - offset
+        return address, None if fits else records - offset
 
     return addresses
 
@@ -220,4 +220,5 @@ for _space in ("buffer", "global", "flat"):
 for _name in ("ubyte", "ushort", "dword", "dwordx3", "dwordx4"):
     define(f"global_load_lds_{_name}", partial(_load, _LOADS[_name]))
 for _name, _size in (_DWORDS | {"dwordx8": 32, "dwordx16": 64}).items():
-    define(f"s_load_{_name}", partial(_scalar_load, _size))
+    if _size != 12:
+        define(f"s_load_{_name}", partial(_scalar_load, _size))

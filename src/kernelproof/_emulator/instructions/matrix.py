@@ -7,7 +7,8 @@ import numpy as np
 
 from ..syntax import Instruction, Operand
 from ..waves import LANES, Waves
-from . import adders
+from . import modes
+from .adders import Adder
 from .formats import byte_format, halves, values_of
 from .fused import fma32, fma64
 from .operands import F16, F32, F64, I32, I64, U32, plain, stacked, word
@@ -25,9 +26,13 @@ _NAMES = [
     *(f"i32_{shape}_i8" for shape in (*_HALF_SHAPES[2:], "32x32x32", "16x16x64")),
     "f64_16x16x4_f64",
 ]
-_PASS = {"xf32": 4, "f16": 8, "bf16": 8, "fp8": 16, "bf8": 16}  # the products that are aligned together
+_HALF_ADDERS = {"xf32": Adder(4), "f16": Adder(8), "bf16": Adder(8)}
+_FP8_ADDERS = {
+    "gfx942": Adder(16, groups=2, interleaves=True, drops_small=True),
+    "gfx950": Adder(16, bits=13, groups=2, drops_small=True),
+}
+_DOT2_ADDER = Adder(2)
 _LEAST_NORMAL = {"xf32": 2.0**-126, "bf16": 2.0**-126, "f16": 2.0**-14}
-_PRODUCTS_AT_ONCE = 1 << 17
 _SCALE_OF_ONE = 127
 
 
@@ -65,22 +70,20 @@ class _Mfma:
         return [("fp8", "bf8")[code] for code in codes]
 
     def _factor(self, waves: Waves, operand: Operand, name: str) -> np.ndarray:
-        """Gives [workgroup, wave, block, row, k] as float64."""
+        """Gives [workgroup, wave, block, row, k]. The wide FP8 forms lay out each half of K apart."""
         registers = [waves.vectors[operand.value + index] for index in range(operand.count)]
         bits = stacked(registers, (*np.broadcast(*registers).shape[:2], LANES))
-        runs = LANES // (self._size * self._blocks)
-        bits = bits.reshape(*bits.shape[:2], runs, self._blocks, self._size, -1).transpose(0, 1, 3, 4, 2, 5)
-        bits = np.ascontiguousarray(bits).reshape(*bits.shape[:4], -1)
+        runs, parts = LANES // (self._size * self._blocks), 2 if self._is_wide else 1
+        bits = bits.reshape(*bits.shape[:2], runs, self._blocks, self._size, parts, -1)
+        bits = np.ascontiguousarray(bits.transpose(0, 1, 3, 4, 5, 2, 6))
+        bits = bits.reshape(*bits.shape[:4], -1)
         if name in ("fp8", "bf8"):
-            return (
-                values_of(byte_format(self._instruction.architecture, name)).astype(F64).take(bits.view("u1"))
-            )
+            return values_of(byte_format(self._instruction.architecture, name)).take(bits.view("u1"))
         if name == "bf16":
-            return (bits.view("u2").astype(U32) << 16).view(F32).astype(F64)
-        bits = bits & 0xFFFF_E000 if name == "xf32" else bits
-        return bits.view(
-            {"f16": F16, "f32": F32, "xf32": F32, "f64": F64, "i8": np.dtype("i1")}[name]
-        ).astype(F64)
+            return (bits.view("u2").astype(U32) << 16).view(F32)
+        if name in ("f16", "i8"):
+            return bits.view(F16).astype(F32) if name == "f16" else bits.view("i1").astype(F64)
+        return (bits & 0xFFFF_E000 if name == "xf32" else bits).view(self._result)
 
     def _accumulator(self, waves: Waves) -> np.ndarray:
         """Gives [workgroup, wave, block, row, column]."""
@@ -89,7 +92,9 @@ class _Mfma:
             constant = stacked(
                 [word(self._c, i, self._result)(waves) for i in range(self._result.itemsize // 4)]
             )
-            return np.full((groups, members, self._blocks, size, size), constant.view(self._result).item())
+            return np.full(
+                (groups, members, self._blocks, size, size), constant.view(self._result).ravel()[0]
+            )
         registers = [waves.vectors[self._c.value + index] for index in range(count)]
         if self._result == F64:
             return (
@@ -113,40 +118,31 @@ class _Mfma:
         return tiles.transpose(2, 4, 0, 1, 3, 5).reshape(-1, groups, members, LANES)
 
     def _multiply_add(self, waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-        """On gfx950, whose adder nobody has published, one way rounds once and the other is gfx942's."""
-        name = self._formats[0]
+        name, saturates = self._formats[0], bool(waves.mode & modes.SATURATE)
+        if name in ("f32", "f64"):
+            return self._chain(waves, a, b, c)
         if name == "i8":
-            return ((a @ b.swapaxes(3, 4)).astype(I64) + c).astype(I32)
-        is_guess = self._instruction.architecture != "gfx942"
-        if is_guess and not waves.batch.rounding.takes_other(self._instruction.name):
-            return (a @ b.swapaxes(3, 4) + c).astype(self._result, copy=False)
-        if name not in _PASS:
-            for k in range(self._depth):
-                c = (fma64 if name == "f64" else fma32)(a[..., :, None, k], b[..., None, :, k], c)
-            return c
-        return self._in_passes(a, b, c)
-
-    def _in_passes(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-        """Works on [k, row, column, matrix], since NumPy is quick only along a long last axis."""
-        size, length = self._size, _PASS[self._formats[0]]
+            exact = (a @ b.swapaxes(3, 4)).astype(I64) + c
+            if saturates and np.abs(exact).max() >= 1 << 31:
+                raise self._instruction.unsupported("an overflow under MODE's FP16_OVFL")
+            return exact.astype(I32)
+        adder = _HALF_ADDERS.get(name) or _FP8_ADDERS[self._instruction.architecture]
+        size, least = self._size, (self._least_normal(0), self._least_normal(1))
         a, b = (
             np.broadcast_to(x, (*c.shape[:4], self._depth)).reshape(-1, size, self._depth).T for x in (a, b)
         )
-        sums = np.ascontiguousarray(np.moveaxis(c.reshape(-1, size, size), 0, 2), F32)
-        least = (self._least_normal(0), self._least_normal(1))
-        count = max(_PRODUCTS_AT_ONCE // (size * size * 8), 32)
-        for first in range(0, sums.shape[2], count):
-            some = slice(first, first + count)
-            rows, columns = a[:, :, None, some].copy(), b[:, None, :, some].copy()
-            for k in range(0, self._depth, length):
-                x, y, before = rows[k : k + length], columns[k : k + length], sums[..., some].astype(F64)
-                if self._is_wide:
-                    total, unit = adders.aligned_pass(x, y, least, bits=13)
-                    after = (total * unit + before).astype(F32)
-                else:
-                    after = adders.cdna3_sum(x, y, before, least, is_fp8=length == 16)
-                sums[..., some] = adders.with_specials(after, x, y, before)
-        return np.moveaxis(sums, 2, 0).reshape(c.shape)
+        sums = np.ascontiguousarray(c.reshape(-1, size, size).transpose(1, 2, 0))
+        return adder.multiply_add(a, b, sums, least, saturates).transpose(2, 0, 1).reshape(c.shape)
+
+    def _chain(self, waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        """gfx942 takes one FMA after another. That gfx950 does is a guess, whose other way runs backward."""
+        is_guess = self._instruction.architecture != "gfx942"
+        backward = is_guess and waves.batch.rounding.takes_other(self._instruction.name)
+        for k in range(self._depth)[:: -1 if backward else 1]:
+            c = (fma64 if self._result == F64 else fma32)(a[..., :, None, k], b[..., None, :, k], c)
+        if waves.mode & modes.SATURATE and not np.isfinite(c).all():
+            raise self._instruction.unsupported("an infinity or a NaN under MODE's FP16_OVFL")
+        return c
 
     def _least_normal(self, index: int) -> float:
         name = self._formats[index]
@@ -161,21 +157,23 @@ for _name in _NAMES:
 
 @instruction("v_dot2_f32_f16", "v_dot2c_f32_f16", "v_dot2_f32_bf16", "v_dot2c_f32_bf16")
 def _dot2(instruction: Instruction) -> Step:
-    """Vectors from an MI350X fit the matrix adder for f16. For bf16 that is a guess, beside one rounding."""
+    """On an MI350X these use the matrix adder, whatever the mode. On gfx942 that is a guess."""
     target, *operands = instruction.operands
-    name = instruction.name.rpartition("_")[2]
+    name, is_guess = instruction.name.rpartition("_")[2], instruction.architecture != "gfx950"
     if any(each.kind == "float" for each in operands[:2]):
         raise instruction.unsupported("a float constant as a pair")
     lanewise = Lanewise(instruction)
-    reads = lanewise.sources([*map(plain, operands), target][:3], [U32, U32, F32])
-    write, least = lanewise.result(target, F32), (_LEAST_NORMAL[name],) * 2
+    reads = lanewise.sources([*map(plain, operands), target][:3], [U32] * 3)
+    write, least = lanewise.result(target, U32), (_LEAST_NORMAL[name],) * 2
 
     def step(waves: Waves) -> None:
-        first, second, c = (read(waves) for read in reads)
-        a, b = np.array(halves(name, first), F64), np.array(halves(name, second), F64)
-        if name == "bf16" and not waves.batch.rounding.takes_other(instruction.name):
-            return write(waves, (a[0] * b[0] + a[1] * b[1] + c).astype(F32))
-        c = c.astype(F64)
-        write(waves, adders.with_specials(adders.cdna3_sum(a, b, c, least, is_fp8=False), a, b, c))
+        first, second, c = np.broadcast_arrays(*(read(waves) for read in reads))
+        a, b = (np.array(halves(name, each.reshape(1, -1))) for each in (first, second))
+        before = c.reshape(1, 1, -1).view(F32)
+        if is_guess and waves.batch.rounding.takes_other(instruction.name):
+            after = ((a.astype(F64) * b).sum(axis=0) + before).astype(F32)
+        else:
+            after = _DOT2_ADDER.multiply_add(a, b, before, least)
+        write(waves, after.view(U32).reshape(c.shape))
 
     return step

@@ -34,7 +34,16 @@ def float_result(waves: Waves, value: np.ndarray, dtype: np.dtype) -> np.ndarray
         raise Unsupported(f"rounding mode {fields & 3} for {dtype}")
     if dtype == F16 and mode & SATURATE:
         rounded = saturated(value, np.finfo(F16).max).astype(F16) if not fields & 3 else rounded
-    return rounded if fields >> 5 & 1 else flushed(rounded, dtype)
+    return flushed_result(waves, rounded)
+
+
+def keeps_subnormals(waves: Waves, dtype: np.dtype) -> bool:
+    """Says whether results of this type may be subnormal."""
+    return bool(waves.mode >> (5 if dtype == F32 else 7) & 1)
+
+
+def flushed_result(waves: Waves, value: np.ndarray) -> np.ndarray:
+    return value if keeps_subnormals(waves, value.dtype) else flushed(value, value.dtype)
 
 
 def toward_zero(value: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -29,7 +29,7 @@ _SCC, _EXEC = parse_operand("scc"), parse_operand("exec")
 def _rows(types: str, flag: Function | None, **functions: Function) -> None:
     """`flag` gives SCC from the result as computed, the result as stored, and the sources.
 
-    Sources beyond an instruction's own are its destination if the name has a `k`, and SCC otherwise.
+    Sources beyond an instruction's own are its destination in the `k` forms, and SCC otherwise.
     """
     for name, function in functions.items():
         define(name, partial(_build, types, function, flag))
@@ -38,7 +38,7 @@ def _rows(types: str, flag: Function | None, **functions: Function) -> None:
 def _build(types: str, function: Function, flag: Function | None, instruction: Instruction) -> Step:
     result, sources = signature(types)
     target, *operands = instruction.operands
-    if instruction.name.split("_")[1].endswith("k"):
+    if instruction.name.startswith(("s_movk", "s_cmovk", "s_addk", "s_mulk")):
         operands = [_immediate(instruction), target]
     elif instruction.name.startswith(("s_bitset", "s_cmov")):
         operands.append(target)
