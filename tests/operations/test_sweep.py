@@ -5,6 +5,7 @@ import torch
 
 from kernelproof._errors import InputError
 from kernelproof._running.cases import plan
+from kernelproof._running.setting import Setting
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
 from support.running import failing_cases, run_here, small_contract
@@ -228,3 +229,10 @@ def test_a_kernel_may_hold_a_row_in_one_tile_that_covers_the_declared_ones(tmp_p
 def test_such_a_kernel_is_held_to_every_size_in_its_tile(tmp_path, first, last):
     kernel = wrong_in(in_one_tile_of(1024), lambda x: x.shape[1], first, last)
     assert run_here(own(tmp_path, (1, 64), (1, 3)), kernel).verdict == "fail"
+
+
+def test_the_likeliest_sizes_are_emulated_unasked_even_with_long_rows(tmp_path):
+    contract = load_contract(own(tmp_path, (1, 4160), (3, 4160)))
+    cases = [case for case in plan(contract, 0, 0) if case.sweep and case.name == "peaks-at-the-ends"]
+    skipped = {c.shape.m: Setting.of(contract, c, None).job.too_large for c in cases[:8]}
+    assert skipped[383] and not (skipped[255] or skipped[511] or skipped[513])

@@ -126,10 +126,12 @@ class Setting:
         """Says whether smaller cases may stand in for this one, to keep a check with no GPU short.
 
         The contract's `shapes` stand in for its `probe_shapes`, and `interpreter_shapes` for those. Even so,
-        each of its `shapes` runs once on the bank.
+        each of its `shapes` runs once on the bank, and the foremost sizes of the sweep run.
         """
         contract, case = self.contract, self.case
         if max(map(np.size, self.operands.arguments.values())) <= _MOST_EMULATED:
+            return False
+        if case.sweep and case.sweep.foremost:
             return False
         if case.further:
             return all(case.shape != shape.complete() for shape in contract.large_shapes)

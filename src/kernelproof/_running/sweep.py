@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -12,12 +12,13 @@ from kernelproof._execution.messages import Outcome
 from kernelproof._results.model import CaseResult
 from kernelproof._schema.contract import Contract
 from kernelproof.operations._operation import Shape
-from kernelproof.operations._sweep import Dimension, Sizes, dimensions
+from kernelproof.operations._sweep import ALWAYS, Dimension, Sizes, dimensions
 
 _SCOUT = 149  # past the usual single tile, and far from the edge of any
 _PAST_A_TILE = 21
 _LARGE_BATCH = 512
 _MOST_FOR_EVERY_PROBE = 1 << 20  # elements
+_MOST_SLOW_ELEMENTS, _MOST_SLOW_TERMS = 1 << 23, 1 << 29
 _MOST_ELEMENTS = 1 << 25  # unless the contract has a larger shape
 
 
@@ -34,6 +35,7 @@ class Sweep:
     required: bool = False
     scouts: str | None = None  # what it finds out
     behind: tuple[str, ...] = ()  # what must have been found out
+    foremost: bool = False  # it is among the likeliest to show a fault, so it is worth a slow run
 
     @property
     def is_tentative(self) -> bool:
@@ -92,7 +94,10 @@ def _plan(contract: Contract) -> Iterator[Swept]:
             if wants_batch and dimension.size_of(shape) >= _LARGE_BATCH and not sweep.scouts:
                 wants_batch, small = False, shape.elements() <= _MOST_FOR_EVERY_PROBE
                 names += [probe.name for probe in operation.probes if small or probe.everywhere]
-            yield from (Swept(shape, name, sweep) for name in dict.fromkeys(names))
+            first, *others = dict.fromkeys(names)
+            modest = shape.elements() <= _MOST_SLOW_ELEMENTS and shape.terms() <= _MOST_SLOW_TERMS
+            yield Swept(shape, first, replace(sweep, foremost=sweep.foremost and modest))
+            yield from (Swept(shape, name, replace(sweep, foremost=False)) for name in others)
 
 
 def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sweep]]:
@@ -112,12 +117,13 @@ def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sw
             for shape in dimension.shapes(sizes) if sizes.edges else ():
                 size = dimension.size_of(shape)
                 gates = (*behind, *(f"{name} {scout}" for scout, tile in tiles.items() if size > tile))
-                yield shape, Sweep(name, contract.sweep is True and not gates, None, gates)
+                required = contract.sweep is True and not gates
+                yield shape, Sweep(name, required, behind=gates, foremost=size in sizes.edges[:ALWAYS])
 
     passed: tuple[str, ...] = ()
     for scout in tiles:
         for shape in dimension.shapes(Sizes((scout,)))[-1:]:
-            yield shape, Sweep(name, scouts=f"{name} {scout}", behind=passed)
+            yield shape, Sweep(name, scouts=f"{name} {scout}", behind=passed, foremost=True)
         passed += (f"{name} {scout}",)
     if varies:
         yield from stage(grid, lambda size: True)
@@ -127,7 +133,7 @@ def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sw
             scout += step
         shapes = dimension.shapes(Sizes((scout,)))[-1:] if 0 < scout <= most else []
         if shapes and _is_valid(contract, shapes[0]):
-            yield shapes[0], Sweep(name, scouts=name)
+            yield shapes[0], Sweep(name, scouts=name, foremost=True)
             yield from stage(step, lambda size: not varies or size % grid > 0, name)
             return
 

@@ -37,7 +37,7 @@ _BETWEEN = (
     *range(543, 1024, 16),
     *(n + side for n in range(640, 4097, 128) for side in (-1, 1)),
 )
-_ALWAYS = 3  # sizes that are taken whatever they cost
+ALWAYS = 3  # sizes that are taken whatever they cost
 _BUDGET = 1 << 26  # of work along one dimension, in elements
 _TERMS_PER_ELEMENT = 128  # so many terms of a product cost about as much as one element of an operand
 _ROOMY = 8  # a dimension of this size has an inside as well as two ends
@@ -69,9 +69,7 @@ class Dimension:
     counts_rows: bool = False  # of a batch, of which a large one is cheap enough for every probe
 
 
-def affordable(
-    items: Iterable[_T], cost: Callable[[_T], int], budget: int, always: int = _ALWAYS
-) -> list[_T]:
+def affordable(items: Iterable[_T], cost: Callable[[_T], int], budget: int, always: int = ALWAYS) -> list[_T]:
     """The first few items, and each later one that still fits in the budget."""
     taken: list[_T] = []
     for item in items:
