@@ -87,7 +87,10 @@ def test_a_wrong_scale_is_not_lent_to_a_fault_of_the_codes(tmp_path):
 
 
 def test_a_case_that_is_wrong_on_a_view_alone_does_not_keep_a_fault_from_being_named(tmp_path):
-    def kernel(x, weight, scale):
-        return gemm()(x.as_strided(x.shape, (x.shape[1], 1)).half(), weight, scale)
+    def kernel(weight):
+        weight = weight.as_strided(weight.shape, (weight.shape[1], 1))
+        codes, scale = _torch.prepack_row(weight)
+        return codes, scale * (scale >= 2.0**-126)
 
-    assert run_here(small_contract(tmp_path, "gemm_row"), kernel).diagnosis == "activations pass through f16"
+    result = run_here(small_contract(tmp_path, "prepack_row"), kernel)
+    assert result.diagnosis == "a subnormal scale is flushed to zero"
