@@ -15,7 +15,7 @@ from elftools.elf.elffile import ELFFile
 from .errors import Unsupported
 
 ARCHITECTURES = {0x4C: "gfx942", 0x4F: "gfx950"}  # by the low byte of the ELF header's flags
-IMAGE_ADDRESS = 0x0100_0000_0000_0000  # past any host address, so that no tensor lies there
+IMAGE_ADDRESS = 0x9100_0000_0000  # within the 48 bits that kernels keep, and where no tensor lies
 _METADATA_NOTE = 32
 _RELATIVE64 = 13
 _ALLOCATED = 2

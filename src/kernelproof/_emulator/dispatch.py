@@ -17,7 +17,7 @@ from .waves import LANES, Batch, Rounding, Waves, collapsed, constant
 
 LDS_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10}
 _LDS_GRANULE = {"gfx942": 512, "gfx950": 1280}
-_ARGUMENTS_ADDRESS, _PACKET_ADDRESS = 0x0200_0000_0000_0000, 0x0300_0000_0000_0000
+_ARGUMENTS_ADDRESS, _PACKET_ADDRESS = 0x9200_0000_0000, 0x9300_0000_0000
 _WAVES_IN_A_BATCH = 512  # enough to hide Python's cost for a step, and few enough to stay in the cache
 _BYTES_IN_A_BATCH = 32 << 20  # of LDS and scratch
 _DEFAULT_STACK = 1024

@@ -14,7 +14,7 @@ import numpy as np
 from .errors import StrayAccess, Unsupported
 
 POISON = 0x7FFF_7FFF  # NaN as float32, bfloat16, float16 and OCP FP8, and far too large as an index
-HOST_SERVICES = 0x0400_0000_0000_0000  # where the pointers for printf, malloc and the like lead
+HOST_SERVICES = 0x9400_0000_0000  # where the pointers for printf, malloc and the like lead
 _NOBODY, _SEVERAL = -1, -2
 Update = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from the old items and an atomic's data to the new
 

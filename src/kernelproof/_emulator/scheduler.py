@@ -122,6 +122,7 @@ class Scheduler:
                 raise self.stray or located from None
             # The launch goes on from the same instruction, so that its values can be judged too.
             self.stray, waves.pc, waves.batch.memory.forgives = located, address, True
+            self._work_left //= 16  # it may loop on the poison that it reads
         return None
 
     def _take_stock(self) -> None:
