@@ -28,6 +28,8 @@ _FOR_AITER = {
     "quantize_group128_aiter",
     "quantize_tensor_aiter",
 }
+# AITER gives even the smallest product a tile of up to 128 × 256, and compiles it for each K.
+_LARGE_TILES = ("gemm_row", "gemm_group64", *_W8A8)
 _NO_KERNEL = "it has no kernel for this contract"
 _BUILD_SECONDS = 1800  # on ROCm, AITER compiles HIP on import and on first use
 
@@ -62,6 +64,8 @@ class Builtin:
     load_seconds: float = 0  # where loading may take longer than any other kernel's
     machine_code: bool = False  # where there is no GPU, it is loaded for an emulated one
     only_when_named: bool = False
+    # For these operations, an emulator that nobody named leaves out probe shapes and most of the sweep.
+    slow_to_emulate: tuple[str, ...] = ()
 
 
 def _is_reciprocal_store(request: Request) -> bool:
@@ -113,7 +117,7 @@ def _aiter(summary: str, **adapters: tuple[str, str]) -> Builtin:
         where = target.Target.of(device, request)
         return getattr(importlib.import_module(f"kernelproof.kernels._aiter.{module}"), loader)(where)
 
-    return Builtin(summary, has, load, _BUILD_SECONDS, machine_code=True)
+    return Builtin(summary, has, load, _BUILD_SECONDS, machine_code=True, slow_to_emulate=_LARGE_TILES)
 
 
 BUILTINS = {
