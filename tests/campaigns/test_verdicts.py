@@ -6,7 +6,8 @@ import pytest
 from kernelproof._errors import InputError
 from kernelproof._running.runner import Options, Runner
 from kernelproof._running.selection import select
-from support.campaigns import results, rows
+from support.campaigns import SOUND, results, rows
+from support.reports import all_formats
 from support.running import kernelproof, small_contract
 
 STORE = Path("s.db")
@@ -67,6 +68,22 @@ def test_a_known_failure_leaves_the_exit_status_alone_and_is_not_retried(campaig
     assert [campaign()[0], campaign()[0]] == [0, 0]
     assert results(STORE)[0].known
     assert rows(STORE, "SELECT sum(retry) FROM cases") == [(0,)]
+
+
+def test_a_declared_shape_that_is_skipped_is_no_pass_anywhere(campaign, folder):
+    small_contract(folder, "gemm_row", shapes="{ m = 3, n = 131, k = 203 }, { m = 2, n = 16, k = 32 }")
+    (folder / "picky.py").write_text(
+        "def gemm_row(x, weight, scale):\n    if len(x) == 2: raise ValueError('not on the cpu')\n" + SOUND
+    )
+    status, output = campaign("--kernel", "picky.py:gemm_row", "--kernel", "torch")
+    assert status == all_formats(folder / STORE)[0] != 0 and "holds" not in output
+
+
+def test_a_budget_of_time_that_ends_short_of_its_cases_says_so(campaign, monkeypatch):
+    clock = iter(range(10**6))  # a second for each look at it
+    monkeypatch.setattr("kernelproof._campaigns.sitting.monotonic", lambda: next(clock))
+    status, output = campaign("--minutes", 3, "--cases", 500)
+    assert (status, "ran out before each result had its 500 bank cases" in output) == (0, True)
 
 
 def test_a_budget_of_time_is_filled_with_further_bank_cases(campaign):

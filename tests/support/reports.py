@@ -38,6 +38,9 @@ class Case:
     format_error: float = 0.026
     message: str = "3 of 128 elements are outside the envelope"
     known: bool = False
+    emulated: str | None = None
+    unpinned: list[str] = field(default_factory=list)
+    interpreted: bool = False
 
     @property
     def id(self):
@@ -46,6 +49,7 @@ class Case:
     def result(self):
         is_probe = isinstance(self.at, str)
         result = CaseResult(self.id, self.verdict, "probe" if is_probe else "native", known=self.known)
+        result.emulated, result.unpinned, result.interpreted = self.emulated, self.unpinned, self.interpreted
         result.repeat = f"kernelproof check gemm --kernel mine --case {self.id}"
         result.reason = self.message if self.known or self.verdict == "skipped" else None
         if self.verdict in ("fail", "error"):

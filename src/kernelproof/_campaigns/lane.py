@@ -26,6 +26,7 @@ class Lane:
         self._known = recorded_failures() if options.known_failures else []
         blank = replace(store.result(run, pair, []), kernel=pair.kernel_source)
         self.trial = Trial(blank, False, Memory(**trace.get("memory", {})), contract.brief)
+        self._leading = history.first_bank_cases(store, pair, len(contract.shapes))
         self._saved: dict[str, Any] = {}
         self.suspects: Suspects = trace.get("suspects")
 
@@ -38,6 +39,10 @@ class Lane:
     def needs(self, planned: Planned, case: Case) -> bool:
         """Whether the kernel is to be called, going by the cases that have ended."""
         return self._wants(planned, case) and not self.trial.skip(case)
+
+    def insists_on(self, planned: Planned) -> bool:
+        """Tells whether no stand-in will do: for an earlier failure, and for one bank case at each shape."""
+        return planned.retry or planned.number in self._leading
 
     def end(self, planned: Planned, case: Case, answer: Answer | None) -> Ended:
         """Cases end in the order of the plan. An answer that turns out not to be needed is ignored."""
@@ -76,7 +81,9 @@ class Lane:
         kinds: dict[object, CaseResult] = {}
         for case in self._store.cases(self.pair):
             kinds.setdefault(
-                case.id if case.source == "probe" else (case.verdict, case.reason, case.waived, case.known),
+                case.id
+                if case.source == "probe"
+                else (case.verdict, case.reason, case.waived, case.known, case.emulated),
                 case,
             )
         return replace(self.trial.result, cases=list(kinds.values()))

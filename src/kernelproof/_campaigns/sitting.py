@@ -38,7 +38,7 @@ class Sitting:
     def __init__(
         self, planner: Planner, lanes: list[Lane], pool: Pool, footprints: Footprints, minutes: float | None
     ) -> None:
-        self._footprints = footprints
+        self._footprints, self._cut_short = footprints, False
         self._planner, self._pool, self._store, self._run = planner, pool, planner.store, planner.run
         self._lanes = {lane.pair.number: lane for lane in lanes}
         self._minutes, self._clock = minutes, monotonic()
@@ -54,13 +54,16 @@ class Sitting:
             if history.owes_probes(self._store, self._run):
                 raise Stopped(f"its budget of {self._minutes:g} minutes ran out before every probe had run")
             self._drop_the_rest()
-        while self._minutes and monotonic() < self._deadline and self._extend():
+        while self._minutes and not self._cut_short and self._extend():
             if not self._drain(progress, self._deadline):
                 self._drop_the_rest()
         diagnoses = [(lane, self._diagnosis(lane)) for lane in self._lanes.values()]
         with self._store.transaction():
             for lane, diagnosis in diagnoses:
                 lane.conclude(diagnosis)
+            if self._cut_short and (cases := self._planner.options.cases):
+                text = f"The budget of time ran out before each result had its {cases} bank cases."
+                self._store.note(self._run, [text])
             self._store.finish(self._run)
 
     def _drain(self, progress: Progress, deadline: float) -> bool:
@@ -103,11 +106,9 @@ class Sitting:
             if lane.needs(planned, step.case) and lane.pair.kernel_source not in answers
         }
         lane, planned = step.takers[0]
-        return (
-            self._pool.submit(Task(lane.contract.source, planned.id, planned.bank, kernels))
-            if kernels
-            else None
-        )
+        in_full = any(each.insists_on(its) for each, its in step.takers)
+        task = Task(lane.contract.source, planned.id, planned.bank, kernels, in_full)
+        return self._pool.submit(task) if kernels else None
 
     def _end(self, step: _Step) -> None:
         answers = step.promise() if step.promise else {}
@@ -132,6 +133,7 @@ class Sitting:
         return bool(history.pending(self._store, self._run, 0, 1))
 
     def _drop_the_rest(self) -> None:
+        self._cut_short = True
         self._store.save(self._run, [Ended(planned, None) for planned in self._pending()])
 
     def _diagnosis(self, lane: Lane) -> str | None:

@@ -31,6 +31,7 @@ class Task:
     case: str
     bank: str | None  # None for a probe
     kernels: dict[str, Suspects]  # each with the faults that still fit its failures
+    in_full: bool = False  # it is to be emulated, however large it is
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,17 @@ class Station:
             raise InputError(
                 f"a kernel of {setting.contract.name} can no longer be loaded: {reason}"
             ) from None
+        is_forced = task.in_full and setting.job.too_large
+        if is_forced:
+            setting.job = replace(setting.job, too_large=False)
         judged = setting.run(*(self._executors[kernel] for kernel in task.kernels))
         answers = {}
         for kernel, environment, (result, outcome) in zip(task.kernels, environments, judged, strict=True):
-            named = Result(setting.contract.name, kernel, "", "", 0, environment)
+            # By default `check` would skip a forced case, so its command names the emulated device.
+            place = (
+                replace(environment, device=result.emulated) if is_forced and result.emulated else environment
+            )
+            named = Result(setting.contract.name, kernel, "", "", 0, place)
             bank = self._banks[task.bank]
             result.repeat = repeat_command(setting.contract, named, setting.case, bank, self._options)
             answers[kernel] = Answer(

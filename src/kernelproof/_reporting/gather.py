@@ -13,6 +13,7 @@ from . import machines
 from .changes import Comparison
 from .coverage import passed_over_notes, read_maps
 from .earlier import choose_earlier
+from .emulation import emulation_notes
 from .history import read_series
 from .model import KINDS, Change, Entry, Report
 from .text import listed
@@ -57,7 +58,10 @@ def _read(reader: Reader, run: Run) -> Report:
         history=history,
         changes=_changes(reader, entries, earlier, history, unsettled) if earlier else [],
         maps=maps,
-        notices=run.notices + passed_over_notes(maps) + _not_compared(earlier, history),
+        notices=run.notices
+        + emulation_notes([entry.result for entry in entries])
+        + passed_over_notes(maps)
+        + _not_compared(earlier, history),
     )
 
 

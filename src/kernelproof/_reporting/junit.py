@@ -26,7 +26,12 @@ def render(report: Report) -> str:
     lines = [f"{c.label}: {c.subject} {c.message}" for c in report.changes] + report.notices
     SubElement(whole, "system-out").text = "\n".join(map(one_line, [wording.headline(report), *lines]))
     for entry in report.by_urgency():
-        _fill(_suite(root, " on ".join(entry.key), report), entry)
+        suite = _suite(root, " on ".join(entry.key), report)
+        if entry.result.ran_on:
+            SubElement(
+                SubElement(suite, "properties"), "property", name="ran on", value=one_line(entry.place)
+            )
+        _fill(suite, entry)
     for element in (root, *root):
         totals = _TOTALS if element is root else _TOTALS | {"skipped": "skipped"}
         element.attrib |= {name: str(len(element.findall(f".//{tag}"))) for name, tag in totals.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from kernelproof._execution.messages import Environment
+from kernelproof._execution.messages import EMULATED, Environment
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, environment_from
 
@@ -24,7 +24,12 @@ def environments(reader: Reader, pairs: Iterable[Pair]) -> list[Environment]:
 
 
 def hardware(found: list[Environment]) -> list[str]:
-    return sorted({e.device_name + (f" ({e.architecture})" if e.architecture else "") for e in found})
+    """An emulated device has its architecture in its name, and is no such hardware."""
+    return sorted({e.device_name + (f" ({e.architecture})" if _is_gpu(e) else "") for e in found})
+
+
+def _is_gpu(environment: Environment) -> bool:
+    return bool(environment.architecture) and environment.device not in ("cpu", *EMULATED)
 
 
 def versions(found: list[Environment]) -> dict[str, str]:

@@ -64,12 +64,11 @@ def _row(entry: Entry) -> str:
     worst: dict[str, dict[str, Worst]] = {
         kind: entry.result.worst(kind) for kind in ("implementation", "quantization")
     }
-    place = entry.result.environment.device if entry.result.environment else ""
     cells = [
         *map(_code, entry.key),
         f"**{entry.status}**" if entry.failing else entry.status,
         f"{entry.pair.passed} of {len(entry.result.cases) + entry.pair.pending}",
-        "interpreter" if entry.result.ran_on == "interpreter" else _prose(place),
+        _prose(entry.place),
         *(figure(n, worst[k][n].value) if n in worst[k] else "" for k, n in _COLUMNS.values()),
     ]
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"

@@ -1,6 +1,7 @@
 """A stored run for a person at a terminal. Only a few of its cases are read, however many it has."""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import islice
 from typing import cast
 
@@ -16,6 +17,7 @@ from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, Selection
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
 
+from .emulation import emulation_notes, place_of
 from .unsettled import dismiss_command, lack_of, left_open
 
 _SHOWN_CASES = 3
@@ -37,11 +39,12 @@ def show_run(console: Console, store: Reader, run: Run) -> int:
         say(console, f"{pair.status.upper()} {pair.contract} on {pair.kernel}", "bold red")
         lines = [f"matches: {pair.diagnosis}"] if pair.diagnosis else []
         say(console, "\n".join([*lines, *(line for case in cases for line in case_lines(case)), ""]))
-    show_table(console, _table(run, pairs))
+    emulated = [store.result(run, pair, _each_kind(store.emulated_cases(pair))) for pair in pairs]
+    show_table(console, _table(run, pairs, emulated))
     say(console, f"Bank {', '.join(bank.origin for bank in store.banks(run))}.")
     for (kernel, reason), count in skips.items():
         say(console, f"Skipped for {kernel}{', ' + counted(count, 'case') if count else ''}: {reason}")
-    for notice in run.notices:
+    for notice in run.notices + emulation_notes(emulated):
         say(console, notice, "bold yellow")
     unsettled = left_open(store, run, until_now=True)
     for change in unsettled:
@@ -53,6 +56,10 @@ def show_run(console: Console, store: Reader, run: Run) -> int:
         status, summary = NO_EVIDENCE, lack
     say(console, f"Run {run.id}. {summary}", "green" if status == HOLDS else "bold red")
     return status
+
+
+def _each_kind(cases: Iterable[CaseResult]) -> list[CaseResult]:
+    return list({(case.emulated, *case.unpinned): case for case in cases}.values())
 
 
 def _is_new_failure(case: CaseResult) -> bool:
@@ -69,19 +76,19 @@ def _status(run: Run, pairs: list[Pair]) -> tuple[int, str]:
     return selection.status(cast(list[Result], pairs))  # it asks a result only for its names and verdict
 
 
-def _table(run: Run, pairs: list[Pair]) -> Table:
+def _table(run: Run, pairs: list[Pair], emulated: list[Result]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     counts = _COUNTS[:-1] if run.ended else _COUNTS
     for title in ("contract", "kernel", "verdict", "ran on", *counts):
         table.add_column(title, no_wrap=True, justify="right" if title in counts else "left")
-    for pair in pairs:
+    for pair, result in zip(pairs, emulated, strict=True):
         status = pair.status if run.ended or pair.reason or pair.status in ("fail", "error") else "unfinished"
-        place = pair.environment.device if pair.environment and pair.status != "skipped" else ""
+        place = place_of(result) if pair.status != "skipped" else ""
         table.add_row(
             Text(printable(pair.contract)),
             Text(printable(pair.kernel)),
             Text(status, STYLES.get(status, "yellow")),
-            "interpreter" if pair.interpreted else place,
+            place,
             *(str(getattr(pair, name) or "") for name in counts),
         )
     return table

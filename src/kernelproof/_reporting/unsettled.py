@@ -8,7 +8,6 @@ from kernelproof._store.failures import Failure
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
 
-from .machines import environments
 from .model import Change
 from .text import counted, listed
 
@@ -52,5 +51,5 @@ def _what_it_takes(reader: Reader, run: Run, pair: Pair, group: list[Failure]) -
     contents = {bank.fingerprint for bank in reader.banks(run)}
     if banks := [each.bank.name for each in group if each.bank and each.bank.fingerprint not in contents]:
         yield f"It takes a pass on {listed(banks)}, with the contents of that time."
-    if not others and not banks and environments(reader, [pair]):
-        yield f"It takes a pass on {listed(each.site for each in group)}."
+    if not others and not banks:
+        yield f"It takes a pass on {listed(each.sites[0] for each in group)}."

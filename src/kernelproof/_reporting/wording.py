@@ -66,9 +66,12 @@ def about(report: Report) -> str:
 
 def machine(report: Report) -> str:
     ran = [entry for entry in report.entries if entry.result.ran_on]
-    interpreted = sum(entry.result.ran_on == "interpreter" for entry in ran)
-    note = f"; {interpreted} of {counted(len(ran), 'result')} in Triton's interpreter" if interpreted else ""
-    return (", ".join(report.hardware) or "no device") + note
+    places = Counter(entry.place for entry in ran if entry.result.ran_on != "hardware")
+    notes = [
+        f"{count} of {counted(len(ran), 'result')} " + place.replace("interpreter", "in Triton's interpreter")
+        for place, count in places.items()
+    ]
+    return "; ".join([", ".join(report.hardware) or "no device", *notes])
 
 
 def weights(report: Report) -> str:

@@ -7,6 +7,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from kernelproof._execution.messages import AUTO, EMULATED
 from kernelproof._results.model import CaseResult
 
 from .reader import Reader
@@ -14,7 +15,7 @@ from .records import BankRecord, Pair, Run, case_from
 
 _TROUBLED = """
     SELECT c.number, c.id, verdict, c.known, runs.id AS run, runs.number AS run_number, campaign,
-        track, contract, kernel, contract_place, kernel_place, b.name, b.origin, b.fingerprint,
+        settings, track, contract, kernel, contract_place, kernel_place, b.name, b.origin, b.fingerprint,
         e.content AS environment, d.content, dismissals.reason AS dismissed
     FROM runs JOIN results r ON r.run = runs.number
         CROSS JOIN cases c INDEXED BY cases_troubled ON c.result = r.number
@@ -24,7 +25,6 @@ _TROUBLED = """
     WHERE (retry OR verdict IN ('fail', 'error')) AND verdict != 'skipped' AND {}
     ORDER BY c.number"""
 _INTERPRETER = "Triton's interpreter"
-_CPU = "the CPU"
 
 
 class Failure(NamedTuple):
@@ -39,8 +39,7 @@ class Failure(NamedTuple):
     kernel: str
     places: tuple[str, str]
     bank: BankRecord | None
-    site: str  # the kind of device, in words
-    erred: bool
+    sites: tuple[str, ...]  # each way to name the kind of device that it ran on
     known: bool
     dismissed: str | None  # the reason
 
@@ -98,37 +97,38 @@ def retries(store: Reader, run: Run, pair: Pair) -> list[Retry]:
 
 class _Ledger:
     def __init__(self) -> None:
-        self._open: dict[object, dict[str, Failure]] = {}  # by case, then by site
+        self._open: dict[object, dict[tuple[str, ...], Failure]] = {}  # by case, then by sites
 
     def add(self, failure: Failure) -> None:
-        self._open.setdefault(_identity(failure), {})[failure.site] = failure
+        self._open.setdefault(_identity(failure), {})[failure.sites] = failure
 
     def settle(self, passed: Failure) -> None:
-        sites = self._open.get(_identity(passed), {})
-        for site in [site for site, failure in sites.items() if _speaks_for(passed.site, failure)]:
-            del sites[site]
+        """The interpreter is gone, so a pass on any device settles a failure there."""
+        failures = self._open.get(_identity(passed), {})
+        for sites in [each for each in failures if {_INTERPRETER, *passed.sites}.intersection(each)]:
+            del failures[sites]
 
     def failures(self) -> list[Failure]:
-        return sorted(failure for sites in self._open.values() for failure in sites.values())
+        return sorted(failure for each in self._open.values() for failure in each.values())
 
 
 def _identity(case: Failure) -> object:
     return case.places, case.id, case.bank and case.bank.fingerprint
 
 
-def _speaks_for(site: str, failure: Failure) -> bool:
-    """The interpreter is gone, and a process that died on the CPU could not say that it was emulating."""
-    died_unseen = failure.erred and failure.site == _CPU and site.startswith("emulated")
-    return failure.site in (site, _INTERPRETER) or died_unseen
-
-
-def _site(environment: dict[str, Any], case: dict[str, Any]) -> str:
+def _sites(row: Any) -> tuple[str, ...]:
+    """On a CPU the device that was asked for counts too, since a case may end before any launch."""
+    environment, case = json.loads(row["environment"] or "{}"), json.loads(row["content"])
     device = environment.get("device", "cpu").partition(":")[0]
-    if case.get("emulated") or device.startswith("gfx"):
-        return f"emulated {case.get('emulated') or device}"
     if case.get("interpreted"):
-        return _INTERPRETER
-    return _CPU if device == "cpu" else environment.get("architecture") or f"the device {device}"
+        return (_INTERPRETER,)
+    if device in EMULATED:
+        return (f"emulated {device}",)
+    if device != "cpu":
+        return (environment.get("architecture") or f"the device {device}",)
+    is_named = json.loads(row["settings"]).get("device") not in (None, AUTO)
+    asked = "the device cpu" if is_named else "a machine with no GPU, by default"
+    return (f"emulated {case['emulated']}", asked) if case.get("emulated") else (asked,)
 
 
 def _failure(row: Any) -> Failure:
@@ -136,8 +136,7 @@ def _failure(row: Any) -> Failure:
         **{key: row[key] for key in ("number", "id", "run", "run_number", "track", "contract", "kernel")},
         places=(row["contract_place"], row["kernel_place"]),
         bank=BankRecord(row["name"], row["origin"], row["fingerprint"]) if row["name"] else None,
-        site=_site(json.loads(row["environment"] or "{}"), json.loads(row["content"])),
-        erred=row["verdict"] == "error",
+        sites=_sites(row),
         known=bool(row["known"]),
         dismissed=row["dismissed"],
     )

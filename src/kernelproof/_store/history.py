@@ -50,6 +50,15 @@ def bank_cases(store: Reader, pair: Pair, bank: str) -> int:
     return int(store.query(sql, pair.number, bank).fetchone()[0])
 
 
+def first_bank_cases(store: Reader, pair: Pair, count: int) -> set[int]:
+    """Gives the numbers of a result's first fresh cases on each bank, at the contract's own shapes."""
+    sql = (
+        "SELECT number FROM (SELECT number, row_number() OVER (PARTITION BY bank ORDER BY number) AS turn "
+        "FROM cases WHERE result = ? AND bank NOTNULL AND NOT stand_in AND NOT retry) WHERE turn <= ?"
+    )
+    return {number for (number,) in store.query(sql, pair.number, count)}
+
+
 def pending(store: Reader, run: Run, after: int, most: int) -> list[Planned]:
     """The next cases that have not ended."""
     rows = store.query(

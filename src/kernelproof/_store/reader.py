@@ -68,12 +68,19 @@ class Reader:
         sql = "SELECT content FROM cases JOIN details USING (number) WHERE result = ? ORDER BY number"
         return (case_from(content) for (content,) in self.query(sql, pair.number))
 
+    def emulated_cases(self, pair: Pair) -> Iterator[CaseResult]:
+        """Gives those whose machine code ran in the emulator, without decoding the others."""
+        sql = "SELECT content FROM cases JOIN details USING (number) WHERE result = ? AND instr(content, ?)"
+        return (case_from(content) for (content,) in self.query(sql, pair.number, '"emulated":"'))
+
     def result(self, run: Run, pair: Pair, cases: list[CaseResult] | None = None) -> Result:
         """As `check` gives it, with all the cases that have ended unless others are given."""
         origins = ", ".join(bank.origin for bank in self.banks(run))
         result = Result(pair.contract, pair.kernel, pair.contract_hash, origins, run.settings.get("seed", 0))
         result.environment, result.reason, result.diagnosis = pair.environment, pair.reason, pair.diagnosis
         result.cases = list(self.cases(pair)) if cases is None else cases
+        if result.environment and result.emulated:
+            result.environment = result.environment.emulating(result.emulated)
         return result
 
 

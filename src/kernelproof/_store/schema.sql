@@ -69,7 +69,7 @@ CREATE TABLE results (
     errors          INTEGER NOT NULL DEFAULT 0,
     skipped         INTEGER NOT NULL DEFAULT 0,
     known           INTEGER NOT NULL DEFAULT 0,
-    interpreted     INTEGER NOT NULL DEFAULT 0, -- of those that ran
+    interpreted     INTEGER NOT NULL DEFAULT 0, -- of those that ran; only runs of format 1 have any
     -- Of the cases that have ended, as in `check`. It is final only once the run has ended.
     status          TEXT GENERATED ALWAYS AS (CASE
         WHEN reason IS NOT NULL THEN 'skipped'
@@ -90,7 +90,7 @@ CREATE TABLE cases (
     id       TEXT NOT NULL,            -- what `check --case` takes
     bank     INTEGER REFERENCES banks, -- NULL for a probe
     unit     INTEGER REFERENCES units, -- NULL for a probe, and where the operation takes no weights
-    stand_in INTEGER NOT NULL,         -- at one of the interpreter's small shapes
+    stand_in INTEGER NOT NULL,         -- at one of the contract's small `interpreter_shapes`
     retry    INTEGER NOT NULL,         -- it failed in an earlier run, and had not passed since
     verdict  TEXT CHECK (verdict IN ('pass', 'fail', 'error', 'skipped')), -- NULL: not yet run
     known    INTEGER NOT NULL DEFAULT 0,

@@ -70,7 +70,7 @@ class Writer(Reader):
         with self.transaction():
             for case in cases:
                 bank = case.bank and self.query(_BANK_OF_RUN, run.number, case.bank).fetchone()[0]
-                unit = case.unit and self._unit(bank, case.unit)
+                unit = self._unit(bank, case.unit) if bank and case.unit else None
                 flags = {"stand_in": case.stand_in, "retry": case.retry}
                 self._insert("cases", result=case.result, id=case.id, bank=bank, unit=unit, **flags)
                 self.query("UPDATE results SET pending = pending + 1 WHERE number = ?", case.result)

@@ -1,0 +1,24 @@
+"""Telling emulated results from those of hardware."""
+
+from kernelproof._results.model import Result
+
+
+def place_of(result: Result) -> str:
+    """Says where a result's cases ran, in a word or two."""
+    if result.emulated:
+        return f"emulated {result.emulated}"
+    if result.ran_on == "interpreter":
+        return "interpreter"
+    return result.environment.device if result.environment else ""
+
+
+def emulation_notes(results: list[Result]) -> list[str]:
+    unpinned: dict[tuple[str, str], set[str]] = {}
+    for result in results:
+        if result.emulated:
+            unpinned.setdefault((result.kernel, result.emulated), set()).update(result.unpinned)
+    return [
+        f"{kernel} was emulated as {architecture} machine code, and did not run on AMD hardware."
+        + (f" No hardware evidence pins the rounding of {', '.join(sorted(names))}." if names else "")
+        for (kernel, architecture), names in unpinned.items()
+    ]
