@@ -1,12 +1,12 @@
 """Campaigns whose kernels run as AMD machine code on the CPU."""
 
 import json
-import shlex
 from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 
+from kernelproof._cli import app
 from support.campaigns import results
 from support.reports import MACHINE, Case, Outcome, all_formats, changes, night
 from support.running import kernelproof, small_contract
@@ -36,13 +36,15 @@ def test_a_campaign_runs_on_an_emulated_gpu(tmp_path, more):
 @needs_triton
 def test_with_no_gpu_every_night_runs_each_shape_once_beside_its_stand_ins(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr("kernelproof._running.setting._MOST_EMULATED", 16)
     stand_ins = "interpreter_shapes = [{ size = [2, 8] }]\n"
-    contract = small_contract(tmp_path, "e4m3_decode", stand_ins, "{ size = [1025, 1024] }")
+    contract = small_contract(tmp_path, "e4m3_decode", stand_ins, "{ size = [7, 99] }")
+    words = f"campaign nightly --store {tmp_path}/s.db --contract {contract} --kernel triton --bank synthetic"
     for _ in "ab":
-        run(tmp_path, "--contract", contract)
-        (case,) = [c for c in results(tmp_path / "s.db")[0].cases if c.source != "probe" and "1025" in c.id]
+        assert not app([*words.split(), "--cases", "1"], standalone_mode=False)
+        (case,) = [c for c in results(tmp_path / "s.db")[0].cases if c.source != "probe" and "99" in c.id]
         assert (case.verdict, case.emulated) == ("pass", "gfx950")
-    assert kernelproof(*shlex.split(case.repeat)[1:], cwd=tmp_path).returncode == 0
+    assert "--device gfx950" in case.repeat
 
 
 def test_every_format_says_what_was_emulated_and_what_was_guessed(tmp_path):

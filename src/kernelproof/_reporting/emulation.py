@@ -15,7 +15,7 @@ def place_of(result: Result) -> str:
 def emulation_notes(results: list[Result]) -> list[str]:
     unpinned: dict[tuple[str, str], set[str]] = {}
     for result in results:
-        if result.emulated:
+        if result.emulated and result.count("pass", "fail", "error"):
             unpinned.setdefault((result.kernel, result.emulated), set()).update(result.unpinned)
     return [
         f"{kernel} was emulated as {architecture} machine code, and did not run on AMD hardware."

@@ -59,7 +59,7 @@ def show_run(console: Console, store: Reader, run: Run) -> int:
 
 
 def _each_kind(cases: Iterable[CaseResult]) -> list[CaseResult]:
-    return list({(case.emulated, *case.unpinned): case for case in cases}.values())
+    return list({(case.emulated, case.verdict, *case.unpinned): case for case in cases}.values())
 
 
 def _is_new_failure(case: CaseResult) -> bool:
