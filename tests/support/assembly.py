@@ -8,9 +8,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 from kernelproof._emulator import code_object
-from kernelproof._emulator.memory import GlobalMemory, Lds, Scratch
+from kernelproof._emulator.memory import GlobalMemory, Scratch
 from kernelproof._emulator.program import Program
 from kernelproof._emulator.scheduler import Order, Scheduler
+from kernelproof._emulator.shared_memory import Lds
 from kernelproof._emulator.syntax import EXEC, parse_operand
 from kernelproof._emulator.waves import Batch, Rounding, Waves
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from .code_object import IMAGE_ADDRESS, CodeObject, Kernel
 from .errors import StrayAccess, Unsupported
-from .memory import HOST_SERVICES, GlobalMemory, Lds, Region, Scratch
+from .memory import HOST_SERVICES, GlobalMemory, Region, Scratch
 from .program import program_of
 from .scheduler import STEP_COST, Order, Scheduler
+from .shared_memory import Lds
 from .syntax import EXEC
 from .waves import LANES, Batch, Rounding, Waves, collapsed, constant
 
@@ -81,7 +82,8 @@ def run(
     def batches() -> Iterator[Waves]:
         nonlocal contended
         for ids in _workgroups(math.prod(launch.grid), max(min(_WAVES_IN_A_BATCH // members, fit), 1), order):
-            lds, scratch = Lds(len(ids), lds_bytes), Scratch(len(ids), members * LANES, scratch_bytes)
+            lds = Lds(len(ids), lds_bytes, watches=members > 1 and order is Order.IN_STEP)
+            scratch = Scratch(len(ids), members * LANES, scratch_bytes)
             yield _start(launch, Batch(memory, lds, scratch, rounding), ids, arguments)
             contended |= lds.contended
 

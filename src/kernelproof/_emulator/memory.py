@@ -1,7 +1,7 @@
-"""The memories of a launch. Each holds items of 1 to 64 bytes at any byte address.
+"""Global and private memory, which hold items of 1 to 64 bytes at any byte address.
 
-Global memory and LDS also note whether the order of waves could have mattered, so that a launch is repeated
-in other orders only where that can show something.
+Global memory also notes whether the order of waves could have mattered, so that a launch is repeated in other
+orders only where that can show something.
 """
 
 from bisect import bisect_right
@@ -15,7 +15,6 @@ from .errors import StrayAccess, Unsupported
 
 POISON = 0x7FFF_7FFF  # NaN as float32, bfloat16, float16 and OCP FP8, and far too large as an index
 HOST_SERVICES = 0x9400_0000_0000  # where the pointers for printf, malloc and the like lead
-_NOBODY, _SEVERAL = -1, -2
 Update = Callable[[np.ndarray, np.ndarray], np.ndarray]  # from the old items and an atomic's data to the new
 
 
@@ -55,12 +54,12 @@ def _items(data: np.ndarray, size: int) -> np.ndarray:
     return np.ndarray(max(len(data) - size + 1, 0), item_type(size), data, strides=1)
 
 
-def _poisoned(size: int) -> np.ndarray:
+def poisoned(size: int) -> np.ndarray:
     return np.full(size // 4, POISON, np.uint32).view(np.uint8)
 
 
 def _poisoned_items(shape: tuple[int, ...], size: int) -> np.ndarray:
-    return np.full(shape, _poisoned(size + 3)[:size].view(item_type(size))[0])
+    return np.full(shape, poisoned(size + 3)[:size].view(item_type(size))[0])
 
 
 @dataclass(frozen=True)
@@ -147,37 +146,9 @@ class GlobalMemory:
         )
 
 
-class Lds:
-    """The shared memory of each workgroup of a batch, one after the other."""
-
-    def __init__(self, groups: int, size: int) -> None:
-        self.size = size
-        self.data = _poisoned(groups * size)
-        self.contended = False
-        # The wave that has touched each dword since the last barrier, in any of the workgroups.
-        self._writer, self._reader = np.full((2, size // 4 + 4), _NOBODY, np.int8)
-
-    def note(self, addresses: np.ndarray, waves: np.ndarray, size: int, writes: bool) -> None:
-        """Records that each of the waves touches the address beside it."""
-        if self.contended:
-            return
-        dwords, waves = (addresses >> 2) + np.arange(-(-size // 4))[:, None], waves.astype(np.int8)
-        writer, reader = self._writer[dwords], self._reader[dwords]
-        read_by_others = (reader != _NOBODY) & (reader != waves)
-        self.contended = ((writer != _NOBODY) & (writer != waves)).any() or (writes and read_by_others.any())
-        if writes:
-            self._writer[dwords] = waves
-        else:
-            self._reader[dwords] = waves
-            self._reader[dwords[read_by_others | (self._reader[dwords] != waves)]] = _SEVERAL
-
-    def pass_barrier(self) -> None:
-        self._writer[:] = self._reader[:] = _NOBODY
-
-
 class Scratch:
     """The private memory of each lane of a batch, one after the other."""
 
     def __init__(self, groups: int, threads: int, size: int) -> None:
         self.threads, self.size = threads, size
-        self.data = _poisoned(groups * threads * size)
+        self.data = poisoned(groups * threads * size)

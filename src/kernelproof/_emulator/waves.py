@@ -10,20 +10,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .memory import POISON, GlobalMemory, Lds, Scratch
+from .memory import POISON, GlobalMemory, Scratch
+from .shared_memory import Lds
 from .syntax import EXEC
 
 LANES = 64
 LANE = np.arange(LANES).reshape(1, 1, LANES)
-ALL_LANES = np.ones((1, 1, LANES), bool)
-_FULL = 0xFFFF_FFFF
 
 
 def constant(value: int) -> np.ndarray:
-    return np.full((1, 1, 1), value & _FULL, np.uint32)
+    return np.full((1, 1, 1), value & 0xFFFF_FFFF, np.uint32)
 
 
 _UNWRITTEN = constant(POISON)
+_ALL_SET, _NONE_SET = ((constant(-bit), constant(-bit), np.full((1, 1, LANES), bool(bit))) for bit in (1, 0))
 
 
 class Registers(dict[int, np.ndarray]):
@@ -65,6 +65,9 @@ class Waves:
         self.mode = mode  # the MODE register
         self.vectors, self.scalars = Registers(), Registers()
         self.active: np.ndarray | None = None  # the lanes of EXEC, or None if all are on
+        self._masks: dict[
+            int, tuple[np.ndarray, np.ndarray, np.ndarray]
+        ] = {}  # two registers, and their bits
         self.polls = False  # it has read what another wave may be about to write
 
     def write(self, number: int, value: np.ndarray, lanes: np.ndarray | None = None) -> None:
@@ -73,23 +76,33 @@ class Waves:
             lanes = self.active if lanes is None else lanes & self.active
         self.vectors[number] = value if lanes is None else np.where(lanes, value, self.vectors[number])
 
-    def write_scalar(self, number: int, value: np.ndarray) -> None:
-        self.scalars[number] = value
+    def write_scalar(self, number: int, *values: np.ndarray) -> None:
+        """Sets one scalar register, or several from that one on."""
+        for index, value in enumerate(values):
+            self.scalars[number + index] = value
         if number in (EXEC, EXEC + 1):
             self.follow_exec()
 
     def mask(self, number: int) -> np.ndarray:
         """Gives a pair of scalar registers as one truth value for each lane."""
-        return unpack(self.scalars[number], self.scalars[number + 1])
+        low, high = self.scalars[number], self.scalars[number + 1]
+        known = self._masks.get(number)
+        if not known or known[0] is not low or known[1] is not high:
+            known = self._masks[number] = low, high, unpack(low, high)
+        return known[2]
 
     def write_mask(self, number: int, lanes: np.ndarray) -> None:
         """Sets a pair of scalar registers to one bit for each lane, which is 0 for an inactive one."""
-        if self.active is not None or lanes.shape[2] == 1:
-            lanes = lanes & (ALL_LANES if self.active is None else self.active)
-        bits = np.packbits(lanes, axis=2, bitorder="little")
-        words = collapsed(np.ascontiguousarray(bits).view(np.uint32))
-        self.scalars[number] = words[..., :1]
-        self.write_scalar(number + 1, words[..., 1:])
+        lanes = lanes if self.active is None else lanes & self.active
+        if (count := np.count_nonzero(lanes)) in (0, lanes.size):
+            known = _ALL_SET if count else _NONE_SET
+        else:
+            lanes = in_every_lane(collapsed(lanes))
+            words = np.ascontiguousarray(np.packbits(lanes, axis=2, bitorder="little")).view(np.uint32)
+            known = words[..., :1], words[..., 1:], lanes
+        self.scalars[number], self.scalars[number + 1], _ = self._masks[number] = known
+        if number == EXEC:
+            self.follow_exec()
 
     def split(self, keys: np.ndarray) -> Iterator[tuple[int, "Waves"]]:
         """Parts these waves by a key for each. Every part is again the same waves of several workgroups."""
@@ -112,8 +125,8 @@ class Waves:
         return part
 
     def follow_exec(self) -> None:
-        low, high = self.scalars[EXEC], self.scalars[EXEC + 1]
-        self.active = None if (low & high).min() == _FULL else unpack(low, high)
+        lanes = self.mask(EXEC)
+        self.active = None if np.count_nonzero(lanes) == lanes.size else lanes
 
 
 def join(parts: list[Waves], axis: int) -> Waves:
@@ -135,16 +148,17 @@ def join(parts: list[Waves], axis: int) -> Waves:
 
 
 def unpack(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    words = np.empty((*np.broadcast(low, high).shape[:2], 2), np.uint32)
-    words[..., :1], words[..., 1:] = low, high
+    if low.shape != high.shape:
+        low, high = np.broadcast_arrays(low, high)
+    words = np.ascontiguousarray(np.concatenate([low, high], axis=2))
     return np.unpackbits(words.view(np.uint8), axis=2, bitorder="little").view(bool)
 
 
 def collapsed(value: np.ndarray) -> np.ndarray:
     """Drops the repeats of a value that all workgroups, or all waves, share."""
-    if value.shape[0] > 1 and (value == value[:1]).all():
+    if value.shape[0] > 1 and not np.count_nonzero(value != value[:1]):
         value = value[:1]
-    return value[:, :1] if value.shape[1] > 1 and (value == value[:, :1]).all() else value
+    return value[:, :1] if value.shape[1] > 1 and not np.count_nonzero(value != value[:, :1]) else value
 
 
 def in_every_lane(value: np.ndarray) -> np.ndarray:

@@ -73,9 +73,9 @@ def _choose(instruction: Instruction) -> Step:
 
     def step(waves: Waves) -> None:
         lanes = waves.mask(number)
-        if lanes.all():
-            write(waves, then(waves))
+        if (count := np.count_nonzero(lanes)) in (0, lanes.size):
+            write(waves, then(waves) if count else otherwise(waves))
         else:
-            write(waves, np.where(lanes, then(waves), otherwise(waves)) if lanes.any() else otherwise(waves))
+            write(waves, np.where(lanes, then(waves), otherwise(waves)))
 
     return step

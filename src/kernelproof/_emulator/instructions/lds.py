@@ -1,18 +1,18 @@
-"""Instructions on a workgroup's shared memory. Past its end, a read gives zero and a write is dropped."""
+"""Instructions on a workgroup's shared memory."""
 
 from functools import partial
 
 import numpy as np
 
-from ..memory import Update, gather, item_type, scatter, update_in_turn
+from ..memory import Update, item_type, update_in_turn
+from ..shared_memory import Access, access
 from ..syntax import Instruction, Operand
-from ..waves import LANES, Waves
-from .operands import I64, Read, destination, plain, stacked, word
+from ..waves import LANES, Waves, constant
+from .operands import Read, destination, plain, stacked, word
 from .table import Step, define
 from .transfers import (
     ATOMICS,
     FLOAT_ATOMICS,
-    both,
     chosen,
     compare_and_swap,
     from_registers,
@@ -22,28 +22,17 @@ from .transfers import (
 )
 
 
-def _locate(
-    waves: Waves, addresses: np.ndarray, size: int, writes: bool
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Gives the offsets in the batch's LDS of the lanes that take part, and those lanes."""
-    lds, lanes = waves.batch.lds, waves.active
-    if addresses.max() + size > lds.size:
-        lanes = both(lanes, addresses + size <= lds.size)
-    if not lds.contended and waves.batch.scratch.threads > LANES:
-        shape = (max(len(addresses), 1 if lanes is None else len(lanes)), *waves.shape[1:])
-        members = chosen(waves.members.reshape(1, -1, 1), lanes, shape)
-        lds.note(chosen(addresses, lanes, shape), members, size, writes)
-    return chosen(addresses + waves.groups.reshape(-1, 1, 1) * lds.size, lanes, waves.shape), lanes
+def _access(waves: Waves, addresses: np.ndarray, size: int) -> Access:
+    return access(addresses, waves.active, waves.members, size, waves.batch.lds.size)
 
 
 def read(waves: Waves, addresses: np.ndarray, size: int) -> np.ndarray:
-    offsets, lanes = _locate(waves, addresses, size, writes=False)
-    return spread(gather(waves.batch.lds.data, offsets, size), lanes, waves.shape)
+    return waves.batch.lds.read(waves.groups, _access(waves, addresses, size))
 
 
 def write(waves: Waves, addresses: np.ndarray, items: np.ndarray) -> None:
-    offsets, lanes = _locate(waves, addresses, items.itemsize, writes=True)
-    waves.batch.lds.contended |= scatter(waves.batch.lds.data, offsets, chosen(items, lanes, waves.shape))
+    items = items if items.shape == waves.shape else np.broadcast_to(items, waves.shape)
+    waves.batch.lds.write(waves.groups, _access(waves, addresses, items.itemsize), items)
 
 
 def _addresses(instruction: Instruction, operand: Operand, size: int) -> list[Read]:
@@ -54,7 +43,10 @@ def _addresses(instruction: Instruction, operand: Operand, size: int) -> list[Re
         offsets = [unit * instruction.take(name, 0) for name in ("offset0", "offset1")]
     else:
         offsets = [instruction.take("offset", 0)]
-    return [partial(lambda offset, waves: (base(waves) + offset).astype(I64), each) for each in offsets]
+    return [
+        partial(lambda offset, waves: base(waves) + offset, constant(each)) if each else base
+        for each in offsets
+    ]
 
 
 def _read(size: int, signed: bool, instruction: Instruction) -> Step:
@@ -109,7 +101,8 @@ def _atomic(update: Update, size: int, instruction: Instruction) -> Step:
         data = stacked([waves.vectors[each] for each in numbers], waves.shape).view(
             item_type(4 * len(numbers))
         )
-        offsets, lanes = _locate(waves, place(waves), size, writes=True)
+        where = _access(waves, place(waves), size)
+        offsets, lanes = lds.offsets(waves.groups, where), where.lanes
         found = update_in_turn(lds.data, offsets, size, chosen(data[..., 0], lanes, waves.shape), update)
         if returns:
             put(waves, spread(found, lanes, waves.shape))

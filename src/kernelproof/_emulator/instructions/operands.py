@@ -74,13 +74,15 @@ def destination(operand: Operand) -> Write:
     """Writes a value of the operand's width. A vector register changes in the active lanes alone."""
     if plain(operand).kind not in ("vector", "scalar"):
         raise Unsupported(f"the destination {operand.text}")
-    write, first = Waves.write if operand.kind == "vector" else Waves.write_scalar, operand.value
+    first = operand.value
+    if operand.kind == "scalar":
+        return lambda waves, value: waves.write_scalar(first, *dwords(value))
     if operand.count == 1:
-        return lambda waves, value: write(waves, first, value.view(U32))
+        return lambda waves, value: waves.write(first, value.view(U32))
 
     def write_all(waves: Waves, value: np.ndarray) -> None:
         for number, each in enumerate(dwords(value), start=first):
-            write(waves, number, each)
+            waves.write(number, each)
 
     return write_all
 

@@ -9,7 +9,7 @@ from ..syntax import EXEC, SCC, Instruction, Operand, parse_operand
 from ..waves import Waves
 from . import bits
 from .compare import ORDERINGS
-from .operands import I32, I64, TYPES, U32, U64, destination, plain, signature, typed
+from .operands import I32, I64, TYPES, U32, U64, destination, mask_register, plain, signature, typed, word
 from .table import Step, define
 
 Function = Callable[..., np.ndarray]
@@ -129,8 +129,8 @@ for _kind in ("u32", "i32"):
     _types = f"{_kind} <- {_kind} {_kind}"
     _rows(_types, lambda exact, stored, a, b: a < b, **{f"s_min_{_kind}": np.minimum})
     _rows(_types, lambda exact, stored, a, b: a >= b, **{f"s_max_{_kind}": np.maximum})
+_rows("u32 <- u32 u32", _nonzero, **{f"s_{name}_b32": each for name, each in _LOGIC.items()})
 for _n in (32, 64):
-    _rows(f"u{_n} <- u{_n} u{_n}", _nonzero, **{f"s_{name}_b{_n}": each for name, each in _LOGIC.items()})
     _rows(f"u{_n} <- u{_n}", _nonzero, **{f"s_not_b{_n}": np.invert})
     _rows(
         f"u{_n} <- u{_n} u32",
@@ -177,20 +177,24 @@ for _n, _dtype in ((32, U32), (64, U64)):
     define(f"s_bitcmp1_b{_n}", partial(_compare, lambda a, i: a & _bit(i, a) != 0, [_dtype, U32]))
 
 
-def _save_exec(combine: Function, instruction: Instruction) -> Step:
-    target, source = instruction.operands
-    read, read_exec, write = typed(plain(source), U64), typed(_EXEC, U64), destination(target)
+def _on_masks(combine: Function, instruction: Instruction) -> Step:
+    """Works on each dword apart, which is quicker. A `saveexec` form works on EXEC, and saves it first."""
+    target, left, right, *_ = *map(plain, instruction.operands), _EXEC
+    saves, number = "saveexec" in instruction.name, mask_register(target)
+    (a_low, a_high), (b_low, b_high) = ([word(each, i, U64) for i in (0, 1)] for each in (left, right))
 
     def step(waves: Waves) -> None:
-        before = read_exec(waves)
-        after = combine(read(waves), before)
-        write(waves, before)
-        waves.scalars[EXEC] = after.astype(U32)
-        waves.write_scalar(EXEC + 1, (after >> 32).astype(U32))
-        waves.scalars[SCC] = (after != 0).astype(U32)
+        before = b_low(waves), b_high(waves)
+        low, high = combine(a_low(waves), before[0]), combine(a_high(waves), before[1])
+        if saves:
+            waves.write_scalar(number, *before)
+        waves.write_scalar(EXEC if saves else number, low, high)
+        waves.scalars[SCC] = np.sign(low | high)
 
     return step
 
 
+for _name, _combine in _LOGIC.items():
+    define(f"s_{_name}_b64", partial(_on_masks, _combine))
 for _name, _combine in (_LOGIC | {"andn1": lambda a, b: ~a & b, "orn1": lambda a, b: ~a | b}).items():
-    define(f"s_{_name}_saveexec_b64", partial(_save_exec, _combine))
+    define(f"s_{_name}_saveexec_b64", partial(_on_masks, _combine))
