@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
+from kernelproof._emulated_gpu.gpu import TooLarge
 from kernelproof.kernels import _torch
-from kernelproof.kernels._interpreter import TooLarge
 from support.checkpoints import BF16
 from support.running import checks, messages, run_here, small_contract
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from kernelproof.kernels import _torch, _triton
-from kernelproof.kernels._triton import launch
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 NAMES = _triton.__all__
@@ -86,8 +85,7 @@ def test_any_operand_on_the_meta_device_is_refused_by_name(kernels, name, device
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_compiled_triton_refuses_the_cpu_by_name(name, monkeypatch):
-    monkeypatch.setattr(launch, "INTERPRETED", False)
+def test_compiled_triton_refuses_the_cpu_by_name(name):
     with pytest.raises(ValueError, match="cpu"):
         getattr(_triton, name)(*operands(name, "cpu"))
 

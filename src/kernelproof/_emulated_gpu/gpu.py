@@ -11,6 +11,7 @@ import torch
 from kernelproof._emulator import dispatch
 from kernelproof._emulator.code_object import CodeObject, Kernel
 from kernelproof._emulator.errors import EmulatorError, StrayAccess
+from kernelproof._emulator.memory import Region
 from kernelproof._emulator.scheduler import Order
 from kernelproof._emulator.waves import Rounding
 
@@ -22,7 +23,7 @@ _active: list["Gpu"] = []
 
 
 class TooLarge(BaseException):
-    """Ends a call whose Triton launches are not to run. No `except Exception` in a wrapper stops it."""
+    """Ends a call whose Triton launches take too long. No `except Exception` in a wrapper stops it."""
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Gpu:
     architecture: str
     holds_tensors: bool = True  # tensors say that they are on it
     is_strict: bool = True  # a launch refuses a tensor that is not
-    skips_triton: bool = False
+    triton_pulses: int | None = None  # that Triton's launches may still take, before they raise TooLarge
     order: Order = Order.IN_STEP
     rounding: Rounding = field(default_factory=Rounding)
     pulse: Callable[[], None] = lambda: None
@@ -51,6 +52,7 @@ class Gpu:
         arguments: Sequence[Any] | bytes,
         shared_memory: int,
         names: Sequence[str] = (),
+        pulse: Callable[[], None] | None = None,
     ) -> None:
         """Runs a kernel to its end. `names` are those of its arguments."""
         kernel = code.kernel(name)
@@ -68,12 +70,14 @@ class Gpu:
                     raise ValueError(f"{label} of {kernel.name} is not on the emulated GPU")
             segment = arguments if isinstance(arguments, bytes) else _laid_out(kernel, arguments)
             memory = regions([*tensors.items(), *((None, each) for each in self.addressed.values())])
-        self._run(dispatch.Launch(code, kernel, grid, block, segment, shared_memory), memory)
+        self._run(
+            dispatch.Launch(code, kernel, grid, block, segment, shared_memory), memory, pulse or self.pulse
+        )
 
-    def _run(self, launch: dispatch.Launch, memory: list[Any]) -> None:
+    def _run(self, launch: dispatch.Launch, memory: list[Region], pulse: Callable[[], None]) -> None:
         self.launches += all(launch.grid)
         try:
-            ending = dispatch.run(launch, memory, self.order, self.rounding, self.pulse)
+            ending = dispatch.run(launch, memory, self.order, self.rounding, pulse)
         except EmulatorError as error:
             self.error = self.error or error
             raise

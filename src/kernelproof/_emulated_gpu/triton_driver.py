@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -75,7 +76,7 @@ class _Launcher:
     def __call__(self, x: int, y: int, z: int, stream: int, binary: bytes, *rest: Any) -> None:
         gpu, metadata, signature = active(), self._metadata, self._source.signature
         assert gpu
-        if gpu.skips_triton:
+        if gpu.triton_pulses == 0:
             raise TooLarge
         given = zip(map(str, signature), signature.values(), rest[4:], strict=True)
         arguments = [each for argument in given for each in _flattened(*argument)]
@@ -83,7 +84,16 @@ class _Launcher:
         names, values = [name for name, _ in arguments], [value for _, value in arguments]
         values += [torch.empty(scratch, dtype=torch.uint8, device=_device(gpu)) if scratch else None, None]
         code, block = self._code(binary), (64 * metadata.num_warps, 1, 1)
-        gpu.launch(code, metadata.name, (int(x), int(y), int(z)), block, values, metadata.shared, names)
+        gpu.launch(
+            code,
+            metadata.name,
+            (int(x), int(y), int(z)),
+            block,
+            values,
+            metadata.shared,
+            names,
+            partial(_pulse, gpu),
+        )
         gpu.addressed = {key: each for key, each in gpu.addressed.items() if key not in map(id, values)}
 
     def _code(self, binary: bytes) -> code_object.CodeObject:
@@ -94,6 +104,14 @@ class _Launcher:
             path = get_cache_manager(self._metadata.hash).get_file(f"{self._source.name[:150]}.amdgcn")
             code.listing = Path(path).read_text() if path else None
         return code
+
+
+def _pulse(gpu: Gpu) -> None:
+    gpu.pulse()
+    if gpu.triton_pulses is not None:
+        gpu.triton_pulses -= 1
+        if gpu.triton_pulses <= 0 and not gpu.stray:
+            raise TooLarge
 
 
 def _device(gpu: Gpu) -> str:

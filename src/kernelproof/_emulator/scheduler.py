@@ -34,7 +34,7 @@ class Order(Enum):
 class Scheduler:
     def __init__(self, program: Program, order: Order, most_work: int, pulse: Callable[[], None]) -> None:
         self._program, self._order, self._work_left, self._pulse = program, order, most_work, pulse
-        self._next_pulse = most_work
+        self._next_pulse = most_work - _WORK_BETWEEN_PULSES
         self.stray: StrayAccess | None = None  # the first
 
     def run(self, batches: Iterator[Waves]) -> None:

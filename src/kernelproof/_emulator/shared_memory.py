@@ -78,7 +78,7 @@ def _remembered(
 
 
 class Lds:
-    """The shared memory of each workgroup of a batch. Past its end a read gives zero, and a write is dropped."""
+    """The LDS of each workgroup of a batch. Past its end a read gives zero, and a write is dropped."""
 
     def __init__(self, groups: int, size: int, watches: bool = False) -> None:
         self.size = size

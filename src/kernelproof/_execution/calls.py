@@ -146,7 +146,7 @@ class Calls:
         self.choice, self.gpu = Choice(self.way.config, self.way.tunes), self._device.new_gpu()
         if gpu := self.gpu:
             gpu.order, gpu.rounding.other = self.way.order, self.way.other_rounding
-            gpu.skips_triton = self.job.too_large and not self._device.is_named_emulator
+            gpu.triton_pulses = None if self.outcome.emulated else self._device.triton_pulses(self.job)
             gpu.pulse = lambda: self._announce(how)  # the timeout is not for the emulator's slowness
             for name, each in placed.items():
                 if isinstance(each, Buffer):

@@ -62,7 +62,8 @@ class LocalExecutor:
     def _load_builtin(self, name: str, request: Request) -> Environment:
         builtin, device = BUILTINS[name], self._device
         if builtin.machine_code:
-            self._device = replace(device, looks_like_gpu=bool(device.emulated))
+            is_slow = request.operation in builtin.slow_to_emulate
+            self._device = replace(device, looks_like_gpu=bool(device.emulated), is_slow=is_slow)
         elif device.name in EMULATED:
             raise Unavailable(f"it is made of torch's operators, which an emulated {device.name} cannot run")
         else:

@@ -52,7 +52,7 @@ class Job:
     out_may_be: str | None = None
     layouts: tuple[str, ...] | None = None  # the only ones to pass, which the kernel then may not refuse
     refusal: str | None = None  # the operands are to be refused, by any exception that has this word
-    too_large: bool = False  # for Triton's kernels on an emulated GPU that nobody named
+    has_stand_ins: bool = False  # so it may be skipped if it would take long to emulate
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from .cases import BROADCAST, Case, build, numerics_of, other_contents
 from .memory import check_fits
 from .sweep import excuse
 
-_MOST_EMULATED = 1 << 20  # elements of the largest operand
 # The oracle's products are small, and it runs beside the kernels: more threads would only spin against them.
 one_blas_thread = threadpool_limits.wrap(limits=1, user_api="blas")
 
@@ -52,7 +51,7 @@ class Setting:
             out_may_be=contract.out_may_be,
             layouts=contract.layouts,
             refusal=case.name if case.kind == "refusal" else None,
-            too_large=self._is_too_large,
+            has_stand_ins=self._has_stand_ins,
         )
 
     @cached_property
@@ -122,15 +121,13 @@ class Setting:
         return result
 
     @property
-    def _is_too_large(self) -> bool:
+    def _has_stand_ins(self) -> bool:
         """Says whether smaller cases may stand in for this one, to keep a check with no GPU short.
 
         The contract's `shapes` stand in for its `probe_shapes`, and `interpreter_shapes` for those. Even so,
         each of its `shapes` runs once on the bank, and the foremost sizes of the sweep run.
         """
         contract, case = self.contract, self.case
-        if max(map(np.size, self.operands.arguments.values())) <= _MOST_EMULATED:
-            return False
         if case.sweep and case.sweep.foremost:
             return False
         if case.further:
