@@ -12,7 +12,7 @@ from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.operations._operation import Arguments, Numerics, Operands, Probe, Shape
 from kernelproof.oracles._envelope import EXACT
 
-from .sweep import Sweep, planned_sweep
+from .sweep import Sweep, Swept, planned_sweep
 
 STAND_IN_BANK_CASES = 4
 BROADCAST = "broadcast"
@@ -47,12 +47,14 @@ class Case:
 
 def plan(contract: Contract, count: int | None, seed: int, large: bool = False) -> list[Case]:
     """`count` bank cases, every probe and the sweep, then a few cases at the stand-in shapes."""
+    return _plan(contract, count, seed, large, planned_sweep(contract))
+
+
+def _plan(contract: Contract, count: int | None, seed: int, large: bool, swept: list[Swept]) -> list[Case]:
     count = contract.cases if count is None else count
     further = contract.probe_shapes + (contract.large_shapes if large else ())
     cases = _at(contract, contract.shapes, further, count, seed)
-    cases += [
-        Case("probe", at, seed, name, further=True, sweep=its) for at, name, its in planned_sweep(contract)
-    ]
+    cases += [_swept(each, seed) for each in swept]
     if contract.interpreter_shapes:
         small = _at(contract, contract.interpreter_shapes, (), min(count, STAND_IN_BANK_CASES), seed)
         cases += [replace(case, stand_in=True) for case in small]
@@ -73,7 +75,9 @@ def find(contract: Contract, case_id: str) -> Case | None:
             for shape in (*contract.shapes, *contract.interpreter_shapes)
         ]
     else:
-        cases = plan(contract, 0, seed, large=True)
+        cases = [_swept(each, seed) for each in planned_sweep(contract) if each.label in case_id]
+        if not any(case.id == case_id for case in cases):
+            cases = _plan(contract, 0, seed, True, [])
     return next((case for case in cases if case.id == case_id), None)
 
 
@@ -106,6 +110,10 @@ def other_contents(contract: Contract, case: Case, own: Arguments) -> Arguments:
 def numerics_of(contract: Contract, case: Case) -> Numerics:
     exact = case.kind != "bank" and probe_of(contract, case).exact
     return replace(contract.numerics, accumulator=EXACT) if exact else contract.numerics
+
+
+def _swept(swept: Swept, seed: int) -> Case:
+    return Case("probe", swept.shape, seed, swept.probe, further=True, sweep=swept.sweep)
 
 
 def _at(

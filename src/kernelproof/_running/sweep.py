@@ -45,6 +45,7 @@ class Sweep:
 
 class Swept(NamedTuple):
     shape: Shape
+    label: str  # of the shape
     probe: str
     sweep: Sweep
 
@@ -86,9 +87,10 @@ def _plan(contract: Contract) -> Iterator[Swept]:
     for dimension in dimensions(contract.shapes[0], contract.shapes, contract.probe_shapes):
         wants_batch = dimension.counts_rows
         for shape, sweep in _along(contract, dimension):
-            if shape.label in seen or shape.elements() > most or not _is_valid(contract, shape):
+            label = shape.label
+            if label in seen or shape.elements() > most or not _is_valid(contract, shape):
                 continue
-            seen.add(shape.label)
+            seen.add(label)
             names = [operation.swept_probe]
             # Engines take another path for a large batch, so the first one gets the other probes too.
             if wants_batch and dimension.size_of(shape) >= _LARGE_BATCH and not sweep.scouts:
@@ -96,8 +98,8 @@ def _plan(contract: Contract) -> Iterator[Swept]:
                 names += [probe.name for probe in operation.probes if small or probe.everywhere]
             first, *others = dict.fromkeys(names)
             modest = shape.elements() <= _MOST_SLOW_ELEMENTS and shape.terms() <= _MOST_SLOW_TERMS
-            yield Swept(shape, first, replace(sweep, foremost=sweep.foremost and modest))
-            yield from (Swept(shape, name, replace(sweep, foremost=False)) for name in others)
+            yield Swept(shape, label, first, replace(sweep, foremost=sweep.foremost and modest))
+            yield from (Swept(shape, label, name, replace(sweep, foremost=False)) for name in others)
 
 
 def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sweep]]:
