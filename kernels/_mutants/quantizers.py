@@ -8,6 +8,7 @@ import torch
 from kernelproof.kernels._mutants.codec import OTHER_NAN, Encoder, double_roundings, encoder_faults
 from kernelproof.kernels._mutants.variant import (
     Change,
+    Kind,
     Needs,
     Step,
     Variant,
@@ -214,12 +215,19 @@ def stores(request: Request, device: str) -> Iterator[Variant]:
     def up_to(limit: int) -> Step:
         return lambda new, old: torch.cat([new[..., :limit], old[..., limit:]], -1)
 
+    approximate, finite = (word in (request.variant or "") for word in ("approximate", "finite"))
+    division: Kind = "sound" if approximate else "precision"
+    casts = [
+        Change("sound", each.name, **each.steps) if finite and "turns infinity" in each.name else each
+        for each in (OTHER_NAN, *encoder_faults(dtype, any_input=True), *double_roundings(False))
+        if not (approximate and "ties" in each.name)  # such a quotient may fall on either side of a tie
+    ]
     changes = [
-        *_writing(dtype, [OTHER_NAN, *encoder_faults(dtype, any_input=True), *double_roundings(False)]),
+        *_writing(dtype, casts),
         Change("precision", "divides by the scale", divide=torch.div)
         if reciprocal
-        else Change("precision", "multiplies by the scale's reciprocal", divide=_times_reciprocal),
-        Change("precision", "divides in float64", divide=_divide_wide),
+        else Change(division, "multiplies by the scale's reciprocal", divide=_times_reciprocal),
+        Change(division, "divides in float64", divide=_divide_wide),
         Change("scale", "values are not divided by the scale", divide=same),
         Change("scale", "values are multiplied by the scale", divide=torch.mul),
         Change("scale", "K and V scales are swapped", scales=lambda k, v: (v, k)),

@@ -51,6 +51,9 @@ def test_the_read_with_fp8_products(tmp_path, variant, change_q, change_weights,
         ("reciprocal", 3.41e38, "fail"),
         ("reciprocal-finite", 3.41e38, "pass"),
         ("reciprocal-finite", 464, "fail"),
+        ("approximate", 3.41e38, "fail"),
+        ("approximate-finite", 3.41e38, "pass"),
+        ("approximate-finite", 464, "fail"),
     ],
 )
 def test_the_finite_store_leaves_only_infinities_open(tmp_path, variant, nan_above, verdict):

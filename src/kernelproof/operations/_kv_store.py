@@ -16,6 +16,8 @@ from ._kv_cache import AXES, REFUSALS, scales_from_amax
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Reference, Shape, Size
 
 _RECIPROCAL = ("reciprocal", "reciprocal-finite")
+_APPROXIMATE = ("approximate", "approximate-finite")  # the quotient may be a few ulps off
+_FINITE = ("reciprocal-finite", "approximate-finite")  # an infinite quotient may be stored as anything
 
 
 class Store(Shape):
@@ -98,22 +100,23 @@ def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
     written = np.zeros(size, bool)
     written[np.divmod(slots[slots >= 0], size[1])] = True
     outputs = [Expected(name, AXES, cache, written=written) for name, cache in caches.items()]
-    if numerics.variant == "approximate":  # the quotient may be a few ulps off
+    if numerics.variant in _FINITE:
+        outputs = [replace(each, unfair=_infinite(arguments, each.name[0])) for each in outputs]
+    if numerics.variant in _APPROXIMATE:
         a, b = (_stored(arguments, numerics, 1 + sign * (FEW_ULPS + 4 * UNIT)) for sign in (-1, 1))
         with np.errstate(invalid="ignore"):
             ends = {name: (np.minimum(a[name], b[name]), np.maximum(a[name], b[name])) for name in caches}
-        outputs = [Expected(name, AXES, cache, *ends[name], written) for name, cache in caches.items()]
+        outputs = [replace(each, low=ends[each.name][0], high=ends[each.name][1]) for each in outputs]
         return Reference(tuple(outputs), lambda theirs: tuple(map(Expected.adopting, outputs, theirs)))
-    if numerics.variant == "reciprocal-finite":
-        outputs = [replace(each, unfair=_infinite(arguments, each.name[0])) for each in outputs]
     return Reference(tuple(outputs))
 
 
 def _infinite(arguments: Arguments, source: str) -> np.ndarray | None:
-    """Marks the elements of a cache whose float32 product is infinite, if there are any."""
+    """Marks the elements of a cache whose float32 quotient may be infinite, if there are any."""
     slots, marked = arguments["slot_mapping"], np.zeros(arguments["k_cache"].shape, bool)
     with np.errstate(over="ignore", invalid="ignore"):
         product = arguments[source].astype(np.float32) * (1 / np.float32(arguments[f"{source}_scale"]))
+        product *= np.float32(1 + 2 * FEW_ULPS)
     marked[np.divmod(slots[slots >= 0], marked.shape[1])] = np.isinf(product[slots >= 0])
     return marked if marked.any() else None
 
@@ -189,6 +192,7 @@ OPERATIONS = (
             Probe("unit-scales", partial(_values, "specials-and-more", (1.0, 1.0))),
             Probe("ties-after-division", partial(_values, "ties", (0.015, 0.0234375))),
             Probe("nearly-equal-scales", partial(_values, "ties", (0.0234375, 0.02343751))),
+            Probe("close-scales", partial(_values, "ties", (0.0234375, 0.023446))),
             Probe("scales-near-one", partial(_values, "ties", (0.9999999, 1.0000001))),
             Probe("extreme-scales", partial(_values, "ties", (1.3e-30, 7.7e29))),
             Probe("every-pattern", partial(_values, "every-pattern", (0.0146484375, 1.0))),
@@ -199,7 +203,7 @@ OPERATIONS = (
             ),
         ),
         in_place=("k_cache", "v_cache"),
-        variants=("reciprocal", "reciprocal-finite", "approximate"),
+        variants=(*_RECIPROCAL, *_APPROXIMATE),
         zeroable={"k": (0, 1, 2), "v": (0, 1, 2)},
         refusals=REFUSALS,
         swept="ties",  # it pads no token
