@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 from emulator.pseudocode.operands import Field, draw
 
+from kernelproof._emulator.errors import Unsupported
+from kernelproof._emulator.instructions import build
 from kernelproof._emulator.memory import Region
+from kernelproof._emulator.syntax import Instruction
 from support.assembly import IEEE_MODE, execute, read
 
 SATURATING_MODE, FLUSHING_MODE = IEEE_MODE | 1 << 23, 0x300
@@ -127,3 +130,24 @@ def test_every_offset_counts_in_a_buffers_range_dword_by_dword(scalar, fixed):
         assert np.array_equal(
             read(waves, f"v{2 + dword}") != 0, offsets + scalar + fixed + 4 * dword + 4 <= 100
         )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "v_add_f32 v0, v1, v2 mul:2",
+        "v_mov_b32 v0, v1 some_new_flag",
+        "s_load_dword s0, s[0:1], s2 glc",
+        "global_load_dword v0, v[0:1], off some_new_flag",
+        "v_mfma_f32_16x16x16_f16 v[0:3], v[0:1], v[0:1], 0 cbsz:1",
+        "v_mov_b32 v0, src_shared_base",
+    ],
+)
+def test_a_word_that_is_not_understood_is_refused(text):
+    with pytest.raises(Unsupported):
+        build(Instruction(text, "gfx950", 0, 8, 0))
+
+
+def test_a_nibble_becomes_sixteenths():
+    found = [one("v_cvt_off_f32_i4 v0, v1", 0xF0 | nibble) for nibble in (0, 7, 8, 15)]
+    assert found == [bits(each / 16) for each in (0, 7, -8, -1)]

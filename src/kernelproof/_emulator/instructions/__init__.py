@@ -18,11 +18,16 @@ from . import (  # noqa: F401  (importing them fills the table)
 )
 from .table import BUILDERS, Step
 
+_READ_FROM_THEIR_BITS = ("s_waitcnt", "s_branch", "s_cbranch", "s_getreg", "s_setreg")
+
 
 def build(instruction: Instruction) -> Step:
     """Gives the function that runs the instruction, unless any part of it is unknown."""
     if instruction.name not in BUILDERS:
         raise Unsupported(f"the instruction {instruction.name}")
+    unknown = [each.text for each in instruction.operands if each.kind == "other" and each.text != "off"]
+    if unknown and not instruction.name.startswith(_READ_FROM_THEIR_BITS):
+        raise instruction.unsupported(f"the operand or modifier {unknown[0]}")
     step = BUILDERS[instruction.name](instruction)
     if instruction.modifiers:
         raise instruction.unsupported(f"the modifier {', '.join(instruction.modifiers)}")

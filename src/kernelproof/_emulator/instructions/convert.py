@@ -50,6 +50,7 @@ rows("f32 <- i32", v_cvt_f32_i32=_widened)
 rows(
     "f32 <- u32",
     v_cvt_f32_u32=_widened,
+    v_cvt_off_f32_i4=lambda bits: ((bits << 28).view(I32) >> 28) / 16,
     v_cvt_f32_ubyte0=partial(_byte, 0),
     v_cvt_f32_ubyte1=partial(_byte, 1),
     v_cvt_f32_ubyte2=partial(_byte, 2),

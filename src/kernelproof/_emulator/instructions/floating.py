@@ -31,8 +31,16 @@ def _greater(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _lesser(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    least = np.minimum(a, b)
-    return least if least.all() else np.where(a == b, (_bits(a) | _bits(b)).view(a.dtype), least)
+    lower = np.minimum(a, b)
+    return lower if lower.all() else np.where(a == b, (_bits(a) | _bits(b)).view(a.dtype), lower)
+
+
+def greatest(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    return _greater(_greater(a, b), c)
+
+
+def least(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+    return _lesser(_lesser(a, b), c)
 
 
 def _ignoring_nan(pick: Callable[..., np.ndarray], waves: Waves, *values: np.ndarray) -> np.ndarray:
@@ -59,7 +67,7 @@ def _median(waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.nda
 
 
 def _ldexp(value: np.ndarray, exponent: np.ndarray) -> np.ndarray:
-    return np.ldexp(value, np.clip(exponent, -5000, 5000))
+    return np.ldexp(value, exponent)
 
 
 def _fraction(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -132,8 +140,8 @@ rows(
     v_max3_f32=_MAX,
     v_min3_f32=_MIN,
     v_med3_f32=_median,
-    v_maximum3_f32=lambda a, b, c: _greater(_greater(a, b), c),
-    v_minimum3_f32=lambda a, b, c: _lesser(_lesser(a, b), c),
+    v_maximum3_f32=greatest,
+    v_minimum3_f32=least,
 )
 rows(
     "f32 <- f32",

@@ -24,7 +24,11 @@ def odd_sum(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def fma32(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    product = np.multiply(a, b, dtype=F64)
+    return add_product(np.multiply(a, b, dtype=F64), c)
+
+
+def add_product(product: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """Adds the exact product of two float32s to a third, with one rounding."""
     total = product + c
     rounded = total.astype(F32)
     # Rounding twice differs only on a tie, which lies at another bit among subnormals.

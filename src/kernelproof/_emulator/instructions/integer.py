@@ -85,6 +85,12 @@ def _halves(low: np.ndarray, high: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return low & 0xFFFF | high << 16
 
 
+def _bytes(low: np.ndarray, high: np.ndarray, least: int) -> np.ndarray:
+    """Saturates two values to bytes, which are signed if `least` is negative."""
+    low, high = (each.clip(least, least + 255).astype(U16) for each in (low, high))
+    return low & 0xFF | high << 8
+
+
 rows(
     "u32 <- u32",
     v_mov_b32=_same,
@@ -171,6 +177,13 @@ rows("u16 <- u16 u16", v_mul_lo_u16=np.multiply, v_lshlrev_b16=_shift_left, v_ls
 rows("i16 <- i16 i16", v_ashrrev_i16=_shift_right)
 rows("u32 <- u16 u16 u32", v_mad_u32_u16=_multiply_add)
 rows("i32 <- i16 i16 i32", v_mad_i32_i16=_multiply_add)
+rows("u16 <- u32", v_sat_pk_u8_i16=lambda a: _bytes(a.astype(I16), (a >> 16).astype(I16), 0))
+rows(
+    "u16 <- i32 i32 u32",
+    keeps_half=True,
+    v_ashr_pk_i8_i32=lambda a, b, count: _bytes(_shift_right(count, a), _shift_right(count, b), -128),
+    v_ashr_pk_u8_i32=lambda a, b, count: _bytes(_shift_right(count, a), _shift_right(count, b), 0),
+)
 rows("u64 <- u64", v_mov_b64=_same)
 rows("u64 <- u32 u64", v_lshlrev_b64=_shift_left, v_lshrrev_b64=_shift_right)
 rows("i64 <- u32 i64", v_ashrrev_i64=_shift_right)

@@ -120,6 +120,9 @@ for _bits in (8, 16):
     define(f"ds_read_i{_bits}", partial(_read, _bits // 8, True))
     define(f"ds_write_b{_bits}_d16_hi", partial(_write, _bits // 8))
     define(f"ds_read_b64_tr_b{_bits}", partial(_read_transposed, _bits // 8))
+for _name in ("f16", "bf16"):
+    for _form in ("add", "add_rtn"):
+        define(f"ds_pk_{_form}_{_name}", partial(_atomic, FLOAT_ATOMICS[f"pk_add_{_name}"], 4))
 for _bits in (32, 64):
     for _form in ("2", "2st64"):
         define(f"ds_read{_form}_b{_bits}", partial(_read, _bits // 8, False))

@@ -10,7 +10,7 @@ from ..waves import LANES, Waves
 from . import modes
 from .adders import Adder
 from .formats import byte_format, halves, values_of
-from .fused import fma32, fma64
+from .fused import add_product, fma64
 from .operands import F16, F32, F64, I32, I64, U32, plain, stacked, word
 from .table import Step, define, instruction
 from .vector import Lanewise
@@ -138,8 +138,9 @@ class _Mfma:
         """gfx942 takes one FMA after another. That gfx950 does is a guess, whose other way runs backward."""
         is_guess = self._instruction.architecture != "gfx942"
         backward = is_guess and waves.batch.rounding.takes_other(self._instruction.name)
-        for k in range(self._depth)[:: -1 if backward else 1]:
-            c = (fma64 if self._result == F64 else fma32)(a[..., :, None, k], b[..., None, :, k], c)
+        a, b = (np.moveaxis(each, 4, 0)[:: -1 if backward else 1].astype(F64, order="C") for each in (a, b))
+        for x, y in zip(a[..., :, None], b[..., None, :], strict=True):
+            c = fma64(x, y, c) if self._result == F64 else add_product(x * y, c)
         if waves.mode & modes.SATURATE and not np.isfinite(c).all():
             raise self._instruction.unsupported("an infinity or a NaN under MODE's FP16_OVFL")
         return c

@@ -10,7 +10,7 @@ from . import floating, integer, modes  # noqa: F401  (their rows are repeated h
 from .fused import fma16
 from .operands import F16, F32, F64, I64, U16, U32, Read, plain, signature, word
 from .table import Step, define, instruction
-from .vector import ROWS, WithWaves
+from .vector import ROWS, Function, WithWaves
 
 _TWICE = [
     *(f"{verb}_f32" for verb in ("add", "mul", "fma")),
@@ -35,8 +35,7 @@ def _half(operand: Operand, dtype: np.dtype, high: int, negated: int) -> Read:
     return half
 
 
-def _twice(name: str, instruction: Instruction) -> Step:
-    types, function = ROWS[name]
+def _twice(types: str, function: Function, instruction: Instruction) -> Step:
     dtype, _ = signature(types)
     target, *operands = instruction.operands
     sides = []
@@ -69,7 +68,9 @@ def _twice(name: str, instruction: Instruction) -> Step:
 
 
 for _name in _TWICE:
-    define(f"v_pk_{_name}", partial(_twice, f"v_{_name}"))
+    define(f"v_pk_{_name}", partial(_twice, *ROWS[f"v_{_name}"]))
+define("v_pk_maximum3_f16", partial(_twice, "f16 <- f16 f16 f16", floating.greatest))
+define("v_pk_minimum3_f16", partial(_twice, "f16 <- f16 f16 f16", floating.least))
 
 
 @instruction("v_pk_mov_b32")
