@@ -136,7 +136,8 @@ class Footprint:
         )
         ignored = [*_SYSTEM, sysconfig.get_path("stdlib"), str(own), compiled]
         ignored += [os.path.join(folder, name) for folder in installed for name in _TOLD_BY_VERSION]
-        for is_ignored, folders in ((True, ignored), (False, [*installed, str(own / "kernels")])):
+        searched = [self._root, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+        for is_ignored, folders in ((True, ignored), (False, [*installed, *searched, str(own / "kernels")])):
             for folder in folders:
                 self._ignored |= dict.fromkeys(
                     (os.path.abspath(folder), os.path.realpath(folder)), is_ignored

@@ -50,7 +50,7 @@ def machine_changes(reader: Reader, then: list[Pair], now: list[Pair]) -> Iterat
     if not before or not after:
         return
     if hardware(before) != hardware(after):
-        yield Change("hardware", f"{', '.join(hardware(before))} → {', '.join(hardware(after))}")
+        yield Change("hardware", f"{' and '.join(hardware(before))} → {' and '.join(hardware(after))}")
     old, new = versions(before), versions(after)
     for name in sorted(old.keys() | new.keys() if shared else old.keys() & new.keys()):
         if old.get(name) != new.get(name):

@@ -35,7 +35,9 @@ def left_open(reader: Reader, run: Run, until_now: bool = False) -> list[Change]
 def lack_of(changes: list[Change]) -> str | None:
     """Says why these changes keep a run from passing, if they do."""
     subjects = [change.subject for change in changes if change.kind == "not-retried"]
-    return f"No evidence: an earlier failure is unsettled for {listed(subjects)}." if subjects else None
+    if not subjects:
+        return None
+    return f"No evidence: an earlier failure of {listed(subjects)} has neither passed nor been dismissed."
 
 
 def dismiss_command(store: str, run: Run, change: Change) -> str:

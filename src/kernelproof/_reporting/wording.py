@@ -71,7 +71,7 @@ def machine(report: Report) -> str:
         f"{count} of {counted(len(ran), 'result')} " + place.replace("interpreter", "in Triton's interpreter")
         for place, count in places.items()
     ]
-    return "; ".join([", ".join(report.hardware) or "no device", *notes])
+    return "; ".join([" and ".join(report.hardware) or "no device", *notes])
 
 
 def weights(report: Report) -> str:
