@@ -54,7 +54,7 @@ def test_a_named_kernel_that_ran_nothing_is_no_evidence_and_its_message_stays_te
     assert r"[bold]no[/] \x1b[2J" in done.stdout and "\x1b" not in done.stdout
 
 
-def test_without_a_gpu_triton_is_interpreted_on_small_shapes_and_says_so(tmp_path):
+def test_without_a_gpu_triton_is_emulated_on_small_shapes_and_says_so(tmp_path):
     pytest.importorskip("triton")
     options = [
         "--kernel",
@@ -70,8 +70,10 @@ def test_without_a_gpu_triton_is_interpreted_on_small_shapes_and_says_so(tmp_pat
     ]
     done = kernelproof("check", "mla_gate", *options, cwd=tmp_path)
     (result,) = read_strict_json(tmp_path / "out.json")["results"]
-    assert (done.returncode, result["ran_on"]) == (0, "interpreter") and "interpreter" in done.stdout
-    assert all((case["verdict"] == "skipped") == ("n1536" in case["id"]) for case in result["cases"])
+    assert (done.returncode, result["ran_on"]) == (0, "emulator") and "emulated gfx950" in done.stdout
+    first, *others = result["cases"]
+    assert "n1536" in first["id"] and first["verdict"] == "pass"
+    assert all(case["waived"] == ("n1536" in case["id"]) for case in others)
 
 
 @pytest.mark.parametrize(

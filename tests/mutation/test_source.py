@@ -86,21 +86,22 @@ def test_no_edit_is_caught_for_the_harm_that_another_did(mutate):
     assert found["10 / 2", "10"] == "hung"
 
 
-def test_triton_source_is_edited_at_the_interpreters_shapes(mutate):
+def test_triton_source_is_edited_and_emulated(mutate):
     pytest.importorskip("triton")
     report = mutate(
-        'extends = "e4m3_decode"\nshapes = [{ size = [1100000] }]\ninterpreter_shapes = [{ size = [300] }]',
+        'extends = "e4m3_decode"\nshapes = [{ size = [300] }]\nsweep = false',
         k="import torch, triton, triton.language as tl\n"
         "@triton.jit\n"
         "def decode(codes, out, size):\n"
         "    index = tl.program_id(0) * 256 + tl.arange(0, 256)\n"
-        "    tl.store(out + index, tl.cast(tl.load(codes + index), tl.float32), mask=index < size)\n"
+        "    inside = index < size\n"
+        "    tl.store(out + index, tl.cast(tl.load(codes + index, mask=inside), tl.float32), mask=inside)\n"
         "    if size == 0:\n"
         "        size /= 2\n"
         "def f(codes, out=None):\n"
         "    if not codes.is_contiguous() or not (out is None or out.is_contiguous()):\n"
         "        raise ValueError('strided')\n"
-        "    out = torch.empty(4096)[: len(codes)] if out is None else out\n"
+        "    out = torch.empty(len(codes)) if out is None else out\n"
         "    decode[(triton.cdiv(len(codes), 256),)](codes, out, len(codes))\n"
         "    return out\n",
     )
@@ -108,7 +109,7 @@ def test_triton_source_is_edited_at_the_interpreters_shapes(mutate):
     assert by_before["tl.program_id(0) * 256"].fate == "caught"
     assert by_before["index < size"].check == "memory"
     assert by_before["size /= 2"].ran is False
-    assert report.interpreted
+    assert report.emulated == "gfx950"
 
 
 @pytest.mark.parametrize(

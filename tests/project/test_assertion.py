@@ -105,19 +105,18 @@ def test_it():
     assert_contract(gemm(1.0), "small_gemm_row.toml", **options)
     with pytest.raises(AssertionError, match="outside the envelope"):
         assert_contract(gemm(1.01), "small_gemm_row.toml", case="bank-00-m2-n3-k203-seed0", **options)
-    with pytest.raises(AssertionError, match="No evidence.*too large"):
-        assert_contract(gemm(1.0), "small_gemm_row_fnuz.toml", **options)
     assert before == (os.environ.get("TRITON_INTERPRET"), triton.JITFunction.run)
 """
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
-@pytest.mark.parametrize("interpret", ["0", "1"])
-def test_a_triton_kernel_that_was_imported_first_is_interpreted(tmp_path, interpret):
+@pytest.mark.parametrize(("interpret", "words"), [("0", "1 passed"), ("1", "unset TRITON_INTERPRET")])
+def test_a_triton_kernel_that_was_imported_first_is_emulated_and_never_interpreted(
+    tmp_path, interpret, words
+):
     small_contract(
         tmp_path, "gemm_row", "[quantization]\nmax_rrmse = 1.0\nmin_cosine = 0.1", "{ m = 2, n = 3, k = 203 }"
     )
-    small_contract(tmp_path, "gemm_row_fnuz", shapes="{ m = 1, n = 1025, k = 1024 }")
     (tmp_path / "test_it.py").write_text(TRITON_TEST)
     done = run_pytest(cwd=tmp_path, TRITON_INTERPRET=interpret)
-    assert done.returncode == 0, done.stdout
+    assert done.returncode == int(interpret) and words in done.stdout, done.stdout

@@ -2,16 +2,20 @@
 
 import pytest
 
-from kernelproof._execution.messages import Environment
+from kernelproof._execution.messages import Environment, Stop
 from kernelproof._results.model import CaseResult, Finding, Result
+from kernelproof._running.cases import plan
 from kernelproof._running.selection import Selection
+from kernelproof._running.setting import Setting
+from kernelproof._schema.load import load_contract
+from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch
-from kernelproof.kernels._interpreter import TooLarge
 from kernelproof.testing import assert_contract
 from support.running import run_here, small_contract
 
 CPU = Environment("cpu", "CPU", None, {})
 TWO = "{ m = 1, n = 9, k = 64 }, { m = 3, n = 9, k = 64 }"
+SMALL, LARGE = "{ size = [300] }", "{ size = [1100000] }"
 PASSED = CaseResult("a", "pass", "probe")
 SKIPPED = CaseResult("b", "skipped", "probe", reason="an instruction is lacking")
 KNOWN = CaseResult("c", "fail", "probe", known=True, findings=[Finding("envelope", "wrong")])
@@ -19,7 +23,7 @@ KNOWN = CaseResult("c", "fail", "probe", known=True, findings=[Finding("envelope
 
 def one_row_only(x, weight, scale):
     if len(x) > 1:
-        raise TooLarge("too large")
+        raise Stop("unsupported", "an instruction is lacking")
     return _torch.gemm_row(x, weight, scale)
 
 
@@ -28,22 +32,36 @@ def result(contract, kernel, *cases, reason=None, environment=CPU):
 
 
 @pytest.mark.parametrize(
-    ("shapes", "keys", "verdict"),
+    ("shapes", "keys"),
+    [(TWO, ""), ("{ m = 1, n = 9, k = 64 }", "probe_shapes = [{ m = 2, n = 5, k = 64 }]")],
+    ids=["shapes", "probe_shapes"],
+)
+def test_a_shape_that_is_skipped_keeps_the_others_from_being_a_pass(tmp_path, shapes, keys):
+    found = run_here(small_contract(tmp_path, "gemm_row", keys, shapes), one_row_only)
+    assert found.count("pass") and (found.verdict, found.unchecked) == (
+        "skipped",
+        "an instruction is lacking",
+    )
+
+
+@pytest.mark.parametrize(
+    ("shapes", "keys", "may_be_left_out"),
     [
-        (TWO, "", "skipped"),
-        (TWO, "interpreter_shapes = [{ m = 1, n = 5, k = 64 }]", "pass"),
-        (TWO, "interpreter_shapes = [{ m = 2, n = 5, k = 64 }]", "skipped"),
-        ("{ m = 1, n = 9, k = 64 }", "probe_shapes = [{ m = 2, n = 5, k = 64 }]", "pass"),
+        (LARGE, "", False),
+        (LARGE, f"interpreter_shapes = [{SMALL}]", True),
+        (SMALL, f"probe_shapes = [{LARGE}]", True),
+        (SMALL, f"large_shapes = [{LARGE}]", False),
     ],
 )
-def test_a_shape_may_be_too_large_only_if_another_stands_in(tmp_path, shapes, keys, verdict):
-    found = run_here(small_contract(tmp_path, "gemm_row", keys, shapes), one_row_only)
-    assert found.count("pass") and found.count("skipped") and found.verdict == verdict
+def test_a_shape_is_too_large_to_emulate_only_if_another_stands_in(tmp_path, shapes, keys, may_be_left_out):
+    contract = load_contract(small_contract(tmp_path, "e4m3_decode", keys, shapes))
+    case = next(each for each in plan(contract, 0, 0, large=True) if each.shape.elements() > 1 << 20)
+    assert Setting.of(contract, case, open_bank("synthetic")).job.has_stand_ins == may_be_left_out
 
 
 def test_assert_contract_does_not_pass_with_a_declared_shape_skipped(tmp_path):
     contract = small_contract(tmp_path, "gemm_row", shapes=TWO)
-    with pytest.raises(AssertionError, match=r"No evidence.*too large"):
+    with pytest.raises(AssertionError, match=r"No evidence.*is lacking"):
         assert_contract(one_row_only, contract, bank="synthetic", device="cpu", cases=2)
 
 
