@@ -96,19 +96,19 @@ def test_triton_source_is_edited_and_emulated(mutate):
         "    index = tl.program_id(0) * 256 + tl.arange(0, 256)\n"
         "    inside = index < size\n"
         "    tl.store(out + index, tl.cast(tl.load(codes + index, mask=inside), tl.float32), mask=inside)\n"
-        "    if size == 0:\n"
-        "        size /= 2\n"
         "def f(codes, out=None):\n"
         "    if not codes.is_contiguous() or not (out is None or out.is_contiguous()):\n"
         "        raise ValueError('strided')\n"
         "    out = torch.empty(len(codes)) if out is None else out\n"
+        "    if codes.is_meta:\n"
+        "        return len(codes) // 2\n"
         "    decode[(triton.cdiv(len(codes), 256),)](codes, out, len(codes))\n"
         "    return out\n",
     )
     by_before = {edit.before: edit for edit in report.edits}
     assert by_before["tl.program_id(0) * 256"].fate == "caught"
     assert by_before["index < size"].check == "memory"
-    assert by_before["size /= 2"].ran is False
+    assert by_before["len(codes) // 2"].ran is False
     assert report.emulated == "gfx950"
 
 
