@@ -117,7 +117,7 @@ class Setting:
             conclude(result, outcome)
         if self.case.sweep:
             excuse(self.case.sweep, result, outcome)
-        result.waived |= result.verdict == "skipped" and outcome.status == "too-large"
+        result.waived |= result.verdict == "skipped" and outcome.status == "too-large" and self._has_stand_ins
         return result
 
     @property
