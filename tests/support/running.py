@@ -12,6 +12,7 @@ from kernelproof._running.cases import plan
 from kernelproof._running.runner import Options, Runner
 from kernelproof._running.selection import request_of
 from kernelproof._running.setting import Setting
+from kernelproof._schema.contract import Contract
 from kernelproof._schema.load import load_contract
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -52,7 +53,8 @@ def run_here(contract, kernel, **options):
     """The result of a function on a contract, through the runner but without a worker."""
     with Runner(Options(**{"bank": "synthetic", "device": "cpu", "cases": 2} | options)) as runner:
         runner._executors["kernel"] = LocalExecutor(kernel, runner.options.device)
-        (result,) = runner.run(load_contract(contract), ["kernel"])
+        contract = contract if isinstance(contract, Contract) else load_contract(contract)
+        (result,) = runner.run(contract, ["kernel"])
     return result
 
 
