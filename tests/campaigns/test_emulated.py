@@ -36,13 +36,13 @@ def test_a_campaign_runs_on_an_emulated_gpu(tmp_path, more):
 @needs_triton
 def test_with_no_gpu_every_night_runs_each_shape_once_beside_its_stand_ins(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr("kernelproof._running.setting._MOST_EMULATED", 16)
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
     stand_ins = "interpreter_shapes = [{ size = [2, 8] }]\n"
-    contract = small_contract(tmp_path, "e4m3_decode", stand_ins, "{ size = [7, 99] }")
+    contract = small_contract(tmp_path, "e4m3_decode", stand_ins, "{ size = [1025, 1024] }")
     words = f"campaign nightly --store {tmp_path}/s.db --contract {contract} --kernel triton --bank synthetic"
     for _ in "ab":
         assert not app([*words.split(), "--cases", "1"], standalone_mode=False)
-        (case,) = [c for c in results(tmp_path / "s.db")[0].cases if c.source != "probe" and "99" in c.id]
+        (case,) = [c for c in results(tmp_path / "s.db")[0].cases if c.source != "probe" and "1025" in c.id]
         assert (case.verdict, case.emulated) == ("pass", "gfx950")
     assert "--device gfx950" in case.repeat
 

@@ -75,9 +75,9 @@ class Station:
             raise InputError(
                 f"a kernel of {setting.contract.name} can no longer be loaded: {reason}"
             ) from None
-        is_forced = task.in_full and setting.job.too_large
+        is_forced = task.in_full and setting.job.has_stand_ins
         if is_forced:
-            setting.job = replace(setting.job, too_large=False)
+            setting.job = replace(setting.job, has_stand_ins=False)
         judged = setting.run(*(self._executors[kernel] for kernel in task.kernels))
         answers = {}
         for kernel, environment, (result, outcome) in zip(task.kernels, environments, judged, strict=True):
