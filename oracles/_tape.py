@@ -83,13 +83,17 @@ class Tape:
         return found
 
     def has_signed_zero(self, index: int) -> bool:
-        """Not after a sum or a maximum, unless that is a divisor, which is never zero."""
-        signed: list[bool] = []
+        """Whether the step only scales one tensor, and so must keep the sign of its zeros.
+
+        A divisor is never zero. In a product of tensors, a kernel may have added a bias of zero to a factor.
+        """
+        factors: list[float] = []  # how many tensors decide the sign of each step
         for step in self.steps[: index + 1]:
             inputs = step.inputs[:1] if step.op in ("divide", "quotient") else step.inputs
+            counts = [factors[each] for each in inputs] or [step.op == "operand" and bool(step.shape)]
             loses = step.op in ("add", "dot", "sum", "maximum", "max", "tanh", "erf")
-            signed.append(not loses and all(signed[each] for each in inputs))
-        return signed[index]
+            factors.append(math.inf if loses else sum(counts) if step.op == "multiply" else max(counts))
+        return factors[index] <= 1
 
     def sources(self, index: int) -> set[int]:
         found = {index}

@@ -168,6 +168,15 @@ def test_a_users_quantizer_is_held_to_the_same(own, name):
         ), how
 
 
+def test_the_sign_of_a_zero_code_binds_a_plain_cast_but_not_a_product_of_tensors(own):
+    """A fused kernel often adds a bias of zero to one factor, which turns -0 into 0."""
+    assert not failing_cases(
+        own("gated"), lambda x, y: quantize(x.float() * x.float().sigmoid() * (y + 0)), "probe-zeros-*"
+    )
+    assert failing_cases(own("from_f32"), lambda x: quantize(x + 0), "probe-zeros-*")
+    assert failing_cases(own("cast_weights"), lambda w, scale: cast(w.float() / scale + 0), "probe-zeros-*")
+
+
 def test_a_scale_that_is_not_returned_may_not_give_nan_either(own):
     def kernel(x, **steps):
         codes, scale = quantize(x, **steps)
