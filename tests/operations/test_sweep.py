@@ -121,6 +121,7 @@ def test_a_decode_contract_gets_no_prefill(tmp_path):
         ([(16, 64), (131, 64)], 512, 1 << 20),
         ([(16, 64)], 512, 1 << 20),
         ([(16, 64), (64, 64)], 249, 255),
+        ([(16, 8), (131, 8)], 4096, 1 << 20),
     ],
 )
 def test_rows_of_a_users_operation_are_swept(tmp_path, shapes, first, last):
@@ -128,6 +129,20 @@ def test_rows_of_a_users_operation_are_swept(tmp_path, shapes, first, last):
     failed = [case for case in result.cases if case.verdict == "fail"]
     assert result.verdict == "fail" and all("sweep-m" in case.id for case in failed)
     assert "sweep = { m = LARGEST }" in failed[0].notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "axis", "first", "last"),
+    [
+        ([(16, 8)], 0, 129, 191),
+        ([(16, 8), (64, 8)], 0, 145, 159),
+        ([(1, 16), (1, 512)], 1, 145, 159),
+        ([(1, 3), (1, 230)], 1, 241, 255),
+    ],
+)
+def test_a_band_that_holds_a_scout_is_not_taken_for_the_kernels_limit(tmp_path, shapes, axis, first, last):
+    kernel = wrong_in(lambda x: x * 2, lambda x: x.shape[axis], first, last)
+    assert run_here(own(tmp_path, *shapes), kernel).verdict == "fail"
 
 
 def test_a_size_that_never_varies_is_kept(tmp_path):
@@ -156,6 +171,7 @@ def asserting(x):
     [
         (only_whole_tiles, [(16, 64), (48, 64)]),
         (one_tile, [(16, 64)]),
+        (lambda x: x * (2 + len(x) % 2), [(16, 64), (48, 64)]),
         (lambda x: x.reshape(16, 64) * 2, [(16, 64)]),
         (asserting, [(16, 64), (131, 64)]),
     ],
@@ -220,7 +236,7 @@ def in_one_tile_of(width):
     return lambda x: torch.cat([x[:, :width] * 2, x[:, width:]], 1)
 
 
-@pytest.mark.parametrize("width", [64, 128, 1024])
+@pytest.mark.parametrize("width", [64, 128, 1024, 4096])
 def test_a_kernel_may_hold_a_row_in_one_tile_that_covers_the_declared_ones(tmp_path, width):
     assert run_here(own(tmp_path, (1, 64), (1, 3)), in_one_tile_of(width)).verdict == "pass"
 

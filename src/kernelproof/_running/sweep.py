@@ -14,7 +14,8 @@ from kernelproof._schema.contract import Contract
 from kernelproof.operations._operation import Shape
 from kernelproof.operations._sweep import ALWAYS, Dimension, Sizes, dimensions
 
-_SCOUT = 149  # past the usual single tile, and far from the edge of any
+# Both are past the usual single tile and far from the edge of any. Each has a share of a smaller range.
+_SCOUTS = ((149, 0.55), (277, 0.9))
 _PAST_A_TILE = 21
 _LARGE_BATCH = 512
 _MOST_FOR_EVERY_PROBE = 1 << 20  # elements
@@ -28,13 +29,15 @@ class Sweep:
 
     A kernel may refuse a size that is not `required`. It may also be made for aligned sizes alone, for one
     batch size, or for rows that fit in one tile. A scout is a case that finds out one of these: if a kernel
-    is wrong at it, it is skipped, and so are the cases behind it.
+    is wrong at it, it is skipped, and so are the cases behind it. But a scout may itself lie in a faulty
+    band of sizes, so the next one overrules it by passing.
     """
 
     dimension: str
     required: bool = False
     scouts: str | None = None  # what it finds out
     behind: tuple[str, ...] = ()  # what must have been found out
+    overrules: tuple[str, ...] = ()  # what is found out after all if this scout passes
     foremost: bool = False  # it is among the likeliest to show a fault, so it is worth a slow run
 
     @property
@@ -122,27 +125,37 @@ def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sw
                 required = contract.sweep is True and not gates
                 yield shape, Sweep(name, required, behind=gates, foremost=size in sizes.edges[:ALWAYS])
 
-    passed: tuple[str, ...] = ()
+    earlier: tuple[str, ...] = ()
     for scout in tiles:
+        gate = f"{name} {scout}"
         for shape in dimension.shapes(Sizes((scout,)))[-1:]:
-            yield shape, Sweep(name, scouts=f"{name} {scout}", behind=passed, foremost=True)
-        passed += (f"{name} {scout}",)
+            yield shape, Sweep(name, scouts=gate, behind=earlier[:-1], overrules=earlier[-1:], foremost=True)
+        earlier += (gate,)
     if varies:
         yield from stage(grid, lambda size: True)
     for step in (each for each in range(1, grid + (not varies)) if grid % each == 0):
-        scout = -(-int(min(_SCOUT, most // 2, top * 0.6)) // step) * step
-        while scout % grid == 0 and step < grid:
-            scout += step
-        shapes = dimension.shapes(Sizes((scout,)))[-1:] if 0 < scout <= most else []
+        scouts = [each for each in _ragged_scouts(min(most, top), step, grid) if 0 < each <= most]
+        shapes = [shape for scout in scouts for shape in dimension.shapes(Sizes((scout,)))[-1:]]
         if shapes and _is_valid(contract, shapes[0]):
             yield shapes[0], Sweep(name, scouts=name, foremost=True)
+            for shape in shapes[1:]:
+                yield shape, Sweep(name, scouts=f"{name} again", overrules=(name,), foremost=True)
             yield from stage(step, lambda size: not varies or size % grid > 0, name)
             return
 
 
+def _ragged_scouts(most: float, step: int, grid: int) -> Iterator[int]:
+    """Gives odd multiples of `step` that are none of `grid`, as far as the two differ."""
+    for size, share in _SCOUTS:
+        scout = (-(-int(min(size, most * share)) // step) | 1) * step
+        while scout % grid == 0 and step < grid:
+            scout += 2 * step
+        yield scout
+
+
 def _tile_scouts(top: int, grid: int) -> dict[int, int]:
     """Maps scouts to the tiles that they overflow: the largest declared size, and powers of two above it."""
-    tiles = [top, *(1 << bit for bit in range(top.bit_length(), 12))] if top < 1 << 12 else []
+    tiles = [top, *(1 << bit for bit in range(top.bit_length(), 13))] if top <= 1 << 12 else []
     scouts: dict[int, int] = {}
     for tile in tiles:
         scouts.setdefault(-(-(tile + min(_PAST_A_TILE, tile // 3 + 1)) // grid) * grid, tile)

@@ -76,6 +76,8 @@ class Trial:
         misfit = outcome.status != "done" or any(finding.check == "shape" for finding in result.findings)
         if case.sweep and case.sweep.scouts and result.verdict != "pass":
             memory.unscouted.append(case.sweep.scouts)
+        elif case.sweep and case.sweep.overrules:
+            memory.unscouted = [each for each in memory.unscouted if each not in case.sweep.overrules]
         elif (
             case.stand_in
             and case.kind != "refusal"

@@ -30,6 +30,7 @@ _EDGES = (
     (1024, 0),
     (2048, 1),
     (4096, -1),
+    (4096, 1),
 )
 # Where many sizes share a call: every size to past 512, and then those beside the edges of larger tiles.
 _BETWEEN = (
