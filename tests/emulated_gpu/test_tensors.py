@@ -120,3 +120,10 @@ def test_a_launch_reaches_a_tensor_whose_address_was_taken_but_not_one_of_an_ear
 def test_a_launch_refuses_a_tensor_of_the_host():
     with emulating("gfx950"), pytest.raises(ValueError, match="`out` of follow is not on the emulated GPU"):
         follow[(1,)](OPERAND.long(), torch.zeros(1))
+
+
+def test_a_descriptor_takes_a_reinterpreted_tensor():
+    with emulating("gfx950"):
+        words, tile = torch.ones(8, 8, dtype=torch.int32, device="cuda"), torch.empty(8, 8, device="cuda")
+        copy_tile[(1,)](TensorDescriptor(triton.reinterpret(words, tl.uint32), [8, 8], [8, 1], [8, 8]), tile)
+    assert (tile == 1).all()

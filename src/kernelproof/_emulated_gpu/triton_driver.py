@@ -129,7 +129,8 @@ def _flattened(name: str, kind: str | Sequence[Any], value: Any) -> Iterator[tup
             *([value.round_f32_to_tf32] if hasattr(value, "round_f32_to_tf32") else []),
         ]
         sizes = [*value.shape, *value.strides]
-        yield from ((name, each) for each in (value.base, *sizes, *flags, *sizes))
+        yield from _flattened(name, "*", value.base)
+        yield from ((name, each) for each in (*sizes, *flags, *sizes))
     elif kind.startswith("*"):
         yield name, value if torch.is_tensor(value) else getattr(value, "base", value)
     elif kind in _FLOATS:
