@@ -85,7 +85,7 @@ class Product:
             64 // self.size
         ) * self.size + column
 
-    def run(self, mode=IEEE_MODE):
+    def run(self, mode=IEEE_MODE, modifiers=""):
         a, b, (items, lanes) = self._factor_registers(self.a), self._factor_registers(self.b), self._places()
         c = np.empty((64, items.max() + 1), self.c.numpy().dtype)
         c[lanes, items] = self.c.numpy()
@@ -97,7 +97,7 @@ class Product:
         text = f"{self.name} {texts[2]}, {', '.join(texts)}{', v60, v60' * ('scale' in self.name)}"
         if "f8f6f4" in self.name:
             text += f" cbsz:{int(self.formats[0] == 'bf8')} blgp:{int(self.formats[1] == 'bf8')}"
-        waves = execute(text, registers | {"v60": [[127] * 64]}, self.architecture, mode)
+        waves = execute(f"{text} {modifiers}", registers | {"v60": [[127] * 64]}, self.architecture, mode)
         self.unpinned = waves.batch.rounding.unpinned
         words = np.stack([read(waves, f"v{16 + i}")[0] for i in range(len(operands[16]))], axis=1)
         return torch.from_numpy(words.view(c.dtype)[lanes, items])
@@ -141,15 +141,47 @@ def test_gfx950_adds_halves_as_gfx942_does(name, kind):
     assert not product.unpinned
 
 
+@pytest.mark.parametrize("architecture", ["gfx942", "gfx950"])
 @pytest.mark.parametrize("name", [each for each in ON_GFX942 if re.search("_f(32|64)$", each)])
-def test_wide_floats_take_one_fma_after_another(name):
-    product = Product(name, "gfx942", "wide")
+def test_wide_floats_take_one_fma_after_another(name, architecture):
+    product = Product(name, architecture, "wide")
     got, (a, b), width = product.run(), product.pairs(), 8 * product.c.itemsize
     for place in list(np.ndindex(got.shape))[::13]:
         total = real(product.c[place].item(), width)
         for x, y in zip(a[place].tolist(), b[place].tolist(), strict=True):
             total = fma(real(x, width), real(y, width), total)
         assert got[place] == total.number
+    assert not product.unpinned
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "c", "kept"),
+    [
+        (2.0**-130, 2.0**100, 0, 2.0**-28),
+        (2.0**-70, 2.0**-70, 0, 2.0**-138),
+        (2.0**-63, 2.0**-63, 2.0**-127, None),
+    ],
+)
+def test_a_flushing_mode_applies_to_float32_products(a, b, c, kept):
+    product = Product("v_mfma_f32_16x16x4_f32", "gfx950", "usual")
+    product.a[:], product.b[:], product.c[:] = a, b, c
+    assert (product.run() == (kept or 4.5 * 2.0**-126)).all()
+    assert (product.run(mode=0x300) == (0 if kept else 4 * 2.0**-126)).all()
+
+
+def test_gfx950_lets_a_float32_product_overflow_in_a_saturating_mode():
+    product = Product("v_mfma_f32_16x16x4_f32", "gfx950", "usual")
+    product.a[:], product.b[:] = 2.0**127, 2
+    assert (product.run(SATURATING_MODE) == math.inf).all()
+
+
+@pytest.mark.parametrize("name", [each for each in MATRIX if re.search(r"\db_", each)])
+def test_one_block_of_a_is_broadcast_to_its_neighbours(name):
+    for size in range(1, Product(name, "gfx942", "usual").blocks.bit_length()):
+        product, chosen = Product(name, "gfx942", "usual"), (1 << size) - 1 & 0b0101
+        got = product.run(modifiers=f"cbsz:{size} abid:{chosen}")
+        product.a = product.a[chosen :: 1 << size].repeat_interleave(1 << size, 0)
+        assert torch.equal(got, product.run())
 
 
 @pytest.mark.parametrize("name", [each for each in MATRIX if each.endswith("i8")])

@@ -1,5 +1,6 @@
 """What the pseudocode leaves to the manual's prose or to hardware: divisions, modes and a buffer's range."""
 
+import mpmath
 import numpy as np
 import pytest
 from emulator.pseudocode.operands import Field, draw
@@ -140,6 +141,8 @@ def test_every_offset_counts_in_a_buffers_range_dword_by_dword(scalar, fixed):
         "s_load_dword s0, s[0:1], s2 glc",
         "global_load_dword v0, v[0:1], off some_new_flag",
         "v_mfma_f32_16x16x16_f16 v[0:3], v[0:1], v[0:1], 0 cbsz:1",
+        "v_mfma_f32_16x16x4_4b_f16 v[0:15], v[0:1], v[0:1], 0 cbsz:1 abid:2",
+        "v_mfma_f32_16x16x4_4b_f16 v[0:15], v[0:1], v[0:1], 0 blgp:1",
         "v_mov_b32 v0, src_shared_base",
     ],
 )
@@ -151,3 +154,30 @@ def test_a_word_that_is_not_understood_is_refused(text):
 def test_a_nibble_becomes_sixteenths():
     found = [one("v_cvt_off_f32_i4 v0, v1", 0xF0 | nibble) for nibble in (0, 7, 8, 15)]
     assert found == [bits(each / 16) for each in (0, 7, -8, -1)]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "other_rounding", "wanted"),
+    [
+        ("gfx950", False, 0x3C01),
+        ("gfx950", True, 0x3C01),
+        ("gfx942", False, 0x3C01),
+        ("gfx942", True, 0x3C00),
+    ],
+)
+def test_a_mixed_fma_rounds_once_to_a_half_which_is_a_guess_on_gfx942(architecture, other_rounding, wanted):
+    """The sum is a little above a tie, and float32 would round it onto the tie."""
+    text, words = "v_fma_mixlo_f16 v0, v1, 1.0, v2", (bits(1 + 2**-11), bits(2**-30))
+    assert one(text, *words, architecture=architecture, other_rounding=other_rounding) == wanted
+
+
+@pytest.mark.parametrize("segment", [0, 1, 2])
+@pytest.mark.parametrize("exponent", [0, 1077, 1078, 1500, 1967, 1968, 2046])
+def test_a_large_angle_gets_its_segment_of_two_over_pi(exponent, segment):
+    shift = 53 * segment + max(exponent - 1077, 0)
+    with mpmath.workprec(1400):
+        digits = mpmath.floor(mpmath.ldexp(mpmath.frac(mpmath.ldexp(2 / mpmath.pi, shift)), 53))
+        wanted = float(mpmath.ldexp(digits, 128 * (exponent >= 1968) - 53 - shift))
+    registers = {"v0": [[0] * 64], "v1": [[1 << 31 | exponent << 20] * 64]}
+    waves = execute(f"v_trig_preop_f64 v[0:1], v[0:1], {segment}", registers)
+    assert np.array([read(waves, each)[0, 0] for each in ("v0", "v1")]).view(np.float64) == wanted

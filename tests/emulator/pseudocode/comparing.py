@@ -13,7 +13,7 @@ from support.assembly import read
 UNREACHED = {
     r"v_mfma_|v_dot2c?_f32": "it leaves the adder open, so test_matrix.py holds these to mmasim",
     r"v_div_": "it contradicts the compilers' use of these, so test_numerics.py tries whole divisions",
-    r"ds_swizzle|ds_read_b\d+_tr|global_load_lds|v_accvgpr|v_cvt_off": "it is prose, or absent",
+    r"ds_swizzle|ds_read_b\d+_tr|global_load_lds|v_accvgpr|v_cvt_off|v_trig_preop": "it is prose, or absent",
     r"s_(c?branch|[gs]etpc|swappc|[gs]etreg|endpgm|barrier|trap)": "only whole kernels try these",
     r"[sv]_nop|s_(waitcnt|setprio|sleep|[id]cache)|buffer_(wbl2|inv)": "these do nothing here",
 }

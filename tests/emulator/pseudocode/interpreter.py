@@ -28,6 +28,8 @@ ERRATA = [
     (r"v_(sin|cos)", r"\d+'F\(PI \* 2\.0\)", "(PI * 2.0)"),
     (r"v_rndne", r"(?s)D0\.(f\d+).*", r"D0.\1 = rint(S0.\1)"),
     (r"v_fma_mix", r"in\[0\] \* in\[1\] \+ in\[2\]", "fma(in[0], in[1], in[2])"),
+    # An MI350X rounds the exact sum to a half, and not by way of a float.
+    (r"v_fma_mix(lo|hi)", r"f32_to_f16\(fma", "(half_fma"),
     # The prose keeps a fraction below 1, and takes an exponent as C's frexp does.
     (r"v_fract", r"(S0\.f\d+) \+ .*", r"below_one(\1 + -floor(\1))"),
     (r"v_frexp_exp", r"exponent(\(S0\.f\d+\)) - \d+ \+ 1", r"frexp_exponent\1"),

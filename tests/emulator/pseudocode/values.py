@@ -164,6 +164,7 @@ def _half_toward_zero(a):
 FUNCTIONS = {
     "below_one": lambda a: a._replace(bits=a.bits - (a.number == 1)),
     "frexp_exponent": lambda a: integer(math.frexp(a.number)[1], 32, "i"),
+    "half_fma": lambda a, b, c: fma(a, b, c, 16),
     "half_toward_zero": _half_toward_zero,
     "abs": lambda a: integer(a.bits & ~(1 << a.width - 1), a.width, a.kind),
     "cvtToQuietNAN": lambda a: a._replace(bits=a.bits | a.quiet_bit),

@@ -1,12 +1,13 @@
 """Vector arithmetic on floats."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from ..waves import Waves
 from . import modes
+from .division import exponent_field
 from .fused import fma16, fma32, fma64
 from .operands import F16, F32, F64
 from .vector import WithWaves, rows
@@ -112,6 +113,26 @@ def _sine(turns: np.ndarray) -> np.ndarray:
     return np.where(turns == 0, turns, np.where(halves % 2 == 0, sine, -sine) + 0)
 
 
+@cache
+def _bits_of_two_over_pi() -> np.ndarray:
+    """Gives, for each shift, the next 53 of the 1,201 bits that hardware has."""
+    one = 1 << 1300
+    pi = sum(  # by Machin's formula
+        weight * (-1) ** k * (one // ((2 * k + 1) * x ** (2 * k + 1)))
+        for weight, x in ((16, 5), (-4, 239))
+        for k in range(300)
+    )
+    digits = (one << 1202) // pi
+    return np.array([(digits << shift >> 1201 - 53) % (1 << 53) for shift in range(1202)], F64)
+
+
+def _segment_of_two_over_pi(angle: np.ndarray, segment: np.ndarray) -> np.ndarray:
+    """Leaves out the bits whose product with the angle is a whole number of turns."""
+    exponent = exponent_field(angle)
+    shift = 53 * (segment & 31) + np.maximum(exponent - 1077, 0)
+    return np.ldexp(_bits_of_two_over_pi().take(shift, mode="clip"), 128 * (exponent >= 1968) - 53 - shift)
+
+
 def _approximations(types: str, **functions: Callable[[np.ndarray], np.ndarray]) -> None:
     for name, function in functions.items():
         rows(types, saturates=False, keeps_half=False, **{name: _approximation(name, function)})
@@ -215,6 +236,6 @@ rows(
     v_fract_f64=partial(_fraction, dtype=F64),
     v_frexp_mant_f64=lambda a: np.frexp(a)[0],
 )
-rows("f64 <- f64 i32", v_ldexp_f64=_ldexp)
+rows("f64 <- f64 i32", v_ldexp_f64=_ldexp, v_trig_preop_f64=_segment_of_two_over_pi)
 rows("i32 <- f64", v_frexp_exp_i32_f64=lambda a: np.frexp(a)[1] * np.isfinite(a))
 _approximations("f64 <- f64", v_rcp_f64=np.reciprocal, v_rsq_f64=_reciprocal_root, v_sqrt_f64=np.sqrt)

@@ -34,6 +34,7 @@ _FP8_ADDERS = {
 _DOT2_ADDER = Adder(2)
 _LEAST_NORMAL = {"xf32": 2.0**-126, "bf16": 2.0**-126, "f16": 2.0**-14}
 _SCALE_OF_ONE = 127
+_FMAS_AT_ONCE = 1 << 14  # so that the work stays in the cache
 
 
 class _Mfma:
@@ -54,13 +55,14 @@ class _Mfma:
         self._formats = self._take_formats() if self._is_wide else (parts[5].split("_") * 2)[:2]
         picks = [instruction.take(name, [0, 0, 0]) for name in ("op_sel", "op_sel_hi") if scales]
         self._scales = [(word(each), 8 * picks[0][i] + 16 * picks[1][i]) for i, each in enumerate(scales)]
+        self._blocks_of_a = self._take_broadcast() if "cbsz" in instruction.modifiers else np.s_[:]
 
     def __call__(self, waves: Waves) -> None:
         for read, start in self._scales:
             if (read(waves) >> start & 0xFF != _SCALE_OF_ONE).any():
                 raise self._instruction.unsupported("a block scale other than 1")
         a, b = (self._factor(waves, *each) for each in zip((self._a, self._b), self._formats, strict=True))
-        result = self._multiply_add(waves, a, b, self._accumulator(waves))
+        result = self._multiply_add(waves, a[:, :, self._blocks_of_a], b, self._accumulator(waves))
         waves.vectors.update(enumerate(self._to_registers(result), start=self._target.value))
 
     def _take_formats(self) -> list[str]:
@@ -68,6 +70,13 @@ class _Mfma:
         if max(codes) > 1:
             raise self._instruction.unsupported("an FP6 or FP4 operand")
         return [("fp8", "bf8")[code] for code in codes]
+
+    def _take_broadcast(self) -> np.ndarray:
+        """In each run of 2^cbsz blocks, all multiply by the A of block `abid`."""
+        run, chosen = 1 << self._instruction.take("cbsz"), self._instruction.take("abid", 0)
+        if not chosen < run <= self._blocks:
+            raise self._instruction.unsupported("this broadcast")
+        return np.arange(self._blocks) // run * run + chosen
 
     def _factor(self, waves: Waves, operand: Operand, name: str) -> np.ndarray:
         """Gives [workgroup, wave, block, row, k]. The wide FP8 forms lay out each half of K apart."""
@@ -135,13 +144,22 @@ class _Mfma:
         return adder.multiply_add(a, b, sums, least, saturates).transpose(2, 0, 1).reshape(c.shape)
 
     def _chain(self, waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-        """gfx942 takes one FMA after another. That gfx950 does is a guess, whose other way runs backward."""
-        is_guess = self._instruction.architecture != "gfx942"
-        backward = is_guess and waves.batch.rounding.takes_other(self._instruction.name)
-        a, b = (np.moveaxis(each, 4, 0)[:: -1 if backward else 1].astype(F64, order="C") for each in (a, b))
-        for x, y in zip(a[..., :, None], b[..., None, :], strict=True):
-            c = fma64(x, y, c) if self._result == F64 else add_product(x * y, c)
-        if waves.mode & modes.SATURATE and not np.isfinite(c).all():
+        """Takes one FMA after another. Those on float32 flush subnormals as MODE says."""
+        if self._result == F32:
+            a, b, c = (modes.float_input(waves, each, F32) for each in (a, b, c))
+        count = max(_FMAS_AT_ONCE // c[0].size, 1)
+        for some in (np.s_[first : first + count] for first in range(0, len(c), count)):
+            rows, columns = ((x[some] if len(x) > 1 else x).astype(F64) for x in (a, b))
+            sums = c[some]
+            for k in range(self._depth):
+                x, y = rows[..., :, None, k], columns[..., None, :, k]
+                if self._result == F64:
+                    sums = fma64(x, y, sums)
+                else:
+                    sums = modes.flushed_result(waves, add_product(x * y, sums))
+            c[some] = sums
+        may_saturate = waves.mode & modes.SATURATE and self._instruction.architecture != "gfx950"
+        if may_saturate and not np.isfinite(c).all():
             raise self._instruction.unsupported("an infinity or a NaN under MODE's FP16_OVFL")
         return c
 

@@ -89,10 +89,15 @@ def _move(instruction: Instruction) -> Step:
 
 @instruction("v_fma_mix_f32", "v_fma_mixlo_f16", "v_fma_mixhi_f16")
 def _mixed(instruction: Instruction) -> Step:
-    """Here op_sel_hi says which sources are halves, and op_sel which half each is."""
+    """Here op_sel_hi says which sources are halves, and op_sel which half each is.
+
+    An MI350X rounds to a half in one step, though the manual goes through float32. On gfx942 that is a guess.
+    """
     target, *operands = instruction.operands
     picks, are_halves = instruction.take("op_sel", [0] * 3), instruction.take("op_sel_hi", [0] * 3)
     clamps, number = instruction.take("clamp"), plain(target).value
+    dtype = F32 if instruction.name.endswith("f32") else F16
+    is_guess = dtype == F16 and instruction.architecture != "gfx950"
     reads = [
         _half(Operand(each.text, each.kind, each.value), F16 if is_half else F32, pick and is_half, 0)
         for each, pick, is_half in zip(operands, picks, are_halves, strict=True)
@@ -102,11 +107,14 @@ def _mixed(instruction: Instruction) -> Step:
         values = [read(waves).astype(F64) for read in reads]
         values = [np.abs(x) if each.absolute else x for x, each in zip(values, operands, strict=True)]
         values = [-x if each.negated else x for x, each in zip(values, operands, strict=True)]
-        result = modes.float_result(waves, fma16(*values), F32)
+        result = fma16(*values)
+        if is_guess and waves.batch.rounding.takes_other(instruction.name):
+            result = modes.float_result(waves, result, F32)
+        result = modes.float_result(waves, result, dtype)
         result = modes.clamped(waves, result) if clamps else result
-        if instruction.name.endswith("f32"):
+        if dtype == F32:
             return waves.write(number, result.view(U32))
-        half, old = modes.float_result(waves, result, F16).view(U16).astype(U32), waves.vectors[number]
+        half, old = result.view(U16).astype(U32), waves.vectors[number]
         waves.write(
             number, old & 0xFFFF | half << 16 if "hi" in instruction.name else old & 0xFFFF_0000 | half
         )
