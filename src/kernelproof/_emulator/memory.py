@@ -115,6 +115,11 @@ class GlobalMemory:
             found[where] = update_in_turn(region.data, offsets, size, values[where], f)
         return found
 
+    def holds(self, addresses: np.ndarray, size: int) -> np.ndarray:
+        """Says which of these items lie inside a region."""
+        places = np.searchsorted(self._starts, addresses, side="right") - 1
+        return (places >= 0) & (addresses <= self._ends[places] - size)
+
     def _locate(
         self, addresses: np.ndarray, size: int, verb: str
     ) -> list[tuple[Region, np.ndarray | None, np.ndarray]]:
@@ -125,7 +130,7 @@ class GlobalMemory:
         if region.address <= lowest and addresses.max() <= region.address + len(region.data) - size:
             return [(region, None, addresses - region.address)]
         places = np.searchsorted(self._starts, addresses, side="right") - 1
-        inside = (places >= 0) & (addresses <= self._ends[places] - size)
+        inside = self.holds(addresses, size)
         if not self.forgives and not inside.all():
             raise self._fault(int(addresses[~inside][0]), size, verb)
         parts = [(self._regions[each], inside & (places == each)) for each in np.unique(places[inside])]

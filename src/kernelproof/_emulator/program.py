@@ -1,17 +1,20 @@
 """The instructions of a code object, each made ready to run when it is first reached."""
 
+from contextlib import suppress
 from functools import lru_cache
 
 from . import instructions
 from .code_object import CodeObject
 from .decoding import decoder
-from .errors import Fault
+from .errors import Fault, Unsupported
 from .instructions.table import Step
 from .syntax import Instruction
 
 _VECTOR_MEMORY = ("buffer_", "global_", "flat_", "scratch_", "ds_")
 _IDLE = ("s_waitcnt", "s_nop")
 _IGNORE_EXEC = ("v_readlane", "v_writelane", "v_readfirstlane", "v_mfma", "v_cmp")
+_DWORD_LOADS = ("global_load_dword", "flat_load_dword", "s_load_dword")
+_LONGEST_UPDATE = 48  # instructions between the load and the swap of a compiled atomic
 
 
 class Program(dict[int, tuple[Step, int]]):
@@ -23,6 +26,7 @@ class Program(dict[int, tuple[Step, int]]):
 
     def __missing__(self, address: int) -> tuple[Step, int]:
         instruction = self.instruction(address)
+        instruction.precedes_swap = instruction.name in _DWORD_LOADS and self._swap_follows(instruction)
         self[address] = instructions.build(instruction), address + instruction.size
         return self[address]
 
@@ -32,6 +36,19 @@ class Program(dict[int, tuple[Step, int]]):
         text, size = self._decode(address)
         word = int.from_bytes(self.code.image[address : address + 4].tobytes(), "little")
         return Instruction(text, self.code.architecture, address, size, word)
+
+    def _swap_follows(self, load: Instruction) -> bool:
+        """Says whether a compare-and-swap comes soon after the load, and before another like it."""
+        address = load.address + load.size
+        with suppress(Unsupported):
+            for _ in range(_LONGEST_UPDATE):
+                text, size = self._decode(address)
+                if "_atomic_cmpswap " in text:
+                    return True
+                if text.startswith((f"{load.name} ", "s_endpgm", "s_setpc")):
+                    break
+                address += size
+        return False
 
     def is_idle(self, start: int, stop: int) -> bool:
         """Says whether these instructions do nothing in a wave with no active lane."""

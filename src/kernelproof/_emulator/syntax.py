@@ -41,6 +41,7 @@ class Instruction:
         self.immediate = word & 0xFFFF  # of a branch, a swizzle or a hardware register, whose text varies
         mnemonic, *words = _WORD.findall(text)
         self.name = re.sub(r"_(e32|e64|sdwa|dpp)$", "", mnemonic)
+        self.precedes_swap = False  # it loads what a compare-and-swap is about to expect
         self.operands: list[Operand] = []
         self.modifiers: dict[str, Any] = {}  # those that nobody has taken yet
         for each in words:

@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from ..errors import Fault
-from ..memory import Update, gather, item_type, scatter
+from ..memory import GlobalMemory, Update, gather, item_type, scatter
 from ..syntax import M0, Instruction, Operand
 from ..waves import LANE, LANES, Waves, constant
-from . import lds
+from . import lds, narrow_swaps
 from .operands import I32, I64, destination, dwords, pair, plain, stacked, typed, word
 from .table import Step, define
 from .transfers import (
@@ -98,7 +98,7 @@ class _Access:
         space = instruction.name.partition("_")[0]
         self.size, self._is_scratch = size, space == "scratch"
         self.addresses = _ADDRESSING[space](instruction, operands, size)
-        self._is_coherent = bool(instruction.take("sc1"))
+        self._is_coherent, self._precedes_swap = bool(instruction.take("sc1")), instruction.precedes_swap
         instruction.take("sc0")
         instruction.take("nt")
 
@@ -134,6 +134,8 @@ class _Access:
         places = chosen(address, lanes, shape)
         if self._is_scratch:
             return spread(gather(waves.batch.scratch.data, places, size), lanes, shape)
+        if self._precedes_swap:
+            return spread(narrow_swaps.load_before_swap(waves.batch.memory, places), lanes, shape)
         return spread(waves.batch.memory.load(places, size), lanes, shape)
 
 
@@ -189,7 +191,10 @@ def _atomic(update: Update, size: int, instruction: Instruction) -> Step:
         address, room = access.addresses(waves)
         lanes = access.lanes(waves, room, size)
         places, data = chosen(address, lanes, waves.shape), chosen(fetch(waves), lanes, waves.shape)
-        found = waves.batch.memory.update(places, size, data, update)
+        if update is compare_and_swap and size == 4:
+            found = narrow_swaps.swap(waves.batch.memory, places, data)
+        else:
+            found = waves.batch.memory.update(places, size, data, update)
         if returns:
             waves.polls = True
             write(waves, spread(found, lanes, waves.shape))
@@ -203,7 +208,10 @@ def _scalar_load(size: int, instruction: Instruction) -> Step:
     fixed = instruction.take("offset", 0)
     if offset.kind == "scalar":  # a register's offset is unsigned, and a constant's is signed
         step = word(offset)
-    return lambda waves: write(waves, waves.batch.memory.load(base(waves) + fixed + step(waves) & ~3, size))
+    load = (
+        narrow_swaps.load_before_swap if instruction.precedes_swap else partial(GlobalMemory.load, size=size)
+    )
+    return lambda waves: write(waves, load(waves.batch.memory, base(waves) + fixed + step(waves) & ~3))
 
 
 for _space in _ADDRESSING:
