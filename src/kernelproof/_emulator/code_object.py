@@ -49,6 +49,7 @@ class Kernel:
 class CodeObject:
     def __init__(self, data: bytes) -> None:
         self.listing: str | None = None  # its assembly text, which stands in where there is no disassembler
+        self.binary = data
         self._elf = elf = ELFFile(io.BytesIO(data))
         if elf["e_machine"] != "EM_AMDGPU" or elf["e_type"] != "ET_DYN":
             raise ValueError(

@@ -90,6 +90,7 @@ def run(
     work = _WORK + _WORK_FOR_A_WAVE * members * math.prod(launch.grid)
     work += _WORK_FOR_A_BYTE * sum(len(each.data) for each in regions)
     scheduler = Scheduler(program_of(launch.code), order, work, pulse)
+    np.empty(16 << 20, np.uint8)  # once it has freed such a block, glibc keeps its heap between steps
     with np.errstate(all="ignore"):
         scheduler.run(batches())
     return Ending(bool(contended or memory.contended), scheduler.stray)

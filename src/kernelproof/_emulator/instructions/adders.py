@@ -6,15 +6,33 @@ and joins the groups' sums and then the accumulator, rounding down. Only the las
 """
 
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from .operands import F32, F64, I32, U32
+from .operands import F32, F64, I32, I64, U32
+from .tiles import multiply_tiles
 
 _LEAST_NORMAL, _OVERFLOW = 2.0**-126, 2.0**128
+_LOW_BITS = (1 << 52 - 31) - 1  # of a float64, that lie more than 31 below its exponent
 _NAN = np.uint32(0xFFC0_0000).view(F32)
-_SUMS_AT_ONCE = 1 << 15  # so that the work stays in the cache
-_TAME = 2.0**-40, 2.0**40  # float32 holds the products of factors in this range, and their units
+_PRODUCTS_AT_ONCE = 1 << 17  # so that the work stays in the cache
+# With factors and accumulators that are zero or in these ranges, no step in float32 overflows or underflows.
+_TAME_FACTORS, _TAME_SUMS = np.array([[2.0**-44, 2.0**20], [2.0**-88, 2.0**100]], F32).view(U32).tolist()
+_POWER_OF_ZEROS = {F32: 2.0**-100, F64: 2.0**-300}  # below that of any product
+
+
+class _Factor(NamedTuple):
+    values: np.ndarray  # [product in a group, ...]
+    powers: np.ndarray  # of two, as the exponent fields have them, and 0 for a zero
+
+    @classmethod
+    def of(cls, values: np.ndarray, least: float, is_tame: bool) -> "_Factor":
+        powers = _power(values)
+        if not is_tame or least > _LEAST_NORMAL:  # a tame value may be subnormal in a narrow format
+            powers = powers.clip(least, np.inf) * (values != 0)
+        return cls(values, powers) if is_tame else cls(values.astype(F64), powers.astype(F64))
 
 
 @dataclass(frozen=True)
@@ -25,25 +43,22 @@ class Adder:
     interleaves: bool = False  # the groups take turns, instead of each taking a run of products
     drops_small: bool = False  # an accumulator more than 25 bits below the products counts as zero
 
+    def dot(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: float) -> np.ndarray:
+        """Gives a·b + c for one group of products, which lie along the first axis of the factors."""
+        is_tame = _are_tame(a, b, c)
+        x, y = _Factor.of(a, least, is_tame), _Factor.of(b, least, is_tame)
+        result = self._accumulate(*self._group_sums(x, y), c)
+        return result if is_tame else _with_specials(result, _specials(x, y) + c, saturates=False)
+
     def multiply_add(
-        self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float], saturates: bool = False
+        self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float], saturates: bool
     ) -> np.ndarray:
         """Takes float32 [k, row, matrix], [k, column, matrix] and [row, column, matrix], and gives a·b + c.
 
         `least` has the least normal value of each factor's format. With `saturates`, each pass turns an
         infinity into the largest float, and a NaN into zero.
         """
-        result = c + 0  # which is all that padding with zeros comes to
-        rows, columns, matrices = _unpadded(a, b, c)
-        count = max(_SUMS_AT_ONCE * self.length // (len(a) * self.groups * c.shape[1]), 1)
-        for first in range(0, len(matrices), count):
-            some = _as_slice(matrices[first : first + count])
-            part = result[..., some]
-            chosen = np.s_[:] if len(rows) * len(columns) == c[..., 0].size else np.ix_(rows, columns)
-            x, y = a[..., some][:, _as_slice(rows)], b[..., some][:, _as_slice(columns)]
-            part[chosen] = self._tiles(x, y, part[chosen], least, saturates)
-            result[..., some] = part
-        return result
+        return multiply_tiles(partial(self._tiles, least=least, saturates=saturates), a, b, c)
 
     def _tiles(
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float], saturates: bool
@@ -51,31 +66,24 @@ class Adder:
         """Sums the products of all passes at once, a few rows at a time, and then accumulates them."""
         passes = -(-len(a) // self.length)
         a, b = self._by_group(a, passes)[:, :, None], self._by_group(b, passes)[:, None]
-        a_power, b_power = (_power(x, floor) * (x != 0) for x, floor in zip((a, b), least, strict=True))
-        if not (is_tame := _is_tame(a_power, least[0]) and _is_tame(b_power, least[1])):
-            a, b, a_power, b_power = (each.astype(F64) for each in (a, b, a_power, b_power))
-        count, results = max(_SUMS_AT_ONCE // b[0].size, 1), []
-        for rows in (np.s_[first : first + count] for first in range(0, len(c), count)):
-            sums, powers = _aligned_sums(a[:, rows], b, a_power[:, rows], b_power, self.bits)
-            shape = (*sums.shape[:2], self.groups, passes, -1)
-            specials = None if is_tame else _specials(a[:, rows], b).reshape(shape).sum(axis=2)
-            exact, power = self._joined(*(x.reshape(shape).transpose(2, 3, 0, 1, 4) for x in (sums, powers)))
-            total = c[rows]
-            for index in range(passes):
-                special = None if specials is None else specials[:, :, index]
-                total = self._accumulate(exact[index], power[index], special, total, saturates)
-            results.append(total)
-        return np.concatenate(results)
+        is_tame = _are_tame(a, b, c)
+        x, y = _Factor.of(a, least[0], is_tame), _Factor.of(b, least[1], is_tame)
+        shape, count = (passes, *c.shape), max(_PRODUCTS_AT_ONCE // b.size, 1)
+        sums, powers, specials = np.empty(shape, I32), np.empty(shape, x.powers.dtype), np.empty(shape)
 
-    def _joined(self, sums: np.ndarray, powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Gives each pass's sum and its largest power of two, from those of its groups."""
-        powers = powers.astype(F64, order="C")
-        values = sums.astype(F64, order="C") * powers
-        if self.groups == 1:
-            return values[0] * 2.0**-self.bits, powers[0]
-        power = powers.max(axis=0).clip(2.0**-300, np.inf)
-        values *= 2.0 ** (24 - self.bits) / power
-        return np.floor(values, out=values).sum(axis=0) * (power * 2.0**-24), power
+        def unfolded(each: np.ndarray) -> np.ndarray:
+            """Gives [group, pass, row, column, matrix]."""
+            return each.reshape(*each.shape[:2], self.groups, passes, -1).transpose(2, 3, 0, 1, 4)
+
+        for rows in (np.s_[:, first : first + count] for first in range(0, len(c), count)):
+            some = _Factor(x.values[rows], x.powers[rows])
+            sums[rows], powers[rows] = _joined(*map(unfolded, self._group_sums(some, y)))
+            if not is_tame:
+                specials[rows] = unfolded(_specials(some, y)).sum(axis=0)
+        for index in range(passes):
+            result = self._accumulate(sums[index], powers[index], c)
+            c = result if is_tame else _with_specials(result, specials[index] + c, saturates)
+        return c
 
     def _by_group(self, factor: np.ndarray, passes: int) -> np.ndarray:
         """Gives [product in a group, row, all else], since NumPy is quick only along a long last axis."""
@@ -85,66 +93,67 @@ class Adder:
             grouped = factor.reshape(passes, self.groups, -1, *factor.shape[1:]).transpose(2, 3, 1, 0, 4)
         return np.ascontiguousarray(grouped).reshape(*grouped.shape[:2], -1)
 
-    def _accumulate(
-        self, exact: np.ndarray, power: np.ndarray, special: np.ndarray | None, c: np.ndarray, saturates: bool
-    ) -> np.ndarray:
-        c_power = _power(c, _LEAST_NORMAL).astype(F64)
+    def _group_sums(self, a: _Factor, b: _Factor) -> tuple[np.ndarray, np.ndarray]:
+        """Gives each group's sum of cut products, in units of 2^-24 of its largest power, and that power."""
+        products = a.powers * b.powers
+        power = products.max(axis=0).clip(_POWER_OF_ZEROS[products.dtype], np.inf)
+        np.multiply(a.values, b.values, out=products)
+        products *= 2.0**self.bits / power
+        sums = np.add.reduce(products, axis=0, dtype=I32)  # the cast of each product cuts it
+        return sums << 24 - self.bits if self.bits < 24 else sums, power
+
+    def _accumulate(self, sums: np.ndarray, power: np.ndarray, c: np.ndarray) -> np.ndarray:
+        """Keeps 24 bits of `c` below the larger power, 32 of the sum, and 31 of their total below its own."""
+        c_power = _power(c).clip(_LEAST_NORMAL, np.inf)
         unit = np.maximum(power, c_power) * 2.0**-24
-        kept = np.floor(c.astype(F64) / unit)
+        kept = np.floor(c / unit)
         if self.drops_small:
             kept *= c_power >= unit * 0.5
-        total = (np.floor(exact / unit * 256) * 2.0**-8 + kept) * unit
-        last = _power(total, _LEAST_NORMAL) * 2.0**-31
-        result = (np.floor(total / last) * last).astype(F32) + 0  # never -0
-        if special is None and np.isfinite(result).all():
-            return result
-        special = c if special is None else (special + c).astype(F32)
-        result = np.where(np.isfinite(special), result, np.where(np.isnan(special), _NAN, special))
-        return np.nan_to_num(result) if saturates else result
+        total = (power / unit * 2.0**-16).astype(F64)  # from here on in 256ths of a unit
+        total *= sums
+        np.floor(total, out=total)
+        total += kept * 256
+        if unit.dtype == F64:  # a subnormal total has the least normal exponent, and so keeps one bit less
+            total = np.where(unit < _LEAST_NORMAL * 2.0**-23, np.floor(total / 2) * 2, total)
+        bits = total.view(I64)
+        bits += bits >> 63 & _LOW_BITS  # a negative one rounds away from zero
+        bits &= ~_LOW_BITS
+        result = total.astype(unit.dtype, copy=False) * 2.0**-8 * unit
+        return result.astype(F32, copy=False) + 0  # never -0
 
 
-def _unpadded(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Gives the rows, columns and matrices that have a product other than zero. Tiles are often padded."""
-    rows, columns = (np.asarray(each.any(axis=0)) for each in (a, b))
-    if (rows.all() and columns.all()) or not all(np.isfinite(each).all() for each in (a, b, c)):
-        return np.arange(c.shape[0]), np.arange(c.shape[1]), np.arange(c.shape[2])
-    matrices = np.flatnonzero(rows.any(axis=0) & columns.any(axis=0))
-    return np.flatnonzero(rows.any(axis=1)), np.flatnonzero(columns.any(axis=1)), matrices
+def _joined(sums: np.ndarray, powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gives a pass's sum and its power from those of its groups, which lie along the first axis."""
+    if len(sums) == 1:
+        return sums[0], powers[0]
+    power, integer = np.maximum(*powers), I32 if powers.dtype == F32 else I64
+    gaps = power.view(integer) - powers.view(integer) >> np.finfo(power.dtype).nmant
+    return np.add(*(sums >> gaps)), power
 
 
-def _as_slice(indices: np.ndarray) -> np.ndarray | slice:
-    """Spares a copy where the indices leave no gap."""
-    return np.s_[indices[0] : indices[-1] + 1] if indices[-1] - indices[0] < len(indices) else indices
+def _power(value: np.ndarray) -> np.ndarray:
+    """Gives the power of two that a float's exponent field stands for, which is 0 for a subnormal."""
+    field = value.view(U32) & 0x7F80_0000 if value.dtype == F32 else value.view(I64) & 0x7FF << 52
+    return field.view(value.dtype)
 
 
-def _power(value: np.ndarray, least: float) -> np.ndarray:
-    """Gives the power of two that a float's exponent field stands for. Subnormals have that of `least`."""
-    field = value.view(U32) & 0x7F80_0000 if value.dtype == F32 else value.view("u8") & 0x7FF << 52
-    return field.view(value.dtype).clip(least, np.inf)
+def _are_tame(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
+    for values, (least, most) in (a, _TAME_FACTORS), (b, _TAME_FACTORS), (c, _TAME_SUMS):
+        magnitudes = values.view(U32) & 0x7FFF_FFFF
+        if magnitudes.max() >= most:
+            return False
+        magnitudes -= 1  # a zero wraps around
+        if magnitudes.min() < least:
+            return False
+    return True
 
 
-def _is_tame(powers: np.ndarray, least: float) -> bool:
-    has_tiny = least < _TAME[0] and ((powers < _TAME[0]) & (powers > 0)).any()
-    return bool(powers.max() < _TAME[1]) and not has_tiny
-
-
-def _aligned_sums(
-    a: np.ndarray, b: np.ndarray, a_power: np.ndarray, b_power: np.ndarray, bits: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Gives each group's sum of cut products as an integer, and its largest power, which is 0 for zeros."""
-    largest = a_power[0] * b_power[0]
-    product, sums = np.empty_like(largest), np.zeros(largest.shape, I32)
-    for x, y in zip(a_power[1:], b_power[1:], strict=True):
-        np.maximum(largest, np.multiply(x, y, out=product), out=largest)
-    scale = 2.0**bits / largest.clip(np.finfo(largest.dtype).smallest_normal * 2**25, np.inf)
-    for x, y in zip(a, b, strict=True):
-        np.multiply(x, y, out=product)
-        product *= scale
-        sums += product.astype(I32)
-    return sums, largest
-
-
-def _specials(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def _specials(a: _Factor, b: _Factor) -> np.ndarray:
     """Sums the products that are NaN or infinite, as one past float32's range is."""
-    products = a * b
+    products = a.values * b.values
     return np.where(np.abs(products) < _OVERFLOW, 0, products * np.inf).sum(axis=0)
+
+
+def _with_specials(result: np.ndarray, special: np.ndarray, saturates: bool) -> np.ndarray:
+    result = np.where(np.isfinite(special), result, np.where(np.isnan(special), _NAN, special.astype(F32)))
+    return np.nan_to_num(result) if saturates else result

@@ -124,7 +124,8 @@ def _from_bytes(name: str, result: str, count: int, instruction: Instruction) ->
         if result != "f32" and not power.any() and modes.keeps_subnormals(waves, F16):
             return waves.write(first, _pair_table(dtype, result).take(bits >> 16 if start else bits & 0xFFFF))
         codes = (bits >> start + 8 * index & 0xFF for index in range(count))
-        values = [_scaled(values_of(dtype).take(each), power, 1).astype(F32, copy=False) for each in codes]
+        values = [values_of(dtype).take(each, mode="wrap") for each in codes]  # no bounds to check
+        values = [_scaled(each, power, 1).astype(F32, copy=False) for each in values]
         values = [modes.flushed_result(waves, each) for each in values]
         if result != "f32":
             return waves.write(first, _packed(result, waves, *values))

@@ -35,6 +35,10 @@ def half_bits(name: str, value: np.ndarray) -> np.ndarray:
     if name == "f16":
         return value.astype(F16).view(U16).astype(U32)
     bits = value.view(U32)
-    rounded = bits + 0x7FFF + (bits >> 16 & 1) >> 16
+    rounded = bits >> 16
+    rounded &= 1
+    rounded += bits
+    rounded += 0x7FFF
+    rounded >>= 16
     is_nan = np.isnan(value)
     return np.where(is_nan, bits >> 16 | 0x40, rounded) if is_nan.any() else rounded

@@ -87,7 +87,9 @@ class _Mfma:
         bits = np.ascontiguousarray(bits.transpose(0, 1, 3, 4, 5, 2, 6))
         bits = bits.reshape(*bits.shape[:4], -1)
         if name in ("fp8", "bf8"):
-            return values_of(byte_format(self._instruction.architecture, name)).take(bits.view("u1"))
+            return values_of(byte_format(self._instruction.architecture, name)).take(
+                bits.view("u1"), mode="wrap"
+            )
         if name == "bf16":
             return (bits.view("u2").astype(U32) << 16).view(F32)
         if name in ("f16", "i8"):
@@ -183,16 +185,15 @@ def _dot2(instruction: Instruction) -> Step:
         raise instruction.unsupported("a float constant as a pair")
     lanewise = Lanewise(instruction)
     reads = lanewise.sources([*map(plain, operands), target][:3], [U32] * 3)
-    write, least = lanewise.result(target, U32), (_LEAST_NORMAL[name],) * 2
+    write = lanewise.result(target, U32)
 
     def step(waves: Waves) -> None:
-        first, second, c = np.broadcast_arrays(*(read(waves) for read in reads))
-        a, b = (np.array(halves(name, each.reshape(1, -1))) for each in (first, second))
-        before = c.reshape(1, 1, -1).view(F32)
+        first, second, c = (read(waves) for read in reads)
+        a, b = (np.array(halves(name, each)) for each in (first, second))
         if is_guess and waves.batch.rounding.takes_other(instruction.name):
-            after = ((a.astype(F64) * b).sum(axis=0) + before).astype(F32)
+            after = ((a.astype(F64) * b).sum(axis=0) + c.view(F32)).astype(F32)
         else:
-            after = _DOT2_ADDER.multiply_add(a, b, before, least)
-        write(waves, after.view(U32).reshape(c.shape))
+            after = _DOT2_ADDER.dot(a, b, c.view(F32), _LEAST_NORMAL[name])
+        write(waves, after.view(U32))
 
     return step
