@@ -20,6 +20,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/oracles.py
+	$(BIN)/python benchmarks/emulator.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/campaigns.py
 	$(BIN)/python benchmarks/report.py
