@@ -181,3 +181,12 @@ def test_a_large_angle_gets_its_segment_of_two_over_pi(exponent, segment):
     registers = {"v0": [[0] * 64], "v1": [[1 << 31 | exponent << 20] * 64]}
     waves = execute(f"v_trig_preop_f64 v[0:1], v[0:1], {segment}", registers)
     assert np.array([read(waves, each)[0, 0] for each in ("v0", "v1")]).view(np.float64) == wanted
+
+
+@pytest.mark.parametrize("name", ["v_mul_f16", "v_pk_mul_f16"])
+def test_a_product_of_halves_is_flushed_before_it_could_round_up_to_a_normal_one(name):
+    def product(mode, a, b):
+        return one(f"{name} v0, v1, v2", a, b, mode=mode)
+
+    assert (product(IEEE_MODE, 0x3BFF, 0x0400), product(FLUSHING_MODE, 0x3BFF, 0x0400)) == (0x0400, 0)
+    assert product(FLUSHING_MODE, 0x3BFE, 0x0401) == 0x0400  # this one rounds up with any exponent

@@ -67,6 +67,15 @@ def _median(waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.nda
     return np.where(has_nan, _MIN(waves, a, b, c), median) if has_nan.any() else median
 
 
+@WithWaves
+def _half_product(waves: Waves, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """An MI350X flushes a product that would be subnormal if it were rounded to all 11 bits."""
+    product = a * b
+    if modes.keeps_subnormals(waves, F16):
+        return product
+    return np.where(np.abs(product) < 2.0**-14 - 2.0**-26, product * 0, product)
+
+
 def _ldexp(value: np.ndarray, exponent: np.ndarray) -> np.ndarray:
     return np.ldexp(value, exponent)
 
@@ -192,7 +201,7 @@ rows(
     v_add_f16=np.add,
     v_sub_f16=np.subtract,
     v_subrev_f16=lambda a, b: b - a,
-    v_mul_f16=np.multiply,
+    v_mul_f16=_half_product,
     v_max_f16=_MAX,
     v_min_f16=_MIN,
 )
