@@ -6,6 +6,7 @@ command must exit with 0, or with N if it ends in `# exit N`, and print the line
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ import pytest
 
 from support.running import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
@@ -25,10 +26,12 @@ def blocks(page):
 def test_examples(page, tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for language, text in blocks(page):
-        if named := re.match(r"# ([\w./-]+\.\w+)\n", text):
+        if named := re.match(r"(?:#|//) ([\w./-]+\.\w+)\n", text):
             (tmp_path / named[1]).write_text(text)
         for example in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:] if language == "console" else ():
             command, *lines = example.splitlines()
+            if command.startswith("clang") and not shutil.which(command.split()[0]) and not os.getenv("CI"):
+                pytest.skip("the rest of the page needs Clang")
             done = subprocess.run(
                 command,
                 shell=True,
