@@ -153,6 +153,14 @@ def test_no_finite_input_may_give_nan_or_a_useless_scale(tmp_path, name):
         assert failing_cases(small_contract(tmp_path, name), kernel, "*", first_only=True), how
 
 
+@pytest.mark.parametrize("name", ["quantize_token", "quantize_tensor"])
+def test_a_path_for_one_token_meets_a_subnormal_amax_too(name):
+    def kernel(x):
+        return quantize(x, RUNS[name], **(FAULTY["subnormal amax"] if len(x) == 1 else {}))
+
+    assert failing_cases(name, kernel, "probe-tiny-amax-*-m1-*", first_only=True)
+
+
 @pytest.mark.parametrize("name", ["from_f32", "of_weights", "unguarded", "multiplied", "gated", "kept_axis"])
 def test_a_users_quantizer_is_held_to_the_same(own, name):
     def kernel(x, y=None, **steps):

@@ -86,6 +86,14 @@ def test_one_position_too_many_or_few_in_a_band_of_lengths(tmp_path, first, last
     assert failing_cases(str(contract), kernel, "probe-sweep-lengths-*", first_only=True)
 
 
+def test_lengths_are_swept_in_prefill_too():
+    def is_hit(q, k_cache, v_cache, table, lengths, starts, *scales):
+        return int(((lengths >= 177) & (lengths <= 191) & (starts.diff() > 1)).any())
+
+    kernel = wrong_in(_torch.kv_read, is_hit, 1, 1)
+    assert failing_cases("kv_read", kernel, "probe-sweep-*-headsize8-*", first_only=True)
+
+
 def test_lengths_are_swept_at_each_geometry_of_the_contract():
     contract = load_contract("kv_read")
     batches = [

@@ -32,20 +32,24 @@ def _(first: Read, own: Sequence[Read], further: Sequence[Read]) -> list[Dimensi
 
 
 def _lengths(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
-    """The edges at each geometry of the contract's own shapes, and the lengths between at the cheapest."""
+    """The edges at each geometry of the contract's own shapes, and the lengths between at the cheapest.
+
+    A kernel may have another path for several queries, so the cheapest prefill gets the edges too.
+    """
     fewest = min(count for shape in shapes for count in shape.new)
-    chosen = {
-        geometry: affordable(sizes.edges, lambda length: length, _EDGE_BUDGET // _width(base), _EDGES_ALWAYS)
-        for geometry, base in _geometries(own).items()
-    }
+    chosen = {(geometry, fewest): _edges(base, sizes) for geometry, base in _geometries(own).items()}
     if sizes.between:
-        cheapest = min(shapes, key=lambda shape: (shape.head_size < 8, _width(shape), shape.heads))
+        cheapest = _cheapest(shapes)
         stride = -(-sum(sizes.between) * _width(cheapest) // _DENSE_BUDGET) | 1
-        chosen[_geometry(cheapest)] = [*sizes.edges, *sizes.between[::stride]]
+        chosen[_geometry(cheapest), fewest] = [*sizes.edges, *sizes.between[::stride]]
+        if prefills := [shape for shape in shapes if max(shape.new) > 1 and _has_history(shape)]:
+            base = _cheapest(prefills)
+            several = min(count for count in base.new if count > 1)
+            chosen.setdefault((_geometry(base), several), _edges(base, sizes))
     return [
-        _batch(_geometries(shapes)[geometry], batch, [fewest] * len(batch))
-        for geometry, lengths in chosen.items()
-        for batch in _in_batches([length for length in lengths if length >= fewest])
+        _batch(_geometries(shapes)[geometry], batch, [queries] * len(batch))
+        for (geometry, queries), lengths in chosen.items()
+        for batch in _in_batches([length for length in lengths if length >= queries])
     ]
 
 
@@ -66,12 +70,20 @@ def _query_counts(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> 
 
 def _request_counts(shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
     """Batches of the contract's shortest requests."""
-    base = min(shapes, key=lambda shape: (shape.head_size < 8, _width(shape), shape.heads))
+    base = _cheapest(shapes)
     every = sorted({pair for shape in shapes for pair in zip(shape.lengths, shape.new, strict=True)})
     short = [pair for pair in every[:8] if pair[0] <= 32] or every[:1]
     cost = base.kv_heads * (1 + short[-1][0] * base.head_size // (1 << 13))
     counts = affordable(sizes.edges, lambda count: count * cost, _REQUEST_BUDGET, always=1)
     return [_batch(base, *map(list, zip(*islice(cycle(short), count), strict=True))) for count in counts]
+
+
+def _edges(base: Read, sizes: Sizes) -> list[int]:
+    return affordable(sizes.edges, lambda length: length, _EDGE_BUDGET // _width(base), _EDGES_ALWAYS)
+
+
+def _cheapest(shapes: Sequence[Read]) -> Read:
+    return min(shapes, key=lambda shape: (shape.head_size < 8, _width(shape), shape.heads))
 
 
 def _in_batches(sizes: Sequence[int]) -> Iterator[list[int]]:

@@ -16,7 +16,7 @@ from .ties import value_of
 # The first has a normal scale, which shows a floor. Then 448 / amax overflows, amax is a subnormal of
 # bfloat16, and at last its quotient by 448 is zero in float32.
 _TINY_EXPONENTS = (112, 120, 123, 126, 127, 130, 133, 141, 149)
-_EVERYWHERE = 123
+_EVERYWHERE = (123, 130)
 # Multiples of the largest code. Some round to the code past it, and some overflow float16.
 _OVERFLOWS = np.array([0.5, 0.98, 1.02, 1.05, 1.09, 1.2, 2, 40, 300, 1e6, 1e24])
 
@@ -29,7 +29,7 @@ class TinyAmax:
 
     @property
     def everywhere(self) -> bool:
-        return self.exponent == _EVERYWHERE
+        return self.exponent in _EVERYWHERE
 
     def applies(self, tape: Tape) -> bool:
         return bool(tape.amaxes)
