@@ -6,7 +6,9 @@ import os
 import sys
 import traceback
 import types
+from collections.abc import Iterator
 from functools import cache, reduce
+from itertools import islice
 from pathlib import Path
 
 from kernelproof._errors import InputError, suggestion
@@ -75,9 +77,18 @@ def describe(error: BaseException) -> str:
     ]
     where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     words = f"{type(error).__name__}{where}: {str(error).strip()[:2000]}".removesuffix(": ")
+    *_, cause = islice(_causes(error), 32)
+    if (reason := str(cause).strip()[:2000]) not in words:  # Triton's own error may give only the place
+        words += f" (caused by {type(cause).__name__}: {reason})"
     if "source code string cannot contain null bytes" in words:  # Python does not say of which module
         words += ", as a file in UTF-16 or UTF-32 does; save the imported file as UTF-8"
     return words
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
 
 
 def _import(name: str) -> types.ModuleType:
