@@ -68,4 +68,9 @@ def kv_read(target: Target) -> Kernel:
             kernelName=binary.name,
         )
 
-    return kernel
+    if target.emulated:
+        return kernel
+    q = torch.zeros((1, 8, _HEAD_SIZE), dtype=torch.bfloat16, device=target.device)
+    cache = q.new_zeros((1, _PACKED, 1, _HEAD_SIZE), dtype=torch.uint8).view(target.fp8)
+    indices = (q.new_tensor(each, dtype=torch.int32) for each in ([[0]], [1], [0, 1]))
+    return package.built(kernel, q, cache, cache, *indices, 1.0, 1.0, 1.0)

@@ -47,6 +47,14 @@ def paged_attention_v1(
     )
 
 
+def pa_fwd_asm(
+    Q, K, V, block_tables, context_lens, block_tables_stride0, max_qlen=1, K_QScale=None, V_QScale=None,
+    out_=None, qo_indptr=None, high_precision=1, kernelName=None,
+):  # fmt: skip
+    calls.append((kernelName, high_precision))
+    return out_
+
+
 def kimi_k3_kda_input_group64(hidden, weight, scale, output=None):
     return _torch.kda_input(hidden, weight, scale, out=output)
 

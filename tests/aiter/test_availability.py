@@ -8,9 +8,14 @@ import torch
 
 from kernelproof._execution.machine import describe
 from kernelproof.kernels._aiter import target
-from kernelproof.kernels._registry import Unavailable
+from kernelproof.kernels._registry import Broken, Unavailable
 
-KERNELS = [("aiter", "kda_input"), ("aiter-triton", "gemm_row"), ("aiter-triton-k128", "gemm_group64")]
+KERNELS = [
+    ("aiter", "kda_input"),
+    ("aiter-triton", "gemm_row"),
+    ("aiter-asm", "kv_read_aiter_asm"),
+    ("aiter-triton-k128", "gemm_group64"),
+]
 
 
 @pytest.mark.parametrize(("kernel", "contract"), KERNELS)
@@ -30,13 +35,13 @@ def test_the_unrelated_package_is_named_and_not_imported(machine, file):
 @pytest.mark.parametrize(
     ("kernel", "contract", "architecture", "reason"),
     [
-        ("aiter", "mla_gate", None, "not HIP: .* not a CPU"),
-        ("aiter", "kv_store_reciprocal", "sm_90", "not HIP: .* not sm_90"),
+        ("aiter", "mla_gate", None, "no GPU: .* an emulated one"),
+        ("aiter", "kv_store_reciprocal", "sm_90", "needs an AMD GPU, not sm_90; --device gfx950"),
         ("aiter", "kda_input", "gfx942", "wrong architecture: it needs gfx950, not gfx942"),
         ("aiter", "kv_read_aiter_hip", "gfx1100", "needs gfx942 or gfx950, not gfx1100"),
         ("aiter", "kv_store_reciprocal", "gfx942", "on gfx942 is E4M3FNUZ, not OCP"),
         ("aiter", "kv_store_reciprocal_fnuz", "gfx950", "on gfx950 is OCP E4M3, not E4M3FNUZ"),
-        ("aiter", "prepack_row_kimi", None, "no GPU"),
+        ("aiter-asm", "kv_read_aiter_asm", "gfx942", "on gfx942 is E4M3FNUZ, not OCP"),
         ("aiter", "prepack_row_fnuz", "gfx942", "OCP E4M3 alone"),
         ("aiter", "e4m3_encode", "gfx950", "no kernel for this contract"),
         ("aiter-triton", "gemm_row", "gfx942", "on gfx942 is E4M3FNUZ"),
@@ -54,15 +59,37 @@ def test_reasons(machine, kernel, contract, architecture, reason):
 @pytest.mark.parametrize(
     ("file", "text", "reason"),
     [
-        ("aiter/__init__.py", "raise OSError('no libamdhip64')", "broken AITER: .* OSError: no libamdhip64"),
-        ("aiter/ops/cache.py", "", "no such operator: AITER 9.9 has no reshape_and_cache_flash"),
+        ("aiter/__init__.py", "raise OSError('no libamdhip64')", "broken AITER .* OSError: no libamdhip64"),
+        ("aiter/__init__.py", "raise SystemExit('hipcc')", "broken AITER .* SystemExit: hipcc"),
+        ("aiter/ops/cache.py", "import pandas_of_another_name", "broken AITER .* No module named"),
         ("aiter/ops/cache.py", "def reshape_and_cache_flash(*_): raise SystemExit('hipcc')", "build.*hipcc"),
     ],
 )
-def test_a_broken_install(machine, file, text, reason):
+def test_a_broken_install_is_an_error_and_no_skip(machine, file, text, reason):
     machine.install_stand_in()
     machine.write(file, text)
-    with pytest.raises(Unavailable, match=reason):
+    with pytest.raises(Broken, match=reason):
+        machine.load("aiter", "kv_store_reciprocal")
+
+
+@pytest.mark.parametrize("sign", ["aiter/ops/__init__.py", "amd_aiter-8.8.dist-info/METADATA"])
+def test_half_an_install_is_not_taken_for_the_unrelated_package(machine, sign):
+    machine.write("aiter/__init__.py", "raise ImportError")
+    machine.write(sign, "Name: amd-aiter\nVersion: 8.8\n")
+    with pytest.raises(Broken, match="has no ops/triton"):
+        machine.load("aiter-triton", "gemm_row")
+
+
+def test_an_install_without_its_binaries_is_an_error(machine):
+    machine.install_stand_in()
+    with pytest.raises(Broken, match=r"pa_asm\.csv is missing"):
+        machine.load("aiter-asm", "kv_read_aiter_asm")
+
+
+def test_a_module_without_the_function_is_a_skip(machine):
+    machine.install_stand_in()
+    machine.write("aiter/ops/cache.py")
+    with pytest.raises(Unavailable, match=r"no such operator: AITER 9\.9 has no reshape_and_cache_flash"):
         machine.load("aiter", "kv_store_reciprocal")
 
 
@@ -70,6 +97,14 @@ def test_no_flydsl(machine, monkeypatch):
     machine.install_stand_in()
     monkeypatch.setitem(sys.modules, "flydsl", None)
     with pytest.raises(Unavailable, match="no FlyDSL"):
+        machine.load("aiter", "mla_gate")
+
+
+@pytest.mark.parametrize("version", ["0.2.3", "0.3.1", "0.5.0+gabc"])
+def test_another_flydsl(machine, version):
+    machine.install_stand_in()
+    machine.write("flydsl/__init__.py", f'__version__ = "{version}"\n')
+    with pytest.raises(Unavailable, match=rf"wrong FlyDSL: these kernels need 0\.2\.4, not {version[:5]}"):
         machine.load("aiter", "mla_gate")
 
 

@@ -1,4 +1,4 @@
-"""The adapters that need AMD hardware, against the stand-in."""
+"""The adapters as they run on real ROCm and on NVIDIA GPUs, against the stand-in."""
 
 import sys
 
@@ -67,11 +67,12 @@ def test_off_rocm_a_quantizer_needs_nothing_that_the_launch_imports(machine):
     machine.write(
         "aiter/ops/flydsl/latent_moe_tail_fp8.py",
         "from aiter.jit.utils.chip_info import get_gfx_runtime\n"
+        "from aiter.ops.flydsl.utils import is_flydsl_available\n"
         "from aiter.stand_in import quantize_latent_moe_tail_weight\n",
     )
     assert machine.load("aiter", "prepack_row_kimi", "sm_90")(torch.ones(1, 4, dtype=BF16))[1] == 1 / 448
     with pytest.raises(NotImplementedError, match="needs ROCm"):
-        sys.modules["aiter.ops.flydsl.latent_moe_tail_fp8"].get_gfx_runtime()
+        sys.modules["aiter.ops.flydsl.latent_moe_tail_fp8"].is_flydsl_available()
 
 
 def test_the_store_refuses_what_aiter_would_misread(machine):
@@ -123,3 +124,11 @@ def test_on_rocm_the_tuned_config_is_copied_and_fitted(
     machine.load(kernel, contract)(torch.ones(1, k, dtype=BF16), torch.ones(3, k).to(FP8), scale)
     assert machine.calls == [{"BLOCK_SIZE_K": tile, "NUM_KSPLIT": splits, "waves_per_eu": 8}]
     assert sys.modules["aiter.stand_in"].TUNED == {"BLOCK_SIZE_K": 128, "NUM_KSPLIT": 8, "waves_per_eu": 8}
+
+
+@pytest.mark.parametrize(("suffix", "precision"), [("", 0), ("_hp", 1), ("_uhp", 2)])
+def test_on_rocm_the_assembly_is_named_to_aiters_entry_point(aiter, machine, suffix, precision):
+    (machine.site / "aiter_meta").symlink_to(aiter.with_name("aiter_meta"))
+    machine.load("aiter-asm", f"kv_read_aiter_asm{suffix}")
+    [(name, given)] = machine.calls
+    assert name.endswith(f"pa_bf16_pertokenFp8_gqa8_2tg_4w{suffix}E") and given == precision
