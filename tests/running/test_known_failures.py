@@ -125,6 +125,16 @@ def test_every_wrong_element_must_have_a_symptom_on_record(kernel, status):
     assert run(table, "prepack.toml", kernel)[0] == status
 
 
+@pytest.mark.parametrize(("code", "status"), [(448, "known"), (416, "fail")])
+def test_a_saturated_code_is_a_symptom_of_its_own(code, status):
+    def kernel(weight):
+        codes, scale = _torch.prepack_row(weight)
+        return torch.where(codes.float() == 1, code, codes.float()).to(codes.dtype), scale
+
+    table = entry("prepack.toml", more='symptoms = ["codes: largest for number"]')
+    assert run(table, "prepack.toml", kernel)[0] == status
+
+
 def test_another_failure_on_a_view_is_not_hidden_behind_a_known_one():
     def kernel(codes):
         return doubled(codes) if codes.is_contiguous() else codes.float() * torch.nan

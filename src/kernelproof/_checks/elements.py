@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import ml_dtypes
 import numpy as np
 
 from kernelproof.operations._operation import Expected
@@ -9,7 +10,7 @@ from kernelproof.oracles._rounding import bits, ordinals
 
 from .figures import CHUNK, Moments, as_float64
 
-_KINDS = ("nan", "inf", "zero", "number")
+_KINDS = ("nan", "inf", "zero", "largest", "number")
 
 
 @dataclass
@@ -123,8 +124,9 @@ def _judge(
 
 def _kinds(array: np.ndarray) -> np.ndarray:
     """Gives each element's place in _KINDS."""
-    values = as_float64(array)
-    return np.select([np.isnan(values), np.isinf(values), values == 0], [0, 1, 2], 3)
+    sizes = np.abs(as_float64(array))
+    largest = float(ml_dtypes.finfo(array.dtype).max)
+    return np.select([np.isnan(sizes), np.isinf(sizes), sizes == 0, sizes == largest], [0, 1, 2, 3], 4)
 
 
 def _show(array: np.ndarray, index: tuple[np.intp, ...]) -> str:
