@@ -135,6 +135,16 @@ def test_a_saturated_code_is_a_symptom_of_its_own(code, status):
     assert run(table, "prepack.toml", kernel)[0] == status
 
 
+@pytest.mark.parametrize(("rows", "status"), [(1, "known"), (2, "fail")])
+def test_more_wrong_elements_than_on_record_are_a_new_failure(rows, status):
+    def kernel(codes):
+        values = codes.float()
+        values[:rows] = 1000
+        return values
+
+    assert run(entry(more="max_wrong = 0.06"), kernel=kernel)[0] == status
+
+
 def test_another_failure_on_a_view_is_not_hidden_behind_a_known_one():
     def kernel(codes):
         return doubled(codes) if codes.is_contiguous() else codes.float() * torch.nan

@@ -1,5 +1,6 @@
 """Known failures, as data: which kernel fails which cases in which way, and why."""
 
+import math
 import os
 from fnmatch import fnmatchcase
 from functools import cache
@@ -34,6 +35,7 @@ class KnownFailure(Table):
     messages: _Patterns = _ANY
     symptoms: _Patterns = _ANY  # every wrong element must have one of these
     max_rrmse: Ceiling | None = None
+    max_wrong: Annotated[float, Field(gt=0, le=1)] = 1.0  # the share of an output's elements
     reason: str
     _project: Project = PrivateAttr(default_factory=Project)  # whose entry it is
 
@@ -57,6 +59,7 @@ class KnownFailure(Table):
             and _matches(finding.message, self.messages)
             and all(_matches(each, self.symptoms) for each in finding.symptoms)
             and (self.max_rrmse is None or case.implementation.get("rrmse", 0) <= self.max_rrmse)
+            and (not finding.symptoms or _wrong_share(case, finding) <= self.max_wrong)
         )
 
 
@@ -108,6 +111,11 @@ def mark_known(result: Result, contract: Contract, failures: list[KnownFailure])
         if ran and all(case.verdict == "pass" or case.known for case in ran):
             mended.append(entry)
     return mended
+
+
+def _wrong_share(case: CaseResult, finding: Finding) -> float:
+    """Gives the finding's wrong elements as a share of the first output that has any."""
+    return min((finding.figure or 0) / math.prod(case.wrong.shape), 1.0) if case.wrong else 1.0
 
 
 def _spelt_out(name: str, project: Project) -> str:
