@@ -46,6 +46,27 @@ def test_the_read_with_fp8_products(tmp_path, variant, change_q, change_weights,
 
 
 @pytest.mark.parametrize(
+    ("variant", "axes", "verdict"),
+    [(None, (2,), "fail"), ("fp8-queries", (2,), "pass"), ("fp8-queries", (1, 2), "fail")],
+)
+def test_with_fp8_products_a_nan_may_spread_within_its_head_alone(tmp_path, variant, axes, verdict):
+    def kernel(*arguments):
+        result = _torch.kv_read(*arguments)
+        return result.masked_fill(result.isnan().any(axes, keepdim=True), torch.nan)
+
+    keys = f'variant = "{variant}"' if variant else ""
+    assert run_here(small_contract(tmp_path, "kv_read", keys, READ), kernel).verdict == verdict
+
+
+def test_with_fp8_products_a_nan_from_an_unused_slot_hides_no_behaviour_check(tmp_path):
+    def kernel(q, k_cache, v_cache, *others):
+        return _torch.kv_read(q, k_cache, v_cache, *others) + 0 * v_cache[0].float().sum()
+
+    result = run_here(small_contract(tmp_path, "kv_read", 'variant = "fp8-queries"', READ), kernel)
+    assert [case.id[:25] for case in result.cases if case.findings] == ["probe-nan-in-unused-slots"]
+
+
+@pytest.mark.parametrize(
     ("variant", "nan_above", "verdict"),
     [
         ("reciprocal", 3.41e38, "fail"),

@@ -168,8 +168,10 @@ def _roundest(shapes: tuple[Shape, ...]) -> list[Shape]:
 
 
 def probe_of(contract: Contract, case: Case) -> Probe:
-    probes = contract.operation.probes
-    return next(probe for probe in probes if probe.name == case.name) if case.kind == "probe" else probes[0]
+    operation = contract.operation
+    if case.kind == "probe":
+        return next(probe for probe in operation.probes if probe.name == case.name)
+    return operation.for_behaviour or operation.probes[0]
 
 
 def probe_arguments(contract: Contract, case: Case, stream: int) -> Arguments:

@@ -1,6 +1,8 @@
 """kv_read."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from kernelproof.oracles._kv_read import split
 
 from ._kv_batch import Read, Request, paged, unused_code
 from ._kv_cache import REFUSALS, scales_from_amax
-from ._kv_read_probes import PROBES
+from ._kv_read_probes import ORDINARY, PROBES
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Reference
 
 _LOGIT_RMS = 1.5
@@ -47,7 +49,17 @@ def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
     products = NarrowProducts(numerics.fmt, _FP8_WEIGHTS[numerics.variant]) if numerics.variant else None
     parts = split(**arguments, fmt=numerics.fmt.name)
     envelope = kv_read_envelope(value, parts, numerics.accumulator, products)
-    return Reference((Expected.within("result", ("token", "head", "channel"), envelope),))
+    result = Expected.within("result", ("token", "head", "channel"), envelope)
+    return Reference((result,), partial(_with_spread_nans, result) if products else None)
+
+
+def _with_spread_nans(result: Expected, returned: list[np.ndarray]) -> tuple[Expected, ...]:
+    """Lets a NaN that must reach one channel of a head reach its others too.
+
+    A kernel that packs two halves of the channels into one matrix product multiplies each by zeros.
+    """
+    spread = np.isnan(returned[0]) & np.isnan(result.value).any(axis=2, keepdims=True)
+    return (replace(result, value=np.where(spread, returned[0], result.value)),)
 
 
 OPERATIONS = (
@@ -61,6 +73,7 @@ OPERATIONS = (
         variants=tuple(_FP8_WEIGHTS),
         zeroable={"q": (0, 1), "v_cache": (2, 3)},
         refusals=REFUSALS,
+        for_behaviour=ORDINARY,
         swept="every-position-counts",
     ),
 )

@@ -198,6 +198,9 @@ def _poisoned(
 # A K scale that is a power of two leaves nothing to round in K, which keeps the bfloat16 envelope narrow.
 _TIGHT = (0.125, 0.5, 1.37)
 
+# Unlike the first probe, it leaves NaN out of the unused slots where a variant does.
+ORDINARY = Probe("ordinary", partial(_build, _ordinary, None))
+
 PROBES = (
     Probe("nan-in-unused-slots", partial(_build, _ordinary, None, nan=True)),
     Probe("one-position-each", partial(_build, _spotlight, _TIGHT, nan=False)),

@@ -180,6 +180,7 @@ class Operation:
     formula: Formula | None = None
     like_result: tuple[str, ...] = ()  # the operands of its shape and dtype, which could serve as `out`
     swept: str | None = None  # the name of the probe that the sweep runs, if that is not the first
+    for_behaviour: Probe | None = None  # gives the operands of the behaviour checks in place of the first
 
     @property
     def swept_probe(self) -> str:
