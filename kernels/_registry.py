@@ -29,7 +29,7 @@ _FOR_AITER = {
     "quantize_tensor_aiter",
 }
 # AITER gives even the smallest product a tile of up to 128 × 256, and compiles it for each K.
-_LARGE_TILES = ("gemm_row", "gemm_group64", *_W8A8)
+_LARGE_TILES = ("gemm_row", "gemm_group64", "kda_input", *_W8A8)
 _NO_KERNEL = "it has no kernel for this contract"
 _BUILD_SECONDS = 1800  # on ROCm, AITER compiles HIP on import and on first use
 
@@ -65,11 +65,12 @@ class Builtin:
     machine_code: bool = False  # where there is no GPU, it is loaded for an emulated one
     only_when_named: bool = False
     # For these operations, an emulator that nobody named leaves out probe shapes and most of the sweep.
+    # If nobody named the contract either, only a few cases at one shape run.
     slow_to_emulate: tuple[str, ...] = ()
 
 
 def _is_reciprocal_store(request: Request) -> bool:
-    return request.operation == "kv_store" and request.variant == "reciprocal"
+    return request.operation == "kv_store" and request.variant in ("reciprocal", "reciprocal-finite")
 
 
 def _is_ours(request: Request) -> bool:
@@ -101,11 +102,11 @@ def _load_scaled_mm(request: Request, device: str) -> Kernel:
     return scaled_mm.load(device, request.fmt, blocked=request.operation == "gemm_w8a8_block")
 
 
-def _aiter(summary: str, **adapters: tuple[str, str]) -> Builtin:
-    """By operation: the loader in `_aiter`, and the contract that it has, with all that extend it."""
+def _aiter(summary: str, slow: tuple[str, ...] = (), **adapters: tuple[str, ...]) -> Builtin:
+    """By operation: the loader in `_aiter`, and the contracts that it has, with all that extend them."""
 
     def has(request: Request) -> bool:
-        return request.operation in adapters and adapters[request.operation][1] in request.lineage
+        return any(contract in request.lineage for contract in adapters.get(request.operation, ())[1:])
 
     def load(request: Request, device: str) -> Kernel:
         from kernelproof.kernels._aiter import package, target
@@ -117,7 +118,7 @@ def _aiter(summary: str, **adapters: tuple[str, str]) -> Builtin:
         where = target.Target.of(device, request)
         return getattr(importlib.import_module(f"kernelproof.kernels._aiter.{module}"), loader)(where)
 
-    return Builtin(summary, has, load, _BUILD_SECONDS, machine_code=True, slow_to_emulate=_LARGE_TILES)
+    return Builtin(summary, has, load, _BUILD_SECONDS, machine_code=True, slow_to_emulate=slow)
 
 
 BUILTINS = {
@@ -141,11 +142,12 @@ BUILTINS = {
         latent_tail_bf16=("kimi.latent_tail_bf16", "latent_tail_bf16"),
         latent_tail_fp8=("kimi.latent_tail_fp8", "latent_tail_fp8"),
         mla_gate=("kimi.mla_gate", "mla_gate"),
-        kv_store=("hip_kv.kv_store", "kv_store_reciprocal"),
+        kv_store=("hip_kv.kv_store", "kv_store_reciprocal", "kv_store_aiter_hip"),
         kv_read=("hip_kv.kv_read", "kv_read_aiter_hip"),
     ),
     "aiter-triton": _aiter(
         "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
+        _LARGE_TILES,
         prepack_row=("triton_quant.prepack_row", "prepack_row_aiter"),
         gemm_row=("triton_gemm.gemm_row", "gemm_row"),
         gemm_group64=("triton_gemm.gemm_group64", "gemm_group64"),
@@ -165,6 +167,7 @@ BUILTINS = {
     "aiter-triton-k128": replace(
         _aiter(
             "AITER's group-64 GEMM with the K tile of 128 that it ships with, which is wrong",
+            _LARGE_TILES,
             gemm_group64=("triton_gemm.gemm_group64_shipped_tile", "gemm_group64"),
         ),
         only_when_named=True,

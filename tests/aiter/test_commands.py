@@ -2,12 +2,18 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import pytest
 
 from kernelproof._cli.doctor import doctor
 from kernelproof._errors import InputError
+from kernelproof._execution.machine import describe
+from kernelproof._results.model import Result
+from kernelproof._running.cases import plan
 from kernelproof._running.selection import select
+from kernelproof._running.slow_kernels import few_cases
+from kernelproof._schema.load import load_contract
 from kernelproof._schema.project import Project
 from kernelproof.kernels import _registry
 from kernelproof.kernels._registry import BUILTINS
@@ -83,3 +89,20 @@ def test_doctor_refuses_a_device_that_is_not_here(only):
     only("torch")
     with pytest.raises(InputError, match="tpu"):
         doctor("tpu")
+
+
+def planned(contracts, name, device):
+    """The cases that aiter-triton is to get of a contract, given those that were named."""
+    contract = next(c for c, _ in select(contracts, ["aiter-triton"], Project()).pairs if c.name == name)
+    result = Result(name, "aiter-triton", "", "synthetic", 0, replace(describe("cpu"), device=device))
+    return list(filter(few_cases(contract, result), plan(contract, None, 0)))
+
+
+def test_a_slow_gemm_gets_few_cases_only_if_neither_contract_nor_device_is_named():
+    few = planned([], "gemm_row", "cpu")
+    assert {case.shape.label for case in few} == {"m5-n259-k515"}
+    probes = {probe.name for probe in load_contract("gemm_row").operation.probes}
+    assert {case.name or case.kind for case in few} == {"bank", *probes}
+    assert [case.id for case in planned([], "kda_input", "cpu")] == ["bank-00-m1-n76-k7168-seed0"]
+    every = plan(load_contract("gemm_row"), None, 0)
+    assert planned(["gemm_row"], "gemm_row", "cpu") == planned([], "gemm_row", "gfx950") == every

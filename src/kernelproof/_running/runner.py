@@ -24,6 +24,7 @@ from .diagnosis import Suspects, name_fault, narrow, passing
 from .memory import check_fits
 from .selection import Selection, request_of
 from .setting import Setting, one_blas_thread
+from .slow_kernels import few_cases
 from .trial import Memory, Trial, is_brief
 
 DEFAULT_TIMEOUT = 60.0
@@ -33,6 +34,7 @@ _MOST_AHEAD = 1 << 26  # elements of a case that is held beside another
 _BRIEF = (
     "On a CPU, built-in kernels run a variant of a contract at a few small shapes. Name it for all of them."
 )
+_FEW = "With no GPU, the GEMMs of {} run a few cases at one shape. Name a contract for more."
 Progress = Callable[[str, int, int], None]  # takes a contract, its cases done and its cases in all
 
 
@@ -176,7 +178,11 @@ class Runner:
         return not any(case.findings for _, _, case, _ in answers) and trial.finish().verdict == "pass"
 
     def _trial(self, kernel: str, contract: Contract) -> Trial:
-        return Trial(self._load(kernel, contract), bool(self.options.case), brief=contract.brief)
+        result = self._load(kernel, contract)
+        few = few_cases(contract, result)
+        if few and not self.options.case and (notice := _FEW.format(kernel)) not in self.notices:
+            self.notices.append(notice)
+        return Trial(result, bool(self.options.case), brief=contract.brief, few=few)
 
     def _passing(self, contract: Contract, case: Case, suspects: list[str]) -> list[str]:
         return passing(suspects, Setting.of(contract, case, self.bank))

@@ -105,7 +105,7 @@ def select(
         for contract, its in ((catalogue.loaded[source], its) for source, its in wanted.items())
     ]
     if not contract_names:
-        pairs = [(replace(c, brief=catalogue.may_be_brief(c, its)), its) for c, its in pairs]
+        pairs = [(catalogue.unnamed(c, its), its) for c, its in pairs]
     # What a project names is owed evidence, as what a command line names is.
     is_named = contract_names or any(map(project.contracts_of, kernels))
     owed = kernels or [kernel for _, its in pairs for kernel in its if kernel in project.kernels]
@@ -169,13 +169,13 @@ class _Catalogue:
             ]
         )
 
-    def may_be_brief(self, contract: Contract, kernels: list[str]) -> bool:
-        """Built-in kernels, which nobody asked to hold to a variant that repeats its parent's shapes."""
-        if contract.source not in contract.lineage[:1] or len(contract.lineage) < 2:
-            return False
-        unasked = all(kernel in BUILTINS and not self._declared(kernel) for kernel in kernels)
-        parent = self.loaded[self.source(contract.lineage[1])]
-        return unasked and bool(contract.interpreter_shapes) and contract.shapes == parent.shapes
+    def unnamed(self, contract: Contract, kernels: list[str]) -> Contract:
+        """Marks a contract that has built-in kernels alone, as brief if it repeats its parent's shapes."""
+        if any(kernel not in BUILTINS or self._declared(kernel) for kernel in kernels):
+            return contract
+        is_variant = contract.source in contract.lineage[:1] and len(contract.lineage) > 1
+        repeats = is_variant and contract.shapes == self.loaded[self.source(contract.lineage[1])].shapes
+        return replace(contract, unasked=True, brief=repeats and bool(contract.interpreter_shapes))
 
     def _declared(self, kernel: str) -> list[str]:
         with self._project.blamed("kernels"):

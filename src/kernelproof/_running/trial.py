@@ -1,6 +1,7 @@
 """What one case means for a kernel's later ones, and for its result as a whole."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kernelproof._execution.messages import EMULATED, Outcome
@@ -39,6 +40,7 @@ class Trial:
     one_case: bool  # a single case was asked for, and is all the evidence wanted
     memory: Memory = field(default_factory=Memory)
     brief: bool = False  # as the contract says
+    few: Callable[[Case], bool] | None = None  # picks the only cases that a slow built-in kernel gets
 
     def wants(self, case: Case) -> bool:
         """Whether the case belongs in the result at all."""
@@ -46,6 +48,8 @@ class Trial:
             return not self.result.reason
         if case.sweep and set(case.sweep.behind).intersection(self.memory.unscouted):
             return False
+        if self.few:
+            return self.few(case)
         if is_brief(self.brief, self.result):
             return case.stand_in
         return not case.stand_in or self.memory.wants_stand_ins

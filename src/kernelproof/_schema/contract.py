@@ -121,6 +121,7 @@ class Contract:
     implementation: Implementation
     quantization: Quantization
     brief: bool = False  # on a CPU, only its interpreter_shapes are to run
+    unasked: bool = False  # nobody named it or declared it, and only built-in kernels are held to it
 
     @property
     def sweep(self) -> bool | dict[str, int]:
