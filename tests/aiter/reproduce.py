@@ -25,6 +25,8 @@ def provide_aiter(target):
 
 with emulating("gfx950"), torch.device("cuda"):
     provide_aiter(Target("cuda:0", "gfx950", "e4m3", emulated=True))
-    failed, tried = doctest.testfile(str(PAGE), module_relative=False, encoding="utf-8")
+    failed, tried = doctest.testfile(
+        str(PAGE), module_relative=False, encoding="utf-8", optionflags=doctest.ELLIPSIS
+    )
 print(f"{tried - failed} of {tried} statements gave the output shown")
 sys.exit(bool(failed) or not tried)
