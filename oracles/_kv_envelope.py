@@ -27,7 +27,7 @@ def kv_read_envelope(
         for part, slack in _with_quantized_queries(parts, products):
             for keys in _dequantizations(part.keys * part.k_scale, narrow):
                 weights, change, rounding = _weights(part, keys, accumulator, slack)
-                rounding = products.weight_rounding(weights + change) if products else rounding
+                rounding = products.weight_rounding(weights + change, part.v_scale) if products else rounding
                 for values in _dequantizations(np.nan_to_num(part.values) * part.v_scale, narrow):
                     mean = weights @ values
                     radius = _radius(part, weights, change, values, mean, accumulator)

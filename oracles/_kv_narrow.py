@@ -29,9 +29,13 @@ class NarrowProducts:
         # The scale goes through two approximate reciprocals before it multiplies the logits.
         return (low + high) / 2, np.abs(high - low) / 2 + 2 * FEW_ULPS * np.abs(high)
 
-    def weight_rounding(self, weights: np.ndarray) -> np.ndarray:
-        """The most that each weight can change. FP8 weights are scaled by the largest of some tile."""
+    def weight_rounding(self, weights: np.ndarray, v_scale: float) -> np.ndarray:
+        """The most that each weight can change. FP8 weights are scaled by the largest of some tile.
+
+        They may take up the scale of V first, and their amax then has the same floor as a query's.
+        """
         if not self.fp8_weights:
             return weights * _BF16_TRUNCATION
-        subnormal = self.fmt.magnitudes[1] / 2 / self.fmt.max * weights.max(axis=1, keepdims=True)
+        amax = weights.max(axis=1, keepdims=True) * max(1.0, _LEAST_AMAX / (abs(v_scale) or 1.0))
+        subnormal = self.fmt.magnitudes[1] / 2 / self.fmt.max * amax
         return np.maximum(weights * 2.0 ** -(self.fmt.mantissa_bits + 1), np.minimum(weights, subnormal))

@@ -45,6 +45,19 @@ def test_the_read_with_fp8_products(tmp_path, variant, change_q, change_weights,
     assert run_here(small_contract(tmp_path, "kv_read", keys, READ), kernel).verdict == verdict
 
 
+@pytest.mark.parametrize(("floor", "verdict"), [(1e-6, "pass"), (1e4, "fail")])
+def test_fp8_weights_may_take_up_the_scale_of_v_above_a_floor(tmp_path, floor, verdict):
+    def kernel(*arguments):
+        def change_weights(weights):
+            scale = max(1.0, floor / arguments[-1]) / 448
+            return (weights / scale).to(FP8).float() * scale
+
+        return decode(torch.clone, change_weights, *arguments)
+
+    keys = 'variant = "fp8-queries-and-weights"\nrefuses = []\n[implementation]\nmax_nmse = 0.5'
+    assert run_here(small_contract(tmp_path, "kv_read", keys, READ), kernel).verdict == verdict
+
+
 @pytest.mark.parametrize(
     ("variant", "axes", "verdict"),
     [(None, (2,), "fail"), ("fp8-queries", (2,), "pass"), ("fp8-queries", (1, 2), "fail")],
