@@ -95,6 +95,21 @@ def test_another_variant_is_named_but_its_values_are_not_called_right(tmp_path):
     assert 'variant = "reciprocal"' in result.advice and "values are right" not in result.advice
 
 
+def store_unsaturated_from(limit):
+    def kernel(k, v, k_cache, v_cache, slots, k_scale, v_scale):
+        k = k.masked_fill((k.float() / k_scale).abs() >= limit, torch.nan)
+        _torch.kv_store(k, v, k_cache, v_cache, slots, k_scale, v_scale)
+
+    return kernel
+
+
+def test_a_store_is_told_if_only_infinities_are_in_its_way_but_not_if_finite_values_overflow(tmp_path):
+    contract = small_contract(tmp_path, "kv_store")
+    advice = run_here(contract, store_unsaturated_from(torch.inf)).advice
+    assert 'variant = "approximate-finite"' in advice and "may store anything for an infinity" in advice
+    assert run_here(contract, store_unsaturated_from(1e6)).advice is None
+
+
 def floored(floor, largest=448):
     def kernel(x):
         scale = x.float().abs().amax(1).clamp_min(floor) / largest

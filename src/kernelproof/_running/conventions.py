@@ -19,12 +19,16 @@ from kernelproof.operations._amax_floor import needed_floor
 from .setting import Setting
 
 Keys = dict[str, Any]
-_DIVISIONS = ("reciprocal", "approximate")  # the variants that only divide in another way
+_ROUNDS = "is meant to round as that variant does"
+_VARIANTS = {  # those that may be advised, the strictest first
+    "reciprocal": _ROUNDS,
+    "approximate": _ROUNDS,
+    "approximate-finite": "may store anything for an infinity",
+}
 _HABITS = {
     "layouts": "is meant for contiguous operands only",
     "refuses": "need not refuse E5M2 caches",
     "amax_floor": "is meant to keep amax from falling below a floor",
-    "variant": "is meant to round as that variant does",
 }
 
 
@@ -69,7 +73,8 @@ class Conventions:
         verdict = "Its values are right, and only a convention keeps it from passing."
         if not self.values_are_right:
             verdict = f"It passes the variant `{keys['variant']}` of the operation."
-        head = f"{verdict} If it {' and '.join(_HABITS[key] for key in keys)},"
+        habits = (_VARIANTS[value] if key == "variant" else _HABITS[key] for key, value in keys.items())
+        head = f"{verdict} If it {' and '.join(habits)},"
         lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
         if contract.source in builtin_names():
             where = f"save these lines as a TOML file, and name that in place of {contract.source}"
@@ -105,7 +110,7 @@ class Conventions:
     def _candidates(self, setting: Setting, outcome: Outcome) -> Iterator[Keys]:
         """Further keys to try, the fewest first. What the contract states already is never changed."""
         operation, stated = self.contract.operation, self.contract.numerics
-        variants = [each for each in _DIVISIONS if stated.variant is None and each in operation.variants]
+        variants = [each for each in _VARIANTS if stated.variant is None and each in operation.variants]
         for keys in ({}, *({"variant": each} for each in variants)):
             yield keys
             if operation.takes_amax and not stated.amax_floor and outcome.runs:
