@@ -1,11 +1,15 @@
 """AITER's assembly paged attention, as it ships, in the emulator."""
 
+from fnmatch import fnmatch
+
 import numpy as np
 import pytest
 import torch
 
 from kernelproof._emulated_gpu import emulating
+from kernelproof._running.cases import find, plan
 from kernelproof._running.selection import request_of
+from kernelproof._schema.known_failures import recorded_failures
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels._aiter import asm_binaries
 from kernelproof.kernels._registry import BUILTINS, Unavailable
@@ -49,9 +53,20 @@ def test_the_contracts_reach_every_binary_for_their_types(architecture):
 
 @pytest.mark.parametrize("contract", ["kv_read_aiter_asm_uhp", "kv_read_aiter_asm_uhp_fnuz"])
 def test_the_general_probes_find_the_lengths_below_256_and_the_unused_slots(contract):
-    assert failing_cases(contract, "aiter-asm", "probe-sweep-lengths-*-heads16-*", first_only=True)
+    (swept,) = failing_cases(contract, "aiter-asm", "probe-sweep-lengths-*", first_only=True)
+    assert set(find(load_contract(contract), swept).shape.lengths) & set(range(241, 256))
     assert failing_cases(contract, "aiter-asm", "probe-nan-in-unused-slots-*", first_only=True)
     assert not failing_cases(contract, "aiter-asm", "probe-sharp-logits-lengths1x37*")
+
+
+def test_the_known_failure_of_the_sweep_has_room_for_no_other_length():
+    """Its cases are batches, of which it excuses no greater share than the lengths from 241 to 255 have."""
+    (entry,) = (each for each in recorded_failures() if "241 to 255" in each.reason)
+    cases = plan(load_contract("kv_read_aiter_asm"), 0, 0)
+    batches = [c.shape.lengths for c in cases if any(fnmatch(c.id, each) for each in entry.cases)]
+    assert len(batches) == 4
+    for lengths in batches:
+        assert sum(240 < each < 256 for each in lengths) == int(entry.max_wrong * len(lengths))
 
 
 @pytest.mark.parametrize(

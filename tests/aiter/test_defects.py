@@ -86,7 +86,7 @@ def test_the_key_path_of_the_cache_write_is_judged(aiter, machine):
     machine.copy_aiter(aiter, "aiter/ops/triton")
     file = "aiter/ops/triton/_triton_kernels/fused_kv_cache.py"
     machine.edit(file, "k_pe = k_pe * k_scale_rcprl", "k_pe = k_pe * k_scale_rcprl * 1.001")
-    assert failing_cases("kv_store_aiter", "aiter-triton", "probe-ties-tokens5-*")
+    assert failing_cases("kv_store_aiter", "aiter-triton", "probe-ties-tokens3-*")
 
 
 def test_a_rotation_by_zero_is_no_fault():

@@ -39,7 +39,7 @@ def test_the_cache_of_binaries_follows_a_header(clang, tmp_path, monkeypatch):
     def build(value):
         (tmp_path / "value.h").write_text(f"constexpr int value = {value};")
         source = "#include <value.h>\n__global__ void fill(int* x) { x[threadIdx.x] = value; }"
-        return hip_compiler.build(source, "gfx950", [f"-I{tmp_path}"])
+        return hip_compiler.build(source, "gfx950", ["-O2", f"-I{tmp_path}"])
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     first = build(1)

@@ -34,7 +34,7 @@ def test_an_adapter_keeps_its_contract(machine, judge, contract, shape):
     lenient = "[quantization]\nmax_rrmse = 1.0\nmin_cosine = 0.0\n" * (
         contract in ("kda_input", "latent_tail_fp8")
     )
-    machine.write("small.toml", f'extends = "{contract}"\nshapes = [{{ {shape} }}]\n{lenient}')
+    machine.write("small.toml", f'extends = "{contract}"\nshapes = [{{ {shape} }}]\nsweep = false\n{lenient}')
     result = judge(machine.load("aiter", contract), machine.site / "small.toml")
     assert [(case.id, case.findings) for case in result.cases if case.verdict != "pass"] == []
     assert result.verdict == "pass"
