@@ -14,7 +14,7 @@ from kernelproof._execution.messages import Outcome
 from kernelproof._results.model import CaseResult
 from kernelproof.operations._operation import Expected
 
-from .cases import Case
+from .cases import Case, probe_of
 from .setting import Setting
 
 _VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")
@@ -54,7 +54,10 @@ def narrow(suspects: Suspects, setting: Setting, result: CaseResult, outcome: Ou
             return True
         return bool(sound) and _chooses(kernel, setting) and reproduces(kernel.given(_tensors(sound)))
 
-    return [each.name for each in _variants(suspects, setting) if fits(each.kernel)]
+    fitting = [each.name for each in _variants(suspects, setting) if fits(each.kernel)]
+    # Kernels with one fault guard a subnormal scale in their own ways, so a misfit there clears no suspect.
+    underflows = setting.case.kind != "bank" and probe_of(setting.contract, setting.case).underflows
+    return suspects if underflows and not fitting else fitting
 
 
 def passing(suspects: list[str], setting: Setting) -> list[str]:

@@ -138,6 +138,7 @@ class Probe:
     exact: bool = False
     everywhere: bool = False  # like an operation's first probe, it runs at every shape
     poisons: bool = False  # it plants a NaN that must reach the result, which a contract may waive
+    underflows: bool = False  # it has an amax so small that a scale is subnormal
     applies: Callable[[Tape], bool] = lambda tape: True  # whether a formula has the steps that it is for
 
 

@@ -172,7 +172,12 @@ OPERATIONS = tuple(
         partial(_from_bank, group),
         partial(_expect, group),
         tuple(
-            Probe(kind, partial(_probe, fill, group), everywhere=fill is _mixed)
+            Probe(
+                kind,
+                partial(_probe, fill, group),
+                everywhere=fill is _mixed,
+                underflows=fill in (_tiny, _mixed),
+            )
             for kind, fill in _FILLERS.items()
         ),
         quantization=_quantization,

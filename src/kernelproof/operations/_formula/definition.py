@@ -16,7 +16,7 @@ from .._operation import Arguments, Numerics, Operation, Probe, Shape
 from . import reference
 from .operands import Operand, Signature
 from .probes import PROBES, Ordinary
-from .ranges import range_probes
+from .ranges import TinyAmax, range_probes
 from .shapes import shape_model, sizes_of
 from .ties import tie_probes
 from .values import Recorder, Value
@@ -106,7 +106,10 @@ class Definition:
             probes.append(Probe(name, partial(self._build_aimed, ties, formula)))
         for name, aimed in range_probes(signature).items():
             solve = partial(self._build_aimed, aimed, formula)
-            probes.append(Probe(name, solve, everywhere=aimed.everywhere, applies=aimed.applies))
+            tiny = isinstance(aimed, TinyAmax)
+            probes.append(
+                Probe(name, solve, everywhere=aimed.everywhere, underflows=tiny, applies=aimed.applies)
+            )
         for build, everywhere in self._probes:
             name = build.__name__.strip("_").replace("_", "-")
             probes = [each for each in probes if each.name != name or each is probes[0]]
