@@ -14,9 +14,9 @@ from kernelproof.fixtures._locate import open_bank
 from support.checkpoints import BF16
 from support.running import kernelproof, small_contract
 
-# Its operands are within the limit on elements, and its logits take tens of terabytes.
+# Its operands are within the limits on elements and terms, and its logits take terabytes.
 PREFILL = (
-    "{ lengths = [1048576], queries = [1048576], heads = 64, kv_heads = 64, head_size = 32, "
+    "{ lengths = [262144], queries = [262144], heads = 4, kv_heads = 4, head_size = 8, "
     'block_size = 16, dtype = "bf16" }'
 )
 
