@@ -145,6 +145,12 @@ def test_more_wrong_elements_than_on_record_are_a_new_failure(rows, status):
     assert run(entry(more="max_wrong = 0.06"), kernel=kernel)[0] == status
 
 
+def test_a_fault_that_only_the_emulator_sees_is_neither_mended_nor_excused_elsewhere():
+    table = entry(more="only_emulated = true")
+    assert run(table, kernel=_torch.e4m3_decode) == ("pass", [])
+    assert run(table, kernel=doubled)[0] == "fail"
+
+
 def test_another_failure_on_a_view_is_not_hidden_behind_a_known_one():
     def kernel(codes):
         return doubled(codes) if codes.is_contiguous() else codes.float() * torch.nan

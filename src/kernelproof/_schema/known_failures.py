@@ -29,6 +29,7 @@ class KnownFailure(Table):
     kernel: str
     versions: dict[str, _Patterns] = Field(default_factory=dict)  # by library
     architectures: _Patterns = _ANY  # such as gfx942, sm_90 or cpu
+    only_emulated: bool = False  # a GPU hides it, and so does not show that it is mended
     contracts: _Patterns  # an entry for a built-in one also covers those that extend it
     cases: _Patterns
     checks: _Patterns  # any other finding in the same case is a new failure
@@ -46,6 +47,7 @@ class KnownFailure(Table):
         return (
             identity(result.kernel) == identity(self.kernel)
             and any(_names(pattern, contract, self._project) for pattern in self.contracts)
+            and (bool(result.emulated) or not self.only_emulated)
             and _matches(architecture or "cpu", self.architectures)
             and all(
                 name in versions and _matches(versions[name], each) for name, each in self.versions.items()
