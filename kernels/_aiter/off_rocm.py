@@ -25,6 +25,8 @@ _BYPASSED = (
     "aiter.ops",
     "aiter.ops.flydsl",
     "aiter.ops.triton",
+    "aiter.ops.triton._triton_kernels",
+    "aiter.ops.triton._triton_kernels.flash_attn_triton_amd",  # Triton 3.9 refuses its autotuners' keys
     "aiter.ops.triton.quant",
 )
 _AMD_OPTIONS = {"waves_per_eu", "matrix_instr_nonkdim", "kpack"}

@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from kernelproof._emulated_gpu import emulating
 from kernelproof.kernels import _torch
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -132,3 +133,15 @@ def test_on_rocm_the_assembly_is_named_to_aiters_entry_point(aiter, machine, suf
     machine.load("aiter-asm", f"kv_read_aiter_asm{suffix}")
     [(name, given)] = machine.calls
     assert name.endswith(f"pa_bf16_pertokenFp8_gqa8_2tg_4w{suffix}E") and given == precision
+
+
+def test_off_rocm_attention_needs_none_of_the_flash_attention_beside_its_helpers(machine):
+    machine.write("aiter/ops/triton/_triton_kernels/flash_attn_triton_amd/__init__.py", "raise ValueError")
+    machine.write("aiter/ops/triton/_triton_kernels/flash_attn_triton_amd/utils.py", "get_arch = print")
+    machine.write(
+        "aiter/ops/triton/attention/unified_attention.py",
+        "from aiter.ops.triton._triton_kernels.flash_attn_triton_amd.utils import get_arch\n"
+        "unified_attention = get_arch\n",
+    )
+    with emulating("gfx950"):
+        assert callable(machine.load("aiter-triton", "kv_read_aiter"))
