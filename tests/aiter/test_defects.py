@@ -85,7 +85,9 @@ def test_one_process_runs_each_architecture_with_its_own_fp8_type(machine):
 def test_the_key_path_of_the_cache_write_is_judged(aiter, machine):
     machine.copy_aiter(aiter, "aiter/ops/triton")
     file = "aiter/ops/triton/_triton_kernels/fused_kv_cache.py"
-    machine.edit(file, "k_pe = k_pe * k_scale_rcprl", "k_pe = k_pe * k_scale_rcprl * 1.001")
+    machine.edit(
+        file, "k_pe = k_pe * k_scale_rcprl", "k_pe = k_pe * k_scale_rcprl * 1.01"
+    )  # over a step of bfloat16
     assert failing_cases("kv_store_aiter", "aiter-triton", "probe-ties-tokens3-*")
 
 
