@@ -116,7 +116,7 @@ def test_a_stored_contract_needs_its_operation_named(tmp_path):
 def test_a_probe_of_ones_own_replaces_operands_in_their_dtype(tmp_path):
     tail = "@square.probe\ndef all_largest(operands, rng, *, largest):\n    return {'x': largest}\n"
     contract = load_contract(str(write(tmp_path, tail=tail)))
-    [case] = [each for each in plan(contract, 0, 0) if each.name == "all-largest"]
+    [case] = [each for each in plan(contract, 0, 0) if each.name == "all-largest" and not each.sweep]
     x = probe_arguments(contract, case, 0)["x"]
     assert (x.dtype.name, x.shape, set(x.ravel().tolist())) == ("bfloat16", (3, 8), {448})
 
@@ -140,7 +140,8 @@ def test_a_formula_that_is_undefined_on_the_bank_passes_no_kernel(tmp_path, body
 def test_a_probe_that_judges_nothing_is_skipped(tmp_path):
     tail = "@square.probe\ndef nothing(operands, rng):\n    return {'x': np.nan}\n"
     result = run_here(str(write(tmp_path, tail=tail)), lambda x: x * x)
-    assert [case.id for case in result.cases if case.verdict != "pass"] == ["probe-nothing-m3-k8-seed0"]
+    skipped = [case.id for case in result.cases if case.verdict != "pass"]
+    assert skipped == ["probe-nothing-m3-k8-seed0", "probe-sweep-m-nothing-m513-k8-seed0"]
     assert [case.reason for case in result.cases if case.verdict == "skipped"] == [
         "no element can be judged: `x` is not finite"
     ]
