@@ -117,6 +117,17 @@ def test_a_launch_reaches_a_tensor_whose_address_was_taken_but_not_one_of_an_ear
         follow[(1,)](torch.tensor([address], device="cuda"), out)
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: torch.zeros(1, pin_memory=True), lambda: torch.zeros(1).pin_memory()]
+)
+def test_a_launch_reaches_pinned_memory_of_the_host(make):
+    with emulating("gfx950"):
+        out = make()
+        follow[(1,)](torch.tensor([OPERAND.data_ptr()], device="cuda"), out)
+        assert out.is_cpu and out.is_pinned() and out.item() == 1
+        assert not (out + 1).is_pinned() and not OPERAND.is_pinned()
+
+
 def test_a_launch_refuses_a_tensor_of_the_host():
     with emulating("gfx950"), pytest.raises(ValueError, match="`out` of follow is not on the emulated GPU"):
         follow[(1,)](OPERAND.long(), torch.zeros(1))

@@ -142,7 +142,7 @@ def test_a_probe_that_judges_nothing_is_skipped(tmp_path):
     result = run_here(str(write(tmp_path, tail=tail)), lambda x: x * x)
     skipped = [case.id for case in result.cases if case.verdict != "pass"]
     assert skipped == ["probe-nothing-m3-k8-seed0", "probe-sweep-m-nothing-m513-k8-seed0"]
-    assert [case.reason for case in result.cases if case.verdict == "skipped"] == [
+    assert [case.reason for case in result.cases if case.verdict == "skipped"] == 2 * [
         "no element can be judged: `x` is not finite"
     ]
 

@@ -9,7 +9,7 @@ import torch
 
 from kernelproof._emulator.memory import Region
 
-_EXTENT, _ON_HOST = "_kernelproof_extent", "_kernelproof_on_host"
+_EXTENT, _ON_HOST, _PINNED = "_kernelproof_extent", "_kernelproof_on_host", "_kernelproof_pinned"
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,16 @@ def put_on_host(tensor: torch.Tensor) -> None:
 
 def is_on_host(tensor: torch.Tensor) -> bool:
     return torch._C._has_storage(tensor) and _ON_HOST in vars(tensor.untyped_storage())
+
+
+def pin(tensor: torch.Tensor) -> torch.Tensor:
+    """Marks this tensor as the host's, and yet within a launch's reach."""
+    vars(tensor.untyped_storage()).update({_ON_HOST: True, _PINNED: True})
+    return tensor
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    return _PINNED in vars(tensor.untyped_storage())
 
 
 def regions(tensors: Iterable[tuple[str | None, torch.Tensor]]) -> list[Region]:

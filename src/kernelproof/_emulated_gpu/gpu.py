@@ -15,7 +15,7 @@ from kernelproof._emulator.memory import Region
 from kernelproof._emulator.scheduler import Order
 from kernelproof._emulator.waves import Rounding
 
-from .extents import is_on_host, regions
+from .extents import is_on_host, is_pinned, regions
 
 MODELS = {"gfx942": ("AMD Instinct MI300X", 304), "gfx950": ("AMD Instinct MI355X", 256)}  # with their CUs
 
@@ -66,7 +66,7 @@ class Gpu:
         }
         with torch._C.DisableTorchFunction():
             for label, tensor in tensors.items():
-                if not tensor.is_cpu or (self.is_strict and is_on_host(tensor)):
+                if not tensor.is_cpu or (self.is_strict and is_on_host(tensor) and not is_pinned(tensor)):
                     raise ValueError(f"{label} of {kernel.name} is not on the emulated GPU")
             segment = arguments if isinstance(arguments, bytes) else _laid_out(kernel, arguments)
             memory = regions([*tensors.items(), *((None, each) for each in self.addressed.values())])

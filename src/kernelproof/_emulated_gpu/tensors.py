@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from .extents import is_on_host, put_on_host
+from .extents import is_on_host, is_pinned, pin, put_on_host
 from .gpu import Gpu
 
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -21,7 +21,7 @@ _ANSWERS = {
     for name, answer in {"device": _CUDA, "is_cuda": True, "is_cpu": False}.items()
 } | {Tensor.get_device: 0, Tensor.record_stream: None}
 _ADDRESSING = {Tensor.data_ptr, Tensor.__dlpack__, Tensor.untyped_storage}
-_MOVES = {Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.pin_memory, Tensor.type_as}
+_MOVES = {Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type_as}
 
 
 class OnGpu(TorchFunctionMode):
@@ -39,6 +39,10 @@ class OnGpu(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _ANSWERS and args[0].is_cpu and not is_on_host(args[0]):
             return _ANSWERS[func]
+        if func is Tensor.pin_memory:
+            return args[0] if is_pinned(args[0]) else pin(args[0].clone())
+        if func is Tensor.is_pinned:
+            return is_pinned(args[0])
         if func in _MOVES:
             return _move(func, *args, **kwargs)
         if operator := _library_operator(func):
@@ -58,7 +62,7 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if device is not None and _type_of(device) in ("cpu", "cuda"):
         stays_on_host, kwargs = _type_of(device) == "cpu", kwargs | {"device": _CPU}
     if kwargs.get("pin_memory"):
-        kwargs = kwargs | {"pin_memory": False}
+        return pin(func(*args, **kwargs | {"pin_memory": False}))
     result = func(*args, **kwargs)
     if isinstance(result, Tensor) and any(result is each for each in inputs):
         return result if device is None else _placed(result, result, stays_on_host)
