@@ -3,6 +3,7 @@
 import json
 import sys
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -93,3 +94,12 @@ def test_the_key_path_of_the_cache_write_is_judged(aiter, machine):
 
 def test_a_rotation_by_zero_is_no_fault():
     assert not failing_cases("kv_store_aiter", "aiter-triton", "probe-specials-and-more-tokens5-*")
+
+
+def test_a_read_past_the_scales_is_known_and_few_cases_do_not_call_it_mended():
+    (result,) = run("gemm_w8a8", ["aiter-triton"], "probe-integers-m1-k320-n272-seed0")
+    contract = load_contract("gemm_w8a8")
+    assert not running.notices_of(contract, result, running.Options()) and result.known
+    result.cases[0] = replace(result.cases[0], verdict="pass", findings=[], known=False)
+    assert "now passes" in running.notices_of(contract, result, running.Options())[0]
+    assert not running.notices_of(replace(contract, unasked=True), result, running.Options())

@@ -236,7 +236,8 @@ def notices_of(contract: Contract, result: Result, options: Options) -> list[str
         notices.append(_BRIEF)
     known = recorded_failures() if options.known_failures else []
     for failure in mark_known(result, contract, known):
-        if options.case is None and not result.unchecked:  # a few cases say little of an entry
+        # A few cases say little of an entry.
+        if options.case is None and not result.unchecked and not few_cases(contract, result):
             notices.append(
                 f"A known failure of {result.kernel} now passes on {contract.name}: {failure.reason}"
             )
