@@ -5,9 +5,10 @@ copy-on-write, and torch clears that mark whenever it hands out a pointer that c
 other owner is not copied then, so it keeps its address.
 """
 
-from weakref import WeakValueDictionary
+from functools import partial
+from weakref import WeakValueDictionary, ref
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._C import _data_address, _is_cow_tensor, _storage_address  # type: ignore[attr-defined]
 
 
@@ -49,5 +50,15 @@ def _mark(tensor: Tensor) -> _Marking | None:
         tensor.detach()._lazy_clone()
     except RuntimeError:  # it is not from torch's usual allocator, as a shared mapping is not
         return None
+    storage = tensor.untyped_storage()
+    vars(storage)["resize_"] = partial(_resize, ref(storage))
     _markings[storage_id(tensor)] = marking = _Marking()
     return marking
+
+
+def _resize(weak: ref[UntypedStorage], size: int) -> UntypedStorage:
+    """Clears the mark first. Torch 2.13 can never write again to a storage that was resized with it."""
+    storage = weak()
+    assert storage is not None
+    storage.data_ptr()
+    return UntypedStorage.resize_(storage, size)

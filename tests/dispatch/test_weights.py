@@ -63,6 +63,19 @@ def test_loading_by_swapping_tensors(layer, monkeypatch):
     layer.assert_fast()
 
 
+def test_a_weights_memory_may_be_freed_and_restored_as_fsdp_does(layer):
+    layer.assert_fast()
+    for name, tensor in layer.weights(1).items():
+        storage = getattr(layer.module, name).untyped_storage()
+        size = storage.nbytes()
+        storage.resize_(0)
+        storage.resize_(size)
+        getattr(layer.module, name).data.copy_(tensor)
+    layer.assert_unfused("prepare()")
+    layer.module.prepare()
+    layer.assert_fast()
+
+
 def swap_data_until_the_address_returns(module, new):
     address = module.weight.data_ptr()
     for _ in range(50):
