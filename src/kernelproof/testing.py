@@ -1,6 +1,7 @@
 """Assertions for ordinary tests: that a kernel holds to a contract, and that it ran and no fallback did."""
 
 import dis
+import gc
 import inspect
 import pkgutil
 import sys
@@ -77,13 +78,26 @@ class _Watch:
         elif event == "call" and frame.f_code is self._code:
             # The closure is read now, since state such as a counter changes between calls.
             variables = {**inspect.getclosurevars(self._function).nonlocals, **self._variables}
-            if all(_same(frame.f_locals.get(name), value) for name, value in variables.items()):
+            if _same(dict(frame.f_locals), variables) and not self._is_of_a_sibling(frame):
                 self.called = True
                 self._running.add(frame)
         elif frame in self._running:
             self._running.remove(frame)
             # The event is the same when an exception ends the frame. Only the last instruction differs.
             self.returned |= dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN_")
+
+    def _is_of_a_sibling(self, frame: FrameType) -> bool:
+        """Says whether the frame has the defaults of another function with the same code, and not its own."""
+        variables = dict(frame.f_locals)
+        if self.returned or _same(variables, _defaults(self._function) | self._variables):
+            return False
+        siblings = (each for each in gc.get_referrers(self._code) if inspect.isfunction(each))
+        return any(_same(variables, _defaults(each)) for each in siblings)
+
+
+def _defaults(function: Any) -> dict[str, Any]:
+    parameters = inspect.signature(function, follow_wrapped=False).parameters
+    return {name: each.default for name, each in parameters.items() if each.default is not each.empty}
 
 
 def _identify(kernel: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

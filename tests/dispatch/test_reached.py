@@ -175,6 +175,12 @@ def test_closures_of_one_factory_are_told_apart_by_any_value():
     assert passes(fast, lambda: (slow(), fast(), fast()))
 
 
+def test_functions_of_one_loop_are_told_apart_by_their_defaults():
+    fast, slow = (lambda tile=tile: tile for tile in (1, 2))
+    assert not passes(fast, slow)
+    assert passes(fast, fast) and passes(fast, lambda: fast(3))
+
+
 def test_a_decorator_that_falls_back_is_not_the_kernel():
     @wraps(store)
     def guarded(divisor):
