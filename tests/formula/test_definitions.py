@@ -106,6 +106,21 @@ def test_the_hash_follows_the_formula_and_not_a_kernel_in_the_same_file(tmp_path
     assert digest() == digest(tail="def kernel(x): return x") != digest(body="kp.bf16(x + x)")
 
 
+def test_each_file_gets_its_own_helper_of_a_shared_name(tmp_path):
+    for folder, factor in ("a", 1), ("b", 4):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "shared_factor.py").write_text(f"FACTOR = {factor}")
+        (tmp_path / folder / "op.py").write_text(
+            "from kernelproof import formula as kp\nfrom shared_factor import FACTOR\n"
+            "@kp.operation({'x': kp.activations(1, 'k')}, shapes=[{'k': 8}])\n"
+            "def scaled(x):\n    return kp.bf16(x * FACTOR)\n"
+        )
+    assert [run_here(f"{tmp_path}/{each}/op.py", lambda x: x * 1).verdict for each in "ab"] == [
+        "pass",
+        "fail",
+    ]
+
+
 def test_a_stored_contract_needs_its_operation_named(tmp_path):
     own = load_contract(str(write(tmp_path)))
     assert restore_contract(own.stated, (), tmp_path / "case", own).digest == own.digest

@@ -1,6 +1,7 @@
 """Importing the operations that a user's Python files define."""
 
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,8 @@ from kernelproof._execution import user_kernels
 from kernelproof.operations import OPERATIONS
 from kernelproof.operations._formula.definition import Definition
 from kernelproof.operations._operation import Operation
+
+_roots: set[Path] = set()  # from which the files so far have imported their helpers
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ def operations_in(files: Sequence[Path]) -> dict[str, Own]:
 
 @cache
 def _definitions(path: Path, changed: int) -> list[Definition]:
+    _forget_namesakes(user_kernels.package_of(path)[0])
     try:
         module = user_kernels.import_file(path)
     except (Exception, SystemExit) as error:
@@ -62,6 +66,19 @@ def _definitions(path: Path, changed: int) -> list[Definition]:
     if found := [each for each in vars(module).values() if isinstance(each, Definition)]:
         return found
     raise InputError(f"{path} defines no operation; see kernelproof.formula.operation")
+
+
+def _forget_namesakes(root: Path) -> None:
+    """Lets a file import its own helpers, though an earlier file has imported some of the same names."""
+    names = {each.stem for each in root.iterdir() if each.suffix == ".py" or each.is_dir()}
+    theirs = [
+        other / f"{name}{suffix}" for other in _roots - {root} for name in names for suffix in ("", ".py")
+    ]
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__file__", None) if name.partition(".")[0] in names else None
+        if file and any(map(Path(file).is_relative_to, theirs)):
+            del sys.modules[name]
+    _roots.add(root)
 
 
 def _own(path: Path, definition: Definition) -> Own:
