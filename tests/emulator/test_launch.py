@@ -124,6 +124,24 @@ def test_whether_the_order_of_waves_can_matter(body, contended):
     assert run(body, groups=2)[1].contended == contended
 
 
+@pytest.mark.parametrize(("tiles", "splits"), [(1, 2), (2, 2), (4, 4), (56, 2), (64, 8)])
+def test_a_store_that_races_with_the_atomics_of_other_workgroups_shows_in_some_order(tiles, splits):
+    """The first workgroups store their tile's part of a sum, and the later ones add theirs."""
+    body = f"""
+        v_mov_b32 v3, 1
+        s_cmp_ge_u32 s2, {tiles}
+        s_cbranch_scc1 reduce
+        global_store_dword v2, v3, s[6:7]
+        s_endpgm
+        reduce: s_sub_u32 s2, s2, {tiles}
+        v_subrev_u32 v2, {1024 * tiles}, v2
+        s_cmp_ge_u32 s2, {tiles}
+        s_cbranch_scc1 reduce
+        global_atomic_add v2, v3, s[6:7]"""
+    sums = [run(body, groups=tiles * splits, order=each, size=tiles * THREADS)[0] for each in Order]
+    assert any((each != splits).any() for each in sums)
+
+
 @pytest.mark.parametrize("order", Order)
 def test_workgroups_that_wait_for_one_in_a_later_batch_are_not_endless(order):
     body = """

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _LDS_GRANULE = {"gfx942": 512, "gfx950": 1280}
 _ARGUMENTS_ADDRESS, _PACKET_ADDRESS = 0x9200_0000_0000, 0x9300_0000_0000
 _WAVES_IN_A_BATCH = 512  # enough to hide Python's cost for a step, and few enough to stay in the cache
 _BYTES_IN_A_BATCH = 32 << 20  # of LDS and scratch
+_PARTS_OUT_OF_STEP = 3  # beside the first workgroup, which often prepares what the others use
 _DEFAULT_STACK = 1024
 # A launch may take a million steps, and beyond that more than any kernel needs for its waves and its bytes.
 _WORK, _WORK_FOR_A_WAVE, _WORK_FOR_A_BYTE = STEP_COST << 20, 1 << 14, 16
@@ -97,9 +99,15 @@ def run(
 
 
 def _workgroups(count: int, most: int, order: Order) -> Iterator[np.ndarray]:
-    """Out of step, neighbours go in different batches, so that one ends before the other starts."""
-    ids = range(count)[:: -1 if order is Order.BACKWARD else 1]
-    for part in [ids] if order is Order.IN_STEP else [ids[::2], ids[1::2]]:
+    """Out of step, they are dealt into a few parts, so that most end before most others start.
+
+    The deal is seeded and follows no pattern, since any stride may be the one between workgroups that race.
+    """
+    parts: Sequence[Any] = [range(count)]
+    if order is not Order.IN_STEP:
+        dealt = np.random.default_rng(count).permutation(max(count - 1, 0)) + 1
+        parts = [range(count)[:1], *map(np.sort, np.array_split(dealt, _PARTS_OUT_OF_STEP))]
+    for part in [each[::-1] for each in reversed(parts)] if order is Order.BACKWARD else parts:
         for first in range(0, len(part), most):
             yield np.array(part[first : first + most])
 

@@ -40,5 +40,5 @@ def _try_on_emulator(calls: Calls, placed: Placed, config: int, outputs: list[np
     for order in (Order.FORWARD, Order.BACKWARD) if gpu.contended or calls.job.other_contents else ():
         calls.way, how = Way(config, order=order), f"with its waves running {order.value}"
         if not identical(outputs, calls.run_guarded(how, placed)) and calls.job.deterministic:
-            race = "gave other bits than with its waves in step, as a missing barrier or a race does"
-            calls.violation("deterministic", calls.described(how), race)
+            race = "as a race, a missing barrier or a stale workspace does"
+            calls.violation("deterministic", calls.described(how), f"gave other bits than in step, {race}")
