@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelproof._emulated_gpu import emulating
-from kernelproof._emulator.errors import StrayAccess
+from kernelproof._emulator.errors import StrayAccess, Unsupported
 
 OPERAND = torch.ones(4)
 ON_GPU = [
@@ -68,6 +68,39 @@ def test_torch_and_triton_name_the_architecture_and_forget_it_afterwards(archite
     assert before == (dict(vars(torch.cuda)), torch.version.hip, triton.runtime.driver._active)
 
 
+def test_every_way_of_asking_for_a_gpu_finds_it():
+    with emulating("gfx942"):
+        assert torch.accelerator.is_available() and torch.accelerator.device_count() == 1
+        assert torch.accelerator.current_accelerator().type == "cuda" and torch.backends.cuda.is_built()
+        assert torch.get_device_module() is torch.cuda and torch.cuda.is_initialized()
+        assert torch.cuda.get_arch_list() == ["gfx942"] and min(torch.cuda.mem_get_info()) > 1 << 30
+        assert torch.cuda.current_stream() == torch.cuda.default_stream() != torch.cuda.Stream()
+        with torch.cuda.nvtx.range("name"), torch.accelerator.device_index(0):
+            OPERAND.record_stream(torch.accelerator.current_stream())
+            torch.accelerator.synchronize()
+    assert (torch.get_device_module() is torch.cuda) == torch.backends.cuda.is_built()
+
+
+def test_autocast_rounds_as_on_a_gpu():
+    with emulating("gfx950"), torch.autocast("cuda", torch.bfloat16):
+        assert (OPERAND[None] @ OPERAND[:, None]).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: triton.testing.do_bench(lambda: None), "times itself"),
+        (lambda: torch.cuda.CUDAGraph(), "graph"),
+        (lambda: torch.cuda.cudart(), "runtime"),
+        (lambda: torch._cslt_compress(OPERAND), "_cslt_compress"),
+    ],
+)
+def test_what_the_emulated_gpu_lacks_is_no_fault_of_the_kernel(call, words):
+    with emulating("gfx950") as gpu, pytest.raises(Unsupported, match=words):
+        call()
+    assert gpu.error
+
+
 @pytest.mark.parametrize("device_types", [None, "cuda"])
 def test_a_custom_operator_takes_its_gpu_path(device_types):
     @torch.library.custom_op(f"emulated::path_{device_types}", mutates_args=(), device_types=device_types)
@@ -103,6 +136,13 @@ def test_every_kind_of_argument_arrives():
         copy_tile[(1,)](TensorDescriptor.from_tensor(OPERAND.repeat(5, 1), [8, 8]), tile)
     assert out.tolist() == [1.5] * 4
     assert tile.sum() == tile[:5, :4].sum() == 20
+
+
+def test_a_compiled_kernel_says_how_many_registers_it_takes():
+    with emulating("gfx950"):
+        kernel = follow.warmup(OPERAND.long(), OPERAND, grid=(1,))
+        kernel._init_handles()
+    assert 0 < kernel.n_regs <= 16 and kernel.n_spills == 0
 
 
 def test_a_launch_reaches_a_tensor_whose_address_was_taken_but_not_one_of_an_earlier_launch():

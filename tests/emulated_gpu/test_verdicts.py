@@ -65,6 +65,7 @@ def test_a_kernel_that_never_ends_is_an_error(monkeypatch):
         ("unknown", "the instruction v_lerp_u8"),
         ("hides_its_errors", "the instruction v_lerp_u8"),
         ("guess", "its verdict hangs on the rounding of v_rcp_f32"),
+        ("under_torch_compile", "a Triton kernel under torch.compile"),
         ("torch_only", "it launched no machine code, so nothing ran on gfx950"),
     ],
 )
@@ -85,6 +86,7 @@ def test_a_guess_that_decides_nothing_is_listed():
         ("behind_a_fallback", None, "fail", "emulator"),
         ("broken_behind_a_fallback", None, "error", "hardware"),
         ("torch_only", None, "pass", "hardware"),
+        ("hides_that_it_does_not_compile", None, "skipped", None),
         ("returns_to_the_host", None, "pass", "emulator"),
         ("behind_a_fallback", "cpu", "pass", "hardware"),
         ("python_and", "cpu", "fail", "emulator"),

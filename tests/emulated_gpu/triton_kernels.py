@@ -113,5 +113,21 @@ def hides_its_errors(x):
     return torch_only(x)
 
 
+def hides_that_it_does_not_compile(x):
+    with contextlib.suppress(Exception):
+        return _kernel("plain", BLOCK=1024)(x)
+    return torch_only(x)
+
+
+def under_torch_compile(x):
+    return torch.compile(_launch_plainly)(x.contiguous())
+
+
+def _launch_plainly(x):
+    y = torch.empty_like(x)
+    _magnitude[(1,)](x, y, x.numel(), "plain", 256)
+    return y
+
+
 def returns_to_the_host(x):
     return plain(x).cpu()

@@ -4,13 +4,13 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from kernelproof._emulator import dispatch
 from kernelproof._emulator.code_object import CodeObject, Kernel
-from kernelproof._emulator.errors import EmulatorError, StrayAccess
+from kernelproof._emulator.errors import EmulatorError, StrayAccess, Unsupported
 from kernelproof._emulator.memory import Region
 from kernelproof._emulator.scheduler import Order
 from kernelproof._emulator.waves import Rounding
@@ -38,6 +38,7 @@ class Gpu:
     raises_strays: bool = True
 
     launches: int = 0
+    unlaunched: int = 0  # Triton kernels that were called, and did not get as far as their launch
     contended: bool = False
     stray: StrayAccess | None = None
     error: EmulatorError | None = None  # kept even if a wrapper catches it, as a GPU keeps its errors
@@ -89,6 +90,14 @@ class Gpu:
 
 def active() -> Gpu | None:
     return _active[-1] if _active else None
+
+
+def refuse(what: str) -> NoReturn:
+    """Ends a call that needs what the emulated GPU lacks. It is a skip even if a wrapper catches this."""
+    error = Unsupported(what)
+    if gpu := active():
+        gpu.error = gpu.error or error
+    raise error
 
 
 @contextmanager

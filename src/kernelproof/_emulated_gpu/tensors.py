@@ -4,6 +4,7 @@ Every tensor is on it, except those that a real program would have on the host: 
 or moved to the CPU, and what was computed from such tensors alone.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
 from .extents import is_on_host, is_pinned, pin, put_on_host
-from .gpu import Gpu
+from .gpu import Gpu, refuse
 
 _CPU, _CUDA = torch.device("cpu"), torch.device("cuda", 0)
 _ANSWERS = {
@@ -63,12 +64,24 @@ def _compute(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stays_on_host, kwargs = _type_of(device) == "cpu", kwargs | {"device": _CPU}
     if kwargs.get("pin_memory"):
         return pin(func(*args, **kwargs | {"pin_memory": False}))
-    result = func(*args, **kwargs)
+    result = _on_cpu(func, args, kwargs)
     if isinstance(result, Tensor) and any(result is each for each in inputs):
         return result if device is None else _placed(result, result, stays_on_host)
     for tensor in _tensors([result]) if stays_on_host else ():
         put_on_host(tensor)
     return result
+
+
+def _on_cpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        if not torch.is_autocast_enabled("cuda"):
+            return func(*args, **kwargs)
+        with torch.autocast("cpu", torch.get_autocast_dtype("cuda")):
+            return func(*args, **kwargs)
+    except NotImplementedError as error:
+        if lacking := re.match(r"Could not run '(.+?)' with arguments from the 'CPU' backend", str(error)):
+            refuse(f"{lacking[1]}, which torch has only for GPUs")
+        raise
 
 
 def _move(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

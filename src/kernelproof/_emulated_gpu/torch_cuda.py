@@ -1,28 +1,33 @@
-"""What `torch.cuda` answers on the emulated GPU. There, a launch has ended when it returns."""
+"""What torch answers about the emulated GPU. There, a launch has ended when it returns."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache, partial
+from itertools import count
+from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from kernelproof._emulator.dispatch import LDS_BYTES
 
-from .gpu import MODELS, Gpu
+from .gpu import MODELS, Gpu, refuse
 
 _ROCM = "7.0.0"
+_stream_ids = count()
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-class _Stream:
-    cuda_stream = stream_id = device_index = 0
-    device = torch.device("cuda", 0)
-    __init__ = synchronize = wait_stream = wait_event = __enter__ = __exit__ = _nothing
+class _Stream(torch.Stream):
+    cuda_stream = 0
+    __init__ = synchronize = wait_stream = wait_event = __enter__ = __exit__ = _nothing  # type: ignore[assignment]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "_Stream":
+        cuda = torch._C._autograd.DeviceType.CUDA.value
+        return super().__new__(cls, stream_id=next(_stream_ids), device_index=0, device_type=cuda)  # type: ignore[call-arg]
 
     def record_event(self, event: Any = None) -> Any:
         return event or _Event()
@@ -32,7 +37,15 @@ class _Event:
     __init__ = record = wait = synchronize = _nothing
 
     def elapsed_time(self, other: Any) -> float:
-        raise RuntimeError("an emulated GPU is never timed")
+        refuse("a kernel that times itself")
+
+
+class _Graph:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        refuse("a graph")
+
+
+_DEFAULT_STREAM = _Stream()
 
 
 def properties(architecture: str) -> SimpleNamespace:
@@ -57,32 +70,67 @@ def properties(architecture: str) -> SimpleNamespace:
 @contextmanager
 def answering_for(gpu: Gpu) -> Iterator[None]:
     device = properties(gpu.architecture)
-    answers = {
-        "is_available": True,
-        "is_bf16_supported": True,
-        "is_current_stream_capturing": False,
-        "device_count": 1,
-        "current_device": 0,
-        "current_stream": _Stream(),
-        "default_stream": _Stream(),
-        "get_device_properties": device,
-        "get_device_name": device.name,
-        "get_device_capability": (device.major, device.minor),
-        "get_rng_state": torch.zeros(16, dtype=torch.uint8),
-        **dict.fromkeys(("synchronize", "set_device", "set_stream", "set_rng_state", "empty_cache", "init")),
+    common = {"is_available": True, "device_count": 1, "current_stream": _DEFAULT_STREAM}
+    common |= dict.fromkeys(("synchronize", "set_stream", "empty_cache"))
+    cuda = _always(
+        **common,
+        is_initialized=True,
+        is_bf16_supported=True,
+        is_current_stream_capturing=False,
+        current_device=0,
+        default_stream=_DEFAULT_STREAM,
+        get_device_properties=device,
+        get_device_name=device.name,
+        get_device_capability=(device.major, device.minor),
+        get_arch_list=[gpu.architecture],
+        mem_get_info=(device.total_memory,) * 2,
+        get_rng_state=torch.zeros(16, dtype=torch.uint8),
+        _exchange_device=0,
+        _maybe_exchange_device=0,
+        **dict.fromkeys(("set_device", "set_rng_state", "init")),
         **dict.fromkeys(("stream", "device_of"), nullcontext()),
+    )
+    cuda |= {"Stream": _Stream, "Event": _Event, "CUDAGraph": _Graph}
+    cuda["_lazy_init"] = partial(refuse, "this call into the GPU's runtime")
+    accelerator = _always(
+        **common,
+        current_accelerator=torch.device("cuda"),
+        device_index=nullcontext(),
+        **dict.fromkeys(("current_device_index", "current_device_idx"), 0),
+        **dict.fromkeys(("set_device_index", "set_device_idx")),
+    )
+    module_of = torch.get_device_module
+    replacements: dict[ModuleType, dict[str, Any]] = {
+        torch: {"get_device_module": cache(lambda device=None: module_of(device or "cuda"))},
+        torch._C: _always(_cuda_getCurrentRawStream=0),
+        torch.accelerator: accelerator,
+        torch.backends.cuda: _always(is_built=True),
+        torch.cuda: cuda,
+        torch.cuda.nvtx: _always(range_push=0, range_pop=0, mark=None),
+        torch.version: {"hip": _ROCM, "cuda": None},
     }
-    functions: dict[str, Any] = {name: _always(answer) for name, answer in answers.items()}
-    functions |= {"Stream": _Stream, "Event": _Event, "_exchange_device": _always(0)}
-    functions["_maybe_exchange_device"] = _always(0)
-    before = {name: getattr(torch.cuda, name) for name in functions}
-    vars(torch.cuda).update(functions)
+    with ExitStack() as stack:
+        for module, values in replacements.items():
+            stack.enter_context(_replaced(vars(module), values))
+        yield
+
+
+@contextmanager
+def _replaced(names: dict[str, Any], values: dict[str, Any]) -> Iterator[None]:
+    """Does what `mock.patch.multiple` does, quickly enough for every call of a kernel."""
+    before = {name: names[name] for name in values if name in names}
+    names.update(values)
     try:
-        with patch.multiple(torch.version, hip=_ROCM, cuda=None):
-            yield
+        yield
     finally:
-        vars(torch.cuda).update(before)
+        for name in values:
+            del names[name]
+        names.update(before)
 
 
-def _always(answer: Any) -> Any:
-    return lambda *args, **kwargs: answer
+def _always(**answers: Any) -> dict[str, Callable[..., Any]]:
+    return {name: partial(_answer, answer) for name, answer in answers.items()}
+
+
+def _answer(answer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return answer

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from kernelproof._emulator import code_object
 
-from .gpu import Gpu, TooLarge, active
+from .gpu import Gpu, TooLarge, active, refuse
 from .torch_cuda import properties
 
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -24,6 +24,10 @@ def driving(triton: ModuleType, gpu: Gpu) -> Iterator[None]:
     drivers.set_active(_Driver(gpu.architecture))
     try:
         yield
+    except RuntimeError as error:
+        if "compatible backends for target (cpu)" in str(error):  # Inductor sees where the tensors really are
+            refuse("a Triton kernel under torch.compile")
+        raise
     finally:
         drivers.set_active(before)
 
@@ -40,10 +44,9 @@ class _Driver:
             "max_threads_per_sm": device.max_threads_per_multi_processor,
         }
         self.launcher_cls = _Launcher
-        # With no module handle, Triton has nothing to unload once this driver has gone.
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: limits,
-            load_binary=lambda name, binary, *rest: (None, binary, 0, 0, device.max_threads_per_block),
+            load_binary=_load_binary,
         )
 
     def get_current_target(self) -> Any:
@@ -56,6 +59,9 @@ class _Driver:
         return int(self._architecture.removeprefix("gfx"))
 
     def get_current_stream(self, device: int | None = None) -> int:
+        """Triton asks this at each call of a kernel, before it compiles it."""
+        if gpu := active():
+            gpu.unlaunched += 1
         return 0
 
     def get_active_torch_device(self) -> torch.device:
@@ -68,6 +74,15 @@ class _Driver:
         """Every config runs once, and they all tie."""
         return lambda call, quantiles: (call(), [0.0] * len(quantiles))[1]
 
+    def get_empty_cache_for_benchmark(self) -> NoReturn:
+        refuse("a kernel that times itself")
+
+
+def _load_binary(name: str, binary: bytes, *rest: Any) -> tuple[None, bytes, int, int, int]:
+    """Gives no module, so that Triton has none to unload, and the registers, spills and most threads."""
+    kernel = code_object.load(binary).kernel(name)
+    return None, binary, 8 * (kernel.rsrc1 % 64 + 1), kernel.scratch_bytes // 4, kernel.most_threads
+
 
 class _Launcher:
     def __init__(self, source: Any, metadata: Any) -> None:
@@ -76,6 +91,7 @@ class _Launcher:
     def __call__(self, x: int, y: int, z: int, stream: int, binary: bytes, *rest: Any) -> None:
         gpu, metadata, signature = active(), self._metadata, self._source.signature
         assert gpu
+        gpu.unlaunched -= 1
         if gpu.triton_pulses == 0:
             raise TooLarge
         given = zip(map(str, signature), signature.values(), rest[4:], strict=True)

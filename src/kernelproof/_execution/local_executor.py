@@ -49,7 +49,11 @@ class LocalExecutor:
     def submit(self, job: Job) -> None:
         self._outcome = self._exercise(job)
         self._has_answered |= bool(self._outcome.runs or self._outcome.emulated)
-        if self._outcome.status in ("raised", "refused") and not job.refusal and self._turn_to_cpu():
+        if (
+            self._outcome.status in ("raised", "refused", "unsupported")
+            and not job.refusal
+            and self._turn_to_cpu()
+        ):
             self._outcome = self._exercise(job)
         self._outcome.lines = self._lines
 
