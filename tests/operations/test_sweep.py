@@ -153,6 +153,43 @@ def test_a_band_that_holds_a_scout_is_not_taken_for_the_kernels_limit(tmp_path, 
     assert run_here(own(tmp_path, *shapes), kernel).verdict == "fail"
 
 
+@pytest.mark.parametrize(
+    ("name", "shapes", "dimension", "size"),
+    [
+        ("gemm_row", "{ m = 16, n = 8, k = 32 }", "m", lambda x, *rest: len(x)),
+        ("gemm_row", "{ m = 1, n = 8, k = 32 }, { m = 1, n = 3, k = 32 }", "n", lambda x, w, s: len(w)),
+        ("kv_read", f"{{ lengths = [5, 37], {DECODE} }}", "requests", lambda q, *rest: len(q)),
+    ],
+)
+def test_a_size_of_one_is_swept(tmp_path, name, shapes, dimension, size):
+    contract, kernel = small_contract(tmp_path, name, "sweep = {}", shapes), getattr(_torch, name)
+    assert failing_cases(
+        contract, wrong_in(kernel, size, 1, 1), f"probe-sweep-{dimension}-*", first_only=True
+    )
+
+
+def test_a_store_of_one_token_is_swept(tmp_path):
+    def kernel(k, v, k_cache, v_cache, slots, k_scale, v_scale):
+        _torch.kv_store(k, v, k_cache, v_cache, slots, k_scale, k_scale if len(k) == 1 else v_scale)
+
+    assert run_here(small_contract(tmp_path, "kv_store", "sweep = {}"), kernel).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("axis", "first", "last"), [(0, 17, 32), (0, 65, 128), (0, 1025, 1 << 20), (1, 1025, 1 << 20)]
+)
+def test_a_path_for_some_sizes_is_held_to_its_roundings(tmp_path, axis, first, last):
+    def kernel(x, weight, scale):
+        weight = weight.float() * scale[:, None]
+        return (
+            x.float() @ (weight.bfloat16().float() if first <= x.shape[axis] <= last else weight).T
+        ).bfloat16()
+
+    shapes = "{ m = 1, n = 24, k = 32 }, { m = 16, n = 24, k = 33 }"
+    contract = small_contract(tmp_path, "gemm_row", "sweep = {}", shapes)
+    assert failing_cases(contract, kernel, f"probe-sweep-{'mk'[axis]}-*", first_only=True)
+
+
 def test_a_size_that_never_varies_is_kept(tmp_path):
     contract = own(tmp_path, (16, 64), (131, 64))
     assert {case.shape.k for case in plan(load_contract(contract), 0, 0)} == {64}

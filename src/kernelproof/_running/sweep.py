@@ -88,21 +88,33 @@ def _plan(contract: Contract) -> Iterator[Swept]:
     declared = [shape.complete() for shape in (*contract.shapes, *contract.probe_shapes)]
     seen, most = {shape.label for shape in declared}, max(_MOST_ELEMENTS, *(s.elements() for s in declared))
     for dimension in dimensions(contract.shapes[0], contract.shapes, contract.probe_shapes):
-        wants_batch = dimension.counts_rows
+        wants_batch, octaves = dimension.counts_rows, set(map(_octave, dimension.declared))
         for shape, sweep in _along(contract, dimension):
             label = shape.label
             if label in seen or shape.elements() > most or not _is_valid(contract, shape):
                 continue
             seen.add(label)
-            names = [operation.swept_probe]
+            names, size = [operation.swept_probe], dimension.size_of(shape)
             # Engines take another path for a large batch, so the first one gets the other probes too.
-            if wants_batch and dimension.size_of(shape) >= _LARGE_BATCH and not sweep.scouts:
+            if wants_batch and size >= _LARGE_BATCH and not sweep.scouts:
                 wants_batch, small = False, shape.elements() <= _MOST_FOR_EVERY_PROBE
                 names += [probe.name for probe in operation.probes if small or probe.everywhere]
+            # Any octave of sizes may have a path of its own, with its own roundings and casts.
+            if _octave(size) not in octaves and not (sweep.scouts or dimension.is_batched):
+                octaves.add(_octave(size))
+                names += [
+                    operation.probes[0].name,
+                    *(each.name for each in operation.probes if each.everywhere),
+                ]
             first, *others = dict.fromkeys(names)
             modest = shape.elements() <= _MOST_SLOW_ELEMENTS and shape.terms() <= _MOST_SLOW_TERMS
             yield Swept(shape, label, first, replace(sweep, foremost=sweep.foremost and modest))
             yield from (Swept(shape, label, name, replace(sweep, foremost=False)) for name in others)
+
+
+def _octave(size: int) -> int:
+    """Numbers the ranges of sizes that each end at a power of two."""
+    return (size - 1).bit_length()
 
 
 def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sweep]]:

@@ -1,16 +1,17 @@
 """The sweep of the KV read, which puts many lengths or query counts in one batch."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, groupby, islice
 
 from ._kv_batch import Read
 from ._operation import Shape
-from ._sweep import Dimension, Sizes, affordable, dimensions
+from ._sweep import ALWAYS, Dimension, Sizes, affordable, dimensions
 
 _MOST_REQUESTS = 64  # in a batch of lengths, so that a limit on the batch hides none of them
 _EDGE_BUDGET, _DENSE_BUDGET = 1 << 21, 1 << 23  # elements of K
-_EDGES_ALWAYS = 26  # the lengths around each power of two up to 1024, and below the other usual tiles
+_EDGES_ALWAYS = 27  # the lengths around each power of two up to 1024, and below the other usual tiles
 _FEW_LOGITS, _MANY_LOGITS = 1 << 18, 1 << 23
 _REQUEST_BUDGET = 1 << 11  # requests times KV heads
 
@@ -28,7 +29,7 @@ def _(first: Read, own: Sequence[Read], further: Sequence[Read]) -> list[Dimensi
     if any(map(_has_history, shapes)):  # otherwise a length is a query count
         along = partial(_lengths, own, shapes)
         found.insert(0, Dimension("lengths", lengths, True, along, lambda s: max(s.lengths)))
-    return found
+    return [replace(each, is_batched=True) for each in found]
 
 
 def _lengths(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
@@ -41,7 +42,7 @@ def _lengths(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> list[
     if sizes.between:
         cheapest = _cheapest(shapes)
         stride = -(-sum(sizes.between) * _width(cheapest) // _DENSE_BUDGET) | 1
-        chosen[_geometry(cheapest), fewest] = [*sizes.edges, *sizes.between[::stride]]
+        chosen[_geometry(cheapest), fewest] = [*sizes.edges, *sizes.between[stride - 1 :: stride]]
         if prefills := [shape for shape in shapes if max(shape.new) > 1 and _has_history(shape)]:
             base = _cheapest(prefills)
             several = min(count for count in base.new if count > 1)
@@ -60,7 +61,7 @@ def _query_counts(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> 
     ragged = any(length % 2 for shape in shapes if _has_history(shape) for length in shape.lengths)
     batches = []
     for geometry, base in _geometries([*(shape for shape in own if shape in prefills), cheapest]).items():
-        budget, always = (_MANY_LOGITS, 3) if geometry == _geometry(cheapest) else (_FEW_LOGITS, 0)
+        budget, always = (_MANY_LOGITS, ALWAYS) if geometry == _geometry(cheapest) else (_FEW_LOGITS, 0)
         counts = affordable(sizes.edges, lambda count: count * max(count, 256), budget // base.heads, always)
         for batch in _in_batches(counts):
             ends = cycle((255, 127, 511, 257, 63) if ragged else (0,))
@@ -74,7 +75,7 @@ def _request_counts(shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
     every = sorted({pair for shape in shapes for pair in zip(shape.lengths, shape.new, strict=True)})
     short = [pair for pair in every[:8] if pair[0] <= 32] or every[:1]
     cost = base.kv_heads * (1 + short[-1][0] * base.head_size // (1 << 13))
-    counts = affordable(sizes.edges, lambda count: count * cost, _REQUEST_BUDGET, always=1)
+    counts = affordable(sizes.edges, lambda count: count * cost, _REQUEST_BUDGET, always=2)
     return [_batch(base, *map(list, zip(*islice(cycle(short), count), strict=True))) for count in counts]
 
 

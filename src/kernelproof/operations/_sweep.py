@@ -14,6 +14,7 @@ _T = TypeVar("_T")
 # Each is an edge of some tile, with the side of it to take: the last size below, the edge or the first above.
 # The likeliest to show a fault come first, since large operands leave time for only the first few.
 _EDGES = (
+    (1, 0),
     (512, 1),
     (256, -1),
     (512, -1),
@@ -38,7 +39,7 @@ _BETWEEN = (
     *range(543, 1024, 16),
     *(n + side for n in range(640, 4097, 128) for side in (-1, 1)),
 )
-ALWAYS = 3  # sizes that are taken whatever they cost
+ALWAYS = 4  # sizes that are taken whatever they cost
 _BUDGET = 1 << 26  # of work along one dimension, in elements
 _TERMS_PER_ELEMENT = 128  # so many terms of a product cost about as much as one element of an operand
 _ROOMY = 8  # a dimension of this size has an inside as well as two ends
@@ -68,6 +69,7 @@ class Dimension:
     shapes: Callable[[Sizes], list[Shape]]
     size_of: Callable[[Any], int]  # the largest size that a shape has along it
     counts_rows: bool = False  # of a batch, of which a large one is cheap enough for every probe
+    is_batched: bool = False  # its shapes are batches of requests, too costly for any but the swept probe
 
 
 def affordable(items: Iterable[_T], cost: Callable[[_T], int], budget: int, always: int = ALWAYS) -> list[_T]:
