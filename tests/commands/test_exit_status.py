@@ -86,6 +86,18 @@ def test_a_declared_pair_whose_test_is_skipped_by_a_mark_is_no_evidence(tmp_path
     assert done.returncode == 3 and "ops.decode:sound on small_e4m3_decode" in done.stdout, done.stdout
 
 
+def test_an_xfail_mark_excuses_no_failure(tmp_path):
+    make_project(tmp_path, "sound")
+    (tmp_path / "wrong.py").write_text("def decode(codes):\n    return 2 * codes.float()\n")
+    (tmp_path / "test_it.py").write_text(
+        "import pytest\n@pytest.mark.xfail\ndef test_it(check_contract):\n    check_contract()\n"
+    )
+    done = run_pytest("-m", "contract", "--kernel=wrong.py:decode", f"--contract={CONTRACT}", cwd=tmp_path)
+    assert done.returncode == 1 and "1 xfailed" in done.stdout and "known_failures" in done.stdout, (
+        done.stdout
+    )
+
+
 @both
 def test_the_last_line_tells_of_synthetic_weights_and_a_named_bank_never_gives_way(tmp_path, command):
     pyproject = make_project(tmp_path, "sound") / "pyproject.toml"

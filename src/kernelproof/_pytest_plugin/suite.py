@@ -161,7 +161,7 @@ class Suite:
         owed = self._selected or option.kernelproof_kernel or (self._named and not self._wants("mutation"))
         if self._is_worker or option.collectonly or option.setuponly or not (owed or "summary" in vars(self)):
             return
-        from kernelproof._running.selection import BAD_INPUT, NO_EVIDENCE
+        from kernelproof._running.selection import BAD_INPUT, FAILED, NO_EVIDENCE
 
         if self._stopped or self._bad_input:
             self.summary.add_cut_short(self.checking.so_far)
@@ -172,6 +172,9 @@ class Suite:
                 self.summary.add_cut_short(self.checking.runner.not_begun(pairs, self.summary.results))
         elif self.summary.bad_input:
             self._last_word, session.exitstatus = f"error: {self.summary.bad_input}", BAD_INPUT
+        elif session.exitstatus == 0 and any(r.status in ("fail", "error") for r in self.summary.results):
+            self._last_word = "A kernel failed. No mark excuses that, but an entry of known_failures can."
+            session.exitstatus = FAILED
         elif owed and session.exitstatus == 0:
             self._last_word = self.summary.lacks_evidence(
                 self.checking.selection, self._selected, self._named
