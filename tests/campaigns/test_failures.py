@@ -44,6 +44,21 @@ def test_a_pass_in_another_checkout_settles_nothing(folder, store, kernel):
     assert kinds(store) == ["fixed", "kernel"]
 
 
+def test_a_fault_that_needs_the_contracts_order_of_shapes_fails_every_night(campaign, folder):
+    small_contract(folder, "gemm_row", shapes="{ m = 3, n = 8, k = 16 }, { m = 5, n = 8, k = 16 }")
+    (folder / "k.py").write_text(
+        f"rows = []\ndef sound(x, weight, scale):\n{SOUND}def cached(x, weight, scale):\n"
+        "    rows.append(len(x))\n    y = sound(x, weight, scale)\n    y[rows[0] :] = 0\n    return y\n"
+    )
+    options = ("--store", "s.db", "--kernel", "k.py:cached", "--cases", 3)
+    assert [kernelproof("campaign", "c.toml", *options, cwd=folder).returncode for _ in "ab"] == [1, 1]
+
+
+def test_an_empty_bank_is_not_the_current_folder(campaign):
+    with pytest.raises(InputError, match="does not exist"):
+        campaign("--bank", "")
+
+
 def test_a_pass_on_other_weights_of_the_same_name_settles_nothing(campaign, folder, store):
     def night(factor):
         tensors = {name: each * factor for name, each in checkpoints.llama().items()}

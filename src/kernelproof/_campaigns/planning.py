@@ -16,7 +16,7 @@ from kernelproof._store.writer import Writer
 from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._families import inventory
 
-from .rotation import Rotation, unit_of
+from .rotation import Rotation, find_planned, unit_of
 
 _ROUND = 4  # bank cases at a time, under a budget of time
 
@@ -26,6 +26,15 @@ def is_still_known(blank: Result, case: CaseResult, contract: Contract, known: l
     case = replace(case, known=False)
     mark_known(replace(blank, cases=[case]), contract, known)
     return case.known
+
+
+def _leading(contract: Contract, cases: list[Planned]) -> list[Planned]:
+    """Gives a bank case at each shape, in the contract's order, on which a kernel's stale cache may hang."""
+    drawn = (
+        (find_planned(contract, each.id).shape, each) for each in cases if each.bank and not each.stand_in
+    )
+    firsts = list(islice(drawn, len(contract.shapes)))
+    return [each for _, each in sorted(firsts, key=lambda pair: contract.shapes.index(pair[0]))]
 
 
 @dataclass
@@ -46,7 +55,7 @@ class Planner:
             self._first(contract, [pair for pair in pairs if pair.contract == contract.name])
 
     def _first(self, contract: Contract, pairs: list[Pair]) -> None:
-        """Earlier failures, bank cases and probes; then the same for the stand-ins, as in `check`."""
+        """Plans each shape once, earlier failures, bank cases and probes, and then the stand-ins."""
         probes = plan(contract, 0, self.options.seed, self.options.large)
         cases: list[Planned] = []
         for pair in pairs:
@@ -58,7 +67,8 @@ class Planner:
                 replace(each, retry=True) if retries.pop((each.id, each.bank), None) else each
                 for each in fresh
             ]
-            cases += [*retries.values(), *fresh]
+            leading = _leading(contract, fresh)
+            cases += [*leading, *retries.values(), *(each for each in fresh if each not in leading)]
         self._add(cases)
 
     def further(self, contract: Contract, pairs: list[Pair]) -> None:

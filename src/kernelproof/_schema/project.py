@@ -90,7 +90,7 @@ def rebase_contract(contract: str, folder: Path) -> str:
 def rebase_bank(bank: str, folder: Path) -> str:
     """A hub id stays as it is."""
     is_path = (folder / bank).exists() or bank.startswith(".") or bank.endswith((".safetensors", ".json"))
-    return str(folder / Path(bank).expanduser()) if is_path and bank != SYNTHETIC else bank
+    return str(folder / Path(bank).expanduser()) if is_path and bank not in ("", SYNTHETIC) else bank
 
 
 def _is_name(value: object) -> bool:
