@@ -87,6 +87,8 @@ def test_a_guess_that_decides_nothing_is_listed():
         ("broken_behind_a_fallback", None, "error", "hardware"),
         ("torch_only", None, "pass", "hardware"),
         ("hides_that_it_does_not_compile", None, "skipped", None),
+        ("asked_on_import", None, "skipped", None),
+        ("asked_on_import", "cpu", "pass", "hardware"),
         ("returns_to_the_host", None, "pass", "emulator"),
         ("behind_a_fallback", "cpu", "pass", "hardware"),
         ("python_and", "cpu", "fail", "emulator"),
@@ -123,3 +125,25 @@ def test_a_kernel_for_the_cpu_still_passes_with_no_option(tmp_path, body):
     options = ["--bank", "synthetic", "--cases", 1]
     done = kernelproof("check", "c.toml", "--kernel", "k.py:f", *options, cwd=tmp_path, env=NO_GPU)
     assert done.returncode == 0 and "emulat" not in done.stdout, done.stdout + done.stderr
+    assert ("not on its GPU path" in done.stdout) == ("assert" in body or "extension" in body)
+
+
+@pytest.mark.parametrize(
+    ("body", "check"),
+    [
+        (
+            "ZEROS = torch.empty(1 << 24, device='cuda')\nf = lambda x: x.float() - ZEROS[-1]",
+            "byte_identical",
+        ),
+        (
+            "from kernelproof import amd\n"
+            "f = lambda x: amd.launch(b'', 0, 1, 1, []) if x.is_cuda else x.float()",
+            "refused",
+        ),
+    ],
+)
+def test_neither_fresh_memory_nor_a_path_for_the_cpu_hides_a_fault(tmp_path, body, check):
+    (tmp_path / "k.py").write_text(f"import torch\n{body}\n")
+    options = ["--kernel", "k.py:f", "--bank", "synthetic", "--case", "bank-01-size37x203-seed0"]
+    done = kernelproof("check", "e4m3_decode", *options, cwd=tmp_path, env=NO_GPU)
+    assert done.returncode == 1 and f"{check}: " in done.stdout, done.stdout + done.stderr

@@ -129,5 +129,12 @@ def _launch_plainly(x):
     return y
 
 
+HAS_GPU = torch.cuda.is_available()
+
+
+def asked_on_import(x):
+    return python_and(x) if HAS_GPU else torch_only(x)
+
+
 def returns_to_the_host(x):
     return plain(x).cpu()

@@ -166,7 +166,8 @@ class Calls:
         """The emulator's errors count even if the kernel's wrapper has caught them."""
         outcome = self.outcome
         outcome.emulated = gpu.architecture if gpu.launches else outcome.emulated
-        outcome.unlaunched |= gpu.unlaunched > 0
+        if gpu.unlaunched > 0:
+            outcome.unlaunched = "its Triton kernel failed before its launch, and only a fallback ran"
         outcome.unpinned |= gpu.rounding.unpinned
         stray = gpu.error if isinstance(gpu.error, StrayAccess) else gpu.stray
         if stray and not any(check == "memory" for check, _ in outcome.violations):

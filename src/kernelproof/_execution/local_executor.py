@@ -10,11 +10,18 @@ from kernelproof._errors import InputError
 from kernelproof.kernels._registry import BUILTINS, Kernel, Request, Unavailable
 
 from . import behaviour, machine, user_kernels
+from .allocations import poisoned_allocations
 from .calls import Calls
 from .copies import tracing
 from .device import Device, device_for
 from .messages import AUTO, EMULATED, Copies, Environment, Job, Outcome, Stop
 from .no_interpreter import compiling
+from .reach import reaches_triton
+
+_IMPORTED_EARLY = (
+    "its Triton kernel never ran, perhaps as it looked for a GPU on import: "
+    "name the kernel by a string, or give the device cpu to judge it without Triton"
+)
 
 
 class LocalExecutor:
@@ -28,33 +35,42 @@ class LocalExecutor:
         self._copies: Copies | None = None
         self._lines: set[tuple[str, int]] = set()
         self._has_answered = False
+        self._import_error: str | None = None  # on the emulated GPU
+        self._why_on_cpu: str | None = None
+        self._if_unlaunched: str | None = None
 
     def load(self, request: Request, copies: Copies | None = None) -> Environment:
         self._copies, self._lines, self._has_answered = copies, set(), False
+        self._why_on_cpu = self._if_unlaunched = None
         selected = machine.select_device(self._asked)
         self._device = device_for(selected, self._asked in (None, AUTO), request.fmt)
         if not isinstance(self._kernel, str):
             self._function = self._kernel
+            if self._device.looks_like_gpu and reaches_triton(self._kernel):
+                self._if_unlaunched = _IMPORTED_EARLY
         elif self._kernel in BUILTINS:
             return self._load_builtin(self._kernel, request)
         else:
+            if self._import_error:  # it stays as it was imported for the CPU
+                self._turn_to_cpu(self._import_error)
             try:
                 self._load_own(self._kernel)
-            except InputError:
-                if not self._turn_to_cpu():
+            except InputError as error:
+                if not self._turn_to_cpu(str(error)):
                     raise
+                self._import_error = str(error)
                 self._load_own(self._kernel)
         return machine.describe(selected)
 
     def submit(self, job: Job) -> None:
-        self._outcome = self._exercise(job)
-        self._has_answered |= bool(self._outcome.runs or self._outcome.emulated)
-        if (
-            self._outcome.status in ("raised", "refused", "unsupported")
-            and not job.refusal
-            and self._turn_to_cpu()
-        ):
+        self._outcome = outcome = self._exercise(job)
+        self._has_answered |= bool(outcome.runs or outcome.emulated)
+        balked = outcome.status in ("raised", "refused", "unsupported") and not job.refusal
+        if balked and self._turn_to_cpu(outcome.message):
             self._outcome = self._exercise(job)
+        if self._why_on_cpu:
+            self._outcome.notes.append(f"not on its GPU path, which needs a real GPU: {self._why_on_cpu}")
+        self._outcome.unlaunched = self._outcome.unlaunched or self._if_unlaunched
         self._outcome.lines = self._lines
 
     def collect(self) -> Outcome:
@@ -77,7 +93,7 @@ class LocalExecutor:
         return machine.describe(device.name, self._device.emulated)
 
     def _load_own(self, name: str) -> None:
-        with self._importing(), self._tracing():
+        with self._importing(), poisoned_allocations(), self._tracing():
             copies = self._copies
             self._function = user_kernels.reload(name, copies.files) if copies else user_kernels.load(name)
 
@@ -91,17 +107,17 @@ class LocalExecutor:
             calls.outcome.status, calls.outcome.message = stop.status, stop.message
         return calls.outcome
 
-    def _turn_to_cpu(self) -> bool:
+    def _turn_to_cpu(self, why: str) -> bool:
         """Stops posing as a GPU to a kernel that balks at one, if nobody asked for a GPU.
 
-        Code that has imported a GPU compiler is held to its GPU path, however that fails.
+        Code that has imported a GPU compiler or launcher is held to its GPU path, however that fails.
         """
         device = self._device
         if device.name != "cpu" or not device.looks_like_gpu or self._has_answered:
             return False
-        if "triton" in sys.modules or "flydsl" in sys.modules:
+        if not sys.modules.keys().isdisjoint(("triton", "flydsl", "kernelproof.amd")):
             return False
-        self._device = replace(device, looks_like_gpu=False)
+        self._device, self._why_on_cpu = replace(device, looks_like_gpu=False), why
         return True
 
     @contextmanager

@@ -72,7 +72,7 @@ class Outcome:
     violations: list[tuple[str, str]] = field(default_factory=list)  # a check's name and what it saw
     notes: list[str] = field(default_factory=list)
     emulated: str | None = None  # the architecture whose machine code ran on the CPU
-    unlaunched: bool = False  # a Triton kernel was called on the emulated GPU, and was never launched
+    unlaunched: str | None = None  # why a pass says nothing, unless some case launches machine code
     unpinned: set[str] = field(default_factory=set)  # instructions whose rounding the emulator had to guess
     # The outputs of a call, and what it gave instead with those instructions rounding another plausible way.
     guesses: list[tuple[list[np.ndarray], list[np.ndarray]]] = field(default_factory=list)

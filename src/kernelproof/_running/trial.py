@@ -23,7 +23,7 @@ class Memory:
     wants_stand_ins: bool = False
     answered: bool = False  # at one of the contract's shapes, or a stand-in
     takes_stand_ins: bool = False
-    unlaunched: bool = False  # it called a Triton kernel that was never launched
+    unlaunched: str | None = None  # as an outcome has it
     crashes: int = 0
     given_up: str | None = None
     too_large: dict[str, str] = field(default_factory=dict)  # the reason, by the label of the shape
@@ -78,7 +78,7 @@ class Trial:
 
     def record(self, case: Case, result: CaseResult, outcome: Outcome) -> None:
         memory = self.memory
-        memory.unlaunched |= outcome.unlaunched
+        memory.unlaunched = memory.unlaunched or outcome.unlaunched
         misfit = outcome.status != "done" or any(finding.check == "shape" for finding in result.findings)
         if case.sweep and case.sweep.scouts and result.verdict != "pass":
             memory.unscouted.append(case.sweep.scouts)
@@ -135,7 +135,7 @@ class Trial:
         elif result.environment.device in EMULATED and result.verdict == "pass":
             result.reason = f"it launched no machine code, so nothing ran on {result.environment.device}"
         elif self.memory.unlaunched and result.verdict == "pass":
-            result.reason = "its Triton kernel failed before its launch, and only a fallback ran"
+            result.reason = self.memory.unlaunched
         if self.memory.device_refusal:
             result.reason = f"it refuses this device: {self.memory.device_refusal}"
             result.cases = [CaseResult(c.id, "skipped", c.source, reason=result.reason) for c in result.cases]
