@@ -25,7 +25,15 @@ def judge(name, device="gfx950"):
 
 @pytest.mark.parametrize(
     "name",
-    ["python_not", "with_libdevice", "barrier", "good_configs", "pruned_config", "restored_in_tuning"],
+    [
+        "python_not",
+        "with_libdevice",
+        "barrier",
+        "good_configs",
+        "pruned_config",
+        "restored_in_tuning",
+        "reads_its_config",
+    ],
 )
 def test_a_sound_kernel_passes(name):
     result = judge(name)

@@ -95,6 +95,15 @@ restored_in_tuning = _kernel(
 )
 
 
+_reads_its_config = _tuned(_magnitude, 256, 512)
+
+
+def reads_its_config(x):
+    y = _kernel("plain", launcher=_reads_its_config)(x)
+    assert _reads_its_config.best_config.kwargs["BLOCK"] in (256, 512)
+    return y
+
+
 def torch_only(x):
     return torch.where(x < 0, -x, x)
 

@@ -48,7 +48,7 @@ class Choice:
             self.taken[name] = None
             settings = _tuning(config) if self.tunes and len(configs) > 1 else {"configs": [config]}
             try:
-                with patch.dict(vars(tuner), settings):
+                with patch.multiple(tuner, create=True, **settings):
                     return run()
             except (
                 OutOfResources,
