@@ -1,4 +1,4 @@
-"""Leaving out a tile's padding changes no bit of the result."""
+"""The short cuts of the matrix instructions change no bit of the result."""
 
 from functools import partial
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kernelproof._emulator.instructions.adders import Adder
+from kernelproof._emulator.instructions.fused import add_in_turn
 from kernelproof._emulator.instructions.tiles import multiply_tiles
 
 WHOLE = partial(Adder(8)._tiles, least=(2.0**-126,) * 2, saturates=False)
@@ -45,3 +46,10 @@ def test_zeros_are_left_out_unless_they_meet_an_infinity(other, rows):
     a[:, 5:], b[0, 0, 0] = 0, other
     with np.errstate(all="ignore"):
         assert sums_worked_out(a, b, c) == rows * 16 * 16
+
+
+@pytest.mark.parametrize(("product", "total"), [(2.0**-24 + 2.0**-60, 3 + 2.0**-22), (2.0**-24, 3.0)])
+def test_a_chain_of_fmas_rounds_each_once(product, total):
+    """Rounded to float64 first, the sum would be a tie and go down to even."""
+    products = np.array([[1.0], [2 * product]])
+    assert add_in_turn(products, np.full(3, 2, np.float32)).tolist() == [total] * 3

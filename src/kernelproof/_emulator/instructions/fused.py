@@ -1,6 +1,7 @@
 """Multiplying and adding with one rounding, which NumPy lacks."""
 
 from fractions import Fraction
+from functools import reduce
 
 import numpy as np
 
@@ -31,13 +32,28 @@ def add_product(product: np.ndarray, c: np.ndarray) -> np.ndarray:
     """Adds the exact product of two float32s to a third, with one rounding."""
     total = product + c
     rounded = total.astype(F32)
-    # Rounding twice differs only on a tie, which lies at another bit among subnormals.
-    on_tie = total.view(I64) & _BELOW_FLOAT32 == _TIE
-    doubtful = on_tie | ((np.abs(rounded) <= 2.0**-126) & (total != 0))
-    if doubtful.any():
+    if (doubtful := _may_round_twice(total, rounded)).any():
         product, c = (np.broadcast_to(each, total.shape)[doubtful] for each in (product, c))
         rounded[doubtful] = odd_sum(product, c.astype(F64))
     return rounded
+
+
+def add_in_turn(products: np.ndarray, c: np.ndarray) -> np.ndarray:
+    """Does `add_product` for each product along the first axis, and looks for double roundings only once."""
+    totals, sums = np.empty((len(products), *c.shape)), np.empty((len(products) + 1, *c.shape), F32)
+    sums[0] = c
+    for index, product in enumerate(products):
+        sums[index + 1] = np.add(product, sums[index], out=totals[index])
+    if len(places := np.flatnonzero(_may_round_twice(totals, sums[1:]))):
+        terms = products if products.shape == totals.shape else np.broadcast_to(products, totals.shape)
+        if two_sum(terms.take(places), sums.take(places).astype(F64))[1].any():
+            return reduce(lambda total, product: add_product(product, total), products, c)
+    return sums[-1]
+
+
+def _may_round_twice(total: np.ndarray, rounded: np.ndarray) -> np.ndarray:
+    """Rounding twice differs only on a tie, which lies at another bit among subnormals."""
+    return (total.view(I64) & _BELOW_FLOAT32 == _TIE) | ((np.abs(rounded) <= 2.0**-126) & (total != 0))
 
 
 def fma16(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:

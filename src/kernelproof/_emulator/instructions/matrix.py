@@ -10,7 +10,7 @@ from ..waves import LANES, Waves
 from . import modes
 from .adders import Adder
 from .formats import byte_format, halves, values_of
-from .fused import add_product, fma64
+from .fused import add_in_turn, add_product, fma64
 from .operands import F16, F32, F64, I32, I64, U32, plain, stacked, word
 from .table import Step, define, instruction
 from .vector import Lanewise
@@ -34,7 +34,7 @@ _FP8_ADDERS = {
 _DOT2_ADDER = Adder(2)
 _LEAST_NORMAL = {"xf32": 2.0**-126, "bf16": 2.0**-126, "f16": 2.0**-14}
 _SCALE_OF_ONE = 127
-_FMAS_AT_ONCE = 1 << 14  # so that the work stays in the cache
+_FMAS_AT_ONCE = 1 << 15  # so that the work stays in the cache
 
 
 class _Mfma:
@@ -149,20 +149,23 @@ class _Mfma:
         """Takes one FMA after another. Those on float32 flush subnormals as MODE says."""
         if self._result == F32:
             a, b, c = (modes.float_input(waves, each, F32) for each in (a, b, c))
-        count = max(_FMAS_AT_ONCE // c[0].size, 1)
+        # Where a tile is smaller than its workgroup, the waves all do the same.
+        shared = all(x.shape[1] == 1 or (x.view(U32)[:, 1:] == x.view(U32)[:, :1]).all() for x in (a, b, c))
+        a, b, sums = (x[:, :1] if shared else x for x in (a, b, c))
+        count = max(_FMAS_AT_ONCE // (sums[0].size * self._depth), 1)
         for some in (np.s_[first : first + count] for first in range(0, len(c), count)):
-            rows, columns = ((x[some] if len(x) > 1 else x).astype(F64) for x in (a, b))
-            sums = c[some]
-            for k in range(self._depth):
-                x, y = rows[..., :, None, k], columns[..., None, :, k]
-                if self._result == F64:
-                    sums = fma64(x, y, sums)
-                else:
-                    sums = modes.flushed_result(waves, add_product(x * y, sums))
-            c[some] = sums
+            x, y = ((x[some] if len(x) > 1 else x).transpose(4, 0, 1, 2, 3).astype(F64, "C") for x in (a, b))
+            c[some] = self._fmas(waves, x[..., :, None], y[..., None, :], sums[some])
         may_saturate = waves.mode & modes.SATURATE and self._instruction.architecture != "gfx950"
         if may_saturate and not np.isfinite(c).all():
             raise self._instruction.unsupported("an infinity or a NaN under MODE's FP16_OVFL")
+        return c
+
+    def _fmas(self, waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
+        if self._result == F32 and modes.keeps_subnormals(waves, F32):
+            return add_in_turn(a * b, c)
+        for x, y in zip(a, b, strict=True):
+            c = fma64(x, y, c) if self._result == F64 else modes.flushed(add_product(x * y, c))
         return c
 
     def _least_normal(self, index: int) -> float:
