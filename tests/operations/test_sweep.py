@@ -231,6 +231,25 @@ def test_a_contract_can_require_every_size(tmp_path):
     assert run_here(own(tmp_path, (16, 64), (131, 64), sweep=True), asserting).verdict == "error"
 
 
+def refusing_ragged_rows(x):
+    if len(x) % 16:
+        raise ValueError("m must be a multiple of 16")
+    return x * 2
+
+
+@pytest.mark.parametrize("shapes", [[(16, 8)], [(16, 8), (64, 8)]])
+@pytest.mark.parametrize("kernel", [only_whole_tiles, refusing_ragged_rows])
+def test_a_required_sweep_has_ragged_sizes_though_the_listed_are_aligned(tmp_path, kernel, shapes):
+    assert run_here(own(tmp_path, *shapes, sweep=True), kernel).verdict == "fail"
+
+
+def test_a_skip_tells_wrong_results_from_a_refusal(tmp_path):
+    for kernel, words in ((only_whole_tiles, "it is wrong at"), (refusing_ragged_rows, "it refuses")):
+        result = run_here(own(tmp_path, (16, 8), (64, 8)), kernel)
+        (reason,) = {case.reason for case in result.cases if case.verdict == "skipped"}
+        assert reason.startswith(words)
+
+
 def test_a_contract_bounds_the_sweep_or_turns_it_off(tmp_path_factory):
     def sizes(dimension, **keys):
         return swept(own(tmp_path_factory.mktemp("own"), (1, 64), (16, 64), **keys), dimension)

@@ -69,10 +69,13 @@ def excuse(sweep: Sweep, result: CaseResult, outcome: Outcome) -> None:
     if sweep.required or not result.findings:
         return
     ran = outcome.runs or outcome.violations or outcome.spoiled
-    if sweep.scouts:
-        result.reason = f"it is not made for some sizes of `{sweep.dimension}` unlike the contract's"
-    elif outcome.status in ("refused", "raised") and not ran:
+    if outcome.status in ("refused", "raised") and not ran:
         result.reason = f"it refuses some sizes of `{sweep.dimension}` that the contract does not declare"
+    elif sweep.scouts:
+        result.reason = (
+            f"it is wrong at some sizes of `{sweep.dimension}` unlike the contract's, "
+            "so it is taken to be not made for them; `sweep = true` requires them"
+        )
     else:
         result.notes.append(
             "The contract's shapes do not list this size. If the kernel is not meant for it, make it refuse, "
@@ -149,10 +152,12 @@ def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sw
         scouts = [each for each in _ragged_scouts(min(most, top), step, grid) if 0 < each <= most]
         shapes = [shape for scout in scouts for shape in dimension.shapes(Sizes((scout,)))[-1:]]
         if shapes and _is_valid(contract, shapes[0]):
-            yield shapes[0], Sweep(name, scouts=name, foremost=True)
-            for shape in shapes[1:]:
-                yield shape, Sweep(name, scouts=f"{name} again", overrules=(name,), foremost=True)
-            yield from stage(step, lambda size: not varies or size % grid > 0, name)
+            behind = () if contract.sweep is True else (name,)
+            if behind:
+                yield shapes[0], Sweep(name, scouts=name, foremost=True)
+                for shape in shapes[1:]:
+                    yield shape, Sweep(name, scouts=f"{name} again", overrules=behind, foremost=True)
+            yield from stage(step, lambda size: not varies or size % grid > 0, *behind)
             return
 
 
