@@ -27,7 +27,7 @@ class _Stream(torch.Stream):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "_Stream":
         cuda = torch._C._autograd.DeviceType.CUDA.value
-        return super().__new__(cls, stream_id=next(_stream_ids), device_index=0, device_type=cuda)  # type: ignore[call-arg]
+        return super().__new__(cls, stream_id=next(_stream_ids), device_index=0, device_type=cuda)
 
     def record_event(self, event: Any = None) -> Any:
         return event or _Event()
