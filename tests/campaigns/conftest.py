@@ -2,6 +2,7 @@ import pytest
 
 from kernelproof._campaigns import station
 from kernelproof._cli import app
+from kernelproof.kernels._aiter import package
 from support.campaigns import InProcess, steered_kernel
 from support.running import small_contract
 
@@ -22,6 +23,7 @@ def folder(tmp_path, monkeypatch):
 def command(folder, monkeypatch, capsys):
     """Runs a command, with a campaign's kernels in this process. Gives its exit status and output."""
     monkeypatch.setattr(station, "open_executor", InProcess)
+    monkeypatch.setattr(package, "imported", dict)  # a worker would not have the AITER of earlier tests
 
     def run(*arguments):
         monkeypatch.setattr("sys.argv", ["kernelproof", *map(str, arguments)])

@@ -38,7 +38,7 @@ def gemm_row(x, weight, scale):
 
 
 class InProcess(LocalExecutor):
-    """Loads a kernel by name without Triton's interpreter, which other tests may have ruled out."""
+    """Loads a kernel by name, on the CPU and in this process."""
 
     def __init__(self, name, *_):
         super().__init__(name, "cpu")
