@@ -2,12 +2,15 @@
 
 import pytest
 
+from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._execution.messages import Environment, Stop
 from kernelproof._results.model import CaseResult, Finding, Result
 from kernelproof._running.cases import plan
-from kernelproof._running.selection import Selection
+from kernelproof._running.runner import Options, Runner
+from kernelproof._running.selection import Selection, select
 from kernelproof._running.setting import Setting
 from kernelproof._schema.load import load_contract
+from kernelproof._schema.project import Project
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch
 from kernelproof.testing import assert_contract
@@ -87,3 +90,24 @@ def test_out_may_be_is_unchecked_for_a_kernel_without_out(tmp_path):
 def test_a_pair_for_another_architecture_is_owed_only_if_its_contract_was_named(contracts, status):
     other = result("c", "aiter", reason="wrong architecture: gfx950 has no FNUZ", environment=None)
     assert Selection([], contracts, ("aiter",)).status([other, result("d", "aiter", PASSED)])[0] == status
+
+
+@pytest.mark.parametrize(
+    ("named", "kernel", "device", "whole"),
+    [
+        ([], "triton", "cpu", False),
+        (["e4m3_decode"], "triton", "cpu", True),
+        ([], "triton", "gfx950", True),
+        ([], "torch", "cpu", True),
+    ],
+)
+def test_our_triton_kernels_get_the_likeliest_sizes_alone_where_nothing_is_named(
+    named, kernel, device, whole
+):
+    contract = next(c for c, _ in select(named, [kernel], Project()).pairs if c.name == "e4m3_decode")
+    with Runner(Options("synthetic", device)) as runner:
+        runner._executors[kernel] = LocalExecutor(kernel, device)
+        trial = runner._trial(kernel, contract)
+    swept = [case for case in plan(contract, 0, 0) if case.sweep]
+    assert list(filter(trial.wants, swept)) == [case for case in swept if whole or case.sweep.foremost]
+    assert any("likeliest sizes" in notice for notice in runner.notices) != whole

@@ -24,7 +24,7 @@ from .diagnosis import Suspects, name_fault, narrow, passing
 from .memory import check_fits
 from .selection import Selection, request_of
 from .setting import Setting, one_blas_thread
-from .slow_kernels import few_cases
+from .slow_kernels import few_cases, sweeps_in_full
 from .trial import Memory, Trial, is_brief
 
 DEFAULT_TIMEOUT = 60.0
@@ -35,6 +35,7 @@ _BRIEF = (
     "On a CPU, built-in kernels run a variant of a contract at a few small shapes. Name it for all of them."
 )
 _FEW = "With no GPU, the GEMMs of {} run a few cases at one shape. Name a contract for more."
+_SHORT_SWEEP = "With no GPU, {} gets only the likeliest sizes of the sweep. Name a contract for more."
 Progress = Callable[[str, int, int], None]  # takes a contract, its cases done and its cases in all
 
 
@@ -179,10 +180,11 @@ class Runner:
 
     def _trial(self, kernel: str, contract: Contract) -> Trial:
         result = self._load(kernel, contract)
-        few = few_cases(contract, result)
-        if few and not self.options.case and (notice := _FEW.format(kernel)) not in self.notices:
+        few, in_full = few_cases(contract, result), sweeps_in_full(contract, result)
+        notice = (_FEW if few else _SHORT_SWEEP).format(kernel)
+        if (few or not in_full) and not self.options.case and notice not in self.notices:
             self.notices.append(notice)
-        return Trial(result, bool(self.options.case), brief=contract.brief, few=few)
+        return Trial(result, bool(self.options.case), brief=contract.brief, few=few, sweeps_in_full=in_full)
 
     def _passing(self, contract: Contract, case: Case, suspects: list[str]) -> list[str]:
         return passing(suspects, Setting.of(contract, case, self.bank))

@@ -42,12 +42,15 @@ class Trial:
     memory: Memory = field(default_factory=Memory)
     brief: bool = False  # as the contract says
     few: Callable[[Case], bool] | None = None  # picks the only cases that a slow built-in kernel gets
+    sweeps_in_full: bool = True  # or else it gets the foremost sizes
 
     def wants(self, case: Case) -> bool:
         """Whether the case belongs in the result at all."""
         if self.result.reason or self.one_case:
             return not self.result.reason
         if case.sweep and set(case.sweep.behind).intersection(self.memory.unscouted):
+            return False
+        if case.sweep and not (self.sweeps_in_full or case.sweep.foremost):
             return False
         if self.few:
             return self.few(case)
