@@ -73,13 +73,20 @@ def test_a_kernel_that_never_ends_is_an_error(monkeypatch):
         ("unknown", "the instruction v_lerp_u8"),
         ("hides_its_errors", "the instruction v_lerp_u8"),
         ("guess", "its verdict hangs on the rounding of v_rcp_f32"),
-        ("under_torch_compile", "a Triton kernel under torch.compile"),
         ("torch_only", "it launched no machine code, so nothing ran on gfx950"),
     ],
 )
 def test_what_the_emulator_cannot_tell_is_no_pass(name, words):
     result = judge(name)
     assert result.verdict == "skipped" and words in result.unchecked
+
+
+def test_a_triton_kernel_under_torch_compile_is_a_skip(tmp_path):
+    """In a process of its own, since torch.compile remembers whether there was a GPU when it first ran."""
+    options = ["--device", "gfx950", "--bank", "synthetic", "--case", "bank-00-k256-seed0"]
+    kernel = f"{KERNELS}:under_torch_compile"
+    done = kernelproof("check", f"{KERNELS}:magnitude", "--kernel", kernel, *options, cwd=tmp_path)
+    assert done.returncode == 3 and "a Triton kernel under torch.compile" in done.stdout, done.stdout
 
 
 def test_a_guess_that_decides_nothing_is_listed():
