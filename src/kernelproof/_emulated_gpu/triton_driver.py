@@ -13,6 +13,7 @@ from kernelproof._emulator import code_object
 
 from .gpu import Gpu, TooLarge, active, refuse
 from .torch_cuda import properties
+from .triton_sources import current_file
 
 _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -116,6 +117,7 @@ class _Launcher:
         from triton.runtime.cache import get_cache_manager
 
         code = code_object.load(binary)
+        code.current_file = partial(current_file, self._source)
         if code.listing is None:
             path = get_cache_manager(self._metadata.hash).get_file(f"{self._source.name[:150]}.amdgcn")
             code.listing = Path(path).read_text() if path else None

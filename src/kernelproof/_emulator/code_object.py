@@ -3,6 +3,7 @@
 import io
 import os
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -49,6 +50,8 @@ class Kernel:
 class CodeObject:
     def __init__(self, data: bytes) -> None:
         self.listing: str | None = None  # its assembly text, which stands in where there is no disassembler
+        # Takes a path and a line from the line table, and whether that is the file that was compiled.
+        self.current_file: Callable[[str, int, bool], str] = lambda path, line, is_main: path
         self.binary = data
         self._elf = elf = ELFFile(io.BytesIO(data))
         if elf["e_machine"] != "EM_AMDGPU" or elf["e_type"] != "ET_DYN":
@@ -92,7 +95,9 @@ class CodeObject:
             table, before = dwarf.line_program_for_CU(unit), None
             for row in (entry.state for entry in table.get_entries() if entry.state):
                 if before and before.address <= address < row.address:
-                    return f"{_path(table.header, before.file)}:{before.line}" if before.line else None
+                    path = _path(table.header, before.file)
+                    file = self.current_file(path, before.line, path == unit.get_top_DIE().get_full_path())
+                    return f"{file}:{before.line}" if before.line else None
                 before = None if row.end_sequence else row
         return None
 
