@@ -7,6 +7,7 @@ import torch
 
 from kernelproof._errors import InputError
 from kernelproof._execution.buffers import call_plainly
+from kernelproof._execution.messages import Job
 from kernelproof._mutation import catalogue
 from kernelproof._running.cases import build, plan
 from kernelproof._running.runner import Options
@@ -223,7 +224,7 @@ def floors_needed(source, kernel):
     for case in plan(contract, 0, 0):
         arguments = build(contract, case, None).arguments
         yield needed_floor(
-            contract.operation, arguments, contract.numerics, call_plainly(kernel, arguments, ())
+            contract.operation, arguments, contract.numerics, call_plainly(kernel, Job(arguments))
         )
 
 

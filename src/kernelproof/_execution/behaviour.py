@@ -9,7 +9,7 @@ import numpy as np
 from kernelproof.operations._operation import Arguments
 
 from . import chance, streams, views
-from .buffers import FINITE
+from .buffers import FINITE, Buffer, holds_floats, results_of, to_numpy
 from .calls import Calls, Placed, refill
 from .messages import NO_OUT
 from .repeats import identical, repeat
@@ -52,7 +52,7 @@ def _overwrite(calls: Calls, placed: Placed, name: str) -> None:
 
 def _takes_out(calls: Calls) -> bool:
     try:
-        return "out" in inspect.signature(calls.kernel).parameters
+        return "out" not in calls.job.arguments and "out" in inspect.signature(calls.kernel).parameters
     except (TypeError, ValueError):  # a compiled function may have no signature
         return False
 
@@ -64,7 +64,14 @@ def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments) -> Callable[[
     """
     refill(placed, other)
     returned = calls.call("", placed)
-    earlier = calls.outputs("", placed, returned)
+    calls.outputs("", placed, returned)
+    operands = {
+        each.tensor.untyped_storage().data_ptr() for each in placed.values() if isinstance(each, Buffer)
+    }
+    results = [
+        each for each in results_of(calls.job, returned) if each.untyped_storage().data_ptr() not in operands
+    ]
+    earlier = [to_numpy(each) for each in results]
     own = calls.job.arguments
     # Whatever is remembered under one operand's contents is first seen with the wrong companions.
     for names in _operands(calls):
@@ -78,7 +85,7 @@ def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments) -> Callable[[
         calls.run(f"after a call with {what} in the same buffers", placed)
 
     def is_kept() -> None:
-        if not calls.job.in_place and not identical(earlier, calls.outputs("", placed, returned)):
+        if not identical(earlier, [to_numpy(each) for each in results]):
             calls.violation("state", "", "a later call overwrote the result of an earlier one")
 
     return is_kept
@@ -88,10 +95,10 @@ def _nearly(arguments: Arguments) -> Arguments:
     """With each float tensor's largest element in a few more places, which a sampled checksum would miss."""
     changed = dict(arguments)
     for name, value in arguments.items():
-        if isinstance(value, np.ndarray) and value.dtype.kind != "i":
+        if holds_floats(value) and value.size:
             flat = value.flatten()
             sample = flat[: 1 << 16]
-            largest = np.nan_to_num(np.abs(sample.astype(np.float32)), posinf=0).argmax()
+            largest = np.nan_to_num(np.abs(sample.real.astype(np.float32)), posinf=0).argmax()
             flat[[int(flat.size * share) for share in (0.382, 0.618, 0.854)]] = sample[largest]
             changed[name] = flat.reshape(value.shape)
     return changed
@@ -100,8 +107,9 @@ def _nearly(arguments: Arguments) -> Arguments:
 def _operands(calls: Calls) -> list[list[str]]:
     """The inputs that can change while others stay. Index tensors are valid only together."""
     own = calls.job.arguments
-    indices = [name for name, value in own.items() if np.asarray(value).dtype.kind == "i"]
-    groups = [[name] for name in own if name not in (*indices, *calls.job.in_place)] + [indices]
+    inputs = [name for name in own if name not in calls.job.in_place]
+    floats = [name for name in inputs if isinstance(own[name], float) or holds_floats(own[name])]
+    groups = [[name] for name in floats] + [[name for name in inputs if name not in floats]]
     return [names for names in groups if names and len(own) > 1]
 
 

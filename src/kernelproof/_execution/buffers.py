@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 
 from kernelproof.kernels._registry import Kernel
-from kernelproof.operations._operation import Arguments
+
+from .messages import Job
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LEAST_GUARD, _MOST_GUARD = 1 << 16, 1 << 22
@@ -50,7 +52,12 @@ _STRIDES = LAYOUTS | {BROADCAST: lambda shape: (0, *_contiguous(shape[1:])), UNA
 
 def nan_byte(dtype: torch.dtype) -> int:
     """A byte that fills a float tensor with NaN, or an index tensor with zeros."""
-    return 0 if not dtype.is_floating_point else 0x80 if "fnuz" in str(dtype) else 0xFF
+    return 0 if not (dtype.is_floating_point or dtype.is_complex) else 0x80 if "fnuz" in str(dtype) else 0xFF
+
+
+def holds_floats(value: object) -> bool:
+    """Says whether an argument is an array that can hold no indices and no mask."""
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "iub"
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -59,35 +66,47 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     if tensor.element_size() not in _INTEGERS:
         raise TypeError(name)
     dtype = np.dtype(getattr(ml_dtypes, name, name))
-    integers = tensor.detach().resolve_neg().view(_INTEGERS[tensor.element_size()])
+    integers = tensor.detach().resolve_conj().resolve_neg().view(_INTEGERS[tensor.element_size()])
     return integers.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy().view(dtype)
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
     """On the CPU, sharing the array's memory."""
     integers = np.ascontiguousarray(array).view("u1" if array.itemsize == 1 else f"i{array.itemsize}")
-    return torch.from_numpy(integers).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(integers).view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
 
-def call_plainly(kernel: Kernel, arguments: Arguments, in_place: tuple[str, ...]) -> list[np.ndarray] | None:
-    """The outputs of a trusted kernel on the CPU, with no guards; None if it raises."""
+def call_plainly(kernel: Kernel, job: Job) -> list[np.ndarray] | None:
+    """Gives the outputs of a trusted kernel on the CPU, with no guards; None if it raises."""
     values = {
-        name: to_torch(each.copy() if name in in_place else each) if isinstance(each, np.ndarray) else each
-        for name, each in arguments.items()
+        name: to_torch(each) if isinstance(each, np.ndarray) else each for name, each in job.arguments.items()
     }
+    values |= {name: values[name].clone() for name in job.in_place}
     try:
         returned = kernel(*values.values())
     except Exception:
         return None
-    outputs = [values[name] for name in in_place] or (returned if isinstance(returned, tuple) else [returned])
-    return [to_numpy(each) for each in outputs]
+    return [to_numpy(each) for each in (*results_of(job, returned), *map(values.get, job.in_place))]
+
+
+def results_of(job: Job, returned: Any) -> list[Any]:
+    """Gives those of a call's outputs that it returned."""
+    if not job.has_results:
+        return []
+    return list(returned) if isinstance(returned, tuple | list) and len(returned) > 1 else [returned]
 
 
 class Buffer:
-    def __init__(self, shape: Dims, dtype: torch.dtype, device: str, layout: str, guard_byte: int) -> None:
-        self._shape, self._strides, self._dtype = shape, _STRIDES[layout](shape), dtype
+    def __init__(
+        self, shape: Dims, dtype: torch.dtype, device: str, layout: str | Dims, guard_byte: int
+    ) -> None:
+        """The layout is given by its name or its strides."""
+        self._shape, self._dtype = shape, dtype
+        self._strides = _STRIDES[layout](shape) if isinstance(layout, str) else layout
         size = dtype.itemsize
-        span = size * (1 + sum((n - 1) * stride for n, stride in zip(shape, self._strides, strict=True)))
+        span = size * (
+            1 + sum(max(n - 1, 0) * stride for n, stride in zip(shape, self._strides, strict=True))
+        )
         # Room for a tile of 128 stray rows, in whole pages so that the tensor is aligned as a fresh one is.
         guard = min(
             max(-(-128 * size * max(self._strides, default=1) // 4096) * 4096, _LEAST_GUARD), _MOST_GUARD
@@ -101,7 +120,7 @@ class Buffer:
         self._address = self.tensor.data_ptr()
 
     @classmethod
-    def holding(cls, array: np.ndarray, device: str, layout: str, written: bool) -> "Buffer":
+    def holding(cls, array: np.ndarray, device: str, layout: str | Dims, written: bool) -> "Buffer":
         dtype = getattr(torch, array.dtype.name)
         buffer = cls(array.shape, dtype, device, layout, FINITE if written else nan_byte(dtype))
         buffer.write(array)
@@ -140,8 +159,8 @@ class Buffer:
         return "changed the input" if changed and not may_change else None
 
     def _copy(self, memory: torch.Tensor, integers: torch.Tensor) -> None:
-        rows = slice(1) if self._strides[:1] == (0,) else ...  # a broadcast tensor has one row to write
-        self._inside(memory)[rows].copy_(integers[rows])
+        once = tuple(slice(None if stride else 1) for stride in self._strides)  # along a broadcast axis
+        self._inside(memory)[once].copy_(integers[once])
 
     def _inside(self, memory: torch.Tensor) -> torch.Tensor:
         return memory.view(_INTEGERS[self._dtype.itemsize]).as_strided(

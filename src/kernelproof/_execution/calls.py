@@ -17,13 +17,13 @@ from kernelproof.kernels._registry import Kernel
 
 from .allocations import GuardedAllocations, poisoned_allocations
 from .autotuning import Choice
-from .buffers import FINITE, Buffer, nan_byte, to_numpy
+from .buffers import FINITE, Buffer, nan_byte, results_of, to_numpy
 from .device import Device
 from .messages import Job, Outcome, Run, Stop
 from .repeats import identical
 from .user_kernels import describe
 
-Placed = dict[str, Buffer | float]  # a kernel's arguments, and perhaps `out`
+Placed = dict[str, Any]  # a kernel's arguments, with a Buffer for each array, and perhaps `out`
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,13 @@ class Calls:
         self.choice = Choice()  # what the last call's autotuners had, and took
         self.gpu: Gpu | None = None  # the emulated GPU of the last call
 
-    def place(self, name: str, layout: str = "contiguous") -> Buffer | float:
+    def place(self, name: str, layout: str | None = None) -> Any:
+        """Puts an operand in guarded memory, with the job's strides unless a layout is named."""
         value = self.job.arguments[name]
         if not isinstance(value, np.ndarray):
             return value
-        return Buffer.holding(value, self.device, layout, written=name in self.job.in_place)
+        strides = layout or self.job.strides.get(name) or "contiguous"
+        return Buffer.holding(value, self.device, strides, written=name in self.job.in_place)
 
     def place_out(self, like: np.ndarray, layout: str) -> Buffer:
         """Full of NaN."""
@@ -61,13 +63,13 @@ class Calls:
 
     def launch(self, placed: Placed) -> Any:
         values = {name: each.tensor if isinstance(each, Buffer) else each for name, each in placed.items()}
-        keywords = {"out": values.pop("out")} if "out" in values else {}
+        keywords = {"out": values.pop("out")} if self._added(placed) else {}
         return self.kernel(*values.values(), **keywords)
 
     def call(self, how: str, placed: Placed, launch: Kernel | None = None) -> Any:
         """Call the kernel, wait for the device, and see that it touched only what it may."""
         self._announce(how)
-        outputs = (*self.job.in_place, "out")
+        outputs = (*self.job.in_place, *self._added(placed))
         try:
             returned = self._in_this_way(how, placed, launch or (lambda: self.launch(placed)))
             self._synchronize()
@@ -96,19 +98,14 @@ class Calls:
         return ", ".join(filter(None, [how, *taken]))
 
     def outputs(self, how: str, placed: Placed, returned: Any) -> list[np.ndarray]:
-        written = [
-            each for name, each in placed.items() if name in self.job.in_place and isinstance(each, Buffer)
-        ]
-        if written:
-            return [buffer.read() for buffer in written]
-        several = isinstance(returned, tuple | list) and len(returned) > 1
-        outputs = [self._array(how, each) for each in (returned if several else [returned])]
-        if isinstance(out := placed.get("out"), Buffer):
+        outputs = [self._array(how, each) for each in results_of(self.job, returned)]
+        if self._added(placed):
+            out = placed["out"]
             if len(outputs) != 1 or not identical(outputs, [out.read()]):
                 self.violation("out", how, "did not write its result to `out`")
             if not isinstance(returned, torch.Tensor) or returned.data_ptr() != out.tensor.data_ptr():
                 self.violation("out", how, "did not return `out`")
-        return outputs
+        return outputs + [placed[name].read() for name in self.job.in_place]
 
     def run(self, how: str, placed: Placed, launch: Kernel | None = None) -> list[np.ndarray]:
         """A call whose outputs are to be judged."""
@@ -141,6 +138,10 @@ class Calls:
         """Ends the job, since its buffers may no longer hold the operands."""
         self.outcome.violations.append((check, _with(how, message)))
         raise Stop("done")
+
+    def _added(self, placed: Placed) -> set[str]:
+        """Gives `out` if it is passed beside the operands, one of which may itself have that name."""
+        return placed.keys() - self.job.arguments.keys()
 
     def _in_this_way(self, how: str, placed: Placed, launch: Kernel) -> Any:
         self.choice, self.gpu = Choice(self.way.config, self.way.tunes), self._device.new_gpu()

@@ -6,11 +6,8 @@ import socket
 import struct
 from typing import Any
 
+import ml_dtypes
 import numpy as np
-
-from kernelproof.oracles._formats import BF16, FORMATS
-
-_NARROW = {dtype.name: dtype for dtype in (BF16, *(fmt.dtype for fmt in FORMATS.values()))}
 
 
 def send(connection: socket.socket, message: object) -> None:
@@ -35,7 +32,7 @@ def send(connection: socket.socket, message: object) -> None:
 def receive(connection: socket.socket) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, description: tuple[str, tuple[int, ...]]) -> np.ndarray:
-            dtype, shape = np.dtype(_NARROW.get(description[0], description[0])), description[1]
+            dtype, shape = np.dtype(getattr(ml_dtypes, description[0], description[0])), description[1]
             return _read(connection, int(np.prod(shape)) * dtype.itemsize).view(dtype).reshape(shape)
 
     (size,) = struct.unpack("Q", _read(connection, 8).tobytes())

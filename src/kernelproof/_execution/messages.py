@@ -1,6 +1,6 @@
 """What the runner and an executor tell each other."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -41,10 +41,12 @@ class Copies:
 
 @dataclass(frozen=True)
 class Job:
-    """One case for one kernel."""
+    """One case for one kernel. Its outputs are the returned results, and then the operands in place."""
 
-    arguments: Arguments
+    arguments: Arguments  # an array becomes a tensor, and anything else is passed as it is
     in_place: tuple[str, ...] = ()
+    also_returns: bool = False  # without it, what a kernel with operands in place returns is ignored
+    keeps_strides: InitVar[bool] = True  # or else every tensor is contiguous, whatever its array is
     views: bool = False
     broadcasts: bool = False  # operands whose rows are all equal are also passed with a stride of 0
     other_contents: Arguments | None = None  # given for the checks of state
@@ -53,6 +55,17 @@ class Job:
     layouts: tuple[str, ...] | None = None  # the only ones to pass, which the kernel then may not refuse
     refusal: str | None = None  # the operands are to be refused, by any exception that has this word
     has_stand_ins: bool = False  # so it may be skipped if it would take long to emulate
+    strides: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in elements, as the arrays had them
+
+    def __post_init__(self, keeps_strides: bool) -> None:
+        for name, value in self.arguments.items() if keeps_strides else ():
+            # NumPy gives a new axis a stride of 0, and torch has no negative ones.
+            if isinstance(value, np.ndarray) and min(value.strides, default=0) >= value.flags.c_contiguous:
+                self.strides.setdefault(name, tuple(each // value.itemsize for each in value.strides))
+
+    @property
+    def has_results(self) -> bool:
+        return self.also_returns or not self.in_place
 
 
 @dataclass(frozen=True)

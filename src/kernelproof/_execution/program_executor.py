@@ -100,10 +100,9 @@ class ProgramExecutor:
             tensors = self._program.finish()
         except Stop as stop:
             raise Stop(stop.status, stop.message + how) from None
-        # In the order of the signature, as a function's are.
-        wanted = [name for name in arguments if name in self._job.in_place]
         results = [name for name in tensors if name not in arguments]
-        wanted = wanted or [f"out{i}" for i in range(max(len(results), 1))]
+        wanted = [f"out{i}" for i in range(max(len(results), 1)) if self._job.has_results]
+        wanted += self._job.in_place
         if set(wanted) - set(tensors) or set(results) - set(wanted):
             held = ", ".join(tensors) or "no tensor"
             self._violation("type", f"its output holds {held}, and should hold {', '.join(wanted)}{how}")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .buffers import Buffer
+from .buffers import Buffer, holds_floats
 from .calls import Calls, Placed, refill
 
 _DELAY_CYCLES = 200_000_000  # about 0.1 s, in which a launch on another stream runs ahead
@@ -20,12 +20,12 @@ def side_stream(calls: Calls, placed: Placed, other: dict[str, Any]) -> None:
 
     def launch() -> Any:
         for name in _floats(other):
-            _buffer(placed, name).overwrite(Buffer.holding(other[name], calls.device, "contiguous", False))
+            placed[name].overwrite(Buffer.holding(other[name], calls.device, "contiguous", False))
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             torch.cuda._sleep(_DELAY_CYCLES)
             for name in _floats(other):
-                _buffer(placed, name).overwrite(late[name])
+                placed[name].overwrite(late[name])
             return calls.launch(placed)
 
     calls.run("on a side stream", placed, launch=launch)
@@ -64,12 +64,4 @@ def graph(calls: Calls, placed: Placed, other: dict[str, Any]) -> None:
 
 def _floats(arguments: dict[str, Any]) -> list[str]:
     """Index tensors are left alone: half of one batch with half of another could point anywhere."""
-    return [
-        name for name, value in arguments.items() if isinstance(value, np.ndarray) and value.dtype.kind != "i"
-    ]
-
-
-def _buffer(placed: Placed, name: str) -> Buffer:
-    buffer = placed[name]
-    assert isinstance(buffer, Buffer)
-    return buffer
+    return [name for name, value in arguments.items() if holds_floats(value)]

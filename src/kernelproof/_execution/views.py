@@ -19,15 +19,16 @@ _KINDS = {"with padded rows": "padded", _SLICED: "padded", "with a step of 2": "
 
 def pass_strided(calls: Calls, placed: Placed, result: np.ndarray | None) -> None:
     """Each operand alone, since refusing one view says nothing of the others; and the caches together."""
-    makers: dict[str, Callable[[str], Buffer | float]] = {
-        name: partial(calls.place, name) for name, each in placed.items() if isinstance(each, Buffer)
+    makers: dict[str, Callable[[str], Buffer]] = {
+        name: partial(calls.place, name) for name, each in calls.job.arguments.items() if _has_layouts(each)
     }
-    if result is not None:
+    if result is not None and _has_layouts(result):
         makers["out"] = partial(calls.place_out, result)
-    arrays: dict[str, Any] = calls.job.arguments | {"out": result}
+    arrays: dict[str, Any] = {"out": result} | calls.job.arguments
     shapes = {name: arrays[name].shape for name in makers}
     answered = []
-    for names in dict.fromkeys([*((name,) for name in makers), calls.job.in_place, tuple(makers)]):
+    written = tuple(name for name in calls.job.in_place if name in makers)
+    for names in dict.fromkeys([*((name,) for name in makers), written, tuple(makers)]):
         has_vector = any(len(shapes[name]) == 1 for name in names)
         wanted = [each for each in LAYOUTS if each == "contiguous" or _wants(calls, _kind(each, has_vector))]
         distinct = {_strides(shapes, names, layout): layout for layout in reversed(wanted)}
@@ -52,9 +53,13 @@ def _pass_unaligned(calls: Calls, placed: Placed) -> None:
 
 def pass_broadcasts(calls: Calls, placed: Placed) -> None:
     for name, value in calls.job.arguments.items():
-        repeats = isinstance(value, np.ndarray) and len(value) > 1 and (bits(value) == bits(value)[0]).all()
+        repeats = _has_layouts(value) and len(value) > 1 and (bits(value) == bits(value)[0]).all()
         if repeats and name not in calls.job.in_place and _wants(calls, "broadcast"):
             _answers(calls, f"{name} {BROADCAST}", placed | {name: calls.place(name, BROADCAST)})
+
+
+def _has_layouts(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim > 0 and value.size > 0
 
 
 def _wants(calls: Calls, kind: str) -> bool:

@@ -114,7 +114,7 @@ def _tensors(arrays: dict[int, np.ndarray]) -> dict[int, Any]:
 def _outputs(kernel: Any, setting: Setting) -> list[np.ndarray] | None:
     from kernelproof._execution.buffers import call_plainly
 
-    return call_plainly(kernel, setting.job.arguments, setting.job.in_place)
+    return call_plainly(kernel, setting.job)
 
 
 def _wanted(setting: Setting, outputs: list[np.ndarray]) -> Sequence[Expected]:

@@ -44,6 +44,8 @@ class Setting:
         return Job(
             own,
             contract.operation.in_place,
+            also_returns=contract.operation.also_returns,
+            keeps_strides=contract.operation.keeps_strides or self.operands.keeps_strides,
             views=case.kind == "views" and not case.name,
             broadcasts=case.kind == "views" and case.name == BROADCAST,
             other_contents=other_contents(contract, case, own) if case.kind == "state" else None,

@@ -81,6 +81,7 @@ class Operands:
     arguments: Arguments
     provenance: Provenance | None = None
     original: np.ndarray | None = None  # the bfloat16 weights behind a packed pair
+    keeps_strides: bool = False  # a kernel gets these arrays with their strides, and not contiguous
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,8 @@ class Operation:
     probes: tuple[Probe, ...]
     quantization: Callable[[Operands, Reference, Numerics], Quantization] | None = None
     in_place: tuple[str, ...] = ()
+    also_returns: bool = False  # it has results beside those operands, and they come first among its outputs
+    keeps_strides: bool = False  # a kernel gets every case's arrays with their strides, and not contiguous
     sums: bool = False  # it has an accumulator
     fp8: bool = True  # it has an FP8 format
     takes_amax: bool = False  # it computes a scale from the largest magnitude of a group
