@@ -4,6 +4,7 @@ A kernel here is a record of steps, each sound by default, and a variant replace
 """
 
 from collections.abc import Iterable
+from pkgutil import resolve_name
 
 from kernelproof.kernels._mutants import activations, attention, codec, fused, quantizers, state, w8a8
 from kernelproof.kernels._mutants.variant import Variant
@@ -31,10 +32,15 @@ _FAMILIES = {
 
 
 def catalogue(
-    request: Request, device: str, derived: Iterable[Variant] = (), outputs: int = 1
+    request: Request,
+    device: str,
+    derived: Iterable[Variant] = (),
+    outputs: int = 1,
+    faults: str | None = None,
 ) -> list[Variant]:
     """`derived` follow from the operation's formula, if it has one. A plain kernel is first."""
     family = _FAMILIES.get(request.operation, lambda request, device: iter(()))
+    family = resolve_name(f"{__name__}.{faults}") if faults else family
     plain, *others = [*derived, *family(request, device)]
     several = outputs > 1 or request.operation.startswith("prepack")
     return [plain, *others, *state.faults(plain.kernel, request, device, several)]

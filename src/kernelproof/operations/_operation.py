@@ -185,6 +185,7 @@ class Operation:
     like_result: tuple[str, ...] = ()  # the operands of its shape and dtype, which could serve as `out`
     swept: str | None = None  # the name of the probe that the sweep runs, if that is not the first
     for_behaviour: Probe | None = None  # gives the operands of the behaviour checks in place of the first
+    faults: str | None = None  # MODULE:FUNCTION in kernels/_mutants, for the faults that are not derived
 
     @property
     def swept_probe(self) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from .ties import tie_probes
 from .values import Recorder, Value
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+Outline = Callable[[Any, Numerics], Arguments]
 _SETTINGS = ("fmt", "largest", "variant")
 
 
@@ -128,6 +129,28 @@ class Definition:
             swept="peaks-at-the-ends",
         )
 
+    def _built_in(
+        self,
+        probes: Sequence[Probe | str],
+        results: Sequence[reference.Result] = (),
+        outline: Outline | None = None,
+        **fields: Any,
+    ) -> Operation:
+        """Gives the operation with what only a built-in one states. Further keywords replace its fields.
+
+        `probes` are whole probes, and the names of the derived or added ones to keep. `outline` gives
+        operands of the shapes and dtypes that a shape has, where the declared dimensions do not tell them.
+        """
+        derived, formula = self._operation, _Formula(self, outline)
+        by_name = {each.name: each for each in derived.probes}
+        own = {
+            "probes": tuple(by_name[each] if isinstance(each, str) else each for each in probes),
+            "expect": partial(reference.expect_named, results, formula) if results else derived.expect,
+            "formula": formula,
+            "swept": None,
+        }
+        return replace(derived, **own | fields)
+
     def _build(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         return build(self._signature, sizes_of(shape), numerics, rng)
 
@@ -166,8 +189,8 @@ class Definition:
 class _Formula:
     """What the rest of the package needs of a definition."""
 
-    def __init__(self, definition: Definition) -> None:
-        self._definition, self.harmless = definition, definition._harmless
+    def __init__(self, definition: Definition, outline: Outline | None = None) -> None:
+        self._definition, self.harmless, self._outline = definition, definition._harmless, outline
         self.settings = set(inspect.signature(definition._formula).parameters).intersection(_SETTINGS)
 
     def trace(self, shapes: Sequence[tuple[int, ...]], numerics: Numerics) -> Tape:
@@ -175,6 +198,9 @@ class _Formula:
             return self._definition._trace(tuple(shapes), numerics)
 
     def at(self, shape: Shape, numerics: Numerics) -> Tape:
+        if self._outline:
+            operands = self._outline(shape.complete(), numerics).values()
+            return self.trace([np.shape(each) for each in operands], numerics)
         shapes = self._definition._signature.shapes(sizes_of(shape.complete()))
         return self.trace(list(shapes.values()), numerics)
 

@@ -1,9 +1,9 @@
 """What a kernel is held to on the operands of a formula."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -18,6 +18,15 @@ from kernelproof.oracles._tape import Output, Tape, evaluate, spread, vanishes_i
 from .._operation import Arguments, Expected, Formula, Numerics, Operands, Quantization, Reference, Shape
 from .operands import Filled, Signature
 from .shapes import sizes_of
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a built-in operation calls one of its outputs, and whether a contract may count its codes."""
+
+    name: str
+    axes: tuple[str, ...] = ()  # by default, those that follow from its rank
+    bitwise: bool = False  # where no element has a choice, it has no envelope and must match bit for bit
 
 
 @contextmanager
@@ -62,6 +71,29 @@ def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Refere
         return memo[key]
 
     return Reference(outputs, given if reused else None)
+
+
+def expect_named(
+    results: Sequence[Result], formula: Formula, arguments: Arguments, numerics: Numerics
+) -> Reference:
+    """Beside a bitwise output, a kernel's sound choices become the reference, and so count as exact."""
+    plain = expect(formula, arguments, numerics)
+    outputs = tuple(map(_named, results, plain.outputs))
+    adopts = any(each.bitwise for each in results)
+
+    def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
+        found = tuple(map(_named, results, plain.given(theirs))) if plain.given else outputs
+        return tuple(map(Expected.adopting, found, theirs)) if adopts else found
+
+    return Reference(outputs, given if adopts or plain.given else None)
+
+
+def _named(result: Result, expected: Expected) -> Expected:
+    expected = replace(expected, name=result.name, axes=result.axes or expected.axes)
+    assert expected.low is not None and expected.high is not None
+    if result.bitwise and np.array_equal(bits(expected.low), bits(expected.high)):
+        return replace(expected, low=None, high=None)
+    return expected
 
 
 def quantization(
