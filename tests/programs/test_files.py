@@ -8,20 +8,25 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors import deserialize
+from safetensors import deserialize, safe_open
 from safetensors.numpy import save_file
 
 from kernelproof._errors import InputError
-from kernelproof._execution import tensor_files
 from kernelproof._execution.executors import kernel_files, open_executor
 from kernelproof._execution.messages import Job
 from kernelproof._execution.names import command_of, is_program
+from kernelproof._tensor_files import read_tensors
 from kernelproof.kernels._registry import Request
 
 SAMPLE = Path(__file__).with_name("protocol-1.safetensors")
 
 
-def test_a_program_is_given_the_bytes_of_version_1(tmp_path):
+def contents(path):
+    with safe_open(path, "np") as file:
+        return file.metadata(), dict(deserialize(path.read_bytes()))
+
+
+def test_a_program_is_given_a_file_of_version_1(tmp_path):
     operands = {
         "k": np.array([[[1.5, -3.0, 1000.0]]], ml_dtypes.bfloat16),
         "v": np.array([[[0.0, 0.25, -0.0]]], ml_dtypes.bfloat16),
@@ -37,7 +42,13 @@ def test_a_program_is_given_the_bytes_of_version_1(tmp_path):
     executor.submit(Job(operands, ("k_cache", "v_cache")))
     executor.collect()
     executor.close()
-    assert copy.read_bytes() == SAMPLE.read_bytes()
+    assert contents(copy) == contents(SAMPLE)
+    start = 8 + int.from_bytes(copy.read_bytes()[:8], "little")
+    header = copy.read_bytes()[8:start].decode("ascii").rstrip()
+    assert header == json.dumps(json.loads(header), separators=(",", ":"))
+    for name, tensor in read_tensors(copy).items():
+        assert (start + json.loads(header)[name]["data_offsets"][0]) % tensor.itemsize == 0
+    assert read_tensors(SAMPLE)["k_cache"].dtype == ml_dtypes.float8_e4m3fnuz
     scale = dict(deserialize(SAMPLE.read_bytes()))["k_scale"]
     assert (scale["dtype"], scale["shape"], scale["data"]) == ("F32", [], struct.pack("<f", 0.1))
 
@@ -45,15 +56,15 @@ def test_a_program_is_given_the_bytes_of_version_1(tmp_path):
 def test_what_the_library_writes_is_read(tmp_path):
     tensors = {"b": np.arange(6, dtype="f2").reshape(2, 3), "a": np.array(7), "none": np.zeros((0, 2), "f4")}
     save_file(tensors, tmp_path / "file", {"any": "metadata"})
-    np.testing.assert_equal(tensor_files.read(tmp_path / "file"), tensors)
+    np.testing.assert_equal(read_tensors(tmp_path / "file"), tensors)
 
 
 def test_a_file_that_is_cut_anywhere_or_too_long_is_refused(tmp_path):
     whole = SAMPLE.read_bytes()
     for content in [*(whole[:end] for end in range(len(whole))), whole + b"\0"]:
         (tmp_path / "file").write_bytes(content)
-        with pytest.raises(ValueError, match="header"):
-            tensor_files.read(tmp_path / "file")
+        with pytest.raises(ValueError, match=r"header|not fully covered"):
+            read_tensors(tmp_path / "file")
 
 
 ENTRY = {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}
@@ -62,22 +73,23 @@ ENTRY = {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}
 @pytest.mark.parametrize(
     ("header", "cause"),
     [
-        ("[]", "not a JSON object"),
-        ("[" * 9999, "not valid JSON"),
-        ('{"a": 1, "a": 2}', "twice"),
-        ({"a": 1}, "lacks"),
-        ({"a": ENTRY | {"shape": [-2, -2]}}, "lacks"),
-        ({"a": ENTRY | {"dtype": "FP8"}}, "unknown dtype FP8"),
-        ({"a": ENTRY | {"shape": [1 << 70]}}, "do not fit"),
-        ({"a": ENTRY, "b": ENTRY}, "overlap"),
+        ("[]", "invalid JSON"),
+        ("[" * 9999, "invalid JSON"),
+        (json.dumps({"a": ENTRY, "b": ENTRY | {"data_offsets": [4, 8]}}).replace('"b"', '"a"'), "offset"),
+        ({"a": 1}, "invalid type"),
+        ({"a": ENTRY | {"shape": [-2, -2]}}, "invalid value"),
+        ({"a": ENTRY | {"dtype": "FP8"}}, "unknown variant `FP8`"),
+        ({"a": ENTRY | {"shape": [5]}}, "invalid shape"),
+        ({"a": ENTRY, "b": ENTRY}, "invalid offset"),
+        ({"a": ENTRY | {"dtype": "F4", "shape": [8]}}, "dtype F4"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_damaged_header_is_named(tmp_path, header, cause):
     text = (header if isinstance(header, str) else json.dumps(header)).encode()
     (tmp_path / "file").write_bytes(struct.pack("<Q", len(text)) + text + bytes(4))
     with pytest.raises(ValueError, match=cause):
-        tensor_files.read(tmp_path / "file")
+        read_tensors(tmp_path / "file")
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def test_fnuz_is_named_by_its_dtype_and_by_the_format(tmp_path, parent):
         ("segfaults", "gemm_row", "error", "crashed", "signal 11"),
         ("writes-nothing", "gemm_row", "error", "crashed", "wrote no output file"),
         ("writes-a-pipe", "gemm_row", "error", "crashed", "wrote no output file"),
-        ("truncates", "gemm_row", "error", "crashed", "its header promises"),
+        ("truncates", "gemm_row", "error", "crashed", "file not fully covered"),
         ("refuses", "gemm_row", "fail", "refused", "nothing doing with in.safetensors"),
         ("flattens", "gemm_row", "fail", "shape", "should be [3, 131]"),
         ("widens", "gemm_row", "fail", "dtype", "should be bfloat16"),

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors.numpy import save
 
 from kernelproof._errors import InputError
+from kernelproof._tensor_files import read_tensors
 
-from . import keeper, tensor_files
+from . import keeper
 from .messages import Stop
 
 REFUSES, CANNOT_RUN_HERE = 65, 77  # EX_DATAERR of sysexits.h, and the skip of Automake and Meson
@@ -35,7 +37,8 @@ class Program:
         shutil.rmtree(self._folder / "call", ignore_errors=True)
         try:
             self._path("in").parent.mkdir()
-            tensor_files.write(self._path("in"), tensors, metadata)
+            dense = {name: np.asarray(each, order="C") for name, each in tensors.items()}
+            self._path("in").write_bytes(save(dense, metadata))
         except OSError as error:
             cause = f"cannot write a program's operands in {self._folder}: {error.strerror}"
             self.close()
@@ -65,7 +68,7 @@ class Program:
         if not self._path("out").is_file():
             raise Stop("crashed", f"it ended with exit status 0, but wrote no output file{tail}")
         try:
-            return tensor_files.read(self._path("out"))
+            return read_tensors(self._path("out"))
         except (ValueError, OSError, MemoryError) as error:
             raise Stop("crashed", f"its output is not a whole safetensors file: {error}") from None
 
