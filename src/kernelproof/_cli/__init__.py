@@ -23,6 +23,7 @@ from . import (
     listing,
     mutate,
     paired,
+    record,
     replay,
     report,
     vectors,
@@ -37,6 +38,7 @@ app = typer.Typer(
 )
 app.command("list")(listing.list_builtins)
 app.command()(check.check)
+app.command()(record.record)
 app.command()(doctor.doctor)
 app.command()(mutate.mutate)
 app.command()(hunt.hunt)
@@ -53,12 +55,13 @@ app.add_typer(bank.app, name="bank")
 
 
 def main() -> None:
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads are ruinous on a busy machine
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers are ended, as on Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name with an accent, in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _earlier_results.discard(sys.argv[1:], ("--json", "--html", "--junit", "--markdown"))
+        if sys.argv[1:2] != ["record"]:  # whose program keeps its own environment, options and files
+            os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads ruin a busy machine
+            _earlier_results.discard(sys.argv[1:], ("--json", "--html", "--junit", "--markdown"))
         app()
     except MemoryError as error:  # under `ulimit -v`, which a case's estimate does not look at
         print(f"error: out of memory: {error}", file=sys.stderr)
