@@ -61,7 +61,8 @@ def test_arguments_of_every_kind_are_saved_as_they_were_before_the_call(tmp_path
     assert passed[3:6] == [("arg3", "position"), ("eps", "default"), ("grad", "keyword")]
 
 
-def test_a_method_is_saved_with_its_parameters_and_only_for_the_class_that_is_named(tmp_path):
+@pytest.mark.parametrize("target", ["Norm.forward", "Norm", "norm"])
+def test_a_method_is_saved_with_its_parameters_and_only_for_what_is_named(tmp_path, target):
     serve = """
         import torch
         class Base(torch.nn.Module):
@@ -72,10 +73,11 @@ def test_a_method_is_saved_with_its_parameters_and_only_for_the_class_that_is_na
             def forward(self, x):
                 return x.sum() * self.weight * (super().__class__ is super)
         class Norm(Base): pass
-        print(Base()(torch.ones(1)).tolist(), Norm()(torch.ones(2)).tolist())
+        norm = Norm()
+        print(Base()(torch.ones(1)).tolist(), norm(torch.ones(2)).tolist())
     """
     write(tmp_path, serve=serve)
-    done = record(tmp_path, "serve:Norm.forward")
+    done = record(tmp_path, f"serve:{target}")
     assert done.stdout == "[3.0, 3.0] [6.0, 6.0]\n", done.stderr
     (call,) = saved(tmp_path)
     module = call["self"]

@@ -1,13 +1,14 @@
 """Putting a recorder between a function and all of its callers."""
 
 import inspect
-from functools import reduce, update_wrapper
+import operator
+from functools import partial, reduce, update_wrapper
 from types import FunctionType
 from typing import Any
 
 from kernelproof._errors import InputError, suggestion
 
-from .recorder import Recorder
+from .recorder import Recorder, Takes
 from .sample import Recording
 
 _RECORDER = "__kernelproof_recorder"  # begins the name of a global that a rerouted function calls
@@ -20,14 +21,22 @@ def attach(module: Any, path: str, recording: Recording) -> None:
     target = _attribute(owner, name)
     if isinstance(target, Recorder):
         return
+    only: Takes | None = (lambda self: isinstance(self, owner)) if _is_inherited(owner, name) else None
+    if isinstance(target, type) and hasattr(target, "forward"):
+        return attach(module, f"{path}.forward", recording)
+    if hasattr(
+        type(target), "forward"
+    ):  # an instance of torch.nn.Module, as some decorators make of a function
+        instance, target = target, type(target).forward
+        only = partial(operator.is_, instance)
     # A bound method has its function inside, as has an operator from torch.library.custom_op.
     function = getattr(target, "__func__", None) or getattr(target, "_init_fn", target)
     if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
         raise InputError(f"{path} is a generator or a coroutine; name the function that does its arithmetic")
     if isinstance(function, FunctionType):
-        _reroute(function, recording, owner if _is_inherited(owner, name) else None)
-    elif isinstance(target, type) or hasattr(target, "forward"):
-        raise InputError(f"{path} is a class or a module; name a method, as in MODULE:Class.forward")
+        _reroute(function, recording, only)
+    elif isinstance(target, type):
+        raise InputError(f"{path} is a class; name a method, as in MODULE:Class.forward")
     elif hasattr(target, "__getitem__") and hasattr(target, "arg_names"):
         raise InputError(f"{path} is a Triton kernel; name the Python function that launches it")
     elif not callable(target) or inspect.ismethoddescriptor(target):
@@ -52,7 +61,7 @@ def _is_inherited(owner: Any, name: str) -> bool:
     )
 
 
-def _reroute(function: FunctionType, recording: Recording, only_for: type | None) -> None:
+def _reroute(function: FunctionType, recording: Recording, only: Takes | None) -> None:
     """Replaces the function's code with a call of a recorder, which calls a copy of the function.
 
     The function stays the same object, so aliases, registries and earlier imports of it are all recorded.
@@ -66,7 +75,7 @@ def _reroute(function: FunctionType, recording: Recording, only_for: type | None
     vars(copy).pop("__wrapped__")
     vars(copy).update(vars(function))
     name = f"{_RECORDER}_{id(function)}__"
-    function.__globals__[name] = Recorder(copy, recording, only_for)
+    function.__globals__[name] = Recorder(copy, recording, only)
     # Python requires the new code to have the old one's free variables, though it never reaches them.
     free = ", ".join(code.co_freevars)
     scope: dict[str, Any] = {}

@@ -12,17 +12,16 @@ from typing import Any
 
 from .sample import Candidate, Recording
 
+Takes = Callable[[Any], bool]  # says of a method's `self` whether its calls are recorded
 _MOST_LAYOUTS = 1 << 16  # that are counted at once
 
 
 class Recorder:
     """Stands in for a callable. Whatever goes wrong in recording a call, the call itself goes ahead."""
 
-    def __init__(
-        self, function: Callable[..., Any], recording: Recording, only_for: type | None = None
-    ) -> None:
-        """`only_for` is the class that was named, where the function is a method that others inherit too."""
-        self.__wrapped__, self._recording, self._only_for = function, recording, only_for
+    def __init__(self, function: Callable[..., Any], recording: Recording, only: Takes | None = None) -> None:
+        """`only` is for a method that other classes or instances share with the one that was named."""
+        self.__wrapped__, self._recording, self._only = function, recording, only
         self._signature = inspect.signature(lambda *args, **kwargs: None)
         with suppress(ValueError, TypeError):  # a function in C may have none
             self._signature = inspect.signature(function)
@@ -58,7 +57,7 @@ class Recorder:
 
     def _offer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recording = self._recording
-        if self._only_for and not isinstance(args[0], self._only_for):
+        if self._only and not self._only(args[0]):
             return
         if not (torch := sys.modules.get("torch")):
             return recording.note("skipped", "no argument is a torch tensor")
