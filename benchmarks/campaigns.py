@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof._campaigns.campaign import load_campaign
-from kernelproof._campaigns.conduct import Call, conduct
-from kernelproof._campaigns.sitting import Sitting
+from kernelproof._campaigns.run import Call, run_campaign
+from kernelproof._campaigns.scheduler import Scheduler
 from kernelproof._store.writer import Writer
 
 SMALL = 'extends = "gemm_row"\nshapes = [{ m = 3, n = 131, k = 203 }]\n'
@@ -29,9 +29,9 @@ def measure(contract: str, cases: int, store: Path) -> dict[str, float]:
 
         return call
 
-    Writer.save, Sitting.work = timed(Writer.save), timed(Sitting.work)
+    Writer.save, Scheduler.work = timed(Writer.save), timed(Scheduler.work)
     campaign = load_campaign("nightly", [contract], ["torch"], [], cases=cases)
-    conduct(campaign, Call(store, "bench", ""), lambda *_: None, lambda _: None)
+    run_campaign(campaign, Call(store, "bench", ""), lambda *_: None, lambda _: None)
     peaks = (
         resource.getrusage(who).ru_maxrss / 1024 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     )

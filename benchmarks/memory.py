@@ -13,8 +13,8 @@ from pathlib import Path
 from kernelproof._execution.worker_executor import WorkerExecutor
 from kernelproof._running.cases import plan
 from kernelproof._running.memory import needed
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.selection import request_of
-from kernelproof._running.setting import Setting
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 
@@ -65,13 +65,13 @@ def measure(name: str, keys: str, large: bool) -> None:
     with closing(WorkerExecutor("torch", "cpu", 600)) as executor:
         executor.load(request_of(contract))
         assert executor._process
-        keeper = executor._process.pid
-        processes = ("self", *Path(f"/proc/{keeper}/task/{keeper}/children").read_text().split())
+        supervisor = executor._process.pid
+        processes = ("self", *Path(f"/proc/{supervisor}/task/{supervisor}/children").read_text().split())
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         before = sum(figure(each, "VmRSS") for each in processes)
         for case in {case.kind: case for case in reversed(cases)}.values():
-            Setting.of(contract, case, bank).run(executor)
+            PreparedCase.of(contract, case, bank).run(executor)
         peak = sum(figure(each, "VmHWM") for each in processes) - before
     ratio = needed(contract, cases[0], bank, ["cpu"]) / peak
     label = "large " * large + shapes[0].label

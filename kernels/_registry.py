@@ -64,6 +64,7 @@ class Builtin:
     load_seconds: float = 0  # where loading may take longer than any other kernel's
     machine_code: bool = False  # where there is no GPU, it is loaded for an emulated one
     only_when_named: bool = False
+    compiles_each_size: bool = False  # so where nobody named a device or a contract, its sweep is short
     # For these operations, an emulator that nobody named leaves out probe shapes and most of the sweep.
     # If nobody named the contract either, only a few cases at one shape run.
     slow_to_emulate: tuple[str, ...] = ()
@@ -128,6 +129,7 @@ BUILTINS = {
         lambda request: _is_ours(request) and not _is_reciprocal_store(request),
         partial(_load_ours, "triton"),
         machine_code=True,
+        compiles_each_size=True,
     ),
     "scaled-mm": Builtin(
         "torch._scaled_mm without fast accumulation, on a GPU or, for row scales, on the CPU",

@@ -15,11 +15,11 @@ from functools import partial
 
 from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._execution.machine import select_device
+from kernelproof._model.contract import Contract
 from kernelproof._running.cases import plan
+from kernelproof._running.prepared import PreparedCase, one_blas_thread
 from kernelproof._running.selection import request_of
-from kernelproof._running.setting import Setting, one_blas_thread
 from kernelproof._running.variants import variants_of
-from kernelproof._schema.contract import Contract
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels._mutants.variant import Variant
@@ -52,7 +52,9 @@ def run_seed(bank_name: str | None, device: str | None, task: tuple[str, int]) -
     alarms = [
         f"{contract.name}, {name}, {case.id}: {result.findings[:1] or result.reason}"
         for case in cases
-        for name, (result, _) in zip(kernels, Setting.of(contract, case, bank).run(*executors), strict=True)
+        for name, (result, _) in zip(
+            kernels, PreparedCase.of(contract, case, bank).run(*executors), strict=True
+        )
         if result.verdict != "pass"
     ]
     return len(cases) * len(kernels), alarms

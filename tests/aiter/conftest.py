@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof._execution.local_executor import LocalExecutor
-from kernelproof._running.runner import Options, Runner
+from kernelproof._execution.backends import in_this_process
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._running.selection import request_of
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels._aiter import hip_compiler, package, target
@@ -120,11 +121,7 @@ def judge():
     """Holds a function to a contract in this process."""
 
     def run(kernel, contract):
-        class InProcess(Runner):
-            def _executor(self, name):
-                return self._executors.setdefault(name, LocalExecutor(kernel, "cpu"))
-
-        with InProcess(Options("synthetic", "cpu", cases=1)) as runner:
+        with Runner(Options("synthetic", "cpu", cases=1), in_this_process({"function": kernel})) as runner:
             return runner.run(load_contract(str(contract)), ["function"])[0]
 
     return run

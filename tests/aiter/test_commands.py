@@ -9,10 +9,10 @@ import pytest
 from kernelproof._cli.doctor import doctor
 from kernelproof._errors import InputError
 from kernelproof._execution.machine import describe
-from kernelproof._results.model import Result
+from kernelproof._model.result import Result
 from kernelproof._running.cases import plan
+from kernelproof._running.scope import scope_of
 from kernelproof._running.selection import select
-from kernelproof._running.slow_kernels import few_cases
 from kernelproof._schema.load import load_contract
 from kernelproof._schema.project import Project
 from kernelproof.kernels import _registry
@@ -95,7 +95,7 @@ def planned(contracts, name, device):
     """The cases that aiter-triton is to get of a contract, given those that were named."""
     contract = next(c for c, _ in select(contracts, ["aiter-triton"], Project()).pairs if c.name == name)
     result = Result(name, "aiter-triton", "", "synthetic", 0, replace(describe("cpu"), device=device))
-    return list(filter(few_cases(contract, result), plan(contract, None, 0)))
+    return [case for case in plan(contract, None, 0) if scope_of(contract, result).includes(case, False)]
 
 
 def test_a_slow_gemm_gets_few_cases_only_if_neither_contract_nor_device_is_named():

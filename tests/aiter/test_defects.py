@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof._results.model import Finding
-from kernelproof._running import runner as running
+from kernelproof._execution.backends import in_processes
+from kernelproof._model.result import Finding
 from kernelproof._running.cases import plan
+from kernelproof._running.notices import notices_of
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof._schema.load import load_contract
 from support.running import failing_cases
@@ -20,8 +23,8 @@ ZEROS = "probe-all-zeros-m7-k515-seed0"
 
 
 def run(name, kernel, case):
-    options = running.Options("synthetic", "cpu", case=case, known_failures=False)
-    with running.Runner(options) as runner:
+    options = Options("synthetic", "cpu", case=case, known_failures=False)
+    with Runner(options, in_processes) as runner:
         return runner.run(load_contract(name), kernel)
 
 
@@ -99,7 +102,7 @@ def test_a_rotation_by_zero_is_no_fault():
 def test_a_read_past_the_scales_is_known_and_few_cases_do_not_call_it_mended():
     (result,) = run("gemm_w8a8", ["aiter-triton"], "probe-integers-m1-k320-n272-seed0")
     contract = load_contract("gemm_w8a8")
-    assert not running.notices_of(contract, result, running.Options()) and result.known
+    assert not notices_of(contract, result, Options()) and result.known
     result.cases[0] = replace(result.cases[0], verdict="pass", findings=[], known=False)
-    assert "now passes" in running.notices_of(contract, result, running.Options())[0]
-    assert not running.notices_of(replace(contract, unasked=True), result, running.Options())
+    assert "now passes" in notices_of(contract, result, Options())[0]
+    assert not notices_of(replace(contract, unasked=True), result, Options())

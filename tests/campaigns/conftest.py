@@ -1,6 +1,6 @@
 import pytest
 
-from kernelproof._campaigns import station
+from kernelproof._campaigns import case_runner
 from kernelproof._cli import app
 from kernelproof.kernels._aiter import package
 from support.campaigns import InProcess, steered_kernel
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def command(folder, monkeypatch, capsys):
     """Runs a command, with a campaign's kernels in this process. Gives its exit status and output."""
-    monkeypatch.setattr(station, "open_executor", InProcess)
+    monkeypatch.setattr(case_runner, "in_watched_processes", InProcess)
     monkeypatch.setattr(package, "imported", dict)  # a worker would not have the AITER of earlier tests
 
     def run(*arguments):

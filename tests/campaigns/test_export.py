@@ -6,8 +6,8 @@ import pytest
 from kernelproof._errors import InputError
 from kernelproof._hunting import saved
 from kernelproof._running.cases import plan
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.selection import request_of
-from kernelproof._running.setting import Setting
 from kernelproof._schema.load import builtin_names, load_contract
 from kernelproof.fixtures._locate import open_bank
 from support import checkpoints
@@ -61,7 +61,7 @@ def test_a_saved_bank_case_or_refusal_is_judged_as_it_was(tmp_path, name):
     cases = sorted(plan(contract, 2, 0), key=lambda case: case.shape.complete().elements())
     for kind in ("bank", "refusal"):
         for case in [each for each in cases if each.kind == kind][:1]:
-            before = Setting.of(contract, case, bank)
+            before = PreparedCase.of(contract, case, bank)
             (tmp_path / "case").write_bytes(saved.to_bytes(before, "torch", []))
             after = saved.read(tmp_path / "case")
             assert repr(after.run(executor)[0][0]) == repr(before.run(executor)[0][0])

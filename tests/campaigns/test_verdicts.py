@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from kernelproof._errors import InputError
-from kernelproof._running.runner import Options, Runner
+from kernelproof._execution.backends import in_processes
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._running.selection import select
 from support.campaigns import SOUND, results, rows
 from support.reports import all_formats
@@ -35,7 +37,7 @@ def test_a_first_run_gives_what_check_gives(folder, kernel, status, verdict):
     contract = small_contract(folder, "gemm_row", *(sizes[::-1] if kernel == "triton" else ()))
     options = ("--kernel", kernel, "--timeout", timeout)
     done = kernelproof("campaign", "c.toml", "--store", STORE, *options, cwd=folder)
-    with Runner(Options("synthetic", "cpu", 6, timeout=timeout)) as runner:
+    with Runner(Options("synthetic", "cpu", 6, timeout=timeout), in_processes) as runner:
         (checked,) = runner.run(*select([contract], [kernel]).pairs[0])
     (stored,) = results(STORE)
     assert (done.returncode, stored.verdict) == (status, verdict), done.stdout + done.stderr
@@ -81,7 +83,7 @@ def test_a_declared_shape_that_is_skipped_is_no_pass_anywhere(campaign, folder):
 
 def test_a_budget_of_time_that_ends_short_of_its_cases_says_so(campaign, monkeypatch):
     clock = iter(range(10**6))  # a second for each look at it
-    monkeypatch.setattr("kernelproof._campaigns.sitting.monotonic", lambda: next(clock))
+    monkeypatch.setattr("kernelproof._campaigns.scheduler.monotonic", lambda: next(clock))
     status, output = campaign("--minutes", 3, "--cases", 500)
     assert (status, "ran out before each result had its 500 bank cases" in output) == (0, True)
 
@@ -93,7 +95,7 @@ def test_a_budget_of_time_is_filled_with_further_bank_cases(campaign):
 
 def test_time_that_ends_before_the_probes_is_no_pass_and_can_be_resumed(campaign, monkeypatch):
     clock = iter(range(10**6))  # a second for each look at it
-    monkeypatch.setattr("kernelproof._campaigns.sitting.monotonic", lambda: next(clock))
+    monkeypatch.setattr("kernelproof._campaigns.scheduler.monotonic", lambda: next(clock))
     status, output = campaign("--minutes", 0.2, "--run-id", "a")
     assert (status, "ran out before every probe" in output, "unfinished" in output) == (3, True, True)
     assert 0 in (campaign("--minutes", 0.2, "--run-id", "a")[0] for _ in range(9))

@@ -6,7 +6,7 @@ import pytest
 from kernelproof._checks.figures import Moments
 from kernelproof._checks.location import locate
 from kernelproof._checks.thresholds import breaches
-from kernelproof._results.model import CaseResult, Result
+from kernelproof._model.result import CaseResult, Result
 
 
 def figures(y, r):

@@ -10,7 +10,7 @@ import torch
 from kernelproof._execution import channel
 from kernelproof._execution.buffers import call_plainly
 from kernelproof._execution.local_executor import LocalExecutor
-from kernelproof._execution.messages import Job
+from kernelproof._model.job import Job
 from kernelproof.kernels._registry import Request
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -9,7 +9,8 @@ import pytest
 
 from kernelproof._errors import InputError
 from kernelproof._execution import user_kernels
-from kernelproof._running.cases import Case, build, plan, probe_arguments
+from kernelproof._model.case import Case
+from kernelproof._running.cases import build, plan, probe_arguments
 from kernelproof._schema.load import load_contract, restore_contract
 from kernelproof.fixtures._locate import open_bank
 from support.running import kernelproof, run_here

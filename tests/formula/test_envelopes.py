@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from kernelproof import formula as kp
 from kernelproof import oracles
 from kernelproof._mutation import catalogue
-from kernelproof._running.runner import Options
+from kernelproof._running.options import Options
 from kernelproof._schema.load import load_contract, own_operations
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.oracles._envelope import ACCUMULATORS

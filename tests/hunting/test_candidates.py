@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._hunting.candidates import candidates
 from kernelproof._hunting.shapes import is_open, listed
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.selection import request_of
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
@@ -32,7 +33,7 @@ def test_every_candidate_is_fair_to_a_sound_kernel(operation, tmp_path):
     @given(candidates(contract, contract.shapes[:1]).filter(lambda each: each.case.kind != "state"))
     def holds(candidate):
         shapes.add(candidate.case.shape.label)
-        [(result, _)] = candidate.setting(contract).run(executor)
+        [(result, _)] = PreparedCase.of(contract, candidate.as_case(contract), None).run(executor)
         assert (result.verdict, result.findings) == ("pass", [])
 
     holds()

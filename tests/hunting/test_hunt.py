@@ -6,6 +6,7 @@ import pytest
 from kernelproof._cli import main
 from kernelproof._hunting import saved
 from kernelproof._hunting.search import Hunt
+from kernelproof._running import memory
 
 GEMM = """
 def f(x, weight, scale):
@@ -117,3 +118,11 @@ def test_a_kernel_that_launches_nothing_on_an_emulated_device_is_no_evidence(run
     for line in ("hunt c.toml --seconds 0.5", "replay case"):
         status, text = run(line, device="gfx950")
         assert status == 3 and "launched no machine code" in text
+
+
+def test_a_hunt_builds_no_case_that_does_not_fit_in_memory(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "available", lambda: 0)
+    (tmp_path / "c.toml").write_text(NARROW)
+    status, text = run("hunt c.toml --seconds 1")
+    assert status == 2 and "of memory" in text

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import Environment
 from kernelproof._measuring import calibrate
 from kernelproof._measuring.calibrate import LENGTHS, MARGIN, Measurement
+from kernelproof._model.environment import Environment
 from kernelproof._running.runner import _uncalibrated
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank

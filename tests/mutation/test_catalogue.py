@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernelproof._mutation import catalogue, summary
-from kernelproof._running.runner import Options
+from kernelproof._running.options import Options
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch

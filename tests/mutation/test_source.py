@@ -5,8 +5,9 @@ from dataclasses import asdict
 import pytest
 from rich.console import Console
 
-from kernelproof._mutation.source import mutate_source, show
-from kernelproof._running.runner import Options
+from kernelproof._mutation.source import mutate_source
+from kernelproof._mutation.source_report import show
+from kernelproof._running.options import Options
 from kernelproof._schema.load import load_contract
 
 GEMM = 'extends = "gemm_row"\nshapes = [{ m = 2, n = 5, k = 24 }]\n'

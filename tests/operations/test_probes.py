@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernelproof._running.cases import build, plan
-from kernelproof._running.setting import Setting
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.oracles import decode
@@ -42,7 +42,7 @@ def test_references_are_finite_and_inside_envelopes_that_pin_most_outputs(tmp_pa
     for case in (
         case for case in plan(contract, 2, 0) if case.kind != "refusal" and "nan-in-a-" not in case.id
     ):
-        (expected,) = Setting.of(contract, case, BANK).standard.reference.outputs
+        (expected,) = PreparedCase.of(contract, case, BANK).standard.reference.outputs
         low, value, high = (each.astype(float) for each in (expected.low, expected.value, expected.high))
         assert np.isfinite([low, high]).all() and (low <= value).all() and (value <= high).all()
         if name == "kv_read":

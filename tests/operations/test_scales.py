@@ -7,10 +7,10 @@ import torch
 
 from kernelproof._errors import InputError
 from kernelproof._execution.buffers import call_plainly
-from kernelproof._execution.messages import Job
+from kernelproof._model.job import Job
 from kernelproof._mutation import catalogue
 from kernelproof._running.cases import build, plan
-from kernelproof._running.runner import Options
+from kernelproof._running.options import Options
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch

@@ -5,7 +5,7 @@ import torch
 
 from kernelproof._errors import InputError
 from kernelproof._running.cases import plan
-from kernelproof._running.setting import Setting
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
 from support.running import failing_cases, run_here, small_contract
@@ -314,5 +314,5 @@ def test_such_a_kernel_is_held_to_every_size_in_its_tile(tmp_path, first, last):
 def test_the_likeliest_sizes_are_emulated_unasked_even_with_long_rows(tmp_path):
     contract = load_contract(own(tmp_path, (1, 4160), (3, 4160)))
     cases = [case for case in plan(contract, 0, 0) if case.sweep and case.name == "peaks-at-the-ends"]
-    skipped = {c.shape.m: Setting.of(contract, c, None).job.has_stand_ins for c in cases[:8]}
+    skipped = {c.shape.m: PreparedCase.of(contract, c, None).job.has_stand_ins for c in cases[:8]}
     assert skipped[383] and not (skipped[255] or skipped[511] or skipped[513])

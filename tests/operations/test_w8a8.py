@@ -6,7 +6,7 @@ import torch
 
 from kernelproof import oracles
 from kernelproof._running.cases import plan
-from kernelproof._running.setting import Setting
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch
@@ -31,7 +31,7 @@ def contract(folder, name, keys="", shapes=None):
 
 def settings(path):
     loaded = load_contract(path)
-    return {case.name or case.id: Setting.of(loaded, case, BANK) for case in plan(loaded, 2, 0)}
+    return {case.name or case.id: PreparedCase.of(loaded, case, BANK) for case in plan(loaded, 2, 0)}
 
 
 def on_hopper(run):

@@ -12,9 +12,9 @@ from safetensors import deserialize, safe_open
 from safetensors.numpy import save_file
 
 from kernelproof._errors import InputError
-from kernelproof._execution.executors import kernel_files, open_executor
-from kernelproof._execution.messages import Job
-from kernelproof._execution.names import command_of, is_program
+from kernelproof._execution.backends import in_processes
+from kernelproof._execution.names import command_of, is_program, kernel_files
+from kernelproof._model.job import Job
 from kernelproof._tensor_files import read_tensors
 from kernelproof.kernels._registry import Request
 
@@ -37,7 +37,7 @@ def test_a_program_is_given_a_file_of_version_1(tmp_path):
         "v_scale": 2.0,
     }
     copy = tmp_path / "copy"
-    executor = open_executor(f'sh -c \'cp "$1" "$0"\' {copy}', "cpu", 60)
+    executor = in_processes(f'sh -c \'cp "$1" "$0"\' {copy}', "cpu", 60)
     executor.load(Request("kv_store", "e4m3fnuz", "reciprocal", ()))
     executor.submit(Job(operands, ("k_cache", "v_cache")))
     executor.collect()
@@ -141,4 +141,4 @@ def test_the_files_of_a_program(folder):
 )
 def test_bad_input(folder, kernel, device, cause):
     with pytest.raises(InputError, match=cause):
-        open_executor(kernel, device, 1)
+        in_processes(kernel, device, 1)

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from kernelproof._execution.backends import in_processes
 from kernelproof._running.cases import plan
-from kernelproof._running.runner import Options, Runner
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._schema.load import load_contract
 from support.running import SMALL_SHAPES, checks, messages, small_contract
 
@@ -42,7 +44,7 @@ def run(folder, kernel, parent="gemm_row", kind="probe", keys="", **options):
     """On the first case of one kind."""
     contract = load_contract(small_contract(folder, parent, keys))
     case = next(case for case in plan(contract, 1, 0) if case.kind == kind)
-    with Runner(Options("synthetic", case=case.id, **options)) as runner:
+    with Runner(Options("synthetic", case=case.id, **options), in_processes) as runner:
         (result,) = runner.run(contract, [kernel])
     return result
 

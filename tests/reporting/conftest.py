@@ -1,6 +1,6 @@
 import pytest
 
-from kernelproof._execution.messages import Environment
+from kernelproof._model.environment import Environment
 from kernelproof.fixtures._units import Unit
 from support.reports import HOSTILE, Case, Outcome, all_formats, night
 

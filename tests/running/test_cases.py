@@ -6,13 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kernelproof._execution.local_executor import LocalExecutor
+from kernelproof._execution.backends import in_this_process
+from kernelproof._model.case import Case
 from kernelproof._running.cases import build, find, plan
-from kernelproof._running.runner import Options, Runner
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._schema.load import builtin_names, load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch
 from kernelproof.operations import OPERATIONS
+from kernelproof.operations._operation import Operands
 from support.running import small_contract
 
 DIGEST = """
@@ -58,7 +61,25 @@ def test_kernels_share_the_oracle_but_not_their_operands(tmp_path):
         "vandal": lambda x, weight, scale: _torch.gemm_row(x.zero_(), weight, scale),
         "sound": _torch.gemm_row,
     }
-    with Runner(Options("synthetic", cases=2)) as runner:
-        runner._executors |= {name: LocalExecutor(kernel, "cpu") for name, kernel in kernels.items()}
+    with Runner(Options("synthetic", "cpu", 2), in_this_process(kernels)) as runner:
         vandal, sound = runner.run(replace(contract, operation=counting), list(kernels))
     assert (vandal.verdict, sound.verdict, len(expected)) == ("fail", "pass", len(sound.cases))
+
+
+def test_a_case_may_bring_its_own_operands_with_their_strides():
+    contract, seen = load_contract("gemm_row"), []
+    probe = next(case for case in plan(contract, 0, 0) if case.kind == "probe")
+    arguments = build(contract, probe, None).arguments
+    arguments["x"] = np.asfortranarray(arguments["x"])
+    cases = [
+        Case("call", probe.shape, 0, name, operands=lambda: Operands(arguments, keeps_strides=True))
+        for name in "ab"
+    ]
+    kernels = {
+        "right": lambda x, *rest: seen.append(x.stride()) or _torch.gemm_row(x, *rest),
+        "wrong": lambda *operands: -_torch.gemm_row(*operands),
+    }
+    with Runner(Options("synthetic", "cpu", case="call-b"), in_this_process(kernels)) as runner:
+        right, wrong = runner.run(contract, list(kernels), cases=cases)
+    assert [(case.id, case.source, case.verdict) for case in right.cases] == [("call-b", "call", "pass")]
+    assert wrong.verdict == "fail" and seen == [(1, probe.shape.m)]

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from kernelproof._execution.backends import in_processes
 from kernelproof._results.terminal import explain
-from kernelproof._running.runner import Options, Runner
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
 from support.running import run_here, small_contract
@@ -136,7 +138,7 @@ def test_a_crash_on_a_view_is_advised_on_but_not_one_on_plain_operands(tmp_path)
     for condition, advised in (("codes.is_contiguous()", True), ("codes.float().isfinite().all()", False)):
         (tmp_path / "k.py").write_text(source.format(condition))
         contract = load_contract(small_contract(tmp_path, "e4m3_decode", shapes="{ size = [1, 33] }"))
-        with Runner(Options("synthetic", "cpu", 1)) as runner:
+        with Runner(Options("synthetic", "cpu", 1), in_processes) as runner:
             (result,) = runner.run(contract, [f"{tmp_path}/k.py:f"])
         assert (result.verdict, bool(result.advice)) == ("error", advised)
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from kernelproof._errors import InputError
-from kernelproof._execution.local_executor import LocalExecutor
-from kernelproof._running.runner import Options, Runner
+from kernelproof._execution.backends import in_this_process
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._running.selection import select
 from kernelproof.kernels import _torch
 
@@ -46,8 +47,7 @@ def run(table, contract="a/c.toml", kernel=doubled, case=None):
     with open("pyproject.toml", "w") as file:
         file.write(f"[tool.kernelproof]\n{table}")
     [(loaded, names)] = select([contract], ["a/k.py:f"]).pairs
-    with Runner(Options("synthetic", "cpu", 1, case=case)) as runner:
-        runner._executors[names[0]] = LocalExecutor(kernel, "cpu")
+    with Runner(Options("synthetic", "cpu", 1, case=case), in_this_process({names[0]: kernel})) as runner:
         return runner.run(loaded, names)[0].status, runner.notices
 
 

@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 from kernelproof._errors import InputError
 from kernelproof._running.cases import plan
 from kernelproof._running.memory import available, check_fits, needed
-from kernelproof._running.setting import Setting
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._schema.load import builtin_names, load_contract
 from kernelproof.fixtures._locate import open_bank
 from support.checkpoints import BF16
@@ -55,7 +55,7 @@ def test_sides_that_are_left_to_the_bank_are_counted(tmp_path):
 def test_the_estimate_covers_the_operands_and_the_oracle(tmp_path, parent, shape):
     (contract, case), bank = first_case(tmp_path, parent, shape), open_bank("synthetic")
     tracemalloc.start()
-    assert Setting.of(contract, case, bank).standard
+    assert PreparedCase.of(contract, case, bank).standard
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < needed(contract, case, bank, []) < 3 * peak

@@ -2,13 +2,16 @@
 
 import pytest
 
-from kernelproof._execution.local_executor import LocalExecutor
-from kernelproof._execution.messages import Environment, Stop
-from kernelproof._results.model import CaseResult, Finding, Result
+from kernelproof._execution.backends import in_this_process
+from kernelproof._model.environment import Environment
+from kernelproof._model.job import Stop
+from kernelproof._model.result import CaseResult, Finding, Result
 from kernelproof._running.cases import plan
-from kernelproof._running.runner import Options, Runner
+from kernelproof._running.notices import notices_of
+from kernelproof._running.options import Options
+from kernelproof._running.prepared import PreparedCase
+from kernelproof._running.runner import Runner
 from kernelproof._running.selection import Selection, select
-from kernelproof._running.setting import Setting
 from kernelproof._schema.load import load_contract
 from kernelproof._schema.project import Project
 from kernelproof.fixtures._locate import open_bank
@@ -59,7 +62,7 @@ def test_a_shape_that_is_skipped_keeps_the_others_from_being_a_pass(tmp_path, sh
 def test_a_shape_is_too_large_to_emulate_only_if_another_stands_in(tmp_path, shapes, keys, may_be_left_out):
     contract = load_contract(small_contract(tmp_path, "e4m3_decode", keys, shapes))
     case = next(each for each in plan(contract, 0, 0, large=True) if each.shape.elements() > 1 << 20)
-    assert Setting.of(contract, case, open_bank("synthetic")).job.has_stand_ins == may_be_left_out
+    assert PreparedCase.of(contract, case, open_bank("synthetic")).job.has_stand_ins == may_be_left_out
 
 
 def test_assert_contract_does_not_pass_with_a_declared_shape_skipped(tmp_path):
@@ -105,9 +108,10 @@ def test_our_triton_kernels_get_the_likeliest_sizes_alone_where_nothing_is_named
     named, kernel, device, whole
 ):
     contract = next(c for c, _ in select(named, [kernel], Project()).pairs if c.name == "e4m3_decode")
-    with Runner(Options("synthetic", device)) as runner:
-        runner._executors[kernel] = LocalExecutor(kernel, device)
-        trial = runner._trial(kernel, contract)
+    with Runner(Options("synthetic", device), in_this_process({kernel: kernel})) as runner:
+        trial = runner.trial(kernel, contract)
     swept = [case for case in plan(contract, 0, 0) if case.sweep]
     assert list(filter(trial.wants, swept)) == [case for case in swept if whole or case.sweep.foremost]
-    assert any("likeliest sizes" in notice for notice in runner.notices) != whole
+    assert (
+        any("likeliest sizes" in each for each in notices_of(contract, trial.result, runner.options)) != whole
+    )

@@ -3,7 +3,9 @@
 import pytest
 import torch
 
-from kernelproof._running.runner import Options, Runner
+from kernelproof._execution.backends import in_processes
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._running.selection import select
 from kernelproof._schema.load import builtin_names, load_contract
 from kernelproof._schema.project import Project
@@ -35,7 +37,7 @@ def test_an_amax_over_one_tile_fails_in_fnuz():
 def test_only_built_in_kernels_that_nobody_asked_for_keep_to_small_shapes(named, brief):
     pairs = select(named, ["torch"], Project()).pairs
     contract = next(each for each, _ in pairs if each.name == "quantize_token_fnuz")
-    with Runner(Options(bank="synthetic")) as runner:
+    with Runner(Options(bank="synthetic"), in_processes) as runner:
         (result,) = runner.run(contract, ["torch"])
     assert result.verdict == "pass"
     assert all("-m7-k515-" in case.id for case in result.cases) == brief
@@ -45,4 +47,4 @@ def test_only_built_in_kernels_that_nobody_asked_for_keep_to_small_shapes(named,
 def test_a_users_kernel_is_never_spared(tmp_path):
     (tmp_path / "k.py").write_text("def quantize_token_fnuz(x): ...")
     [(contract, _)] = select([], [f"{tmp_path}/k.py:quantize_token_fnuz"], Project()).pairs
-    assert not contract.brief
+    assert not contract.unasked

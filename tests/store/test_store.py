@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kernelproof._errors import InputError
-from kernelproof._results.model import CaseResult
+from kernelproof._model.result import CaseResult
 from kernelproof._store import failures, history
 from kernelproof._store.reader import open_reader
 from kernelproof._store.records import BankRecord, Ended, Pair, Planned, Run

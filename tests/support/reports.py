@@ -6,9 +6,9 @@ import sys
 from dataclasses import dataclass, field, replace
 
 from kernelproof._cli import main
-from kernelproof._execution.messages import Environment
+from kernelproof._model.environment import Environment
+from kernelproof._model.result import CaseResult, Finding, WrongMap
 from kernelproof._reporting.gather import gather
-from kernelproof._results.model import CaseResult, Finding, WrongMap
 from kernelproof._store import failures
 from kernelproof._store.records import BankRecord, Ended, Pair, Planned, Run
 from kernelproof._store.writer import open_writer

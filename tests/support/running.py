@@ -7,12 +7,14 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+from kernelproof._execution.backends import in_this_process
 from kernelproof._execution.local_executor import LocalExecutor
+from kernelproof._model.contract import Contract
 from kernelproof._running.cases import plan
-from kernelproof._running.runner import Options, Runner
+from kernelproof._running.options import Options
+from kernelproof._running.prepared import PreparedCase
+from kernelproof._running.runner import Runner
 from kernelproof._running.selection import request_of
-from kernelproof._running.setting import Setting
-from kernelproof._schema.contract import Contract
 from kernelproof._schema.load import load_contract
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -51,8 +53,10 @@ def small_contract(folder, parent, keys="", shapes=None):
 
 def run_here(contract, kernel, **options):
     """The result of a function on a contract, through the runner but without a worker."""
-    with Runner(Options(**{"bank": "synthetic", "device": "cpu", "cases": 2} | options)) as runner:
-        runner._executors["kernel"] = LocalExecutor(kernel, runner.options.device)
+    with Runner(
+        Options(**{"bank": "synthetic", "device": "cpu", "cases": 2} | options),
+        in_this_process({"kernel": kernel}),
+    ) as runner:
         contract = contract if isinstance(contract, Contract) else load_contract(contract)
         (result,) = runner.run(contract, ["kernel"])
     return result
@@ -64,7 +68,7 @@ def failing_cases(source, kernel, pattern, first_only=False):
     executor.load(request_of(contract))
     cases = [case for case in plan(contract, 0, 0) if fnmatch.fnmatch(case.id, pattern)]
     assert cases
-    failed = (c.id for c in cases if Setting.of(contract, c, None).run(executor)[0][0].verdict == "fail")
+    failed = (c.id for c in cases if PreparedCase.of(contract, c, None).run(executor)[0][0].verdict == "fail")
     return list(islice(failed, 1 if first_only else None))
 
 

@@ -10,9 +10,9 @@ from pydantic import Field
 
 from kernelproof._errors import InputError, suggestion
 from kernelproof._execution import names
-from kernelproof._running.runner import DEFAULT_TIMEOUT, Options
+from kernelproof._model.contract import Table
+from kernelproof._running.options import DEFAULT_TIMEOUT, Options
 from kernelproof._running.selection import Selection, select
-from kernelproof._schema.contract import Table
 from kernelproof._schema.load import builtin_names
 from kernelproof._schema.project import rebase_bank
 from kernelproof._schema.toml_files import read_toml, validate

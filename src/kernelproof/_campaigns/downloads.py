@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelproof._running.setting import Setting, one_blas_thread
+from kernelproof._running.prepared import PreparedCase, one_blas_thread
 from kernelproof._store import history
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Run
@@ -34,5 +34,5 @@ def _size(store: Reader, run: Run, campaign: Campaign, bank: Bank) -> float:
     sample = cases[:: len(cases) // _MOST_REHEARSED + 1]
     with bank.hub.rehearsal() as blocks:
         for name, case in sample:
-            Setting.of(contracts[name], find_planned(contracts[name], case), bank)
+            PreparedCase.of(contracts[name], find_planned(contracts[name], case), bank)
     return sum(blocks.values()) * len(cases) / max(len(sample), 1)

@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass, replace
 
 from kernelproof._errors import InputError, suggestion
-from kernelproof._results.model import CaseResult
-from kernelproof._running.setting import Setting, one_blas_thread
+from kernelproof._model.result import CaseResult
+from kernelproof._running.prepared import PreparedCase, one_blas_thread
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import BankRecord, Pair, Run, case_from
 from kernelproof.fixtures._locate import SYNTHETIC, open_bank
@@ -49,7 +49,7 @@ def choose(store: Reader, run: Run, contract: str | None, kernel: str | None, ca
 
 
 @one_blas_thread
-def rebuild(stored: Stored, bank: str | None) -> Setting:
+def rebuild(stored: Stored, bank: str | None) -> PreparedCase:
     """`bank` is where the run's bank is now, if it has moved."""
     if stored.bank is None:
         weights = open_bank(SYNTHETIC)  # a probe reads none
@@ -58,11 +58,11 @@ def rebuild(stored: Stored, bank: str | None) -> Setting:
     folder = stored.run.settings.get("folder", "")
     with contextlib.chdir(folder if os.path.isdir(folder) else "."):  # where its project is found
         contract = same_contract(stored.pair)
-    setting = Setting.of(contract, find_planned(contract, stored.id), weights)
-    then, now = stored.result.weights, setting.operands.provenance
+    prepared = PreparedCase.of(contract, find_planned(contract, stored.id), weights)
+    then, now = stored.result.weights, prepared.operands.provenance
     if then and now and _tensors(then) != _tensors(now.weights):
         raise InputError(f"{stored.id} ran on {then}, and this kernelproof would build it from {now.weights}")
-    return setting
+    return prepared
 
 
 def _tensors(weights: str) -> set[str]:

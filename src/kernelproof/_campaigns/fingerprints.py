@@ -11,11 +11,10 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from kernelproof._errors import InputError
-from kernelproof._execution.executors import kernel_files
-from kernelproof._execution.names import identity, is_program
+from kernelproof._execution.names import identity, is_program, kernel_files
 from kernelproof._execution.user_kernels import split
+from kernelproof._model.contract import Contract
 from kernelproof._running.selection import select
-from kernelproof._schema.contract import Contract
 from kernelproof._schema.load import builtin_names
 from kernelproof._store.records import BankRecord, Pair
 from kernelproof.fixtures._bank import Bank

@@ -7,8 +7,8 @@ from kernelproof._execution.footprint import ABSENT, IMPORT, WRITTEN, has_change
 from kernelproof._store.records import Pair, Run
 from kernelproof._store.writer import Writer
 
+from .case_runner import Reply
 from .pool import Pool
-from .station import Answer
 
 
 class Footprints:
@@ -30,7 +30,7 @@ class Footprints:
             changes[kernel] = [key for key in now if has_changed(key, known.get(key, ABSENT), now[key])]
         return changes
 
-    def add(self, pair: Pair, answer: Answer) -> None:
+    def add(self, pair: Pair, answer: Reply) -> None:
         """Raises InputError if the answer comes from other code than the run's earlier ones."""
         loaded, known = answer.footprint, self._known[pair.kernel]
         if pair.environment and pair.environment.architecture != answer.environment.architecture:

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from kernelproof._results.model import CaseResult, Result
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof._model.result import CaseResult, Result
 from kernelproof._results.words import counted
 from kernelproof._running.cases import STAND_IN_BANK_CASES, find, plan
-from kernelproof._running.runner import Options
-from kernelproof._schema.contract import Contract
+from kernelproof._running.options import Options
+from kernelproof._running.scope import scope_of
 from kernelproof._schema.known_failures import KnownFailure, mark_known, recorded_failures
 from kernelproof._store import failures, history
 from kernelproof._store.records import Pair, Planned, Run
@@ -105,6 +107,10 @@ class Planner:
                 yield failure
 
     def _bank_cases(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
+        scope = scope_of(contract, replace(self.store.result(self.run, pair, []), kernel=pair.kernel_source))
+        # The shapes take turns, and one that is out of scope would use up turns of the budget.
+        shapes = tuple(each for each in contract.shapes if scope.includes(Case("bank", each, 0), False))
+        contract = replace(contract, shapes=shapes or contract.shapes)
         for bank in self.banks:
             wanted = self.options.cases or contract.cases
             if self.timed:

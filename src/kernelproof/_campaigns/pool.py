@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from .station import Answer, Loaded, Station, Task
+from .case_runner import CaseRunner, Loaded, Reply, Task
 
-Promise = Callable[[], dict[str, Answer]]  # waits for a task's answers
+Promise = Callable[[], dict[str, Reply]]  # waits for a task's answers
 
 
 class Stopped(Exception):
@@ -28,7 +28,7 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-class LocalPool(Station):
+class LocalPool(CaseRunner):
     window = 1
 
     def submit(self, task: Task) -> Promise:

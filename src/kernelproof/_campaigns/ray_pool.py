@@ -1,4 +1,4 @@
-"""Stations on a Ray cluster: one for each GPU, or a few on each node of a cluster that has none."""
+"""Case runners on a Ray cluster: one for each GPU, or a few on each node of a cluster that has none."""
 
 import time
 from collections import Counter, deque
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import AUTO, Environment
+from kernelproof._model.environment import AUTO, Environment
 
 from . import ray_cluster
+from .case_runner import Loaded, Task
 from .pool import Promise, Stopped
 from .remote import Brief, Remote
-from .station import Loaded, Task
 
 _DEPTH = 2  # calls that a worker holds, so that it does not wait while its last answer is saved
 _MOST_CPU_WORKERS = 4  # on a node: each has an oracle, and a process for each kernel

@@ -1,4 +1,4 @@
-"""A station in one of Ray's workers, which reads contracts, kernels and banks from its own machine."""
+"""A case runner in one of Ray's workers, which reads contracts, kernels and banks from its own machine."""
 
 import contextlib
 import os
@@ -6,12 +6,12 @@ import socket
 from dataclasses import dataclass
 
 from kernelproof._errors import InputError
-from kernelproof._running.runner import Options
+from kernelproof._running.options import Options
 from kernelproof._store.records import BankRecord, Pair
 
+from .case_runner import CaseRunner, Loaded, Reply, Task
 from .fingerprints import differing, kernel_hashes, same_bank, same_contract
 from .ray_cluster import keep_to_own_gpu
-from .station import Answer, Loaded, Station, Task
 
 
 @dataclass(frozen=True)
@@ -31,22 +31,22 @@ class Remote:
         if brief.options.device == "cuda":
             keep_to_own_gpu()
         try:
-            self._station = _station(brief)
-            return self._station.load()
+            self._case_runner = _case_runner(brief)
+            return self._case_runner.load()
         except InputError as error:
             raise InputError(f"on the Ray node {socket.gethostname()}: {error}") from None
 
-    def run(self, task: Task) -> dict[str, Answer]:
-        return self._station.run(task)
+    def run(self, task: Task) -> dict[str, Reply]:
+        return self._case_runner.run(task)
 
     def passing(self, task: Task, suspects: list[str]) -> list[str]:
-        return self._station.passing(task, suspects)
+        return self._case_runner.passing(task, suspects)
 
     def footprint(self, pair: tuple[str, str], keys: list[str]) -> dict[str, str]:
-        return self._station.footprint(pair, keys)
+        return self._case_runner.footprint(pair, keys)
 
 
-def _station(brief: Brief) -> Station:
+def _case_runner(brief: Brief) -> CaseRunner:
     kernels: dict[str, list[str]] = {}
     for pair in brief.pairs:
         kernels.setdefault(pair.contract_source, []).append(pair.kernel_source)
@@ -55,4 +55,4 @@ def _station(brief: Brief) -> Station:
     for kernel, pair in {pair.kernel_source: pair for pair in brief.pairs}.items():
         if files := differing(pair.kernel_hashes, kernel_hashes(kernel)):
             raise InputError(f"kernel {pair.kernel} is not the same as when the run began, in {files[0]}")
-    return Station(pairs, [same_bank(record) for record in brief.banks], brief.options)
+    return CaseRunner(pairs, [same_bank(record) for record in brief.banks], brief.options)

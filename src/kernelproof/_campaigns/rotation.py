@@ -6,8 +6,9 @@ from functools import partial
 from itertools import count
 
 from kernelproof._errors import InputError
-from kernelproof._running.cases import Case, build, find
-from kernelproof._schema.contract import Contract
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof._running.cases import build, find
 from kernelproof._store.history import Visits
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.fixtures._families import family_of, is_usable, units_of

@@ -3,15 +3,15 @@
 from dataclasses import replace
 
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import Environment
+from kernelproof._model.environment import Environment
 from kernelproof._schema.known_failures import recorded_failures
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import BankRecord, Pair, Run
 
 from .campaign import Campaign
+from .case_runner import Loaded
 from .fingerprints import contract_place, differing, kernel_hashes, kernel_place
 from .planning import is_still_known
-from .station import Loaded
 
 WRITES = "last_writes"  # among a run's settings, from format 2 on
 _MOST_NAMED = 3

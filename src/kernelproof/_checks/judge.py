@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kernelproof._execution.messages import Outcome, Run
-from kernelproof._execution.repeats import identical
-from kernelproof._results.model import CaseResult, Finding
-from kernelproof._schema.contract import Contract
+from kernelproof._model.contract import Contract
+from kernelproof._model.job import Attempt, Outcome, identical
+from kernelproof._model.result import CaseResult, Finding
 from kernelproof.operations._operation import Expected, Reference
 from kernelproof.oracles._rounding import bits
 
@@ -84,14 +83,14 @@ def conclude(result: CaseResult, outcome: Outcome) -> None:
 
 
 def _passes(outputs: list[np.ndarray], standard: Standard) -> bool:
-    return not _judge_run(CaseResult("", "pass", ""), Run("", outputs), standard)
+    return not _judge_run(CaseResult("", "pass", ""), Attempt("", outputs), standard)
 
 
 def _kinds(finding: Finding) -> set[tuple[str, str]]:
     return {(finding.check, symptom) for symptom in finding.symptoms or [""]}
 
 
-def _judge_run(result: CaseResult, run: Run, standard: Standard) -> list[Finding]:
+def _judge_run(result: CaseResult, run: Attempt, standard: Standard) -> list[Finding]:
     reference, declared = standard.reference, standard.contract.implementation
     if misfits := _misfits(run.outputs, reference.outputs):
         return misfits

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernelproof._results.model import WrongMap
+from kernelproof._model.result import WrongMap
 
 _TILES = (256, 128, 64, 32, 16, 8, 4)
 _MOST_RANGES = 4

@@ -1,6 +1,6 @@
 """Holding figures to a contract's limits."""
 
-from kernelproof._results.model import Finding
+from kernelproof._model.result import Finding
 
 _NAMES = {
     "rrmse": "RRMSE",

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from kernelproof._errors import InputError
+from kernelproof._results import files
 
-from . import files, options
+from . import options
 
 app = typer.Typer(help="Work with banks of weights.", no_args_is_help=True, rich_markup_mode=None)
 

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from kernelproof._errors import InputError
+from kernelproof._results import files
 
-from . import files, options
+from . import options
 
 _KIMI = ["kda_input", "latent_tail_bf16", "latent_tail_fp8", "mla_gate"]
 
@@ -31,11 +32,13 @@ def bench(
     """Time kernels on a GPU against their parent and the read-only floor, once they pass their contract."""
     from rich.console import Console
 
+    from kernelproof._execution.backends import in_processes
     from kernelproof._execution.names import is_program
     from kernelproof._measuring import require_hardware
     from kernelproof._measuring.comparison import Comparison, compare, untimed
     from kernelproof._results import terminal
-    from kernelproof._running.runner import Options, Runner
+    from kernelproof._running.options import Options
+    from kernelproof._running.runner import Runner
     from kernelproof._running.selection import HOLDS, NO_EVIDENCE, select
     from kernelproof._schema.project import chosen_bank
     from kernelproof.kernels._parents import PARENTS
@@ -57,7 +60,7 @@ def bench(
         files.check_writable(json)
     results, found = [], list[Comparison]()
     settings = Options(chosen_bank(bank), device, cases, seed, timeout=timeout, known_failures=False)
-    with Runner(settings) as runner, progress(len(selection.pairs)) as update:
+    with Runner(settings, in_processes) as runner, progress(len(selection.pairs)) as update:
         runner.prepare(selection)
         for contract, chosen in selection.pairs:
             checked = runner.run(contract, chosen, update)

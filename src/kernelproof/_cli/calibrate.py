@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-from . import files, options
+from kernelproof._results import files
+
+from . import options
 
 
 def calibrate(
@@ -20,7 +22,7 @@ def calibrate(
     from kernelproof._execution import machine
     from kernelproof._measuring import require_hardware
     from kernelproof._measuring.calibrate import measure, to_toml
-    from kernelproof._running.runner import Options
+    from kernelproof._running.options import Options
     from kernelproof._schema.project import chosen_bank
     from kernelproof.fixtures._locate import open_bank
 

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from kernelproof._errors import InputError
+from kernelproof._results import files
 
-from . import files, options
+from . import options
 
 
 def check(
@@ -33,9 +34,11 @@ def check(
     """
     from rich.console import Console
 
+    from kernelproof._execution.backends import in_processes
     from kernelproof._results import terminal
     from kernelproof._results.json_report import to_json
-    from kernelproof._running.runner import Options, Runner
+    from kernelproof._running.options import Options
+    from kernelproof._running.runner import Runner
     from kernelproof._running.selection import HOLDS, INTERRUPTED, select, tally
     from kernelproof._schema.project import chosen_bank
 
@@ -44,7 +47,9 @@ def check(
     selection, bank = select(contracts or [], kernels or []), chosen_bank(bank)
     if json:
         files.check_writable(json)
-    runner = Runner(Options(bank, device, cases, seed, case, timeout, not no_known_failures, large))
+    runner = Runner(
+        Options(bank, device, cases, seed, case, timeout, not no_known_failures, large), in_processes
+    )
     console, results = Console(), []
     try:
         with runner, progress(len(selection.pairs)) as update:

@@ -8,16 +8,16 @@ from kernelproof._errors import InputError
 from . import options
 
 if TYPE_CHECKING:
-    from kernelproof._execution.messages import Environment
     from kernelproof._execution.worker_executor import WorkerExecutor
-    from kernelproof._schema.contract import Contract
+    from kernelproof._model.contract import Contract
+    from kernelproof._model.environment import Environment
 
 
 def doctor(device: options.Device = None) -> None:
     """Show what this machine can check, and why not the rest. Kernels are loaded, not judged."""
     from kernelproof._execution.worker_executor import WorkerExecutor
     from kernelproof._results.terminal import printable
-    from kernelproof._running.runner import DEFAULT_TIMEOUT
+    from kernelproof._running.options import DEFAULT_TIMEOUT
     from kernelproof._running.selection import select
     from kernelproof._schema.project import Project
     from kernelproof.kernels._registry import BUILTINS

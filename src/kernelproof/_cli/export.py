@@ -6,8 +6,9 @@ from typing import Annotated
 from typer import Option
 
 from kernelproof._errors import InputError
+from kernelproof._results import files
 
-from . import files, replay
+from . import replay
 
 
 def export(

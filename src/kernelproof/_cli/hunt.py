@@ -2,15 +2,15 @@
 
 import hashlib
 import os
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kernelproof._errors import InputError
+from kernelproof._results import files
 
-from . import files, options, replay
+from . import options, replay
 
 
 def hunt(
@@ -34,10 +34,10 @@ def hunt(
     from rich.console import Console
 
     from kernelproof._hunting import saved, terminal
-    from kernelproof._hunting.quarry import Quarry
     from kernelproof._hunting.search import Hunt
+    from kernelproof._hunting.target import open_target
     from kernelproof._results.terminal import say
-    from kernelproof._running.runner import Options
+    from kernelproof._running.options import Options
     from kernelproof._running.selection import select
 
     from .progress import progress
@@ -48,27 +48,27 @@ def hunt(
     [(resolved, _)] = select([contract], [kernel]).pairs
     _check_free(out or Path(f"hunt-{resolved.name}"), force or not out)
     console = Console()
-    with closing(Quarry(resolved, kernel, chosen)) as quarry:
+    with open_target(resolved, kernel, chosen) as target:
         with progress(2) as update:
-            search = Hunt(quarry, seconds, update)
+            search = Hunt(target, seconds, update)
             try:
                 search.run(seed)
             except KeyboardInterrupt:  # a failure is saved as far as it has been shrunk
                 if not search.failure:
                     raise
-                quarry.close()
+                target.runner.close()
         status = terminal.show_search(console, search)
         if failure := search.failure:
-            content = saved.to_bytes(failure.setting, kernel, failure.result.findings)
+            content = saved.to_bytes(failure.prepared, kernel, failure.result.findings)
             # A name made from the content can replace only its equal.
             named = Path(f"hunt-{resolved.name}-{hashlib.sha256(content).hexdigest()[:12]}.safetensors")
             path = out if out and (force or not os.path.lexists(out)) else named
             files.write(path, content)
             failure.result.repeat = replay.command(path, kernel, device, timeout, resolved.source)
-            terminal.show_case(console, failure.setting, failure.result)
+            terminal.show_case(console, failure.prepared, failure.result)
             say(console, f"Saved {path} ({len(content):,} bytes).")
-            quarry.close()
-            if not quarry.run(failure.setting).findings:
+            target.runner.close()
+            if not target.run(failure.prepared).findings:
                 say(
                     console, "It passes in a fresh process: it rests on chance or on earlier calls.", "yellow"
                 )

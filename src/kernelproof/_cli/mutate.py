@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from . import files, options
+from kernelproof._results import files
+
+from . import options
 
 if TYPE_CHECKING:
-    from kernelproof._running.runner import Options
+    from kernelproof._model.contract import Contract
+    from kernelproof._running.options import Options
     from kernelproof._running.selection import Selection
-    from kernelproof._schema.contract import Contract
 
 
 def mutate(
@@ -32,7 +34,7 @@ def mutate(
 
     In a project, with nothing named, it does both: for the project's contracts, and for its Python kernels.
     """
-    from kernelproof._running.runner import Options
+    from kernelproof._running.options import Options
     from kernelproof._running.selection import select
     from kernelproof._schema.project import chosen_bank
 
@@ -97,7 +99,7 @@ def _of_catalogue(selection: "Selection", settings: "Options") -> tuple[int, lis
 def _of_source(edited: "list[tuple[Contract, str]]", settings: "Options") -> list[dict[str, Any]]:
     from rich.console import Console
 
-    from kernelproof._mutation import source
+    from kernelproof._mutation import source, source_report
     from kernelproof._results.terminal import say
 
     from .progress import progress
@@ -106,5 +108,5 @@ def _of_source(edited: "list[tuple[Contract, str]]", settings: "Options") -> lis
         reports = [source.mutate_source(contract, kernel, settings, update) for contract, kernel in edited]
     for report in reports:
         say(Console(), f"Edits of {report.kernel} on {report.contract}", "bold")
-        source.show(Console(), report)
+        source_report.show(Console(), report)
     return list(map(asdict, reports))

@@ -7,8 +7,9 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from kernelproof._errors import InputError
+from kernelproof._results import files
 
-from . import files, options
+from . import options
 
 
 def paired(

@@ -1,7 +1,6 @@
 """kernelproof replay"""
 
 import shlex
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +10,7 @@ import typer
 from . import options
 
 if TYPE_CHECKING:
-    from kernelproof._schema.contract import Contract
+    from kernelproof._model.contract import Contract
 
 Kernel = Annotated[str, typer.Option("--kernel", metavar="K", help=options.KERNEL_FORMS)]
 _TIMEOUT = 60.0
@@ -34,17 +33,17 @@ def replay(
 
     from kernelproof._execution.names import check_name
     from kernelproof._hunting import saved, terminal
-    from kernelproof._hunting.quarry import Quarry
-    from kernelproof._running.runner import Options
+    from kernelproof._hunting.target import open_target
+    from kernelproof._running.options import Options
     from kernelproof._schema.project import current_project
 
     check_name(kernel)
     chosen = Options(device=device, timeout=timeout)
-    setting = saved.read(file, operation, current_project().operations)
-    with closing(Quarry(_as_declared(setting.contract, kernel), kernel, chosen)) as quarry:
-        result = quarry.run(setting)
+    prepared = saved.read(file, operation, current_project().operations)
+    with open_target(_as_declared(prepared.contract, kernel), kernel, chosen) as target:
+        result = target.run(prepared)
     result.repeat = command(file, kernel, device, timeout, operation)
-    raise typer.Exit(terminal.show_case(Console(), setting, result))
+    raise typer.Exit(terminal.show_case(Console(), prepared, result))
 
 
 def _as_declared(saved: "Contract", kernel: str) -> "Contract":

@@ -8,8 +8,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from kernelproof._errors import InputError
-
-from . import files
+from kernelproof._results import files
 
 
 def report(

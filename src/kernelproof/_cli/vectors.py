@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from kernelproof._errors import InputError
-
-from . import files
+from kernelproof._results import files
 
 
 def vectors(

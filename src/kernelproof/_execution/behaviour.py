@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from kernelproof._model.job import NO_OUT, identical
 from kernelproof.operations._operation import Arguments
 
 from . import chance, streams, views
 from .buffers import FINITE, Buffer, holds_floats, results_of, to_numpy
 from .calls import Calls, Placed, refill
-from .messages import NO_OUT
-from .repeats import identical, repeat
+from .repeats import repeat
 
 
 def exercise(calls: Calls) -> None:

@@ -8,9 +8,8 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from kernelproof._model.job import Job
 from kernelproof.kernels._registry import Kernel
-
-from .messages import Job
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LEAST_GUARD, _MOST_GUARD = 1 << 16, 1 << 22
@@ -86,7 +85,7 @@ def call_plainly(kernel: Kernel, job: Job) -> list[np.ndarray] | None:
         returned = kernel(*values.values())
     except Exception:
         return None
-    return [to_numpy(each) for each in (*results_of(job, returned), *map(values.get, job.in_place))]
+    return [to_numpy(each) for each in (*results_of(job, returned), *(values[name] for name in job.in_place))]
 
 
 def results_of(job: Job, returned: Any) -> list[Any]:

@@ -13,14 +13,13 @@ from kernelproof._emulated_gpu.extents import confine, is_on_host
 from kernelproof._emulated_gpu.gpu import Gpu, TooLarge
 from kernelproof._emulator.errors import EmulatorError, Endless, StrayAccess, Unsupported
 from kernelproof._emulator.scheduler import Order
+from kernelproof._model.job import Attempt, Job, Outcome, Stop, identical
 from kernelproof.kernels._registry import Kernel
 
 from .allocations import GuardedAllocations, poisoned_allocations
 from .autotuning import Choice
 from .buffers import FINITE, Buffer, nan_byte, results_of, to_numpy
 from .device import Device
-from .messages import Job, Outcome, Run, Stop
-from .repeats import identical
 from .user_kernels import describe
 
 Placed = dict[str, Any]  # a kernel's arguments, with a Buffer for each array, and perhaps `out`
@@ -114,7 +113,7 @@ class Calls:
         outputs = self.outputs(how, placed, self.call(how, placed, launch))
         runs = self.outcome.runs
         if not any(identical(outputs, run.outputs) for run in runs):
-            runs.append(Run(self.described(how), outputs))
+            runs.append(Attempt(self.described(how), outputs))
         return outputs
 
     def run_guarded(self, how: str, placed: Placed, is_judged: bool = True) -> list[np.ndarray]:

@@ -7,9 +7,9 @@ an instruction rounds, the other guess is tried too.
 import numpy as np
 
 from kernelproof._emulator.scheduler import Order
+from kernelproof._model.job import identical
 
 from .calls import Calls, Placed, Way
-from .repeats import identical
 
 
 def try_other_ways(calls: Calls, placed: Placed, outputs: list[np.ndarray]) -> None:

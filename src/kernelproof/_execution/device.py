@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelproof._emulated_gpu.gpu import Gpu
-
-from .messages import EMULATED, Job
+from kernelproof._model.environment import EMULATED
+from kernelproof._model.job import Job
 
 _FEW_ELEMENTS, _MOST_ELEMENTS = 1 << 16, 1 << 20  # of the largest operand
 _MOST_PULSES = 16  # about 125,000 steps; work is counted, so that every machine skips the same cases

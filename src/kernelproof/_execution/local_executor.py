@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from kernelproof._emulated_gpu import emulating
 from kernelproof._errors import InputError
+from kernelproof._model.environment import AUTO, EMULATED, Environment
+from kernelproof._model.job import Copies, Job, Outcome, Stop
 from kernelproof.kernels._registry import BUILTINS, Kernel, Request, Unavailable
 
 from . import behaviour, machine, user_kernels
@@ -14,7 +16,6 @@ from .allocations import poisoned_allocations
 from .calls import Calls
 from .copies import tracing
 from .device import Device, device_for
-from .messages import AUTO, EMULATED, Copies, Environment, Job, Outcome, Stop
 from .no_interpreter import compiling
 from .reach import reaches_triton
 
@@ -25,6 +26,8 @@ _IMPORTED_EARLY = (
 
 
 class LocalExecutor:
+    runs_apart = False
+
     def __init__(
         self, kernel: str | Kernel, device: str | None, announce: Callable[[str], None] = lambda how: None
     ) -> None:
@@ -74,7 +77,8 @@ class LocalExecutor:
         self._outcome.lines = self._lines
 
     def collect(self) -> Outcome:
-        return self._outcome
+        outcome, self._outcome = self._outcome, Outcome()
+        return outcome
 
     def close(self) -> None:
         pass

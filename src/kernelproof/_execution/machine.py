@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 
 from kernelproof._errors import InputError
+from kernelproof._model.environment import AUTO, DEVICES, EMULATED, Environment
 from kernelproof.kernels._aiter import package, target
-
-from .messages import AUTO, DEVICES, EMULATED, Environment
 
 _ROOT = Path("/")
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")

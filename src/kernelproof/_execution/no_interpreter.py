@@ -6,8 +6,7 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 from kernelproof._imports import once_imported
-
-from .messages import Stop
+from kernelproof._model.job import Stop
 
 
 @contextmanager

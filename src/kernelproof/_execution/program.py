@@ -12,10 +12,10 @@ import numpy as np
 from safetensors.numpy import save
 
 from kernelproof._errors import InputError
+from kernelproof._model.job import Stop
 from kernelproof._tensor_files import read_tensors
 
-from . import keeper
-from .messages import Stop
+from . import supervisor
 
 REFUSES, CANNOT_RUN_HERE = 65, 77  # EX_DATAERR of sysexits.h, and the skip of Automake and Meson
 
@@ -23,17 +23,17 @@ REFUSES, CANNOT_RUN_HERE = 65, 77  # EX_DATAERR of sysexits.h, and the skip of A
 class Program:
     def __init__(self, command: list[str], device: str, timeout: float) -> None:
         self._command, self._device, self._timeout = command, device, timeout
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._supervisor: subprocess.Popen[bytes] | None = None
         self._folder: Path | None = None
 
     def start(self, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
         """The folder is emptied first, so that no earlier output can be taken for this call's."""
-        if self._keeper is None:
-            self._keeper = subprocess.Popen(
-                keeper.COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        if self._supervisor is None:
+            self._supervisor = subprocess.Popen(
+                supervisor.COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
             self._folder = Path(self._receive())
-        assert self._folder and self._keeper.stdin
+        assert self._folder and self._supervisor.stdin
         shutil.rmtree(self._folder / "call", ignore_errors=True)
         try:
             self._path("in").parent.mkdir()
@@ -45,8 +45,8 @@ class Program:
             raise InputError(f"{cause}; set TMPDIR to another folder") from None
         command = [*self._command, str(self._path("in")), str(self._path("out"))]
         with contextlib.suppress(BrokenPipeError):  # `finish` says so
-            self._keeper.stdin.write(json.dumps([command, self._timeout]).encode() + b"\n")
-            self._keeper.stdin.flush()
+            self._supervisor.stdin.write(json.dumps([command, self._timeout]).encode() + b"\n")
+            self._supervisor.stdin.flush()
 
     def finish(self) -> dict[str, np.ndarray]:
         """Raises Stop unless the program succeeded and left a whole file."""
@@ -73,11 +73,11 @@ class Program:
             raise Stop("crashed", f"its output is not a whole safetensors file: {error}") from None
 
     def close(self) -> None:
-        if self._keeper is not None:
-            with contextlib.suppress(BrokenPipeError), self._keeper:  # closes its input, and waits for it
+        if self._supervisor is not None:
+            with contextlib.suppress(BrokenPipeError), self._supervisor:  # closes its input, and waits for it
                 pass
-            self._keeper.wait()
-            self._keeper = None
+            self._supervisor.wait()
+            self._supervisor = None
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
             self._folder = None
@@ -87,8 +87,8 @@ class Program:
         return self._folder / "call" / f"{name}.safetensors"
 
     def _receive(self) -> Any:
-        assert self._keeper and self._keeper.stdout
-        if line := self._keeper.stdout.readline():
+        assert self._supervisor and self._supervisor.stdout
+        if line := self._supervisor.stdout.readline():
             return json.loads(line)
         self.close()
         raise Stop("crashed", "the process that started it has ended")

@@ -8,13 +8,14 @@ from importlib import metadata
 import numpy as np
 
 from kernelproof._errors import InputError
+from kernelproof._model.environment import AUTO, EMULATED, Environment
+from kernelproof._model.job import NO_OUT, Attempt, Job, Outcome, Stop, identical
 from kernelproof.kernels._registry import Request
 from kernelproof.operations._operation import Arguments
 
-from .messages import AUTO, EMULATED, NO_OUT, Environment, Job, Outcome, Run, Stop
 from .names import command_of, kernel_files
 from .program import Program
-from .repeats import identical, repeat
+from .repeats import repeat
 
 PROTOCOL = 1
 _UNCHECKED = (
@@ -24,6 +25,8 @@ _UNCHECKED = (
 
 
 class ProgramExecutor:
+    runs_apart = True
+
     def __init__(self, kernel: str, device: str | None, timeout: float) -> None:
         self._kernel, self._device = kernel, device or AUTO
         if self._device in EMULATED:
@@ -74,7 +77,7 @@ class ProgramExecutor:
                 return outcome
             outputs = self._finish(job.other_contents or job.arguments, "")
             if not job.other_contents:
-                outcome.runs.append(Run("", outputs))
+                outcome.runs.append(Attempt("", outputs))
             elif difference := repeat(self._run, job.deterministic):
                 outcome.violations.append(("deterministic", difference))
         except Stop as stop:
@@ -88,7 +91,7 @@ class ProgramExecutor:
         self._start(self._job.arguments)
         outputs = self._finish(self._job.arguments, f" ({how})")
         if not any(identical(outputs, run.outputs) for run in self._outcome.runs):
-            self._outcome.runs.append(Run(how, outputs))
+            self._outcome.runs.append(Attempt(how, outputs))
         return outputs
 
     def _start(self, arguments: Arguments) -> None:

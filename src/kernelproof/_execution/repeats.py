@@ -5,15 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernelproof.oracles._rounding import bits
+from kernelproof._model.job import identical
 
 _LEAST, _MOST, _SECONDS = 4, 300, 1.0
-
-
-def identical(a: list[np.ndarray], b: list[np.ndarray]) -> bool:
-    return len(a) == len(b) and all(
-        x.dtype == y.dtype and np.array_equal(bits(x), bits(y)) for x, y in zip(a, b, strict=True)
-    )
 
 
 def repeat(run: Callable[[str], list[np.ndarray]], deterministic: bool, twice: bool = False) -> str | None:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from kernelproof._model.job import Stop
 from kernelproof.oracles._rounding import bits
 
 from .buffers import BROADCAST, LAYOUTS, UNALIGNED, Buffer
 from .calls import Calls, Placed
-from .messages import Stop
 
 _SLICED = "as one of two slices of a buffer"
 # What a contract's `layouts` calls each of LAYOUTS. The others are `transposed`.

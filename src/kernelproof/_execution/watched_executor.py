@@ -6,9 +6,10 @@ import subprocess
 from collections.abc import Iterable
 
 from kernelproof._errors import InputError
+from kernelproof._model.environment import Environment
+from kernelproof._model.job import Executor
 
 from .footprint import Survey, file_digest, is_system_file, stamp
-from .messages import Environment, Executor
 from .names import command_of, is_program, kernel_files
 from .program_executor import ProgramExecutor
 from .worker_executor import WorkerExecutor, _Lost
@@ -16,7 +17,7 @@ from .worker_executor import WorkerExecutor, _Lost
 _SURVEY_SECONDS = 300  # it may have to start, or to read large libraries
 
 
-def open_executor(kernel: str, device: str | None, timeout: float) -> Executor:
+def in_watched_processes(kernel: str, device: str | None, timeout: float) -> Executor:
     return (WatchedProgram if is_program(kernel) else WatchedWorker)(kernel, device, timeout)
 
 

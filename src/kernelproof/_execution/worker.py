@@ -6,12 +6,12 @@ import socket
 import sys
 
 from kernelproof._errors import InputError
+from kernelproof._model.job import Job
 from kernelproof.kernels._registry import Unavailable
 
 from . import channel
 from .footprint import Footprint, Survey
 from .local_executor import LocalExecutor
-from .messages import Job
 
 
 def main(descriptor: int, kernel: str, device: str) -> None:

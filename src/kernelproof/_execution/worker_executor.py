@@ -8,10 +8,11 @@ import subprocess
 import sys
 
 from kernelproof._errors import InputError
+from kernelproof._model.environment import Environment
+from kernelproof._model.job import Copies, Job, Outcome
 from kernelproof.kernels._registry import BUILTINS, Request
 
-from . import channel, keeper
-from .messages import Copies, Environment, Job, Outcome
+from . import channel, supervisor
 
 _LOAD_SECONDS = 300
 
@@ -30,10 +31,12 @@ class _Lost(Exception):
 
 
 class WorkerExecutor:
+    runs_apart = True
+
     def __init__(self, kernel: str, device: str | None, timeout: float) -> None:
         self._kernel, self._device, self.timeout = kernel, device, timeout
         self._request: Request | None = None
-        self._copies: Copies | None = None
+        self.copies: Copies | None = None  # for the next `load` to import
         self._lost: Outcome | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._start()
@@ -42,8 +45,8 @@ class WorkerExecutor:
     def running(self) -> bool:
         return self._process is not None
 
-    def load(self, request: Request, copies: Copies | None = None) -> Environment:
-        self._request, self._copies = request, copies
+    def load(self, request: Request) -> Environment:
+        self._request = request
         try:
             return self._load()
         except _Lost as lost:
@@ -75,7 +78,7 @@ class WorkerExecutor:
     def close(self) -> None:
         if self._process is not None:
             assert self._process.stdin
-            self._process.terminate()  # the keeper, which kills the worker and all that it started
+            self._process.terminate()  # the supervisor, which kills the worker and all that it started
             self._process.stdin.close()
             with contextlib.suppress(subprocess.TimeoutExpired):  # a wedged driver can hold a process
                 self._process.wait(10)
@@ -95,8 +98,8 @@ class WorkerExecutor:
         ]
         with theirs:
             self._process = subprocess.Popen(
-                [*keeper.COMMAND, str(theirs.fileno()), sys.executable, *arguments],
-                stdin=subprocess.PIPE,  # the keeper sees it close, even if this process is killed
+                [*supervisor.COMMAND, str(theirs.fileno()), sys.executable, *arguments],
+                stdin=subprocess.PIPE,  # the supervisor sees it close, even if this process is killed
                 stdout=2,  # what a kernel prints must not mix with the results
                 env={**_defaults(self._kernel), **os.environ},
                 pass_fds=[theirs.fileno()],
@@ -106,7 +109,7 @@ class WorkerExecutor:
     def _load(self) -> Environment:
         if self._process is None:
             self._start()
-        self._send((self._request, self._copies, [path for path in sys.path if os.path.isabs(path)]))
+        self._send((self._request, self.copies, [path for path in sys.path if os.path.isabs(path)]))
         builds = BUILTINS[self._kernel].load_seconds if self._kernel in BUILTINS else 0
         reply = self._receive(max(self.timeout, _LOAD_SECONDS, builds))
         if isinstance(reply, Exception):

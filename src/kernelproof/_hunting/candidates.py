@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from hypothesis import strategies as st
 
-from kernelproof._running.cases import Case, probe_arguments
-from kernelproof._running.setting import Setting
-from kernelproof._schema.contract import Contract
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof._running.cases import probe_arguments
 from kernelproof.operations._operation import Operands, Shape
 from kernelproof.oracles._rounding import bits
 
@@ -36,12 +36,15 @@ class Candidate:
     case: Case
     zeros: tuple[Zeros, ...] = ()
 
-    def setting(self, contract: Contract) -> Setting:
-        arguments = probe_arguments(contract, self.case, 0)
-        for each in self.zeros:
-            each.of(arguments[each.operand])[...] = 0
+    def as_case(self, contract: Contract) -> Case:
+        def operands() -> Operands:
+            arguments = probe_arguments(contract, self.case, 0)
+            for each in self.zeros:
+                each.of(arguments[each.operand])[...] = 0
+            return Operands(arguments)
+
         further = self.case.shape not in [shape.complete() for shape in contract.shapes]
-        return Setting(contract, replace(self.case, further=further), Operands(arguments))
+        return replace(self.case, further=further, operands=operands)
 
 
 def whole_axes(contract: Contract) -> list[Zeros]:

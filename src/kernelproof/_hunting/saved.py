@@ -12,10 +12,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from kernelproof._errors import InputError
-from kernelproof._results.model import Finding
-from kernelproof._running.cases import Case, probe_of
-from kernelproof._running.setting import Setting
-from kernelproof._schema.contract import Table
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Table
+from kernelproof._model.result import Finding
+from kernelproof._running.cases import probe_of
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._schema.load import load_contract, own_operations, restore_contract
 from kernelproof._schema.toml_files import validate
 from kernelproof.fixtures._bank import Provenance
@@ -39,7 +40,7 @@ class _Record(Table):
     contract_name: str
     contract: dict[str, Any]
     lineage: list[str]
-    kind: Literal["bank", "probe", "views", "state", "refusal"]
+    kind: Literal["bank", "probe", "views", "state", "refusal", "call"]
     probe: str
     exact: bool
     shape: dict[str, Any]
@@ -55,10 +56,10 @@ class _Record(Table):
     sha256: str = ""
 
 
-def to_bytes(setting: Setting, kernel: str, findings: list[Finding]) -> bytes:
-    contract, case = setting.contract, setting.case
+def to_bytes(prepared: PreparedCase, kernel: str, findings: list[Finding]) -> bytes:
+    contract, case = prepared.contract, prepared.case
     tensors: dict[str, np.ndarray] = {}
-    from_bank, origin = case.kind == "bank", setting.operands.provenance
+    from_bank, origin = case.kind == "bank", prepared.operands.provenance
     record = _Record(
         format=FORMAT,
         contract_name=contract.name,
@@ -69,19 +70,19 @@ def to_bytes(setting: Setting, kernel: str, findings: list[Finding]) -> bytes:
         exact=probe_of(contract, case).exact,
         shape=case.shape.model_dump(exclude_none=True),
         seed=case.seed,
-        operands=_store(setting.job.arguments, "", tensors),
-        other_operands=_store(setting.job.other_contents or {}, _OTHER, tensors),
+        operands=_store(prepared.job.arguments, "", tensors),
+        other_operands=_store(prepared.job.other_contents or {}, _OTHER, tensors),
         entry=case.entry if from_bank else None,
         stand_in=case.stand_in if from_bank else None,
         provenance=asdict(origin) if origin else None,
-        quantization=setting.standard.quantization if from_bank else None,
+        quantization=prepared.standard.quantization if from_bank else None,
         kernel=kernel,
         findings=[{"check": each.check, "message": each.message} for each in findings],
     ).model_dump(exclude_none=True)
     return save(tensors, {_KEY: json.dumps(record | {"sha256": _checksum(record, tensors)})})
 
 
-def read(path: Path, operation: str | None = None, operations: Sequence[Path] = ()) -> Setting:
+def read(path: Path, operation: str | None = None, operations: Sequence[Path] = ()) -> PreparedCase:
     """A user's own operation is the one that is named, or else is looked for in the files `operations`."""
     if not path.is_file():
         raise InputError(f"{path} is not a file")
@@ -93,7 +94,7 @@ def read(path: Path, operation: str | None = None, operations: Sequence[Path] = 
         raise InputError(f"{path} is damaged, or is not a saved case: {error}") from None
 
 
-def _read(path: Path, operation: str | None, operations: Sequence[Path]) -> Setting:
+def _read(path: Path, operation: str | None, operations: Sequence[Path]) -> PreparedCase:
     with safe_open(path, "np") as file:
         if _KEY not in (metadata := file.metadata() or {}):
             raise InputError(f"{path} is not a case that `kernelproof hunt` or `export` saved")
@@ -113,15 +114,15 @@ def _read(path: Path, operation: str | None, operations: Sequence[Path]) -> Sett
     probe = Probe(record.probe, lambda *_: _restore(record.other_operands, _OTHER, tensors), record.exact)
     shape = validate(contract.operation.shape, record.shape, path)
     origin = Provenance(**record.provenance) if record.provenance else None
-    setting = Setting(
+    prepared = PreparedCase(
         replace(contract, name=record.contract_name, operation=replace(contract.operation, probes=(probe,))),
         Case(record.kind, shape, record.seed, record.probe, record.entry or 0, bool(record.stand_in)),
         Operands(_restore(record.operands, "", tensors), origin),
         record.quantization or {},
     )
     if record.kind != "refusal":
-        _ = setting.job, setting.standard  # the oracle refuses operands that do not fit together
-    return setting
+        _ = prepared.job, prepared.standard  # the oracle refuses operands that do not fit together
+    return prepared
 
 
 def _store(arguments: Arguments, prefix: str, tensors: dict[str, np.ndarray]) -> list[_Operand]:

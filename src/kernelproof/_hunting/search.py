@@ -12,15 +12,16 @@ import numpy as np
 from hypothesis.configuration import set_hypothesis_home_dir
 from hypothesis.errors import NoSuchExample, Unsatisfiable
 
-from kernelproof._results.model import CaseResult
-from kernelproof._running.cases import Case
+from kernelproof._model.case import Case
+from kernelproof._model.result import CaseResult
+from kernelproof._running.memory import DoesNotFit
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.runner import Progress
-from kernelproof._running.setting import Setting
 from kernelproof.operations._operation import Shape
 
 from .candidates import Candidate, candidates, whole_axes
-from .quarry import Quarry
 from .shapes import is_open, listed, smaller
+from .target import Target
 
 _LEAST_SHRINK_SECONDS = 10
 _MOST_ZEROINGS = 64  # tries for one axis
@@ -40,34 +41,34 @@ class _OutOfTime(BaseException):
 
 
 @dataclass
-class Failure:
+class Counterexample:
     candidate: Candidate
-    setting: Setting
+    prepared: PreparedCase
     result: CaseResult
 
     @property
     def size(self) -> int:
-        return sum(map(np.size, self.setting.operands.arguments.values()))
+        return sum(map(np.size, self.prepared.operands.arguments.values()))
 
 
 @dataclass
 class Hunt:
-    quarry: Quarry
+    target: Target
     seconds: float
     progress: Progress
     passed: Counter[str] = field(default_factory=Counter)  # by shape
     skipped: Counter[str] = field(default_factory=Counter)  # by reason
     unchecked: str | None = None  # why a case was skipped that may not be
-    failure: Failure | None = None  # the smallest so far
+    failure: Counterexample | None = None  # the smallest so far
     _start: float = 0.0
     _allowed: float = 0.0
     _answers: dict[str, bool] = field(default_factory=dict)  # so that a racy kernel shrinks too
 
     def run(self, seed: int) -> None:
-        if reason := self.quarry.blank.reason:
+        if reason := self.target.blank.reason:
             self.skipped[reason] += 1
             return
-        strategy = candidates(self.quarry.contract, self._given_shapes())
+        strategy = candidates(self.target.contract, self._given_shapes())
         self._allow(self.seconds)
         with tempfile.TemporaryDirectory(prefix="kernelproof-") as folder:
             set_hypothesis_home_dir(folder)  # or its caches would litter the working directory
@@ -83,12 +84,12 @@ class Hunt:
                     shrink(self.failure)
 
     def _given_shapes(self) -> list[Shape]:
-        contract = self.quarry.contract
+        contract = self.target.contract
         shapes = listed(contract)
         if contract.interpreter_shapes:
             first = Case("probe", shapes[0], 0, contract.operation.probes[0].name)
-            self.quarry.run(Candidate(first).setting(contract))
-            if self.quarry.too_large:
+            self.target.run(self.target.build(Candidate(first).as_case(contract)))
+            if self.target.too_large:
                 return [*contract.interpreter_shapes]
         return shapes
 
@@ -105,10 +106,16 @@ class Hunt:
         return self._answers[key]
 
     def _try(self, candidate: Candidate) -> bool:
-        setting = candidate.setting(self.quarry.contract)
-        result = self.quarry.run(setting)
+        try:
+            prepared = self.target.build(candidate.as_case(self.target.contract))
+        except DoesNotFit:
+            if candidate.case.shape in listed(self.target.contract):
+                raise
+            self.skipped["a shape that is not listed needs more memory than this machine has free"] += 1
+            return False
+        result = self.target.run(prepared)
         if result.findings and not result.known:
-            return self._keep(Failure(candidate, setting, result))
+            return self._keep(Counterexample(candidate, prepared, result))
         if self.failure is None and result.verdict == "pass":
             self.passed[candidate.case.shape.label] += 1
         elif self.failure is None:
@@ -117,7 +124,7 @@ class Hunt:
                 self.unchecked = self.unchecked or f"{result.id} was skipped: {result.reason}"
         return False
 
-    def _keep(self, failure: Failure) -> bool:
+    def _keep(self, failure: Counterexample) -> bool:
         """While shrinking, a wrong value must not slip into a crash, nor a crash into a refusal."""
         if self.failure is None:
             self._allow(max(self.seconds, _LEAST_SHRINK_SECONDS) / 3)
@@ -127,22 +134,22 @@ class Hunt:
             self.failure = failure
         return True
 
-    def _cut_sizes(self, failure: Failure) -> None:
+    def _cut_sizes(self, failure: Counterexample) -> None:
         """Hypothesis seldom gets from a listed shape to a free one."""
-        names = deque(failure.candidate.case.shape.model_dump() if is_open(self.quarry.contract) else ())
+        names = deque(failure.candidate.case.shape.model_dump() if is_open(self.target.contract) else ())
         while names:
             found, name = (self.failure or failure).candidate, names.popleft()
             cases = (replace(found.case, shape=each) for each in smaller(found.case.shape, name))
             if any(self._fails(replace(found, case=case)) for case in cases):
                 names += [] if (self.failure or failure).candidate is found else [name]
 
-    def _zero_operands(self, failure: Failure) -> None:
+    def _zero_operands(self, failure: Counterexample) -> None:
         """Along each axis, zero a part if the case still fails, and else try its halves."""
-        for whole in whole_axes(self.quarry.contract):
+        for whole in whole_axes(self.target.contract):
             parts, tries = deque([whole]), 0
             while parts and tries < _MOST_ZEROINGS:
                 part = parts.popleft()
-                slices = part.of(failure.setting.operands.arguments[part.operand])
+                slices = part.of(failure.prepared.operands.arguments[part.operand])
                 if not slices.any():
                     continue
                 tries += 1

@@ -9,7 +9,7 @@ from hypothesis import assume, reject
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from kernelproof._schema.contract import Contract
+from kernelproof._model.contract import Contract
 from kernelproof._schema.load import load_contract
 from kernelproof.operations._kv_batch import Read
 from kernelproof.operations._operation import Shape

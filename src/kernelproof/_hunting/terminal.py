@@ -3,10 +3,10 @@
 import numpy as np
 from rich.console import Console
 
-from kernelproof._results.model import CaseResult
+from kernelproof._model.result import CaseResult
 from kernelproof._results.terminal import case_lines, say
+from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
-from kernelproof._running.setting import Setting
 
 from .search import Hunt
 from .shapes import is_open
@@ -24,7 +24,7 @@ def show_search(console: Console, hunt: Hunt) -> int:
     if hunt.unchecked or not passed:
         say(console, f"No evidence: {hunt.unchecked if passed else 'nothing was checked.'}", "bold red")
         return NO_EVIDENCE
-    fixed = "" if is_open(hunt.quarry.contract) else " The contract fixes its shapes."
+    fixed = "" if is_open(hunt.target.contract) else " The contract fixes its shapes."
     say(
         console,
         f"No failure found: {passed} cases passed, at {shapes} shape{'s' * (shapes > 1)}.{fixed}",
@@ -33,14 +33,14 @@ def show_search(console: Console, hunt: Hunt) -> int:
     return HOLDS
 
 
-def show_case(console: Console, setting: Setting, result: CaseResult) -> int:
+def show_case(console: Console, prepared: PreparedCase, result: CaseResult) -> int:
     if result.verdict == "skipped":
         say(console, f"No evidence: {result.id} was skipped: {result.reason}", "bold red")
         return NO_EVIDENCE
     if result.verdict == "pass":
-        say(console, f"The case passes: {setting.contract.name}, {result.id}.", "green")
+        say(console, f"The case passes: {prepared.contract.name}, {result.id}.", "green")
         return HOLDS
-    for name, value in setting.operands.arguments.items():
+    for name, value in prepared.operands.arguments.items():
         say(console, f"  {name}: {_describe(value)}")
     for line in case_lines(result):
         say(console, line)

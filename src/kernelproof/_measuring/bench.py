@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kernelproof._execution.buffers import to_torch
-from kernelproof._schema.contract import Contract
+from kernelproof._model.contract import Contract
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.kernels import _parents
 from kernelproof.kernels._registry import Kernel

@@ -10,7 +10,7 @@ import torch
 
 from kernelproof import oracles
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import Environment
+from kernelproof._model.environment import Environment
 from kernelproof._running.runner import Progress
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.kernels import _accumulators

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from kernelproof._errors import InputError
 from kernelproof._execution import machine, user_kernels
-from kernelproof._execution.messages import Environment
-from kernelproof._results.model import Result
+from kernelproof._model.contract import Contract
+from kernelproof._model.environment import Environment
+from kernelproof._model.result import Result
 from kernelproof._running.runner import Runner
 from kernelproof._running.selection import request_of
-from kernelproof._schema.contract import Contract
 from kernelproof.kernels._parents import PARENTS
 from kernelproof.kernels._registry import BUILTINS, Kernel, Unavailable
 

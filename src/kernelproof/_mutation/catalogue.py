@@ -1,19 +1,22 @@
 """Running the catalogue of faulty and sound kernels on a contract."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from kernelproof._checks.thresholds import breaches
-from kernelproof._execution.local_executor import LocalExecutor
+from kernelproof._execution.backends import in_this_process
 from kernelproof._execution.machine import select_device
-from kernelproof._execution.messages import EMULATED
-from kernelproof._results.model import CaseResult
-from kernelproof._running.cases import Case, plan
-from kernelproof._running.runner import Options, Progress
-from kernelproof._running.selection import request_of
-from kernelproof._running.setting import Setting, one_blas_thread
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof._model.environment import EMULATED
+from kernelproof._model.job import Outcome
+from kernelproof._model.result import CaseResult
+from kernelproof._running.cases import plan
+from kernelproof._running.options import Options
+from kernelproof._running.prepared import one_blas_thread
+from kernelproof._running.runner import Progress, Runner
 from kernelproof._running.variants import variants_of
-from kernelproof._schema.contract import Contract
 from kernelproof.fixtures._bank import Bank
 from kernelproof.kernels._mutants.variant import ZEROS, Variant
 
@@ -22,7 +25,7 @@ _OF_ZEROS = {"rrmse": 1.0, "nmse": 1.0, "cosine": 0.0, "snr_db": 0.0, "weight_rr
 
 
 @dataclass
-class Entry:
+class VariantResult:
     """What became of one kernel of the catalogue."""
 
     name: str
@@ -35,18 +38,18 @@ class Entry:
 
 
 @dataclass
-class Report:
+class CatalogueReport:
     contract: str
     bank: str
     seed: int
     device: str
-    mutants: list[Entry] = field(default_factory=list)
-    sound: list[Entry] = field(default_factory=list)
+    mutants: list[VariantResult] = field(default_factory=list)
+    sound: list[VariantResult] = field(default_factory=list)
     not_applicable: list[str] = field(default_factory=list)  # the same as a sound kernel at these shapes
     idle_thresholds: list[str] = field(default_factory=list)  # those that a result of zeros passes
 
     @property
-    def problems(self) -> list[Entry]:
+    def problems(self) -> list[VariantResult]:
         return [each for each in self.mutants + self.sound if each.outcome not in ("caught", "passed")]
 
     @property
@@ -54,61 +57,73 @@ class Report:
         return not self.problems and not self.idle_thresholds
 
 
+@dataclass
+class _Contender:
+    """Tracks one kernel of the catalogue. A mutant is dropped as soon as both scores are settled for it."""
+
+    contract: Contract
+    variant: Variant
+    entry: VariantResult
+    breached: set[str] = field(default_factory=set)  # the thresholds, on any bank case
+
+    def calls(self, case: Case) -> bool:
+        entry = self.entry
+        if case.kind == "bank" and (not entry.by_thresholds or entry.name == ZEROS):
+            return True
+        # A kernel that sees values alone learns nothing from a view or a repeat but what it cost.
+        is_idle = case.kind in ("state", "views") and self.variant.by_value and entry.name != "plain"
+        return not is_idle and entry.outcome not in ("caught", "false-alarm")
+
+    takes = calls
+
+    def record(self, case: Case, result: CaseResult, outcome: Outcome) -> CaseResult:
+        _record(self.entry, result)
+        if case.kind == "bank" and result.implementation:
+            self.breached |= _breached(self.contract, case, result)
+            self.entry.by_thresholds = bool(self.breached)
+        return result
+
+
 @one_blas_thread
-def mutate(contract: Contract, bank: Bank, options: Options, progress: Progress | None = None) -> Report:
-    """Each oracle runs once. A mutant is dropped as soon as both scores are settled for it."""
+def mutate(
+    contract: Contract, bank: Bank, options: Options, progress: Progress | None = None
+) -> CatalogueReport:
     count = max(BANK_CASES, len(contract.shapes)) if options.cases is None else options.cases
     cases = [case for case in plan(contract, count, options.seed, options.large) if not case.stand_in]
     cases = [case for case in cases if not (case.sweep and case.sweep.is_tentative)]
-    device = select_device(
-        options.device
-    )  # the catalogue is plain torch, which an emulated GPU leaves to the CPU
-    report = Report(contract.name, bank.origin, options.seed, "cpu" if device in EMULATED else device)
-    running = _enter(contract, cases, report)
-    by_zeros: set[str] = set()
-    for done, case in enumerate(cases):
-        if progress:
-            progress(contract.name, done, len(cases))
-        setting = Setting.of(contract, case, bank)
-        for variant, entry, executor in running:
-            wanted = case.kind == "bank" and (not entry.by_thresholds or entry.name == ZEROS)
-            # A kernel that sees values alone learns nothing from a view or a repeat but what it cost.
-            behavioural = case.kind in ("state", "views") and variant.by_value and entry.name != "plain"
-            if behavioural or (entry.outcome in ("caught", "false-alarm") and not wanted):
-                continue
-            result, _ = setting.run(executor)[0]
-            _record(entry, result)
-            if case.kind == "bank" and result.implementation:
-                breached = _breached(contract, case, result)
-                entry.by_thresholds |= bool(breached)
-                by_zeros |= breached if entry.name == ZEROS else set()
+    # The catalogue is plain torch, which an emulated GPU leaves to the CPU.
+    device = select_device(options.device)
+    report = CatalogueReport(
+        contract.name, bank.origin, options.seed, "cpu" if device in EMULATED else device
+    )
+    # Two of them may have one name.
+    contenders = {f"variant {i}": each for i, each in enumerate(_enter(contract, cases, report))}
+    backends = in_this_process({name: each.variant.kernel for name, each in contenders.items()})
+    with Runner(replace(options, device=report.device), backends, bank) as runner:
+        for _ in runner.answers(contract, contenders, cases, progress):
+            pass
+    by_zeros = next((each.breached for each in contenders.values() if each.entry.name == ZEROS), set())
     report.idle_thresholds = _idle(contract, by_zeros) if count else []
     return report
 
 
-def _enter(
-    contract: Contract, cases: list[Case], report: Report
-) -> list[tuple[Variant, Entry, LocalExecutor]]:
+def _enter(contract: Contract, cases: list[Case], report: CatalogueReport) -> Iterator[_Contender]:
     shapes = [case.shape.complete() for case in cases]
     stated: dict[str, object] = {"refuses": contract.refuses, "layouts": contract.layouts}
     stated["amax_floor"] = contract.numerics.amax_floor
     stated["propagates_nan"] = any(probe.poisons for probe in contract.operation.probes)
     keys = [s.model_dump(exclude_none=True) | {"elements": s.elements()} | stated for s in shapes]
-    running = []
     for variant in variants_of(contract, report.device):
         if not any(map(variant.needs, keys)):
             report.not_applicable.append(variant.name)
             continue
         sound = variant.kind == "sound"
-        entry = Entry(variant.name, variant.kind, "passed" if sound else "survived")
+        entry = VariantResult(variant.name, variant.kind, "passed" if sound else "survived")
         (report.sound if sound else report.mutants).append(entry)
-        executor = LocalExecutor(variant.kernel, report.device)
-        executor.load(request_of(contract))
-        running.append((variant, entry, executor))
-    return running
+        yield _Contender(contract, variant, entry)
 
 
-def _record(entry: Entry, result: CaseResult) -> None:
+def _record(entry: VariantResult, result: CaseResult) -> None:
     """Neither raising nor the format's own error shows that a check saw a mutant's fault."""
     if entry.outcome in ("caught", "false-alarm") or not result.findings:
         return

@@ -5,30 +5,24 @@ import os
 import re
 import shlex
 import tempfile
-import time
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from kernelproof._execution.worker_executor import WorkerExecutor
-from kernelproof._results.model import CaseResult, Result
-from kernelproof._running.cases import Case, plan
-from kernelproof._running.runner import Options, Progress
-from kernelproof._running.selection import FAILED, request_of
-from kernelproof._running.setting import Setting
-from kernelproof._running.trial import Trial
-from kernelproof._schema.contract import Contract
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof._model.result import CaseResult, Result
+from kernelproof._running.options import Options
+from kernelproof._running.prepared import PreparedCase
+from kernelproof._running.runner import Answer, Progress, Runner
+from kernelproof._running.selection import FAILED
 from kernelproof.fixtures._bank import Bank
-from kernelproof.fixtures._locate import open_bank
 
 from .source_edits import Edit, find_edits
 from .source_reach import Module, dotted, reach
-from .source_report import EditResult, Fate, SourceReport, show
+from .source_report import EditResult, Fate, SourceReport
 from .source_worker import EditWorker
-
-__all__ = ["SourceReport", "mutate_source", "show"]
 
 _KEPT_BYTES = 1 << 30  # of operands; cases past this are built again for the edits
 # An edit may take this many times as long as the unedited kernel, and on a GPU it must first be compiled.
@@ -40,81 +34,59 @@ _NO_RESULT: tuple[Fate, ...] = ("raised", "refused", "crashed", "hung")
 class _Passed:
     case: Case
     seconds: float
-    setting: Setting | None
-
-
-@dataclass
-class _Baseline:
-    """What the unedited kernel did."""
-
-    result: Result
-    passed: list[_Passed] = field(default_factory=list)
-    lines: set[tuple[str, int]] = field(default_factory=set)
+    prepared: PreparedCase | None
 
 
 def mutate_source(
     contract: Contract, kernel: str, options: Options, progress: Progress | None = None
 ) -> SourceReport:
-    modules, bank = reach(kernel), open_bank(options.bank)
-    progress = progress or (lambda name, done, total: None)
+    modules = reach(kernel)
     with (
         tempfile.TemporaryDirectory(prefix="kernelproof-") as folder,
-        closing(WorkerExecutor(kernel, options.device, options.timeout)) as executor,
+        Runner(options, WorkerExecutor) as runner,
     ):
-        worker = EditWorker(executor, request_of(contract), [module.path for module in modules], Path(folder))
-        result = Result(contract.name, kernel, contract.digest, bank.origin, options.seed)
-        result.environment = worker.load_traced()
-        baseline = _run_unedited(contract, bank, options, result, executor, progress)
-        report = _report(contract, result, bank)
-        if result.verdict != "pass":
+        worker = EditWorker(runner, kernel, [module.path for module in modules], Path(folder))
+        trial, lines = runner.trial(kernel, contract), set[tuple[str, int]]()
+        order = _in_order(
+            _passed(runner.answers(contract, {kernel: trial}, runner.cases(contract), progress), lines)
+        )
+        result = trial.finish()
+        report = _report(contract, result, runner.bank)
+        if result.verdict != "pass" or not result.environment:
             return report
         compiled = _compiles(modules)
-        edits = {edit: _untried(edit, baseline, compiled) for edit in find_edits(modules)}
+        edits = {edit: _untried(edit, lines, compiled) for edit in find_edits(modules)}
         least = _GPU_SECONDS if result.emulated or result.environment.device != "cpu" else _CPU_SECONDS
-        for done, passed in enumerate(order := _in_order(baseline.passed)):
-            progress(contract.name, done, len(order))
+        for done, passed in enumerate(order):
+            if progress:
+                progress(contract.name, done, len(order))
             alive = [edit for edit, its in edits.items() if its.fate == "survived" and its.ran is not False]
             if not alive:
                 break
-            setting = passed.setting or Setting.of(contract, passed.case, bank)
-            executor.timeout = min(options.timeout, least + _SLOWDOWN * passed.seconds)
+            prepared = passed.prepared or PreparedCase.of(contract, passed.case, runner.bank)
+            worker.executor.timeout = min(options.timeout, least + _SLOWDOWN * passed.seconds)
             for edit in alive:
-                _record(edits[edit], worker.run(edit, setting), folder)
+                _record(edits[edit], worker.run(edit, prepared), folder)
     report.edits = sorted(edits.values(), key=lambda edit: (edit.file, edit.line))
     report.conclude()
-    report.summary = " ".join([report.summary, *options.caveats(bank)])
+    report.summary = " ".join([report.summary, *options.caveats(runner.bank)])
     return report
 
 
-def _run_unedited(
-    contract: Contract,
-    bank: Bank,
-    options: Options,
-    result: Result,
-    executor: WorkerExecutor,
-    progress: Progress,
-) -> _Baseline:
-    trial, baseline, kept = Trial(result, False), _Baseline(result), 0
-    for done, case in enumerate(cases := plan(contract, options.cases, options.seed, options.large)):
-        progress(contract.name, done, len(cases))
-        if not trial.takes(case):
-            continue
-        setting = Setting.of(contract, case, bank)
-        start = time.monotonic()
-        [(judged, outcome)] = setting.run(executor)
-        trial.record(case, judged, outcome)
-        baseline.lines |= outcome.lines
+def _passed(answers: Iterable[Answer], lines: set[tuple[str, int]]) -> list[_Passed]:
+    """Gives the cases on which to try edits, and adds the lines that the unedited kernel ran to `lines`."""
+    passed, kept = [], 0
+    for answer in answers:
+        lines |= answer.outcome.lines
+        prepared, case = answer.prepared, answer.prepared.case
         if (
-            judged.verdict == "pass"
+            answer.result.verdict == "pass"
             and case.kind != "refusal"
             and not (case.sweep and case.sweep.is_tentative)
         ):
-            kept += sum(np.asarray(each).nbytes for each in setting.operands.arguments.values())
-            baseline.passed.append(
-                _Passed(case, time.monotonic() - start, setting if kept < _KEPT_BYTES else None)
-            )
-    trial.finish()
-    return baseline
+            kept += sum(getattr(each, "nbytes", 0) for each in prepared.operands.arguments.values())
+            passed.append(_Passed(case, answer.seconds, prepared if kept < _KEPT_BYTES else None))
+    return passed
 
 
 def _in_order(passed: list[_Passed]) -> list[_Passed]:
@@ -154,9 +126,9 @@ def _compiles(modules: list[Module]) -> bool:
     return not used.isdisjoint({"compile", "script"})
 
 
-def _untried(edit: Edit, baseline: _Baseline, compiled: bool) -> EditResult:
+def _untried(edit: Edit, lines: set[tuple[str, int]], compiled: bool) -> EditResult:
     path = edit.module.path
-    seen = any((str(path), line) in baseline.lines for line in edit.lines)
+    seen = any((str(path), line) in lines for line in edit.lines)
     hidden = compiled or edit.decorated
     file = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
     ran = None if hidden and not seen else seen

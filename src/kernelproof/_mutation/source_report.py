@@ -6,7 +6,7 @@ from typing import Literal
 
 from rich.console import Console
 
-from kernelproof._execution.messages import Environment
+from kernelproof._model.environment import Environment
 from kernelproof._results.terminal import say
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
 

@@ -1,54 +1,52 @@
 """One worker for all the edits of a kernel, replaced whenever an edit may have harmed it."""
 
-import contextlib
 from pathlib import Path
 
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import Copies, Environment, Outcome
 from kernelproof._execution.worker_executor import WorkerExecutor
-from kernelproof._results.model import CaseResult
-from kernelproof._running.setting import Setting
-from kernelproof.kernels._registry import Request
+from kernelproof._model.job import Copies, Outcome
+from kernelproof._model.result import CaseResult
+from kernelproof._running.prepared import PreparedCase
+from kernelproof._running.runner import Runner
 
 from .source_edits import Edit
 
 
 class EditWorker:
-    def __init__(self, executor: WorkerExecutor, request: Request, files: list[Path], folder: Path) -> None:
-        self.executor, self._request, self._folder = executor, request, folder
+    def __init__(self, runner: Runner, kernel: str, files: list[Path], folder: Path) -> None:
+        """Until the first edit, the runner's worker has the unedited kernel, and says which lines ran."""
+        executor = runner.executor(kernel)
+        assert isinstance(executor, WorkerExecutor)
+        self._runner, self._kernel, self.executor, self._folder = runner, kernel, executor, folder
         self._unedited = {str(file): str(file) for file in files}
         self._written: dict[Edit, str] = {}
         self._used = False  # an edit has run in this process
+        executor.copies = Copies(self._unedited, traced=True)
 
-    def load_traced(self) -> Environment:
-        """The unedited kernel, whose outcomes then say which lines ran."""
-        return self.executor.load(self._request, Copies(self._unedited, traced=True))
-
-    def run(self, edit: Edit, setting: Setting) -> CaseResult:
+    def run(self, edit: Edit, prepared: PreparedCase) -> CaseResult:
         """A failure stands only in a fresh process, or in one where the unedited kernel still passes."""
         used, self._used = self._used, True
         files = self._unedited | {str(edit.module.path): self._copy(edit)}
-        result = self._run(files, setting)
+        result = self._run(files, prepared)
         if result.verdict == "pass":
             return result
         checks = {finding.check for finding in result.findings}
-        healthy = self.executor.running and self._run(self._unedited, setting).verdict == "pass"
+        healthy = self.executor.running and self._run(self._unedited, prepared).verdict == "pass"
         if not healthy or "memory" in checks:
             self.executor.close()
             self._used = False
-        return self.run(edit, setting) if used and not healthy else result
+        return self.run(edit, prepared) if used and not healthy else result
 
-    def _run(self, files: dict[str, str], setting: Setting) -> CaseResult:
-        with contextlib.suppress(InputError):
-            if self.executor.running:
-                self.executor.load(self._request, Copies(files))
-                return setting.run(self.executor)[0][0]
-        self.executor.close()  # some modules can be imported only once in a process
+    def _run(self, files: dict[str, str], prepared: PreparedCase) -> CaseResult:
+        self.executor.copies, was_running = Copies(files), self.executor.running
         try:
-            self.executor.load(self._request, Copies(files))
+            self._runner.load(self._kernel, prepared.contract)
         except InputError as error:
-            return setting.judge(Outcome("raised", str(error)))
-        return setting.run(self.executor)[0][0]
+            if not was_running:
+                return prepared.judge(Outcome("raised", str(error)))
+            self.executor.close()  # some modules can be imported only once in a process
+            return self._run(files, prepared)
+        return self._runner.call(prepared, [self._kernel])[0].result
 
     def _copy(self, edit: Edit) -> str:
         """A file of its own for each edit, since Triton reads source through a cache keyed by file name."""

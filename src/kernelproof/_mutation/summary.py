@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from .catalogue import Report
+from .catalogue import CatalogueReport
 
 
-def lines(report: Report) -> Iterator[str]:
+def lines(report: CatalogueReport) -> Iterator[str]:
     """Which check caught which mutant, then whatever is wrong."""
     yield f"{report.contract} on {report.device}"
     caught = [each for each in report.mutants if each.outcome == "caught"]
@@ -20,7 +20,7 @@ def lines(report: Report) -> Iterator[str]:
     yield f"  {score([report])}"
 
 
-def problems(report: Report) -> Iterator[str]:
+def problems(report: CatalogueReport) -> Iterator[str]:
     for each in report.problems:
         detail = f": {each.check} on {each.case}: {each.message}" if each.check else ""
         yield f"  {each.outcome.upper()}  {each.kind}  {each.name}{detail}"
@@ -28,7 +28,7 @@ def problems(report: Report) -> Iterator[str]:
         yield f"  CANNOT FAIL  {key} passes a result of all zeros"
 
 
-def score(reports: list[Report]) -> str:
+def score(reports: list[CatalogueReport]) -> str:
     mutants = [each for report in reports for each in report.mutants]
     sound = [each for report in reports for each in report.sound]
     return (
@@ -38,7 +38,7 @@ def score(reports: list[Report]) -> str:
     )
 
 
-def as_data(report: Report) -> dict[str, Any]:
+def as_data(report: CatalogueReport) -> dict[str, Any]:
     return asdict(report) | {
         "verdict": "pass" if report.holds else "fail",
         "survivors": [each.name for each in report.problems if each.kind != "sound"],

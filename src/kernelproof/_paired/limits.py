@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from kernelproof._errors import InputError
-from kernelproof._schema.contract import Table
+from kernelproof._model.contract import Table
 from kernelproof._schema.toml_files import read_toml, validate
 
 _DEFAULTS = Path(__file__).with_name("limits.toml")

@@ -9,13 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof._cli import files
+from kernelproof._execution.backends import in_processes
 from kernelproof._execution.names import rebase
+from kernelproof._model.contract import Contract
+from kernelproof._model.result import Result
 from kernelproof._pyproject import find_pyproject
-from kernelproof._results.model import Result
-from kernelproof._running.runner import DEFAULT_TIMEOUT, Options, Runner
+from kernelproof._results import files
+from kernelproof._running.options import DEFAULT_TIMEOUT, Options
+from kernelproof._running.runner import Runner
 from kernelproof._running.selection import Selection, select
-from kernelproof._schema.contract import Contract
 from kernelproof._schema.project import chosen_bank, rebase_bank, rebase_contract
 
 
@@ -55,7 +57,7 @@ class Checking:
                 known_failures=not self._option.kernelproof_no_known_failures,
                 large=self._option.kernelproof_large,
             )
-            return Runner(options)
+            return Runner(options, in_processes)
 
     def result(self, contract: Contract, kernel: str, together: list[str]) -> Result:
         """The kernels that run together share the oracle's work."""

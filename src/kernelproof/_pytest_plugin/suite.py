@@ -238,7 +238,7 @@ def _param(item: pytest.Item, fixture: str) -> Any:
 
 
 def _tell(item: pytest.Item, **found: Any) -> None:
-    from kernelproof._running.runner import ON_SYNTHETIC
+    from kernelproof._running.options import ON_SYNTHETIC
 
     from .summary import Message
 

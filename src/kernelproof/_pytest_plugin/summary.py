@@ -8,10 +8,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from kernelproof._cli import files
-from kernelproof._results import terminal
+from kernelproof._model.result import Result
+from kernelproof._results import files, terminal
 from kernelproof._results.json_report import to_json
-from kernelproof._results.model import Result
 from kernelproof._running.selection import Selection
 
 

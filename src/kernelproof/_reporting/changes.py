@@ -8,8 +8,8 @@ from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
 
 from .earlier import has_run
-from .likeness import matched, samples
 from .machines import machine_changes
+from .matching_cases import matched, samples
 from .model import Change, Entry
 from .text import clipped, counted, listed
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import groupby
 
-from kernelproof._results.model import WrongMap
+from kernelproof._model.result import WrongMap
 from kernelproof._store.records import Run
 
 from .coverage import Cell, LayerMap

@@ -1,6 +1,6 @@
 """Telling emulated results from those of hardware."""
 
-from kernelproof._results.model import Result
+from kernelproof._model.result import Result
 
 
 def place_of(result: Result) -> str:

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from kernelproof._errors import InputError
-from kernelproof._results.model import Result
+from kernelproof._model.result import Result
 from kernelproof._running.selection import Selection
 from kernelproof._store.reader import Reader, open_reader
 from kernelproof._store.records import Pair, Run

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelproof._results.model import LESS_IS_WORSE
+from kernelproof._model.result import LESS_IS_WORSE
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
 

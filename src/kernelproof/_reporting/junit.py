@@ -2,7 +2,7 @@
 
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from kernelproof._results.model import CaseResult
+from kernelproof._model.result import CaseResult
 from kernelproof._results.terminal import case_lines
 
 from . import wording

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from kernelproof._execution.messages import EMULATED, Environment
+from kernelproof._model.environment import EMULATED, Environment
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, environment_from
 

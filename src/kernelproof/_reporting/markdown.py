@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from kernelproof._results.model import Worst
+from kernelproof._model.result import Worst
 
 from . import wording
 from .model import Entry, Report

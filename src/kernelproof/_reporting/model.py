@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kernelproof._results.model import CaseResult, Result
+from kernelproof._model.result import CaseResult, Result
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
 from kernelproof._store.records import BankRecord, Pair, Run
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelproof._results.model import CaseResult, Result
+from kernelproof._model.result import CaseResult, Result
 from kernelproof._results.terminal import STYLES, case_lines, printable, say, show_table
 from kernelproof._results.words import counted
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, Selection

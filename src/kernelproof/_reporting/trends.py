@@ -12,7 +12,7 @@ from statistics import median, median_low
 from kernelproof._store.reader import Reader
 
 from .history import Series
-from .likeness import Sample, matched, samples
+from .matching_cases import Sample, matched, samples
 from .model import Change, Entry
 from .text import counted
 

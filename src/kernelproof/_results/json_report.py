@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from .model import Result
+from kernelproof._model.result import Result
 
 FORMAT = 1
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .model import CaseResult, Result, Worst
+from kernelproof._model.result import CaseResult, Result, Worst
 
 STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "known": "yellow", "skipped": "yellow"}
 _SHOWN_CASES = 3

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelproof._errors import InputError
-from kernelproof._results.model import Result
+from kernelproof._execution.backends import in_processes, in_this_process
+from kernelproof._model.result import Result
 from kernelproof._results.terminal import explain, printable
 from kernelproof._schema.project import chosen_bank
 
-from .runner import Options, Runner
+from .options import Options
+from .runner import Runner
 from .selection import select
 
 
@@ -56,11 +58,7 @@ def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> tup
     is_named = isinstance(kernel, str)
     name = kernel if isinstance(kernel, str) else getattr(kernel, "__qualname__", type(kernel).__name__)
     (contract,) = select([source], [name] if is_named else []).contracts
-    with Runner(options) as runner:
-        if not is_named:
-            from kernelproof._execution.local_executor import LocalExecutor
-
-            runner._executors[name] = LocalExecutor(kernel, options.device)
+    with Runner(options, in_processes if is_named else in_this_process({name: kernel})) as runner:
         (result,) = runner.run(contract, [name])
     for each in () if is_named else result.cases:  # no command line can name a closure
         each.repeat = f"add case={each.id!r} to this call"

@@ -1,48 +1,23 @@
-"""Cases: small, plain data from which any process rebuilds the same operands."""
+"""Planning a contract's cases, and building their operands."""
 
 import re
 import zlib
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 
-from kernelproof._schema.contract import Contract, Layout
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract, Layout
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.operations._operation import Arguments, Numerics, Operands, Probe, Shape
 from kernelproof.oracles._envelope import EXACT
 
-from .sweep import Sweep, Swept, planned_sweep
+from .sweep import Swept, planned_sweep
 
 STAND_IN_BANK_CASES = 4
 BROADCAST = "broadcast"
 _MOST_FOR_EVERY_PROBE = 1 << 24
-
-
-@dataclass(frozen=True)
-class Case:
-    # A `views` case passes strided operands, and a `state` case calls again and again in one set of buffers.
-    kind: Literal["bank", "probe", "views", "state", "refusal"]
-    shape: Shape
-    seed: int
-    name: str = ""  # of the probe, or the word that a refusal must hold, or BROADCAST
-    entry: int = 0  # of the bank
-    stand_in: bool = False  # at one of the contract's interpreter_shapes
-    further: bool = False  # at one of its probe_shapes or large_shapes, or in the sweep
-    sweep: Sweep | None = None
-
-    @property
-    def id(self) -> str:
-        head = {
-            "bank": f"bank-{self.entry:02d}",
-            "probe": f"probe-sweep-{self.sweep.dimension}-{self.name}"
-            if self.sweep
-            else f"probe-{self.name}",
-            "views": f"probe-{self.name or 'strided'}-views",
-            "state": "probe-repeats-and-reused-buffers",
-            "refusal": f"probe-refuses-{self.name}",
-        }[self.kind]
-        return "-".join(filter(None, (head, self.shape.label, f"seed{self.seed}")))
 
 
 def plan(contract: Contract, count: int | None, seed: int, large: bool = False) -> list[Case]:
@@ -82,6 +57,8 @@ def find(contract: Contract, case_id: str) -> Case | None:
 
 
 def build(contract: Contract, case: Case, bank: Bank) -> Operands:
+    if case.operands:
+        return case.operands()
     if case.kind == "bank":
         return contract.operation.from_bank(bank, Draw(case.entry, case.seed), case.shape, contract.numerics)
     arguments = probe_arguments(contract, case, 0)
@@ -108,7 +85,7 @@ def other_contents(contract: Contract, case: Case, own: Arguments) -> Arguments:
 
 
 def numerics_of(contract: Contract, case: Case) -> Numerics:
-    exact = case.kind != "bank" and probe_of(contract, case).exact
+    exact = case.is_probe and probe_of(contract, case).exact
     return replace(contract.numerics, accumulator=EXACT) if exact else contract.numerics
 
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from kernelproof._execution.messages import Outcome
-from kernelproof._results.model import CaseResult
-from kernelproof._schema.contract import Contract
+from kernelproof._model.contract import Contract
+from kernelproof._model.job import Outcome
+from kernelproof._model.result import CaseResult
 from kernelproof._schema.load import builtin_names, restore_contract
 from kernelproof._schema.own_operations import names_python_file
 from kernelproof._schema.toml_files import read_toml
 from kernelproof.operations._amax_floor import needed_floor
 
-from .setting import Setting
+from .prepared import PreparedCase
 
 Keys = dict[str, Any]
 _ROUNDS = "is meant to round as that variant does"
@@ -48,23 +48,23 @@ class Conventions:
         """A variant gives other values than the contract asks for, where the other keys do not."""
         return self.keys is not None and "variant" not in self.keys
 
-    def see(self, setting: Setting, result: CaseResult, outcome: Outcome) -> None:
+    def see(self, prepared: PreparedCase, result: CaseResult, outcome: Outcome) -> None:
         """The outputs that failed are judged again, so that a fault which comes and goes is not missed."""
         if self.keys is None or not result.findings:
             return
-        if setting.case.kind == "refusal":
+        if prepared.case.kind == "refusal":
             self.keys["refuses"] = []
             return
-        if setting.case.kind == "views" and self.contract.layouts is None:
-            if _lost_on_a_view(setting, outcome):
+        if prepared.case.kind == "views" and self.contract.layouts is None:
+            if _lost_on_a_view(prepared, outcome):
                 self.keys["layouts"] = ["contiguous"]
                 return
             if outcome.plain_runs is not None:
-                if not self._explain(setting, outcome):
+                if not self._explain(prepared, outcome):
                     self.keys["layouts"] = ["contiguous"]
-                    self._require(setting, Outcome(runs=outcome.runs[: outcome.plain_runs]))
+                    self._require(prepared, Outcome(runs=outcome.runs[: outcome.plain_runs]))
                 return
-        self._require(setting, outcome)
+        self._require(prepared, outcome)
 
     def advice(self) -> str:
         """Says what is right, and gives the lines to add."""
@@ -88,26 +88,26 @@ class Conventions:
             where += _replacing(keys, read_toml(Path(contract.source)))
         return "\n".join([f"{head} {where}:", "", *lines])
 
-    def _require(self, setting: Setting, outcome: Outcome) -> None:
-        if not self._explain(setting, outcome):
+    def _require(self, prepared: PreparedCase, outcome: Outcome) -> None:
+        if not self._explain(prepared, outcome):
             self.keys = None
 
-    def _explain(self, setting: Setting, outcome: Outcome) -> bool:
+    def _explain(self, prepared: PreparedCase, outcome: Outcome) -> bool:
         """Whether the outcome passes under the keys so far, or under further ones, which are then kept."""
         assert self.keys is not None
         if outcome.status != "done" or outcome.violations:
             return False
-        for keys in (self.keys | more for more in self._candidates(setting, outcome)):
+        for keys in (self.keys | more for more in self._candidates(prepared, outcome)):
             if keys.keys() - {"layouts", "refuses"}:
-                judged = replace(setting, contract=_amend(self.contract, keys)).judge(outcome)
+                judged = replace(prepared, contract=_amend(self.contract, keys)).judge(outcome)
             else:  # the oracle's work stands
-                judged = setting.judge(outcome)
+                judged = prepared.judge(outcome)
             if not judged.findings:
                 self.keys = keys
                 return True
         return False
 
-    def _candidates(self, setting: Setting, outcome: Outcome) -> Iterator[Keys]:
+    def _candidates(self, prepared: PreparedCase, outcome: Outcome) -> Iterator[Keys]:
         """Further keys to try, the fewest first. What the contract states already is never changed."""
         operation, stated = self.contract.operation, self.contract.numerics
         variants = [each for each in _VARIANTS if stated.variant is None and each in operation.variants]
@@ -115,20 +115,22 @@ class Conventions:
             yield keys
             if operation.takes_amax and not stated.amax_floor and outcome.runs:
                 numerics = _amend(self.contract, (self.keys or {}) | keys).numerics
-                floor = needed_floor(operation, setting.operands.arguments, numerics, outcome.runs[0].outputs)
+                floor = needed_floor(
+                    operation, prepared.operands.arguments, numerics, outcome.runs[0].outputs
+                )
                 if floor and floor > numerics.amax_floor:
                     yield keys | {"amax_floor": floor}
 
 
-def _lost_on_a_view(setting: Setting, outcome: Outcome) -> bool:
+def _lost_on_a_view(prepared: PreparedCase, outcome: Outcome) -> bool:
     """A lost process leaves only the name of its last call, which for a view starts with the operand's."""
-    operands = "|".join(["each operand", "out", *setting.operands.arguments])
+    operands = "|".join(["each operand", "out", *prepared.operands.arguments])
     return outcome.status in ("crashed", "hung") and bool(re.search(rf"\(({operands})[ ,]", outcome.message))
 
 
 def _amend(contract: Contract, keys: Keys) -> Contract:
     amended = restore_contract(contract.stated | keys, contract.lineage, Path(contract.source), contract)
-    return replace(amended, name=contract.name, source=contract.source, brief=contract.brief)
+    return replace(amended, name=contract.name, source=contract.source, unasked=contract.unasked)
 
 
 def _replacing(keys: Keys, stated: Keys) -> str:

@@ -10,12 +10,13 @@ import numpy as np
 
 from kernelproof._checks.elements import compare
 from kernelproof._checks.figures import as_float64
-from kernelproof._execution.messages import Outcome
-from kernelproof._results.model import CaseResult
+from kernelproof._model.case import Case
+from kernelproof._model.job import Outcome
+from kernelproof._model.result import CaseResult
 from kernelproof.operations._operation import Expected
 
-from .cases import Case, probe_of
-from .setting import Setting
+from .cases import probe_of
+from .prepared import PreparedCase
 
 _VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")
 _MOST_ELEMENTS = 1 << 27
@@ -27,58 +28,58 @@ Suspects = list[str] | None  # None until a case has wrong values
 Passing = Callable[[list[str]], list[str]]  # `passing`, for one case
 
 
-def narrow(suspects: Suspects, setting: Setting, result: CaseResult, outcome: Outcome) -> Suspects:
+def narrow(suspects: Suspects, prepared: PreparedCase, result: CaseResult, outcome: Outcome) -> Suspects:
     """Those that fit this case too."""
     wrong_values = any(each.check in _VALUE_CHECKS for each in result.findings)
-    if suspects == [] or not wrong_values or setting.case.shape.elements() > _MOST_ELEMENTS:
+    if suspects == [] or not wrong_values or prepared.case.shape.elements() > _MOST_ELEMENTS:
         return suspects
     outputs = outcome.runs[0].outputs
-    wanted = _wanted(setting, outputs)
+    wanted = _wanted(prepared, outputs)
     wrong = _wrong(wanted, outputs)
     if not any(map(np.any, wrong)):  # only a later call is wrong, such as one on a view
         return suspects
     sound = {position: output for position, output in enumerate(outputs) if not wrong[position].any()}
 
     def reproduces(kernel: Any) -> bool:
-        if (theirs := _outputs(kernel, setting)) is None:
+        if (theirs := _outputs(kernel, prepared)) is None:
             return False
-        if not any(map(np.any, also_wrong := _wrong(_wanted(setting, theirs), theirs))):
+        if not any(map(np.any, also_wrong := _wrong(_wanted(prepared, theirs), theirs))):
             return False  # sound codes are wrong beside another scale
         either = map(np.logical_or, wrong, also_wrong)
         count, agreeing = np.sum(list(map(_agreement, wanted, either, outputs, theirs)), axis=0)
-        return bool(count and agreeing >= (_SHARE if setting.contract.operation.sums else 1) * count)
+        return bool(count and agreeing >= (_SHARE if prepared.contract.operation.sums else 1) * count)
 
     def fits(kernel: Any) -> bool:
         """A quantizer may choose its scale, and which of its codes are wrong follows from that choice."""
         if reproduces(kernel):
             return True
-        return bool(sound) and _chooses(kernel, setting) and reproduces(kernel.given(_tensors(sound)))
+        return bool(sound) and _chooses(kernel, prepared) and reproduces(kernel.given(_tensors(sound)))
 
-    fitting = [each.name for each in _variants(suspects, setting) if fits(each.kernel)]
+    fitting = [each.name for each in _variants(suspects, prepared) if fits(each.kernel)]
     # Kernels with one fault guard a subnormal scale in their own ways, so a misfit there clears no suspect.
-    underflows = setting.case.kind != "bank" and probe_of(setting.contract, setting.case).underflows
+    underflows = prepared.case.is_probe and probe_of(prepared.contract, prepared.case).underflows
     return suspects if underflows and not fitting else fitting
 
 
-def passing(suspects: list[str], setting: Setting) -> list[str]:
+def passing(suspects: list[str], prepared: PreparedCase) -> list[str]:
     """A quantizer's code counts as wrong only if it is so at both ends of the sound scales too."""
-    outputs = setting.standard.reference.outputs
+    outputs = prepared.standard.reference.outputs
     scales = {i: each for i, each in enumerate(outputs) if each.low is not None and each.value.itemsize == 4}
 
     def wrong_of(kernel: Any) -> list[np.ndarray]:
-        if (theirs := _outputs(kernel, setting)) is None:
+        if (theirs := _outputs(kernel, prepared)) is None:
             return [np.ones(each.value.shape, bool) for each in outputs]
-        return _wrong(_wanted(setting, theirs), theirs)
+        return _wrong(_wanted(prepared, theirs), theirs)
 
     def passes(kernel: Any) -> bool:
         wrong = wrong_of(kernel)
-        if _chooses(kernel, setting) and not any(wrong[i].any() for i in scales):
+        if _chooses(kernel, prepared) and not any(wrong[i].any() for i in scales):
             for end in ("low", "high"):
                 other = kernel.given(_tensors({i: getattr(each, end) for i, each in scales.items()}))
                 wrong = list(map(np.logical_and, wrong, wrong_of(other)))
         return not any(map(np.any, wrong))
 
-    return [each.name for each in _variants(suspects, setting) if passes(each.kernel)]
+    return [each.name for each in _variants(suspects, prepared) if passes(each.kernel)]
 
 
 def name_fault(suspects: Suspects, passed: Iterable[tuple[Case, Passing]]) -> str | None:
@@ -94,15 +95,17 @@ def name_fault(suspects: Suspects, passed: Iterable[tuple[Case, Passing]]) -> st
     return suspects[0] if suspects and len(suspects) == 1 else None
 
 
-def _variants(suspects: Suspects, setting: Setting) -> list[Any]:
+def _variants(suspects: Suspects, prepared: PreparedCase) -> list[Any]:
     from .variants import variants_of  # only now, since it imports torch
 
-    faults = [each for each in variants_of(setting.contract, "cpu") if each.kind != "sound" and each.by_value]
+    faults = [
+        each for each in variants_of(prepared.contract, "cpu") if each.kind != "sound" and each.by_value
+    ]
     return [each for each in faults if suspects is None or each.name in suspects]
 
 
-def _chooses(kernel: Any, setting: Setting) -> bool:
-    return setting.standard.reference.given is not None and hasattr(kernel, "given")
+def _chooses(kernel: Any, prepared: PreparedCase) -> bool:
+    return prepared.standard.reference.given is not None and hasattr(kernel, "given")
 
 
 def _tensors(arrays: dict[int, np.ndarray]) -> dict[int, Any]:
@@ -111,14 +114,14 @@ def _tensors(arrays: dict[int, np.ndarray]) -> dict[int, Any]:
     return {position: to_torch(array) for position, array in arrays.items()}
 
 
-def _outputs(kernel: Any, setting: Setting) -> list[np.ndarray] | None:
+def _outputs(kernel: Any, prepared: PreparedCase) -> list[np.ndarray] | None:
     from kernelproof._execution.buffers import call_plainly
 
-    return call_plainly(kernel, setting.job)
+    return call_plainly(kernel, prepared.job)
 
 
-def _wanted(setting: Setting, outputs: list[np.ndarray]) -> Sequence[Expected]:
-    reference = setting.standard.reference
+def _wanted(prepared: PreparedCase, outputs: list[np.ndarray]) -> Sequence[Expected]:
+    reference = prepared.standard.reference
     return reference.given(outputs) if reference.given else reference.outputs
 
 

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import EMULATED
-from kernelproof._schema.contract import Contract
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof._model.environment import EMULATED
 from kernelproof._text import size_in_words
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.operations._memory import parts
 from kernelproof.operations._operation import Shape
 
-from .cases import Case, is_lean
+from .cases import is_lean
 
 _ALWAYS_FITS = 64 << 20
 _MARGIN = 1.25  # for what one case leaves behind while the next is built
@@ -22,11 +23,15 @@ _BESIDE_A_GPU = 10  # bytes for each element that a kernel's process then holds:
 _CGROUPS = (("", "", "memory.max", "anon"), ("memory", "memory", "memory.limit_in_bytes", "total_rss"))
 
 
+class DoesNotFit(InputError):
+    """A case needs more memory than is free."""
+
+
 def check_fits(contract: Contract, case: Case, bank: Bank | None = None, devices: Sequence[str] = ()) -> None:
     """`devices` has that of each kernel. With no bank and no kernel, this is the least that is needed."""
     need = needed(contract, case, bank, devices)
     if need > _ALWAYS_FITS and need > (free := available()):
-        raise InputError(
+        raise DoesNotFit(
             f"contract {contract.name}: the case {case.id} needs about {size_in_words(need)} of memory, "
             f"and this machine has {size_in_words(free)} free; use a smaller shape"
         )

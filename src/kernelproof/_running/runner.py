@@ -1,82 +1,75 @@
-"""Running contracts: one bank, and one long-lived executor for each kernel."""
+"""The run loop, in which every command's cases meet their kernels, on the backends that it is given."""
 
-import shlex
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Protocol, Self
 
 from kernelproof._errors import InputError
-from kernelproof._execution.executors import open_executor
-from kernelproof._execution.messages import AUTO, Executor, Outcome
-from kernelproof._results.model import CaseResult, Result
-from kernelproof._schema.calibration import shipped_architectures
-from kernelproof._schema.contract import MOST_CASES, Contract, Measured
-from kernelproof._schema.known_failures import mark_known, recorded_failures
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof._model.environment import Environment
+from kernelproof._model.job import Backends, Executor, Outcome
+from kernelproof._model.result import CaseResult, Result
 from kernelproof.fixtures._bank import Bank
-from kernelproof.fixtures._locate import SYNTHETIC, open_bank
+from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels._registry import Unavailable
 
-from .cases import Case, find, plan
+from .cases import find, plan
 from .conventions import Conventions
 from .diagnosis import Suspects, name_fault, narrow, passing
 from .memory import check_fits
+from .notices import notices_of
+from .options import Options
+from .prepared import PreparedCase, one_blas_thread
+from .scope import scope_of
 from .selection import Selection, request_of
-from .setting import Setting, one_blas_thread
-from .slow_kernels import few_cases, sweeps_in_full
-from .trial import Memory, Trial, is_brief
+from .trial import Memory, Trial
 
-DEFAULT_TIMEOUT = 60.0
 STOPPED = "the run was stopped first"
-ON_SYNTHETIC = "The weights were synthetic, as the default bank is out of reach."
 _MOST_AHEAD = 1 << 26  # elements of a case that is held beside another
-_BRIEF = (
-    "On a CPU, built-in kernels run a variant of a contract at a few small shapes. Name it for all of them."
-)
-_FEW = "With no GPU, the GEMMs of {} run a few cases at one shape. Name a contract for more."
-_SHORT_SWEEP = "With no GPU, {} gets only the likeliest sizes of the sweep. Name a contract for more."
 Progress = Callable[[str, int, int], None]  # takes a contract, its cases done and its cases in all
 
 
+class Tracker(Protocol):
+    """Decides which cases one kernel gets, and keeps what they show. `Trial` is the usual one."""
+
+    def calls(self, case: Case) -> bool:
+        """Says whether the kernel is to be called, going by the cases that have ended."""
+
+    def takes(self, case: Case) -> bool:
+        """Says the same, once and in the case's turn."""
+
+    def record(self, case: Case, result: CaseResult, outcome: Outcome) -> CaseResult: ...
+
+
 @dataclass(frozen=True)
-class Options:
-    bank: str | None = None
-    device: str | None = None
-    cases: int | None = None
-    seed: int = 0
-    case: str | None = None
-    timeout: float = DEFAULT_TIMEOUT
-    known_failures: bool = True
-    large: bool = False
+class Answer:
+    """What one kernel did on one case."""
 
-    def __post_init__(self) -> None:
-        if self.seed < 0 or not 0 <= (self.cases or 0) <= MOST_CASES:
-            raise InputError(f"--seed must be at least 0, and --cases from 0 to {MOST_CASES}")
-        if not 0 < self.timeout < 1e7:
-            raise InputError("--timeout must be a positive number of seconds, below 1e7")
-        if self.device == "":  # as an unset variable of a shell gives
-            raise InputError("--device is empty; name a device, or leave the option out")
-
-    def caveats(self, bank: Bank) -> list[str]:
-        """What a run's last line must add, since its verdict says less than that of a usual run."""
-        if self.cases == 0 and self.case is None:
-            return ["Only probes ran, on no weights."]
-        caveats = ["Only one case ran."] if self.case else []
-        if self.bank is None and bank.name == SYNTHETIC:
-            caveats.append(ON_SYNTHETIC)
-        return caveats
+    kernel: str
+    prepared: PreparedCase
+    result: CaseResult
+    outcome: Outcome
+    environment: Environment
+    seconds: float  # that the case took, with the oracle and the kernels that ran beside this one
 
 
 class Runner:
-    def __init__(self, options: Options) -> None:
-        self.options = options
-        self.bank = open_bank(options.bank)
+    """Keeps an executor for each kernel. `call` runs one case, `answers` many, and `run` a contract."""
+
+    def __init__(self, options: Options, backends: Backends, bank: Bank | None = None) -> None:
+        """`bank` is that of the options, if it is open already."""
+        self.options, self._backends = options, backends
+        self.bank = bank or open_bank(options.bank)
         self.notices = [self.bank.notice] if self.bank.notice else []
         if options.cases == 0:
             self.notices.append("With no bank cases, no limit of a contract was applied: only probes ran.")
         self.unfinished: list[Result] = []  # of the contract that an interruption or bad input cut short
         self._executors: dict[str, Executor] = {}
+        self._loaded: dict[str, tuple[str, Environment]] = {}  # by kernel: for which contract, and where
 
     def __enter__(self) -> Self:
         return self
@@ -85,43 +78,134 @@ class Runner:
         self.close()
 
     def close(self) -> None:
+        """Ends the kernels' processes. A later case starts fresh ones."""
         for executor in self._executors.values():
             executor.close()
 
+    def executor(self, kernel: str) -> Executor:
+        """Gives the kernel's executor, and starts it if this is the first time."""
+        if kernel not in self._executors:
+            self._executors[kernel] = self._backends(kernel, self.options.device, self.options.timeout)
+        return self._executors[kernel]
+
+    def load(self, kernel: str, contract: Contract) -> Result:
+        """Gives a result with no cases, which says where the kernel runs or why it cannot."""
+        result = Result(contract.name, kernel, contract.digest, self.bank.origin, self.options.seed)
+        self._loaded.pop(kernel, None)
+        try:
+            result.environment = self.executor(kernel).load(request_of(contract))
+            self._loaded[kernel] = contract.source, result.environment
+        except Unavailable as reason:
+            result.reason = str(reason)
+        return result
+
     def prepare(self, selection: Selection) -> None:
-        """Start the workers side by side, and find bad input before any case runs."""
+        """Starts the workers side by side, and finds bad input before any case runs."""
         firsts = {kernel: contract for contract, kernels in reversed(selection.pairs) for kernel in kernels}
         for contract, _ in selection.pairs:
-            for case in self._cases(contract):
+            for case in self.cases(contract):
                 check_fits(contract, case)
         for kernel in firsts:
-            self._executor(kernel)
+            self.executor(kernel)
         for kernel, contract in firsts.items():
-            self._load(kernel, contract)
+            self.load(kernel, contract)
+
+    def cases(self, contract: Contract, given: Sequence[Case] | None = None) -> Sequence[Case]:
+        """Gives the cases that the options ask for, out of the given ones or else the contract's."""
+        options = self.options
+        if options.case is None:
+            return plan(contract, options.cases, options.seed, options.large) if given is None else given
+        among = [find(contract, options.case)] if given is None else given
+        if found := [case for case in among if case and case.id == options.case]:
+            return found
+        raise InputError(f"contract {contract.name} has no case {options.case}")
+
+    def build(
+        self, contract: Contract, case: Case, kernels: list[str], bank: Bank | None = None
+    ) -> PreparedCase:
+        """Builds the case's operands, or raises DoesNotFit if it and these kernels need too much memory."""
+        at_once = next(iter(self._batches(kernels)), [])
+        devices = [self._environment(kernel, contract).device for kernel in at_once]
+        return PreparedCase.of(contract, case, bank or self.bank, devices)
+
+    def call(
+        self, prepared: PreparedCase, kernels: list[str], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Answer]:
+        """Runs these kernels on one case, and judges them."""
+        places, start = [self._environment(kernel, prepared.contract) for kernel in kernels], time.monotonic()
+        judged = prepared.run(*map(self.executor, kernels), meanwhile=meanwhile)
+        return [
+            Answer(kernel, prepared, result, outcome, place, time.monotonic() - start)
+            for kernel, place, (result, outcome) in zip(kernels, places, judged, strict=True)
+        ]
+
+    def answers(
+        self,
+        contract: Contract,
+        trackers: Mapping[str, Tracker],
+        cases: Sequence[Case],
+        progress: Progress | None = None,
+    ) -> Iterator[Answer]:
+        """Runs each case on the kernels that take it, and yields each answer as it was recorded."""
+        ready: dict[int, PreparedCase] = {}
+
+        def work_ahead(index: int) -> None:
+            if index < len(cases) and all(
+                c.shape.elements() <= _MOST_AHEAD for c in cases[index - 1 : index + 1]
+            ):
+                callers = [kernel for kernel, tracker in trackers.items() if tracker.calls(cases[index])]
+                with suppress(InputError):  # it may fit in its turn, or else is refused then
+                    if callers and self._run_apart(callers):
+                        ready[index] = self.build(contract, cases[index], callers)
+
+        for done, case in enumerate(cases):
+            if progress:
+                progress(contract.name, done, len(cases))
+            prepared = ready.pop(done, None)
+            takers = [kernel for kernel, tracker in trackers.items() if tracker.takes(case)]
+            for batch in self._batches(takers):
+                prepared = prepared or self.build(contract, case, takers)
+                answers = self.call(prepared, batch, partial(work_ahead, done + 1))
+                yield from [self._recorded(answer, trackers[answer.kernel]) for answer in answers]
 
     @one_blas_thread
-    def run(self, contract: Contract, kernels: list[str], progress: Progress | None = None) -> list[Result]:
-        trials = {each: self._trial(each, contract) for each in kernels}
+    def run(
+        self,
+        contract: Contract,
+        kernels: list[str],
+        progress: Progress | None = None,
+        cases: Sequence[Case] | None = None,
+    ) -> list[Result]:
+        """Gives each kernel's result, with the likely fault or the missing convention where it fails."""
+        chosen = self.cases(contract, cases)
+        trials = {each: self.trial(each, contract) for each in kernels}
+        for trial in trials.values() if chosen else ():
+            trial.result.seed = chosen[0].seed
         suspects: dict[str, Suspects] = dict.fromkeys(kernels)
         conventions = {each: Conventions(contract) for each in kernels}
-        cases = self._cases(contract)
         try:
-            for kernel, setting, judged, outcome in self._answers(contract, trials, progress):
-                suspects[kernel] = narrow(suspects[kernel], setting, judged, outcome)
-                conventions[kernel].see(setting, judged, outcome)
+            for answer in self.answers(contract, trials, chosen, progress):
+                seen = answer.prepared, answer.result, answer.outcome
+                suspects[answer.kernel] = narrow(suspects[answer.kernel], *seen)
+                conventions[answer.kernel].see(*seen)
             results = [self._noted(contract, trial.finish()) for trial in trials.values()]
             for result in results:
-                if self._passes_amended(result, its := conventions[result.kernel], progress):
+                if self._passes_amended(result, its := conventions[result.kernel], cases, progress):
                     result.advice = its.advice()
                     if its.values_are_right:  # so there is no fault to name
                         continue
                 ids = {each.id for each in result.cases if each.verdict == "pass"}
-                passed = ((case, partial(self._passing, contract, case)) for case in cases if case.id in ids)
+                passed = ((case, partial(self._passing, contract, case)) for case in chosen if case.id in ids)
                 result.diagnosis = name_fault(suspects[result.kernel], passed)
         except (KeyboardInterrupt, InputError):
-            self.unfinished = [self._noted(contract, trial.stop(cases, STOPPED)) for trial in trials.values()]
+            self.unfinished = [self._noted(contract, each.stop(chosen, STOPPED)) for each in trials.values()]
             raise
         return results
+
+    def trial(self, kernel: str, contract: Contract) -> Trial:
+        """Loads the kernel, and gives the start of its way through the contract."""
+        result = self.load(kernel, contract)
+        return Trial(result, bool(self.options.case), scope=scope_of(contract, result))
 
     def not_begun(self, pairs: list[tuple[Contract, list[str]]], results: list[Result]) -> list[Result]:
         """Gives a skip for each pair of a stopped run that has no result, so that none looks like a pass."""
@@ -135,38 +219,33 @@ class Runner:
             if (contract.name, kernel) not in ended
         ]
 
-    def _answers(
-        self, contract: Contract, trials: dict[str, Trial], progress: Progress | None
-    ) -> Iterator[tuple[str, Setting, CaseResult, Outcome]]:
-        """Runs the contract's cases, and yields each kernel's answer as its trial has recorded it."""
-        cases, ready = self._cases(contract), dict[int, Setting]()
+    def _environment(self, kernel: str, contract: Contract) -> Environment:
+        """Gives where the kernel runs, and loads it again if it has since served another contract."""
+        is_loaded = kernel in self._loaded and self._loaded[kernel][0] == contract.source
+        if not is_loaded and (reason := self.load(kernel, contract).reason):
+            raise InputError(f"a kernel of {contract.name} can no longer be loaded: {reason}")
+        return self._loaded[kernel][1]
 
-        def setting_of(case: Case) -> Setting:
-            loaded = [trial.result.environment for trial in trials.values() if trial.calls(case)]
-            return Setting.of(contract, case, self.bank, [each.device for each in loaded if each])
+    def _run_apart(self, kernels: list[str]) -> bool:
+        return all(self.executor(kernel).runs_apart for kernel in kernels)
 
-        def work_ahead(index: int) -> None:
-            small = all(each.shape.elements() <= _MOST_AHEAD for each in cases[index - 1 : index + 1])
-            if small and index < len(cases) and any(trial.calls(cases[index]) for trial in trials.values()):
-                with suppress(InputError):  # it may fit in its turn, or else is refused then
-                    ready[index] = setting_of(cases[index])
+    def _batches(self, kernels: list[str]) -> list[list[str]]:
+        """Kernels in this process take turns, so that only one's outputs are held at a time."""
+        return [kernels] if kernels and self._run_apart(kernels) else [[each] for each in kernels]
 
-        for done, case in enumerate(cases):
-            if progress:
-                progress(contract.name, done, len(cases))
-            setting = ready.pop(done, None)
-            if not (takers := [kernel for kernel, trial in trials.items() if trial.takes(case)]):
-                continue
-            setting = setting or setting_of(case)
-            answers = setting.run(*map(self._executor, takers), meanwhile=partial(work_ahead, done + 1))
-            for kernel, (result, outcome) in zip(takers, answers, strict=True):
-                result.repeat = repeat_command(contract, trials[kernel].result, case, self.bank, self.options)
-                trials[kernel].record(case, result, outcome)
-            for kernel, (_, outcome) in zip(takers, answers, strict=True):
-                yield kernel, setting, trials[kernel].result.cases[-1], outcome
+    def _recorded(self, answer: Answer, tracker: Tracker) -> Answer:
+        contract, case, device = answer.prepared.contract, answer.prepared.case, answer.environment.device
+        answer.result.repeat = self.options.repeat_command(contract, answer.kernel, case, self.bank, device)
+        return replace(answer, result=tracker.record(case, answer.result, answer.outcome))
 
-    def _passes_amended(self, result: Result, conventions: Conventions, progress: Progress | None) -> bool:
-        """Whether a kernel that does not pass would, were its contract given the conventions' keys."""
+    def _passes_amended(
+        self,
+        result: Result,
+        conventions: Conventions,
+        cases: Sequence[Case] | None,
+        progress: Progress | None,
+    ) -> bool:
+        """Says whether a kernel that does not pass would, were its contract given the conventions' keys."""
         if not conventions.keys or self.options.case or result.status not in ("fail", "error"):
             return False
         if conventions.keys.keys() <= {"layouts", "refuses"} and not result.count("error"):
@@ -174,87 +253,15 @@ class Runner:
             rest = replace(result, cases=[case for case in result.cases if not case.findings])
             return Trial(rest, False, Memory(answered=True)).finish().verdict == "pass"
         amended = conventions.amended
-        trial = self._trial(result.kernel, amended)
-        answers = self._answers(amended, {result.kernel: trial}, progress)
-        return not any(case.findings for _, _, case, _ in answers) and trial.finish().verdict == "pass"
-
-    def _trial(self, kernel: str, contract: Contract) -> Trial:
-        result = self._load(kernel, contract)
-        few, in_full = few_cases(contract, result), sweeps_in_full(contract, result)
-        notice = (_FEW if few else _SHORT_SWEEP).format(kernel)
-        if (few or not in_full) and not self.options.case and notice not in self.notices:
-            self.notices.append(notice)
-        return Trial(result, bool(self.options.case), brief=contract.brief, few=few, sweeps_in_full=in_full)
+        trial = self.trial(result.kernel, amended)
+        answers = self.answers(amended, {result.kernel: trial}, self.cases(amended, cases), progress)
+        return not any(answer.result.findings for answer in answers) and trial.finish().verdict == "pass"
 
     def _passing(self, contract: Contract, case: Case, suspects: list[str]) -> list[str]:
-        return passing(suspects, Setting.of(contract, case, self.bank))
+        return passing(suspects, PreparedCase.of(contract, case, self.bank))
 
     def _noted(self, contract: Contract, result: Result) -> Result:
         self.notices += [
             each for each in notices_of(contract, result, self.options) if each not in self.notices
         ]
         return result
-
-    def _cases(self, contract: Contract) -> list[Case]:
-        if self.options.case is None:
-            return plan(contract, self.options.cases, self.options.seed, self.options.large)
-        if case := find(contract, self.options.case):
-            return [case]
-        raise InputError(f"contract {contract.name} has no case {self.options.case}")
-
-    def _executor(self, kernel: str) -> Executor:
-        if kernel not in self._executors:
-            self._executors[kernel] = open_executor(kernel, self.options.device, self.options.timeout)
-        return self._executors[kernel]
-
-    def _load(self, kernel: str, contract: Contract) -> Result:
-        seed = self._cases(contract)[0].seed
-        result = Result(contract.name, kernel, contract.digest, self.bank.origin, seed)
-        try:
-            result.environment = self._executor(kernel).load(request_of(contract))
-        except Unavailable as reason:
-            result.reason = str(reason)
-        return result
-
-
-def repeat_command(contract: Contract, result: Result, case: Case, bank: Bank, options: Options) -> str:
-    assert result.environment
-    words = ["kernelproof", "check", contract.source, "--kernel", result.kernel, "--bank", bank.name]
-    # `--device cpu` would keep a kernel off the GPU path that it takes by default.
-    if options.device not in (None, AUTO) or result.environment.device != "cpu":
-        words += ["--device", result.environment.device]
-    words += ["--case", case.id]
-    if options.timeout != DEFAULT_TIMEOUT:
-        words += ["--timeout", f"{options.timeout:g}"]
-    if not options.known_failures:
-        words.append("--no-known-failures")
-    return shlex.join(words)
-
-
-def notices_of(contract: Contract, result: Result, options: Options) -> list[str]:
-    """Marks the known failures of a finished result, and gives what its reader should be told."""
-    notices = list(filter(None, [_uncalibrated(contract, result)]))
-    if is_brief(contract.brief, result) and options.case is None:
-        notices.append(_BRIEF)
-    known = recorded_failures() if options.known_failures else []
-    for failure in mark_known(result, contract, known):
-        # A few cases say little of an entry.
-        if options.case is None and not result.unchecked and not few_cases(contract, result):
-            notices.append(
-                f"A known failure of {result.kernel} now passes on {contract.name}: {failure.reason}"
-            )
-    return notices
-
-
-def _uncalibrated(contract: Contract, result: Result) -> str | None:
-    """A CPU's float32 is IEEE's, which needs no measuring."""
-    if not contract.operation.sums or not result.environment or result.ran_on != "hardware":
-        return None
-    here, named = result.environment.architecture, contract.implementation.accumulator
-    if isinstance(named, Measured):
-        if named.architecture in (None, here or "cpu"):
-            return None
-        return f"{here or 'cpu'} is uncalibrated: {contract.name}'s accumulator is {named.architecture}'s."
-    if here is None or here in shipped_architectures():
-        return None
-    return f"{here} is uncalibrated: the envelopes were not measured on it. Run `kernelproof calibrate`."

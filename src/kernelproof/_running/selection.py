@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from kernelproof._errors import InputError
 from kernelproof._execution.names import check_name, is_program
-from kernelproof._results.model import Result
-from kernelproof._schema.contract import Contract
+from kernelproof._model.contract import Contract
+from kernelproof._model.result import Result
 from kernelproof._schema.known_failures import failures_of
 from kernelproof._schema.load import builtin_names, load_contract, own_operations
 from kernelproof._schema.own_operations import find_own
@@ -170,12 +170,8 @@ class _Catalogue:
         )
 
     def unnamed(self, contract: Contract, kernels: list[str]) -> Contract:
-        """Marks a contract that has built-in kernels alone, as brief if it repeats its parent's shapes."""
-        if any(kernel not in BUILTINS or self._declared(kernel) for kernel in kernels):
-            return contract
-        is_variant = contract.source in contract.lineage[:1] and len(contract.lineage) > 1
-        repeats = is_variant and contract.shapes == self.loaded[self.source(contract.lineage[1])].shapes
-        return replace(contract, unasked=True, brief=repeats and bool(contract.interpreter_shapes))
+        """Marks a contract that has built-in kernels alone, none of which the project declares."""
+        return replace(contract, unasked=all(k in BUILTINS and not self._declared(k) for k in kernels))
 
     def _declared(self, kernel: str) -> list[str]:
         with self._project.blamed("kernels"):

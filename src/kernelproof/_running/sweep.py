@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import Outcome
-from kernelproof._results.model import CaseResult
-from kernelproof._schema.contract import Contract
+from kernelproof._model.case import Sweep
+from kernelproof._model.contract import Contract
+from kernelproof._model.job import Outcome
+from kernelproof._model.result import CaseResult
 from kernelproof.operations._operation import Shape
 from kernelproof.operations._sweep import ALWAYS, Dimension, Sizes, dimensions
 
@@ -21,29 +22,6 @@ _LARGE_BATCH = 512
 _MOST_FOR_EVERY_PROBE = 1 << 20  # elements
 _MOST_SLOW_ELEMENTS, _MOST_SLOW_TERMS = 1 << 23, 1 << 29
 _MOST_ELEMENTS = 1 << 25  # unless the contract has a larger shape
-
-
-@dataclass(frozen=True)
-class Sweep:
-    """A case's place in the sweep.
-
-    A kernel may refuse a size that is not `required`. It may also be made for aligned sizes alone, for one
-    batch size, or for rows that fit in one tile. A scout is a case that finds out one of these: if a kernel
-    is wrong at it, it is skipped, and so are the cases behind it. But a scout may itself lie in a faulty
-    band of sizes, so the next one overrules it by passing.
-    """
-
-    dimension: str
-    required: bool = False
-    scouts: str | None = None  # what it finds out
-    behind: tuple[str, ...] = ()  # what must have been found out
-    overrules: tuple[str, ...] = ()  # what is found out after all if this scout passes
-    foremost: bool = False  # it is among the likeliest to show a fault, so it is worth a slow run
-
-    @property
-    def is_tentative(self) -> bool:
-        """Whether a kernel that is wrong at this size may still pass."""
-        return bool(self.scouts or self.behind)
 
 
 class Swept(NamedTuple):

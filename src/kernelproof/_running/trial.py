@@ -1,19 +1,17 @@
 """What one case means for a kernel's later ones, and for its result as a whole."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kernelproof._execution.messages import EMULATED, Outcome
-from kernelproof._results.model import CaseResult, Result
+from kernelproof._model.case import Case
+from kernelproof._model.environment import EMULATED
+from kernelproof._model.job import Outcome
+from kernelproof._model.result import CaseResult, Result
 
-from .cases import Case
+from .scope import EVERY_CASE, Scope
 
 _MOST_CRASHES = 3
-
-
-def is_brief(allowed: bool, result: Result) -> bool:
-    return allowed and result.environment is not None and result.environment.device == "cpu"
 
 
 @dataclass
@@ -40,9 +38,7 @@ class Trial:
     result: Result
     one_case: bool  # a single case was asked for, and is all the evidence wanted
     memory: Memory = field(default_factory=Memory)
-    brief: bool = False  # as the contract says
-    few: Callable[[Case], bool] | None = None  # picks the only cases that a slow built-in kernel gets
-    sweeps_in_full: bool = True  # or else it gets the foremost sizes
+    scope: Scope = EVERY_CASE
 
     def wants(self, case: Case) -> bool:
         """Whether the case belongs in the result at all."""
@@ -50,13 +46,7 @@ class Trial:
             return not self.result.reason
         if case.sweep and set(case.sweep.behind).intersection(self.memory.unscouted):
             return False
-        if case.sweep and not (self.sweeps_in_full or case.sweep.foremost):
-            return False
-        if self.few:
-            return self.few(case)
-        if is_brief(self.brief, self.result):
-            return case.stand_in
-        return not case.stand_in or self.memory.wants_stand_ins
+        return self.scope.includes(case, self.memory.wants_stand_ins)
 
     def skip(self, case: Case) -> CaseResult | None:
         """The skip that stands for the case, if the earlier ones rule it out."""
@@ -79,7 +69,8 @@ class Trial:
             self.result.cases.append(skip)
         return not skip
 
-    def record(self, case: Case, result: CaseResult, outcome: Outcome) -> None:
+    def record(self, case: Case, result: CaseResult, outcome: Outcome) -> CaseResult:
+        """Gives the case's result as it has been recorded, which may now be a skip."""
         memory = self.memory
         memory.unlaunched = memory.unlaunched or outcome.unlaunched
         misfit = outcome.status != "done" or any(finding.check == "shape" for finding in result.findings)
@@ -121,8 +112,9 @@ class Trial:
         if case.kind == "bank":
             memory.source = result.source
         self.result.cases.append(result)
+        return result
 
-    def stop(self, cases: list[Case], reason: str) -> Result:
+    def stop(self, cases: Sequence[Case], reason: str) -> Result:
         """Gives the result so far, with a skip for each of the cases that it still lacks."""
         ended, self.memory.given_up = {each.id for each in self.result.cases}, reason
         for case in (each for each in cases if each.id not in ended):

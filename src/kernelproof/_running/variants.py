@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from kernelproof._schema.contract import Contract
+from kernelproof._model.contract import Contract
 from kernelproof.kernels._mutants import catalogue, formula
 from kernelproof.kernels._mutants.variant import Variant, fp8_dtype
 

@@ -8,8 +8,8 @@ from pydantic import Field
 
 import kernelproof
 from kernelproof._errors import InputError, suggestion
+from kernelproof._model.contract import Measured, Table
 
-from .contract import Measured, Table
 from .toml_files import read_toml, validate
 
 _FOLDER = Path(kernelproof.__file__).parent / "contracts" / "calibrations"

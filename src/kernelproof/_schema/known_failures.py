@@ -12,9 +12,9 @@ from pydantic import Field, PrivateAttr
 import kernelproof
 from kernelproof._errors import InputError
 from kernelproof._execution.names import check_name, identity, rebase
-from kernelproof._results.model import CaseResult, Finding, Result
+from kernelproof._model.contract import Ceiling, Contract, Table
+from kernelproof._model.result import CaseResult, Finding, Result
 
-from .contract import Ceiling, Contract, Table
 from .load import builtin_names
 from .own_operations import names_python_file, operations_in
 from .project import Project, current_project

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import kernelproof
 from kernelproof._errors import InputError, suggestion
+from kernelproof._model.contract import Contract
 from kernelproof.operations import OPERATIONS
 from kernelproof.operations._operation import Numerics, Operation, Shape
 from kernelproof.operations._sweep import dimensions
@@ -17,7 +18,7 @@ from kernelproof.oracles._envelope import ACCUMULATORS, Accumulator
 from kernelproof.oracles._formats import FORMATS
 
 from .calibration import find_measured
-from .contract import Contract, ContractFile
+from .contract_file import ContractFile
 from .own_operations import Own, find_own, names_python_file, operations_in
 from .toml_files import read_toml, validate
 

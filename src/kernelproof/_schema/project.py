@@ -11,10 +11,10 @@ from pydantic import Field
 
 from kernelproof._errors import InputError
 from kernelproof._execution.names import check_name, identity, rebase, rebase_path
+from kernelproof._model.contract import Table
 from kernelproof._pyproject import find_pyproject
 from kernelproof.fixtures._locate import SYNTHETIC
 
-from .contract import Table
 from .toml_files import read_toml, validate
 
 _TABLE = "tool.kernelproof"

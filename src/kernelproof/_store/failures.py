@@ -7,8 +7,8 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kernelproof._execution.messages import AUTO, EMULATED
-from kernelproof._results.model import CaseResult
+from kernelproof._model.environment import AUTO, EMULATED
+from kernelproof._model.result import CaseResult
 
 from .reader import Reader
 from .records import BankRecord, Pair, Run, case_from

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof._errors import InputError
-from kernelproof._results.model import CaseResult, Result
+from kernelproof._model.result import CaseResult, Result
 
 from . import database
 from .records import BankRecord, Pair, Run, case_from, environment_from

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelproof._execution.messages import Environment
-from kernelproof._results.model import CaseResult, Finding, WrongMap
+from kernelproof._model.environment import Environment
+from kernelproof._model.result import CaseResult, Finding, WrongMap
 from kernelproof.fixtures._units import Unit
 
 

@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from kernelproof._execution.messages import Environment
-from kernelproof._results.model import CaseResult, badness
+from kernelproof._model.environment import Environment
+from kernelproof._model.result import CaseResult, badness
 from kernelproof.fixtures._units import Unit
 
 from . import database

@@ -81,6 +81,7 @@ class Operands:
     arguments: Arguments
     provenance: Provenance | None = None
     original: np.ndarray | None = None  # the bfloat16 weights behind a packed pair
+    _: KW_ONLY
     keeps_strides: bool = False  # a kernel gets these arrays with their strides, and not contiguous
 
 

@@ -10,14 +10,15 @@ from threadpoolctl import threadpool_limits
 from kernelproof._checks.figures import quantization_figures
 from kernelproof._checks.judge import Standard, conclude, judge, judge_refusal
 from kernelproof._errors import InputError
-from kernelproof._execution.messages import NO_OUT, Executor, Job, Outcome
-from kernelproof._results.model import CaseResult
-from kernelproof._schema.contract import Contract
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof._model.job import NO_OUT, Executor, Job, Outcome
+from kernelproof._model.result import CaseResult
 from kernelproof.fixtures._bank import Bank
 from kernelproof.operations._operation import Operands
 from kernelproof.oracles._tape import why_unfair
 
-from .cases import BROADCAST, Case, build, numerics_of, other_contents
+from .cases import BROADCAST, build, numerics_of, other_contents
 from .memory import check_fits
 from .sweep import excuse
 
@@ -26,14 +27,16 @@ one_blas_thread = threadpool_limits.wrap(limits=1, user_api="blas")
 
 
 @dataclass
-class Setting:
+class PreparedCase:
     contract: Contract
     case: Case
     operands: Operands
     lost: dict[str, float] | None = None  # the quantization error, where the original weights are not at hand
 
     @classmethod
-    def of(cls, contract: Contract, case: Case, bank: Bank, devices: Sequence[str] = ("cpu",)) -> "Setting":
+    def of(
+        cls, contract: Contract, case: Case, bank: Bank, devices: Sequence[str] = ("cpu",)
+    ) -> "PreparedCase":
         """`devices` has that of each kernel that is to run it."""
         check_fits(contract, case, bank, devices)
         return cls(contract, case, build(contract, case, bank))
@@ -98,7 +101,7 @@ class Setting:
         return [(self.judge(outcome), outcome) for outcome in outcomes]
 
     def judge(self, outcome: Outcome) -> CaseResult:
-        result = CaseResult(self.case.id, "skipped", "probe")
+        result = CaseResult(self.case.id, "skipped", "call" if self.case.kind == "call" else "probe")
         if origin := self.operands.provenance:
             result.source, result.weights, result.activations = (
                 origin.source,
@@ -130,7 +133,7 @@ class Setting:
         each of its `shapes` runs once on the bank, and the foremost sizes of the sweep run.
         """
         contract, case = self.contract, self.case
-        if case.sweep and case.sweep.foremost:
+        if case.kind == "call" or (case.sweep and case.sweep.foremost):
             return False
         if case.further:
             return all(case.shape != shape.complete() for shape in contract.large_shapes)

@@ -1,4 +1,4 @@
-"""The keys of a contract file, and the contract that they resolve to."""
+"""A contract, with every key resolved."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
@@ -6,11 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
 from kernelproof.operations._operation import Numerics, Operation, Shape
-from kernelproof.oracles._scales import MOST_FLOOR
 
-MOST_CASES, _MOST_SHAPES = 99_999, 1000
+MOST_CASES = 99_999
 _T = TypeVar("_T")
-_Shapes = Annotated[list[dict[str, Any]], Field(max_length=_MOST_SHAPES)]
 Layout = Literal["contiguous", "padded", "stepped", "transposed", "broadcast", "unaligned"]
 Ceiling = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Cosine = Annotated[float, Field(gt=-1, le=1)]
@@ -18,10 +16,6 @@ Decibels = Annotated[float, Field(allow_inf_nan=False)]
 # A limit is one number, or a table with a number for each input dtype.
 ByDtype = Annotated[
     Annotated[_T, Tag("")] | Annotated[dict[str, _T], Tag(" ")],
-    Discriminator(lambda value: " " if isinstance(value, dict) else ""),
-]
-SweepKey = Annotated[
-    Annotated[bool, Tag("")] | Annotated[dict[str, Annotated[int, Field(ge=0)]], Tag(" ")],
     Discriminator(lambda value: " " if isinstance(value, dict) else ""),
 ]
 
@@ -75,31 +69,6 @@ class Quantization(Limits):
     max_weight_rrmse: Ceiling | None = None
 
 
-class ContractFile(Table):
-    """One file. What it leaves out may come from the contract that it extends."""
-
-    extends: str | None = None
-    operation: str | None = None
-    summary: str = ""
-    format: Literal["e4m3", "e4m3fnuz"] | None = None
-    variant: str | None = None
-    largest: Annotated[float, Field(gt=0)] | None = None
-    amax_floor: Annotated[float, Field(gt=0, le=MOST_FLOOR)] | None = None
-    cases: Annotated[int, Field(ge=1, le=MOST_CASES)] = 24
-    shapes: Annotated[_Shapes, Field(min_length=1)] | None = None
-    probe_shapes: _Shapes = []
-    interpreter_shapes: _Shapes = []
-    large_shapes: _Shapes = []
-    layouts: Annotated[list[Layout], Field(min_length=1)] | None = None
-    sweep: SweepKey | None = None
-    refuses: list[str] = []
-    propagates_nan: bool = True
-    deterministic: bool = True
-    out_may_be: str | None = None
-    implementation: Implementation = Implementation()
-    quantization: Quantization = Quantization()
-
-
 @dataclass(frozen=True)
 class Contract:
     name: str
@@ -120,7 +89,6 @@ class Contract:
     out_may_be: str | None
     implementation: Implementation
     quantization: Quantization
-    brief: bool = False  # on a CPU, only its interpreter_shapes are to run
     unasked: bool = False  # nobody named it or declared it, and only built-in kernels are held to it
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kernelproof._execution.messages import Environment
+from .environment import Environment
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
 # Figures of which less is worse. Of the others, more is.

@@ -3,21 +3,23 @@
 from dataclasses import asdict, replace
 from typing import Any
 
-from kernelproof._results.model import CaseResult, Result
-from kernelproof._running.cases import Case
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof._model.result import CaseResult, Result
 from kernelproof._running.diagnosis import Suspects
-from kernelproof._running.runner import Options, notices_of
+from kernelproof._running.notices import notices_of
+from kernelproof._running.options import Options
+from kernelproof._running.scope import scope_of
 from kernelproof._running.trial import Memory, Trial
-from kernelproof._schema.contract import Contract
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof._store import history
 from kernelproof._store.records import Ended, Pair, Planned, Run
 from kernelproof._store.writer import Writer
 
-from .station import Answer
+from .case_runner import Reply
 
 
-class Lane:
+class PairProgress:
     def __init__(self, store: Writer, run: Run, pair: Pair, contract: Contract, options: Options) -> None:
         self.pair, self.contract = pair, contract
         self._store, self._run, self._options = store, run, options
@@ -25,7 +27,7 @@ class Lane:
         trace = history.last_trace(store, pair)
         self._known = recorded_failures() if options.known_failures else []
         blank = replace(store.result(run, pair, []), kernel=pair.kernel_source)
-        self.trial = Trial(blank, False, Memory(**trace.get("memory", {})), contract.brief)
+        self.trial = Trial(blank, False, Memory(**trace.get("memory", {})), scope_of(contract, blank))
         self._leading = history.first_bank_cases(store, pair, len(contract.shapes))
         self._saved: dict[str, Any] = {}
         self.suspects: Suspects = trace.get("suspects")
@@ -44,15 +46,15 @@ class Lane:
         """Tells whether no stand-in will do: for an earlier failure, and for one bank case at each shape."""
         return planned.retry or planned.number in self._leading
 
-    def end(self, planned: Planned, case: Case, answer: Answer | None) -> Ended:
+    def end(self, planned: Planned, case: Case, answer: Reply | None) -> Ended:
         """Cases end in the order of the plan. An answer that turns out not to be needed is ignored."""
         if not self._wants(planned, case):
             return Ended(planned, None)
         if skip := self.trial.skip(case):
             return Ended(planned, self._named(skip, planned))
         assert answer
-        self.trial.record(case, answer.result, answer.outcome)
-        result = self.trial.result.cases.pop()
+        result = self.trial.record(case, answer.result, answer.outcome)
+        self.trial.result.cases.clear()
         alone = replace(self.trial.result, environment=answer.environment, cases=[result])
         mark_known(alone, self.contract, self._known)
         if answer.suspects is not None:
@@ -89,7 +91,8 @@ class Lane:
         return replace(self.trial.result, cases=list(kinds.values()))
 
     def _wants(self, planned: Planned, case: Case) -> bool:
-        return planned.retry or self.trial.wants(case)
+        # The rotation chooses the bank's entries, and the budget how many.
+        return planned.retry or self.trial.wants(replace(case, entry=0))
 
     def _named(self, result: CaseResult, planned: Planned) -> CaseResult:
         """Two banks have cases of the same id, which one result must tell apart."""

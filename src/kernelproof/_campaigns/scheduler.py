@@ -7,18 +7,18 @@ from functools import partial
 from itertools import groupby
 from time import monotonic
 
-from kernelproof._running.cases import Case
+from kernelproof._model.case import Case
 from kernelproof._running.diagnosis import name_fault
 from kernelproof._running.runner import Progress
 from kernelproof._store import history
 from kernelproof._store.records import Ended, Planned
 
+from .case_runner import Reply, Task
 from .footprints import Footprints
-from .lane import Lane
+from .pair_progress import PairProgress
 from .planning import Planner
 from .pool import Pool, Promise, Stopped
 from .rotation import find_planned
-from .station import Answer, Task
 
 _PAGE = 256
 
@@ -28,23 +28,28 @@ class _Step:
     """One case, with each kernel that is to meet it."""
 
     case: Case
-    takers: list[tuple[Lane, Planned]]
+    takers: list[tuple[PairProgress, Planned]]
     promise: Promise | None = None
 
 
-class Sitting:
+class Scheduler:
     """Tasks may run side by side, but end in the order of the plan, so that any pool gives one result."""
 
     def __init__(
-        self, planner: Planner, lanes: list[Lane], pool: Pool, footprints: Footprints, minutes: float | None
+        self,
+        planner: Planner,
+        trackers: list[PairProgress],
+        pool: Pool,
+        footprints: Footprints,
+        minutes: float | None,
     ) -> None:
         self._footprints, self._cut_short = footprints, False
         self._planner, self._pool, self._store, self._run = planner, pool, planner.store, planner.run
-        self._lanes = {lane.pair.number: lane for lane in lanes}
+        self._trackers = {tracker.pair.number: tracker for tracker in trackers}
         self._minutes, self._clock = minutes, monotonic()
         budget = float("inf") if minutes is None else minutes * 60
         self._deadline = self._clock + budget - self._run.seconds
-        # Where the budget went before the probes were through, each sitting has it again, for those alone.
+        # Where the budget went before the probes were through, each invocation has it again, for those alone.
         self._cut_off = self._deadline if self._deadline > self._clock else self._clock + budget
 
     def work(self, progress: Progress) -> None:
@@ -57,10 +62,10 @@ class Sitting:
         while self._minutes and not self._cut_short and self._extend():
             if not self._drain(progress, self._deadline):
                 self._drop_the_rest()
-        diagnoses = [(lane, self._diagnosis(lane)) for lane in self._lanes.values()]
+        diagnoses = [(tracker, self._diagnosis(tracker)) for tracker in self._trackers.values()]
         with self._store.transaction():
-            for lane, diagnosis in diagnoses:
-                lane.conclude(diagnosis)
+            for tracker, diagnosis in diagnoses:
+                tracker.conclude(diagnosis)
             if self._cut_short and (cases := self._planner.options.cases):
                 text = f"The budget of time ran out before each result had its {cases} bank cases."
                 self._store.note(self._run, [text])
@@ -80,17 +85,19 @@ class Sitting:
             step = ahead.popleft()
             if contract is not step.takers[0][0].contract:
                 contract, done = step.takers[0][0].contract, 0
-                total = sum(left[number] for number, lane in self._lanes.items() if lane.contract is contract)
+                total = sum(
+                    left[number] for number, tracker in self._trackers.items() if tracker.contract is contract
+                )
             progress(contract.name, done, total)
             self._end(step)
             done += len(step.takers)
 
     def _steps(self) -> Iterator[_Step]:
         def key(planned: Planned) -> tuple[str, str, str | None]:
-            return self._lanes[planned.result].contract.source, planned.id, planned.bank
+            return self._trackers[planned.result].contract.source, planned.id, planned.bank
 
         for _, group in groupby(self._pending(), key):
-            takers = [(self._lanes[planned.result], planned) for planned in group]
+            takers = [(self._trackers[planned.result], planned) for planned in group]
             yield _Step(find_planned(takers[0][0].contract, takers[0][1].id), takers)
 
     def _pending(self) -> Iterator[Planned]:
@@ -99,47 +106,50 @@ class Sitting:
             yield from page
             after = page[-1].number
 
-    def _submit(self, step: _Step, answers: dict[str, Answer]) -> Promise | None:
+    def _submit(self, step: _Step, answers: dict[str, Reply]) -> Promise | None:
         kernels = {
-            lane.pair.kernel_source: lane.suspects
-            for lane, planned in step.takers
-            if lane.needs(planned, step.case) and lane.pair.kernel_source not in answers
+            tracker.pair.kernel_source: tracker.suspects
+            for tracker, planned in step.takers
+            if tracker.needs(planned, step.case) and tracker.pair.kernel_source not in answers
         }
-        lane, planned = step.takers[0]
+        tracker, planned = step.takers[0]
         in_full = any(each.insists_on(its) for each, its in step.takers)
-        task = Task(lane.contract.source, planned.id, planned.bank, kernels, in_full)
+        task = Task(tracker.contract.source, planned.id, planned.bank, kernels, in_full)
         return self._pool.submit(task) if kernels else None
 
     def _end(self, step: _Step) -> None:
         answers = step.promise() if step.promise else {}
         if late := self._submit(step, answers):  # a case that ended meanwhile called for stand-ins
             answers |= late()
-        for lane, _ in step.takers:
-            if answer := answers.get(lane.pair.kernel_source):
-                self._footprints.add(lane.pair, answer)
+        for tracker, _ in step.takers:
+            if answer := answers.get(tracker.pair.kernel_source):
+                self._footprints.add(tracker.pair, answer)
         ended = [
-            lane.end(planned, step.case, answers.get(lane.pair.kernel_source))
-            for lane, planned in step.takers
+            tracker.end(planned, step.case, answers.get(tracker.pair.kernel_source))
+            for tracker, planned in step.takers
         ]
         before, self._clock = self._clock, monotonic()
         self._store.save(self._run, ended, self._clock - before)
 
     def _extend(self) -> bool:
-        alive = [lane for lane in self._lanes.values() if lane.alive]
+        alive = [tracker for tracker in self._trackers.values() if tracker.alive]
         with self._store.transaction():
-            for _, group in groupby(alive, lambda lane: lane.contract.source):
-                lanes = list(group)
-                self._planner.further(lanes[0].contract, [lane.pair for lane in lanes])
+            for _, group in groupby(alive, lambda tracker: tracker.contract.source):
+                trackers = list(group)
+                self._planner.further(trackers[0].contract, [tracker.pair for tracker in trackers])
         return bool(history.pending(self._store, self._run, 0, 1))
 
     def _drop_the_rest(self) -> None:
         self._cut_short = True
         self._store.save(self._run, [Ended(planned, None) for planned in self._pending()])
 
-    def _diagnosis(self, lane: Lane) -> str | None:
-        contract, passed = lane.contract, history.passed(self._store, lane.pair) if lane.suspects else []
+    def _diagnosis(self, tracker: PairProgress) -> str | None:
+        contract, passed = (
+            tracker.contract,
+            history.passed(self._store, tracker.pair) if tracker.suspects else [],
+        )
         tasks = (Task(contract.source, case, bank, {}) for case, bank in passed)
         return name_fault(
-            lane.suspects,
+            tracker.suspects,
             ((find_planned(contract, task.case), partial(self._pool.passing, task)) for task in tasks),
         )

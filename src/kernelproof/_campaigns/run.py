@@ -1,4 +1,4 @@
-"""One `kernelproof campaign`, from its store and its run id to the end of its sitting."""
+"""One `kernelproof campaign`, from its store and its run id to the end of its work."""
 
 import os
 import secrets
@@ -22,16 +22,16 @@ from kernelproof.fixtures._locate import DEFAULT_BANK, open_bank
 
 from . import ray_cluster, start
 from .campaign import Campaign
+from .case_runner import Loaded
 from .downloads import announce_downloads
 from .fingerprints import bank_fingerprint, last_writes
 from .footprints import Footprints
-from .lane import Lane
+from .pair_progress import PairProgress
 from .planning import Planner
 from .pool import LocalPool, Pool, Stopped
 from .ray_pool import RayPool
 from .remote import Brief
-from .sitting import Sitting
-from .station import Loaded
+from .scheduler import Scheduler
 
 Tell = Callable[[str], None]
 
@@ -50,7 +50,7 @@ def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def conduct(campaign: Campaign, call: Call, progress: Progress, tell: Tell) -> None:
+def run_campaign(campaign: Campaign, call: Call, progress: Progress, tell: Tell) -> None:
     """When it returns, the store holds the run, finished or not."""
     if not call.run_id.strip() or not call.run_id.isprintable() or len(call.run_id) > 200:
         raise InputError("--run-id must be from 1 to 200 printable characters")
@@ -59,18 +59,18 @@ def conduct(campaign: Campaign, call: Call, progress: Progress, tell: Tell) -> N
         if (campaign.options.device or "").startswith("cuda:"):
             raise InputError("with --ray each worker has its own GPU, so --device is cuda, with no number")
         ray_cluster.check_address(call.ray)
-    conductor = _Conductor(campaign, call, tell)
+    invocation = _Invocation(campaign, call, tell)
     try:
-        conductor.conduct(progress)
+        invocation.carry_out(progress)
     except (KeyboardInterrupt, Stopped, InputError) as cause:
-        if not conductor.under_way:
+        if not invocation.under_way:
             raise InputError(str(cause)) if isinstance(cause, Stopped) else cause from None
         if isinstance(cause, InputError):
             raise InputError(f"{cause} (what has ended is saved; to go on: {call.command})") from None
         tell(f"Run {call.run_id} stopped: {str(cause) or 'it was interrupted'}.")
 
 
-class _Conductor:
+class _Invocation:
     def __init__(self, campaign: Campaign, call: Call, tell: Tell) -> None:
         self._campaign, self._call, self._tell = campaign, call, tell
         banks = [_open(name) for name in campaign.banks or [chosen_bank(None) or DEFAULT_BANK]]
@@ -80,7 +80,7 @@ class _Conductor:
         self._pairs = start.pairs_of(campaign)
         self.under_way = False
 
-    def conduct(self, progress: Progress) -> None:
+    def carry_out(self, progress: Progress) -> None:
         call = self._call
         with ExitStack() as outermost, ExitStack() as stack:
             # A kernel that does not load is to leave no new store behind.
@@ -109,8 +109,8 @@ class _Conductor:
             for line in (*announce_downloads(store, run, self._campaign, self._banks), greeting):
                 self._tell(line)
             stack.enter_context(write_ahead(store.connection, call.store))
-            planner, lanes = self._planner(store, run), self._lanes(store, run)
-            Sitting(planner, lanes, pool, footprints, self._campaign.minutes).work(progress)
+            planner, trackers = self._planner(store, run), self._trackers(store, run)
+            Scheduler(planner, trackers, pool, footprints, self._campaign.minutes).work(progress)
 
     def _load(self, stack: ExitStack) -> tuple[Pool, Loaded]:
         options = self._campaign.options
@@ -147,10 +147,12 @@ class _Conductor:
             for same in [now[pair.contract, pair.kernel]]
         ]
 
-    def _lanes(self, store: Writer, run: Run) -> list[Lane]:
+    def _trackers(self, store: Writer, run: Run) -> list[PairProgress]:
         contracts = {contract.name: contract for contract, _ in self._campaign.selection.pairs}
         pairs = self._stored_pairs(store, run)
-        return [Lane(store, run, pair, contracts[pair.contract], self._campaign.options) for pair in pairs]
+        return [
+            PairProgress(store, run, pair, contracts[pair.contract], self._campaign.options) for pair in pairs
+        ]
 
 
 def _open(bank: str) -> Bank:

@@ -1,34 +1,19 @@
 """What the runner and an executor tell each other."""
 
-from dataclasses import InitVar, dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
 
 from kernelproof.kernels._registry import Request
 from kernelproof.operations._operation import Arguments
+from kernelproof.oracles._rounding import bits
 
-AUTO = "auto"  # as a device: the same as naming none
-EMULATED = ("gfx942", "gfx950")  # devices whose machine code runs on the CPU
-DEVICES = "cpu, cuda, cuda:N (on ROCm too), or an emulated gfx942 or gfx950"
+from .environment import Environment
+
 NO_OUT = "`out_may_be` was not checked: the kernel takes no `out`"
 Status = Literal["done", "refused", "raised", "crashed", "hung", "too-large", "unsupported"]
-
-
-@dataclass(frozen=True)
-class Environment:
-    device: str
-    device_name: str
-    architecture: str | None  # such as sm_90 or gfx950
-    versions: dict[str, str]
-
-    def emulating(self, architecture: str) -> "Environment":
-        """Gives this CPU as the place where that architecture's machine code runs."""
-        if self.architecture:
-            return self
-        return replace(
-            self, device_name=f"{architecture}, emulated on {self.device_name}", architecture=architecture
-        )
 
 
 @dataclass(frozen=True)
@@ -46,7 +31,7 @@ class Job:
     arguments: Arguments  # an array becomes a tensor, and anything else is passed as it is
     in_place: tuple[str, ...] = ()
     also_returns: bool = False  # without it, what a kernel with operands in place returns is ignored
-    keeps_strides: InitVar[bool] = True  # or else every tensor is contiguous, whatever its array is
+    keeps_strides: bool = True  # or else every tensor is contiguous, whatever its array is
     views: bool = False
     broadcasts: bool = False  # operands whose rows are all equal are also passed with a stride of 0
     other_contents: Arguments | None = None  # given for the checks of state
@@ -57,8 +42,8 @@ class Job:
     has_stand_ins: bool = False  # so it may be skipped if it would take long to emulate
     strides: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in elements, as the arrays had them
 
-    def __post_init__(self, keeps_strides: bool) -> None:
-        for name, value in self.arguments.items() if keeps_strides else ():
+    def __post_init__(self) -> None:
+        for name, value in self.arguments.items() if self.keeps_strides else ():
             # NumPy gives a new axis a stride of 0, and torch has no negative ones.
             if isinstance(value, np.ndarray) and min(value.strides, default=0) >= value.flags.c_contiguous:
                 self.strides.setdefault(name, tuple(each // value.itemsize for each in value.strides))
@@ -69,7 +54,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Run:
+class Attempt:
     """The outputs of one call, and how it differed from a plain call."""
 
     how: str
@@ -80,7 +65,7 @@ class Run:
 class Outcome:
     status: Status = "done"
     message: str = ""
-    runs: list[Run] = field(default_factory=list)  # only those whose outputs differ from the earlier ones
+    runs: list[Attempt] = field(default_factory=list)  # only those whose outputs differ from the earlier ones
     plain_runs: int | None = None  # how many came before the first view, if nothing was violated by then
     violations: list[tuple[str, str]] = field(default_factory=list)  # a check's name and what it saw
     notes: list[str] = field(default_factory=list)
@@ -104,6 +89,8 @@ class Stop(Exception):
 class Executor(Protocol):
     """Calls one kernel. The runner works on the oracle between `submit` and `collect`."""
 
+    runs_apart: bool  # the kernel works in another process, beside the oracle and other kernels
+
     def load(self, request: Request) -> Environment:
         """Raises Unavailable, or InputError for a kernel or device that is wrongly named."""
 
@@ -111,4 +98,14 @@ class Executor(Protocol):
 
     def collect(self) -> Outcome: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Ends its process, if it has one. A later job starts another."""
+
+
+Backends = Callable[[str, str | None, float], Executor]  # takes a kernel's name, a device and a timeout
+
+
+def identical(a: list[np.ndarray], b: list[np.ndarray]) -> bool:
+    return len(a) == len(b) and all(
+        x.dtype == y.dtype and np.array_equal(bits(x), bits(y)) for x, y in zip(a, b, strict=True)
+    )

@@ -1,0 +1,40 @@
+"""The keys of a contract file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from kernelproof._model.contract import MOST_CASES, Implementation, Layout, Quantization, Table
+from kernelproof.oracles._scales import MOST_FLOOR
+
+_MOST_SHAPES = 1000
+_Shapes = Annotated[list[dict[str, Any]], Field(max_length=_MOST_SHAPES)]
+SweepKey = Annotated[
+    Annotated[bool, Tag("")] | Annotated[dict[str, Annotated[int, Field(ge=0)]], Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, dict) else ""),
+]
+
+
+class ContractFile(Table):
+    """One file. What it leaves out may come from the contract that it extends."""
+
+    extends: str | None = None
+    operation: str | None = None
+    summary: str = ""
+    format: Literal["e4m3", "e4m3fnuz"] | None = None
+    variant: str | None = None
+    largest: Annotated[float, Field(gt=0)] | None = None
+    amax_floor: Annotated[float, Field(gt=0, le=MOST_FLOOR)] | None = None
+    cases: Annotated[int, Field(ge=1, le=MOST_CASES)] = 24
+    shapes: Annotated[_Shapes, Field(min_length=1)] | None = None
+    probe_shapes: _Shapes = Field(default_factory=list)
+    interpreter_shapes: _Shapes = Field(default_factory=list)
+    large_shapes: _Shapes = Field(default_factory=list)
+    layouts: Annotated[list[Layout], Field(min_length=1)] | None = None
+    sweep: SweepKey | None = None
+    refuses: list[str] = Field(default_factory=list)
+    propagates_nan: bool = True
+    deterministic: bool = True
+    out_may_be: str | None = None
+    implementation: Implementation = Implementation()
+    quantization: Quantization = Quantization()
