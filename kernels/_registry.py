@@ -13,21 +13,6 @@ Kernel = Callable[..., Any]
 _QUANTIZERS = ("quantize_token", "quantize_group128", "quantize_tensor")
 _ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64", *_QUANTIZERS)
 _W8A8 = ("gemm_w8a8", "gemm_w8a8_block")
-# Contracts that exist for one AITER kernel. Ours run on them when asked to.
-_FOR_AITER = {
-    "prepack_row_aiter",
-    "prepack_row_kimi",
-    "prepack_group64_kimi",
-    "mla_gate_aiter",
-    "kv_store_aiter",
-    "kv_read_aiter",
-    "kv_store_aiter_hip",
-    "kv_read_aiter_hip",
-    "kv_read_aiter_asm",
-    "quantize_token_aiter",
-    "quantize_group128_aiter",
-    "quantize_tensor_aiter",
-}
 # AITER gives even the smallest product a tile of up to 128 × 256, and compiles it for each K.
 _LARGE_TILES = ("gemm_row", "gemm_group64", "kda_input", *_W8A8)
 _NO_KERNEL = "it has no kernel for this contract"
@@ -59,7 +44,9 @@ class Request:
 @dataclass(frozen=True)
 class Builtin:
     summary: str
-    has: Callable[[Request], bool]  # it runs on this contract unasked
+    has: Callable[
+        [Request], bool
+    ]  # it has a kernel for this. A contract's `kernels` says where it runs unasked
     load: Callable[[Request, str], Kernel]  # takes the device, and may raise Unavailable
     load_seconds: float = 0  # where loading may take longer than any other kernel's
     machine_code: bool = False  # where there is no GPU, it is loaded for an emulated one
@@ -74,10 +61,6 @@ def _is_reciprocal_store(request: Request) -> bool:
     return request.operation == "kv_store" and request.variant in ("reciprocal", "reciprocal-finite")
 
 
-def _is_ours(request: Request) -> bool:
-    return _FOR_AITER.isdisjoint(request.lineage)
-
-
 def _load_ours(package: str, request: Request, device: str) -> Kernel:
     import torch
 
@@ -85,7 +68,7 @@ def _load_ours(package: str, request: Request, device: str) -> Kernel:
         raise Unavailable(f"{package} is not installed")
     module = importlib.import_module(f"kernelproof.kernels._{package}")
     name = "kv_store_reciprocal" if _is_reciprocal_store(request) else request.operation
-    if not hasattr(module, name):
+    if name not in module.__all__:
         raise Unavailable(_NO_KERNEL)
     kernel = getattr(module, name)
     if request.operation in _ENCODERS and request.fmt == "e4m3fnuz":
@@ -103,19 +86,19 @@ def _load_scaled_mm(request: Request, device: str) -> Kernel:
     return scaled_mm.load(device, request.fmt, blocked=request.operation == "gemm_w8a8_block")
 
 
-def _aiter(summary: str, slow: tuple[str, ...] = (), **adapters: tuple[str, ...]) -> Builtin:
-    """By operation: the loader in `_aiter`, and the contracts that it has, with all that extend them."""
+def _aiter(summary: str, slow: tuple[str, ...] = (), **adapters: str) -> Builtin:
+    """`adapters` gives each operation's loader in `_aiter`."""
 
     def has(request: Request) -> bool:
-        return any(contract in request.lineage for contract in adapters.get(request.operation, ())[1:])
+        return request.operation in adapters
 
     def load(request: Request, device: str) -> Kernel:
         from kernelproof.kernels._aiter import package, target
 
-        if request.operation not in adapters:
+        if not has(request):
             raise Unavailable(_NO_KERNEL)
         package.locate()
-        module, loader = adapters[request.operation][0].split(".")
+        module, loader = adapters[request.operation].split(".")
         where = target.Target.of(device, request)
         return getattr(importlib.import_module(f"kernelproof.kernels._aiter.{module}"), loader)(where)
 
@@ -123,10 +106,10 @@ def _aiter(summary: str, slow: tuple[str, ...] = (), **adapters: tuple[str, ...]
 
 
 BUILTINS = {
-    "torch": Builtin("plain torch, on any device", _is_ours, partial(_load_ours, "torch")),
+    "torch": Builtin("plain torch, on any device", lambda request: True, partial(_load_ours, "torch")),
     "triton": Builtin(
         "Triton, on a GPU or an emulated one",
-        lambda request: _is_ours(request) and not _is_reciprocal_store(request),
+        lambda request: not _is_reciprocal_store(request),
         partial(_load_ours, "triton"),
         machine_code=True,
         compiles_each_size=True,
@@ -138,39 +121,39 @@ BUILTINS = {
     ),
     "aiter": _aiter(
         "AITER's Kimi-K3 kernels and quantizers, and its HIP cache write and paged attention",
-        prepack_row=("kimi.prepack_row", "prepack_row_kimi"),
-        prepack_group64=("kimi.prepack_group64", "prepack_group64_kimi"),
-        kda_input=("kimi.kda_input", "kda_input"),
-        latent_tail_bf16=("kimi.latent_tail_bf16", "latent_tail_bf16"),
-        latent_tail_fp8=("kimi.latent_tail_fp8", "latent_tail_fp8"),
-        mla_gate=("kimi.mla_gate", "mla_gate"),
-        kv_store=("hip_kv.kv_store", "kv_store_reciprocal", "kv_store_aiter_hip"),
-        kv_read=("hip_kv.kv_read", "kv_read_aiter_hip"),
+        prepack_row="kimi.prepack_row",
+        prepack_group64="kimi.prepack_group64",
+        kda_input="kimi.kda_input",
+        latent_tail_bf16="kimi.latent_tail_bf16",
+        latent_tail_fp8="kimi.latent_tail_fp8",
+        mla_gate="kimi.mla_gate",
+        kv_store="hip_kv.kv_store",
+        kv_read="hip_kv.kv_read",
     ),
     "aiter-triton": _aiter(
         "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
         _LARGE_TILES,
-        prepack_row=("triton_quant.prepack_row", "prepack_row_aiter"),
-        gemm_row=("triton_gemm.gemm_row", "gemm_row"),
-        gemm_group64=("triton_gemm.gemm_group64", "gemm_group64"),
-        kda_input=("triton_gemm.kda_input", "kda_input"),
-        kv_store=("triton_kv.kv_store", "kv_store_aiter"),
-        kv_read=("triton_kv.kv_read", "kv_read_aiter"),
-        gemm_w8a8=("triton_gemm.gemm_w8a8", "gemm_w8a8"),
-        gemm_w8a8_block=("triton_gemm.gemm_w8a8_block", "gemm_w8a8_block"),
-        quantize_token=("triton_quant.quantize_token", "quantize_token_aiter"),
-        quantize_group128=("triton_quant.quantize_group128", "quantize_group128_aiter"),
-        quantize_tensor=("triton_quant.quantize_tensor", "quantize_tensor_aiter"),
+        prepack_row="triton_quant.prepack_row",
+        gemm_row="triton_gemm.gemm_row",
+        gemm_group64="triton_gemm.gemm_group64",
+        kda_input="triton_gemm.kda_input",
+        kv_store="triton_kv.kv_store",
+        kv_read="triton_kv.kv_read",
+        gemm_w8a8="triton_gemm.gemm_w8a8",
+        gemm_w8a8_block="triton_gemm.gemm_w8a8_block",
+        quantize_token="triton_quant.quantize_token",
+        quantize_group128="triton_quant.quantize_group128",
+        quantize_tensor="triton_quant.quantize_tensor",
     ),
     "aiter-asm": _aiter(
         "AITER's hand-written assembly: the binaries of paged attention over an FP8 cache",
-        kv_read=("asm_kv.kv_read", "kv_read_aiter_asm"),
+        kv_read="asm_kv.kv_read",
     ),
     "aiter-triton-k128": replace(
         _aiter(
             "AITER's group-64 GEMM with the K tile of 128 that it ships with, which is wrong",
             _LARGE_TILES,
-            gemm_group64=("triton_gemm.gemm_group64_shipped_tile", "gemm_group64"),
+            gemm_group64="triton_gemm.gemm_group64_shipped_tile",
         ),
         only_when_named=True,
     ),

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kernelproof.kernels import _torch, _triton
+from kernelproof.kernels._registry import BUILTINS, Request, Unavailable
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 NAMES = _triton.__all__
@@ -151,3 +152,8 @@ def test_strided_unaligned_operands_give_the_same_result(kernels, name, device):
         return [tensor.float().tolist() for tensor in tensors]
 
     assert results(changed(operands(name, device), every_second)) == results(operands(name, device))
+
+
+def test_an_operation_that_is_named_as_one_of_our_modules_has_no_built_in_kernel():
+    with pytest.raises(Unavailable, match="no kernel"):
+        BUILTINS["torch"].load(Request("gemm", "e4m3", None, ()), "cpu")

@@ -129,3 +129,40 @@ def test_a_cycle_is_seen_through_a_link(tmp_path):
 def test_a_parent_that_is_no_file_gets_one_line(tmp_path, parent):
     with pytest.raises(InputError, match=r"\A.*(does not exist|not a regular file)\Z"):
         load(tmp_path, f'extends = "{parent}"')
+
+
+VARIANTS = GEMM + (
+    "cases = 5\n[variants.fnuz]\nformat = 'e4m3fnuz'\n"
+    "[variants.tight]\nextends = 'fnuz'\nkernels = ['torch']\nimplementation.max_rrmse = 1e-4\n"
+)
+
+
+def test_a_variant_extends_its_file_or_another_variant_and_can_be_extended(tmp_path):
+    (tmp_path / "all.toml").write_text(VARIANTS)
+    tight = load_contract(f"{tmp_path}/all.toml:tight")
+    assert (tight.name, tight.cases, tight.numerics.fmt.name) == ("tight", 5, "e4m3fnuz")
+    assert (tight.implementation.max_rrmse, tight.kernels, tight.lineage) == (1e-4, ("torch",), ("gemm_row",))
+    assert load(tmp_path, 'extends = "all.toml:tight"').digest == tight.digest
+    assert load_contract(f"{tmp_path}/all.toml").digest == load(tmp_path, GEMM + "cases = 5").digest
+
+
+@pytest.mark.parametrize(
+    ("more", "name", "words"),
+    [
+        ("", "tigth", "has no variant 'tigth'.*tight"),
+        ("[variants.other]\ncasess = 1", "tight", "all.toml:other: casess: unknown key"),
+        ("[variants.a]\nextends = 'b'\n[variants.b]\nextends = 'a'", "a", "a cycle"),
+        ("[variants.a.variants.b]", "a", "a variant has none"),
+        ("[variants.a]\nkernels = ['trition']", "a", "all.toml:a: kernels: 'trition' is unknown"),
+    ],
+)
+def test_a_bad_variant_is_named(tmp_path, more, name, words):
+    (tmp_path / "all.toml").write_text(VARIANTS + more)
+    with pytest.raises(InputError, match=words):
+        load_contract(f"{tmp_path}/all.toml:{name}")
+
+
+def test_a_built_in_variant_has_the_digest_that_stores_know_it_by():
+    contract = load_contract("kv_store_aiter_fnuz")
+    assert contract.lineage == ("kv_store_aiter_fnuz", "kv_store_aiter", "kv_store")
+    assert contract.digest.startswith("0530340f1eb4e08a")

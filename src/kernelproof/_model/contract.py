@@ -77,6 +77,7 @@ class Contract:
     stated: dict[str, Any]  # every key after `extends` is resolved
     digest: str  # of those keys
     summary: str
+    kernels: tuple[str, ...]  # the built-in ones that are held to it when no kernel is named
     operation: Operation
     numerics: Numerics
     cases: int

@@ -76,9 +76,13 @@ class Conventions:
         habits = (_VARIANTS[value] if key == "variant" else _HABITS[key] for key, value in keys.items())
         head = f"{verdict} If it {' and '.join(habits)},"
         lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
+        file, _, variant = contract.source.rpartition(":")
         if contract.source in builtin_names():
             where = f"save these lines as a TOML file, and name that in place of {contract.source}"
             lines.insert(0, f'extends = "{contract.source}"')
+        elif not os.path.exists(contract.source) and os.path.isfile(file) and not names_python_file(file):
+            where = f"put these lines under [variants.{variant}] in {file}"
+            where += _replacing(keys, read_toml(Path(file))["variants"][variant])
         elif names_python_file(contract.source) or not os.path.isfile(contract.source):
             where = f"add these keywords to the @operation of {contract.operation.name}"
             where += _replacing(keys, contract.stated)

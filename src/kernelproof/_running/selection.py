@@ -124,6 +124,10 @@ def select(
     )
 
 
+def _builtins_of(contract: Contract) -> list[str]:
+    return [name for name in contract.kernels if BUILTINS[name].has(request_of(contract))]
+
+
 class _Catalogue:
     """Loads each contract once, however it is spelt, and knows it by the `source` that it was first given."""
 
@@ -146,7 +150,7 @@ class _Catalogue:
             return declared
         if kernel in BUILTINS:
             sources = map(self.source, builtin_names())
-            return [each for each in sources if BUILTINS[kernel].has(request_of(self.loaded[each]))]
+            return [each for each in sources if kernel in _builtins_of(self.loaded[each])]
         function = "" if is_program(kernel) else kernel.rpartition(":")[2]
         if function in builtin_names() or function in own_operations(self._project.operations):
             return [self.source(function)]
@@ -162,11 +166,7 @@ class _Catalogue:
         return (
             [kernel for kernel, its in declared.items() if source in its]
             or [kernel for kernel, its in operations.items() if contract.operation.name in its]
-            or [
-                name
-                for name, each in BUILTINS.items()
-                if each.has(request_of(contract)) and not each.only_when_named
-            ]
+            or [name for name in _builtins_of(contract) if not BUILTINS[name].only_when_named]
         )
 
     def unnamed(self, contract: Contract, kernels: list[str]) -> Contract:

@@ -8,6 +8,7 @@ from kernelproof._model.contract import MOST_CASES, Implementation, Layout, Quan
 from kernelproof.oracles._scales import MOST_FLOOR
 
 _MOST_SHAPES = 1000
+_Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
 _Shapes = Annotated[list[dict[str, Any]], Field(max_length=_MOST_SHAPES)]
 SweepKey = Annotated[
     Annotated[bool, Tag("")] | Annotated[dict[str, Annotated[int, Field(ge=0)]], Tag(" ")],
@@ -16,11 +17,12 @@ SweepKey = Annotated[
 
 
 class ContractFile(Table):
-    """One file. What it leaves out may come from the contract that it extends."""
+    """One file, or one of its variants. What it leaves out may come from the contract that it extends."""
 
     extends: str | None = None
     operation: str | None = None
     summary: str = ""
+    kernels: list[str] = Field(default=["torch", "triton", "scaled-mm"])
     format: Literal["e4m3", "e4m3fnuz"] | None = None
     variant: str | None = None
     largest: Annotated[float, Field(gt=0)] | None = None
@@ -38,3 +40,4 @@ class ContractFile(Table):
     out_may_be: str | None = None
     implementation: Implementation = Implementation()
     quantization: Quantization = Quantization()
+    variants: dict[_Name, dict[str, Any]] = Field(default_factory=dict)  # each has these same keys

@@ -5,12 +5,14 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import kernelproof
 from kernelproof._errors import InputError, suggestion
 from kernelproof._model.contract import Contract
+from kernelproof.kernels._registry import BUILTINS
 from kernelproof.operations import OPERATIONS
 from kernelproof.operations._operation import Numerics, Operation, Shape
 from kernelproof.operations._sweep import dimensions
@@ -29,10 +31,35 @@ _MOST_TERMS = 1 << 42
 _MOST_FILES = 64
 
 
+class _Place(NamedTuple):
+    """Where a contract's keys are written: at the top of a file, or in one of its variants."""
+
+    path: Path
+    variant: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.variant or self.path.stem
+
+    @property
+    def label(self) -> Path:
+        return Path(f"{self.path}:{self.variant}") if self.variant else self.path
+
+
 def builtin_names() -> list[str]:
-    """In the order of the operations, each strict contract before its variants."""
-    names = sorted(path.stem for path in _FOLDER.glob("*.toml"))
-    return sorted(names, key=lambda name: [name.startswith(each) for each in OPERATIONS], reverse=True)
+    """Gives them in the order of the operations, each strict contract before its variants."""
+    return list(_builtins())
+
+
+@cache
+def _builtins() -> dict[str, _Place]:
+    places = [
+        _Place(path, each)
+        for path in _FOLDER.glob("*.toml")
+        for each in ("", *read_toml(path).get("variants", ()))
+    ]
+    places.sort(key=lambda place: ([not place.name.startswith(each) for each in OPERATIONS], place.name))
+    return {place.name: place for place in places}
 
 
 def own_operations(files: Sequence[Path]) -> list[str]:
@@ -42,14 +69,14 @@ def own_operations(files: Sequence[Path]) -> list[str]:
 def load_contract(source: str, operations: Sequence[Path] = ()) -> Contract:
     """`operations` are the Python files whose operations a contract may name. It imports none itself."""
     if source not in builtin_names() and (own := find_own(source, operations)):
-        chain, name = {own.path: own.keys}, own.operation.name
+        chain, name = {_Place(own.path): own.keys}, own.operation.name
     else:
         chain, own = _chain(_locate(source, Path(), ""), operations)
-        name = next(iter(chain)).stem
-    merged = _Merged(next(iter(chain)))
-    for path, content in reversed(chain.items()):
-        merged.overlay(path, content)
-    lineage = tuple(path.stem for path in chain if path.parent == _FOLDER)
+        name = next(iter(chain)).name
+    merged = _Merged(next(iter(chain)).label)
+    for place, content in reversed(chain.items()):
+        merged.overlay(place.label, content)
+    lineage = tuple(place.name for place in chain if place.path.parent == _FOLDER)
     return replace(_resolve(merged, source, lineage, own.operation if own else None), name=name)
 
 
@@ -67,9 +94,9 @@ def restore_contract(
     return _resolve(merged, str(path), lineage, own.operation if own and name not in OPERATIONS else None)
 
 
-def _locate(source: str, folder: Path, context: str) -> Path:
+def _locate(source: str, folder: Path, context: str) -> _Place:
     if source in builtin_names():
-        return _FOLDER / f"{source}.toml"
+        return _builtins()[source]
     if names_python_file(source):
         raise InputError(
             f"{context}a contract imports no code: list the file under `operations` in the "
@@ -77,30 +104,54 @@ def _locate(source: str, folder: Path, context: str) -> Path:
         )
     path = folder / os.path.expanduser(source)
     if source and os.path.exists(path):
-        return path
+        return _Place(path)
+    file, _, variant = source.rpartition(":")
+    if variant and os.path.isfile(its := folder / os.path.expanduser(file)):
+        return _Place(its, variant)
     if path.suffix or len(Path(source).parts) > 1:
         raise InputError(f"{context}the contract file {repr(str(path))[1:-1]:.500} does not exist")
     raise InputError(f"{context}no contract is named {source!r}; {suggestion(source, builtin_names())}")
 
 
-def _chain(path: Path, operations: Sequence[Path]) -> tuple[dict[Path, dict[str, Any]], Own | None]:
-    """A file and those that it extends, nearest first, and the user's operation that they are for."""
-    chain: dict[Path, dict[str, Any]] = {}
+def _chain(place: _Place, operations: Sequence[Path]) -> tuple[dict[_Place, dict[str, Any]], Own | None]:
+    """Gives a contract's keys and its parents', nearest first, and the user's operation that they are for."""
+    chain: dict[_Place, dict[str, Any]] = {}
     while True:
-        chain[path] = read_toml(path)
-        file = validate(ContractFile, chain[path], path)
-        parent, accumulator = file.extends, file.implementation.accumulator
+        path, (chain[place], siblings) = place.path, _read(place)
+        file = validate(ContractFile, chain[place], place.label)
+        parent, accumulator, child = file.extends, file.implementation.accumulator, place.label
         if isinstance(accumulator, str) and ":" in accumulator:
-            chain[path]["implementation"]["accumulator"] = find_measured(accumulator, path)
+            chain[place]["implementation"]["accumulator"] = find_measured(accumulator, path)
         wanted = parent or file.operation or ""
         own = None if wanted in builtin_names() else operations_in(operations).get(wanted)
-        if own or parent is None:
-            return chain | ({own.path: own.keys} if own and parent else {}), own
-        child, path = path, _locate(parent, path.parent, f"{path}: extends: ")
-        if any(path.samefile(earlier) for earlier in chain):
-            raise InputError(f"{child}: extends: a cycle: {' -> '.join(map(str, [*chain, path]))}")
+        if place.variant and (parent is None or parent in siblings):
+            place = _Place(path, parent or "")
+        elif own or parent is None:
+            return chain | ({_Place(own.path): own.keys} if own and parent else {}), own
+        else:
+            place = _locate(parent, path.parent, f"{child}: extends: ")
+        if any(place.variant == each.variant and place.path.samefile(each.path) for each in chain):
+            raise InputError(
+                f"{child}: extends: a cycle: {' -> '.join(str(each.label) for each in (*chain, place))}"
+            )
         if len(chain) == _MOST_FILES:
-            raise InputError(f"{next(iter(chain))}: extends: a chain past the limit of {_MOST_FILES} files")
+            raise InputError(
+                f"{next(iter(chain)).label}: extends: a chain past the limit of {_MOST_FILES} files"
+            )
+
+
+def _read(place: _Place) -> tuple[dict[str, Any], list[str]]:
+    """Gives the keys that are written at this place, and the names of its file's variants."""
+    content = read_toml(place.path)
+    variants = validate(ContractFile, content, place.path).variants
+    content.pop("variants", None)
+    for name, keys in variants.items():
+        if validate(ContractFile, keys, _Place(place.path, name).label).variants:
+            raise InputError(f"{place.path}:{name}: variants: a variant has none, but another may extend it")
+    if place.variant and place.variant not in variants:
+        hint = suggestion(place.variant, variants) if variants else "it has none"
+        raise InputError(f"{place.path} has no variant {place.variant!r}; {hint}")
+    return variants.get(place.variant, content), list(variants)
 
 
 @dataclass
@@ -152,7 +203,7 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         [shape for each in shapes.values() for shape in each],
         _numerics(merged, file, operation),
     )
-    hashed = stated = file.model_dump(exclude={"extends", "summary"}, exclude_defaults=True)
+    hashed = stated = file.model_dump(exclude={"extends", "summary", "kernels"}, exclude_defaults=True)
     if formula := operation.formula:
         tapes = [formula.at(shape, numerics) for shape in every_shape]
         steps = [step for tape in tapes for step in tape.steps]
@@ -175,6 +226,7 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         stated=stated,
         digest=hashlib.sha256(json.dumps(hashed, sort_keys=True).encode()).hexdigest(),
         summary=file.summary,
+        kernels=tuple(dict.fromkeys(file.kernels)),
         operation=operation,
         numerics=numerics,
         cases=file.cases,
@@ -217,6 +269,8 @@ def _shapes(merged: _Merged, key: str, operation: Operation) -> tuple[Shape, ...
 
 def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> None:
     """A key that could have no effect is an error, or its author would believe in it."""
+    for kernel in file.kernels:
+        merged.choose("kernels", kernel, BUILTINS)
     for word in file.refuses:
         merged.choose("refuses", word, operation.refusals)
     merged.choose("out_may_be", file.out_may_be, operation.like_result)

@@ -83,7 +83,7 @@ def _forget_namesakes(root: Path) -> None:
 
 def _own(path: Path, definition: Definition) -> Own:
     name = definition.__name__
-    if reserved := {"extends", "operation"}.intersection(definition._contract):
+    if reserved := {"extends", "operation", "variants"}.intersection(definition._contract):
         raise InputError(f"{path}: {name}: {reserved.pop()} is no key of a new operation")
     try:
         keys = json.loads(json.dumps(definition._contract))  # as TOML gives them: lists for tuples
