@@ -26,6 +26,9 @@ def check(
         bool, typer.Option("--no-known-failures", help="Count known failures as failures.")
     ] = False,
     large: options.Large = False,
+    calls: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Run the calls that `record` saved, and no other case.")
+    ] = None,
 ) -> None:
     """Hold kernels to contracts.
 
@@ -44,11 +47,11 @@ def check(
 
     from .progress import progress
 
-    selection, bank = select(contracts or [], kernels or []), chosen_bank(bank)
+    selection, bank = select(contracts or [], kernels or [], calls=calls), chosen_bank(bank)
     if json:
         files.check_writable(json)
     runner = Runner(
-        Options(bank, device, cases, seed, case, timeout, not no_known_failures, large), in_processes
+        Options(bank, device, cases, seed, case, timeout, not no_known_failures, large, calls), in_processes
     )
     console, results = Console(), []
     try:

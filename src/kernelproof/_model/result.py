@@ -6,6 +6,7 @@ from typing import Literal
 from .environment import Environment
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
+RECORDED = "recorded calls in "  # with their folder, it stands for the bank of a result
 # Figures of which less is worse. Of the others, more is.
 LESS_IS_WORSE = ("cosine", "snr_db", "pinned")
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelproof._model.result import CaseResult, Result, Worst
+from kernelproof._model.result import RECORDED, CaseResult, Result, Worst
 
 STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "known": "yellow", "skipped": "yellow"}
 _SHOWN_CASES = 3
@@ -111,15 +111,18 @@ def _place(result: Result) -> str:
 def _figure(worst: Worst | None, form: str) -> str:
     if worst is None:
         return ""
-    number = re.sub(r"bank-(\d+).*", r"\1", worst.case)
+    number = re.sub(r"(?:bank|call-\w+)-(\d+).*", r"\1", worst.case)
     return f"{worst.value:{form}} #{number}" if worst.value else format(0, ".0%" if "%" in form else "d")
 
 
 def _legend(results: list[Result]) -> Iterator[str]:
     if any(result.worst("implementation") for result in results):
-        yield "Passed is of all cases. Figures are the worst over the bank cases, with that case's number."
+        cases = "calls" if results[0].bank.startswith(RECORDED) else "bank cases"
+        yield f"Passed is of all cases. Figures are the worst over the {cases}, with that case's number."
         yield "kernel: implementation error. format: quantization error. pinned: share with one sound value."
     for bank, seed in dict.fromkeys((result.bank, result.seed) for result in results):
+        if bank.startswith(RECORDED):
+            continue
         activations = {case.activations for result in results for case in result.cases if case.activations}
         yield f"Bank {bank}, seed {seed}" + (
             f"; activations {' or '.join(sorted(activations))}." if activations else "."

@@ -25,6 +25,7 @@ def assert_contract(
     cases: int | None = None,
     seed: int = 0,
     case: str | None = None,
+    calls: str | os.PathLike[str] | None = None,
 ) -> None:
     """Raise AssertionError unless `kernel` passes `contract`. With anything unchecked, it has not.
 
@@ -37,8 +38,11 @@ def assert_contract(
     try:
         named = chosen_bank(None if bank is None else os.fspath(bank))
         on = None if device is None else str(device)
+        folder = None if calls is None else os.fspath(calls)
         result, notices = _run(
-            kernel, os.fspath(contract), Options(named, on, cases, seed, case, known_failures=False)
+            kernel,
+            os.fspath(contract),
+            Options(named, on, cases, seed, case, known_failures=False, calls=folder),
         )
     except InputError as error:
         raise ValueError(str(error)) from None
@@ -57,7 +61,7 @@ def assert_contract(
 def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> tuple[Result, list[str]]:
     is_named = isinstance(kernel, str)
     name = kernel if isinstance(kernel, str) else getattr(kernel, "__qualname__", type(kernel).__name__)
-    (contract,) = select([source], [name] if is_named else []).contracts
+    (contract,) = select([source], [name] if is_named else [], calls=options.calls).contracts
     with Runner(options, in_processes if is_named else in_this_process({name: kernel})) as runner:
         (result,) = runner.run(contract, [name])
     for each in () if is_named else result.cases:  # no command line can name a closure

@@ -14,7 +14,7 @@ def notices_of(contract: Contract, result: Result, options: Options) -> list[str
     scope = scope_of(contract, result)
     mended = mark_known(result, contract, recorded_failures() if options.known_failures else [])
     notices = [_uncalibrated(contract, result), None if options.case else scope.notice]
-    if not (options.case or result.unchecked or scope.is_sample):
+    if not (options.case or options.calls or result.unchecked or scope.is_sample):
         notices += [
             f"A known failure of {result.kernel} now passes on {contract.name}: {each.reason}"
             for each in mended

@@ -24,6 +24,7 @@ class Options:
     timeout: float = DEFAULT_TIMEOUT
     known_failures: bool = True
     large: bool = False
+    calls: str | None = None  # a folder of recorded calls, which take the place of all other cases
 
     def __post_init__(self) -> None:
         if self.seed < 0 or not 0 <= (self.cases or 0) <= MOST_CASES:
@@ -32,19 +33,24 @@ class Options:
             raise InputError("--timeout must be a positive number of seconds, below 1e7")
         if self.device == "":  # as an unset variable of a shell gives
             raise InputError("--device is empty; name a device, or leave the option out")
+        if self.calls == "":
+            raise InputError("--calls is empty; name a folder, or leave the option out")
 
     def caveats(self, bank: Bank) -> list[str]:
         """What a run's last line must add, since its verdict says less than that of a usual run."""
+        if self.calls and not self.case:
+            return ["Only recorded calls ran, and no probes."]
         if self.cases == 0 and self.case is None:
             return ["Only probes ran, on no weights."]
         caveats = ["Only one case ran."] if self.case else []
-        if self.bank is None and bank.name == SYNTHETIC:
+        if self.bank is None and not self.calls and bank.name == SYNTHETIC:
             caveats.append(ON_SYNTHETIC)
         return caveats
 
     def repeat_command(self, contract: Contract, kernel: str, case: Case, bank: Bank, device: str) -> str:
         """Gives the command that runs one case again, on the device where it ran."""
-        words = ["kernelproof", "check", contract.source, "--kernel", kernel, "--bank", bank.name]
+        words = ["kernelproof", "check", contract.source, "--kernel", kernel]
+        words += ["--calls", self.calls] if self.calls else ["--bank", bank.name]
         # `--device cpu` would keep a kernel off the GPU path that it takes by default.
         if self.device not in (None, AUTO) or device != "cpu":
             words += ["--device", device]

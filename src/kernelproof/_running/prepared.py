@@ -20,6 +20,7 @@ from kernelproof.oracles._tape import why_unfair
 
 from .cases import BROADCAST, build, numerics_of, other_contents
 from .memory import check_fits
+from .recorded import standard_of_call
 from .sweep import excuse
 
 # The oracle's products are small, and it runs beside the kernels: more threads would only spin against them.
@@ -63,6 +64,8 @@ class PreparedCase:
     def standard(self) -> Standard:
         contract, case, from_bank = self.contract, self.case, self.case.kind == "bank"
         operation, numerics = contract.operation, numerics_of(contract, case)
+        if case.kind == "call":
+            return standard_of_call(contract, case, self.operands)
         reference = operation.expect(self.operands.arguments, numerics)
         if from_bank and any(each.unfair is not None for each in reference.outputs):
             raise InputError(f"{operation.name}: {self._why_unfair} on {case.id}, so no kernel can be judged")

@@ -12,9 +12,9 @@ from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
 from kernelproof._model.environment import Environment
 from kernelproof._model.job import Backends, Executor, Outcome
-from kernelproof._model.result import CaseResult, Result
+from kernelproof._model.result import RECORDED, CaseResult, Result
 from kernelproof.fixtures._bank import Bank
-from kernelproof.fixtures._locate import open_bank
+from kernelproof.fixtures._locate import SYNTHETIC, open_bank
 from kernelproof.kernels._registry import Unavailable
 
 from .cases import find, plan
@@ -24,6 +24,7 @@ from .memory import check_fits
 from .notices import notices_of
 from .options import Options
 from .prepared import PreparedCase, one_blas_thread
+from .recorded import recorded_cases
 from .scope import scope_of
 from .selection import Selection, request_of
 from .trial import Memory, Trial
@@ -63,12 +64,14 @@ class Runner:
     def __init__(self, options: Options, backends: Backends, bank: Bank | None = None) -> None:
         """`bank` is that of the options, if it is open already."""
         self.options, self._backends = options, backends
-        self.bank = bank or open_bank(options.bank)
+        self.bank = bank or open_bank(SYNTHETIC if options.calls else options.bank)
+        self._origin = f"{RECORDED}{options.calls}" if options.calls else self.bank.origin
         self.notices = [self.bank.notice] if self.bank.notice else []
-        if options.cases == 0:
+        if options.cases == 0 and not options.calls:
             self.notices.append("With no bank cases, no limit of a contract was applied: only probes ran.")
         self.unfinished: list[Result] = []  # of the contract that an interruption or bad input cut short
         self._executors: dict[str, Executor] = {}
+        self._recorded_cases: dict[str, list[Case]] = {}  # by contract
         self._loaded: dict[str, tuple[str, Environment]] = {}  # by kernel: for which contract, and where
 
     def __enter__(self) -> Self:
@@ -90,7 +93,7 @@ class Runner:
 
     def load(self, kernel: str, contract: Contract) -> Result:
         """Gives a result with no cases, which says where the kernel runs or why it cannot."""
-        result = Result(contract.name, kernel, contract.digest, self.bank.origin, self.options.seed)
+        result = Result(contract.name, kernel, contract.digest, self._origin, self.options.seed)
         self._loaded.pop(kernel, None)
         try:
             result.environment = self.executor(kernel).load(request_of(contract))
@@ -113,6 +116,10 @@ class Runner:
     def cases(self, contract: Contract, given: Sequence[Case] | None = None) -> Sequence[Case]:
         """Gives the cases that the options ask for, out of the given ones or else the contract's."""
         options = self.options
+        if options.calls and given is None:
+            if contract.source not in self._recorded_cases:
+                self._recorded_cases[contract.source] = recorded_cases(contract, options.calls)
+            given = self._recorded_cases[contract.source]
         if options.case is None:
             return plan(contract, options.cases, options.seed, options.large) if given is None else given
         among = [find(contract, options.case)] if given is None else given
@@ -211,9 +218,7 @@ class Runner:
         """Gives a skip for each pair of a stopped run that has no result, so that none looks like a pass."""
         ended = {(each.contract, each.kernel) for each in results}
         return [
-            Result(
-                contract.name, kernel, contract.digest, self.bank.origin, self.options.seed, reason=STOPPED
-            )
+            Result(contract.name, kernel, contract.digest, self._origin, self.options.seed, reason=STOPPED)
             for contract, kernels in pairs
             for kernel in kernels
             if (contract.name, kernel) not in ended

@@ -79,7 +79,10 @@ def request_of(contract: Contract) -> Request:
 
 
 def select(
-    contract_names: Sequence[str], kernel_names: Sequence[str], project: Project | None = None
+    contract_names: Sequence[str],
+    kernel_names: Sequence[str],
+    project: Project | None = None,
+    calls: str | None = None,
 ) -> Selection:
     """What is not named comes from the project, by default the current folder's, or else is built in."""
     project = project or current_project()
@@ -87,6 +90,10 @@ def select(
     kernels = list(dict.fromkeys(kernel_names))
     for kernel in kernels:
         check_name(kernel)
+    if calls and not contract_names and (len(kernels) != 1 or kernels[0] in BUILTINS):
+        raise InputError(
+            "name the contract or the torch reference that the recorded calls are to be judged by"
+        )
     catalogue = _Catalogue(project)
     if contract_names:
         wanted = {

@@ -54,7 +54,7 @@ class Trial:
             return None
         source = self.memory.source or ("synthetic" if self.result.bank == "synthetic" else "native")
         waived = not self.memory.given_up and case.shape.label in self.memory.waived
-        source = source if case.kind == "bank" else "probe"
+        source = {"bank": source, "call": "recorded"}.get(case.kind, "probe")
         return CaseResult(case.id, "skipped", source, waived=waived, reason=reason)
 
     def calls(self, case: Case) -> bool:

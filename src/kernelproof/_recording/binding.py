@@ -1,0 +1,61 @@
+"""Matching the arguments of a recorded call to the parameters of an operation or a reference."""
+
+from inspect import BoundArguments, Parameter, Signature
+from types import SimpleNamespace
+from typing import Any
+
+from .reading import Argument, Call, Unsaved
+
+
+def bind(call: Call, signature: Signature) -> BoundArguments:
+    """Gives a value to each parameter. Raises ValueError if one has none, or an argument would be lost.
+
+    A parameter takes the argument of its name, or else the attribute of that name of an object such as
+    `self`. The other parameters take the other arguments in order.
+    """
+    kinds = {each.kind for each in signature.parameters.values()}
+    parameters = [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    objects = [each.value for each in call.arguments if _is_object(each)]
+    attributes = {name: value for each in reversed(objects) for name, value in vars(each).items()}
+    named = attributes | {each.name: each.value for each in call.arguments}
+    values = {each.name: named[each.name] for each in parameters if each.name in named}
+    rest = [each for each in call.arguments if each.name not in values]
+    unfilled = [each for each in parameters if each.name not in values]
+    plain = [each for each in rest if not _is_object(each)]
+    # An object is passed whole only to a function that lacks an argument without it, and takes no part of it.
+    if (
+        len(plain) >= sum(each.default is each.empty for each in unfilled)
+        or values.keys() & attributes.keys()
+    ):
+        rest = plain
+    for parameter in unfilled:
+        if rest and (parameter.default is parameter.empty or rest[0].passed == "position"):
+            values[parameter.name] = rest.pop(0).value
+        elif parameter.default is parameter.empty:
+            raise ValueError(f"nothing in the call gives `{parameter.name}`; it has {', '.join(named)}")
+    for name, value in values.items():
+        if isinstance(value, Unsaved):
+            raise ValueError(f"`{name}` was of the type {value.type_name}, which is not recorded")
+    return _bound(signature, values, rest, kinds)
+
+
+def _bound(
+    signature: Signature, values: dict[str, Any], rest: list[Argument], kinds: set[Any]
+) -> BoundArguments:
+    """Gives the rest to `*args` and `**kwargs`. Only what cannot change the result may be left over."""
+    bound = signature.bind_partial()
+    bound.arguments.update(values)
+    bound.apply_defaults()
+    more, keywords = [], {}
+    for each in rest:
+        if each.passed == "position" and Parameter.VAR_POSITIONAL in kinds:
+            more.append(each.value)
+        elif each.passed != "default" and Parameter.VAR_KEYWORD in kinds:
+            keywords[each.name] = each.value
+        elif each.passed != "default" and each.value is not None and each.name != "out":
+            raise ValueError(f"no parameter takes its argument `{each.name}`")
+    return signature.bind(*bound.args, *more, **bound.kwargs, **keywords)
+
+
+def _is_object(argument: Argument) -> bool:
+    return isinstance(argument.value, SimpleNamespace)
