@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kernelproof._recording.snapshot import Snapshot
+from kernelproof.kernels._torch.kv import kv_store
 from kernelproof.testing import assert_contract
 from support.recording import record, write
 
@@ -34,9 +35,9 @@ def operands(m=3, n=5, k=7):
     return {"x": x.bfloat16(), "weight": weight.to(torch.float8_e4m3fn), "scale": torch.full([n], 0.3)}
 
 
-def save(folder, arguments, name="call-1", passed="position"):
+def save(folder, arguments, name="call-1"):
     """Writes the file that `record` would."""
-    snapshot = Snapshot([(key, passed, value) for key, value in arguments.items()])
+    snapshot = Snapshot([(key, "position", value) for key, value in arguments.items()])
     (path := folder / f"{name}.safetensors").write_bytes(snapshot.to_bytes("ops:f"))
     return path
 
@@ -80,22 +81,9 @@ def test_parameters_take_arguments_by_name_then_attributes_then_in_order(tmp_pat
 
 
 def test_writes_in_place_are_judged_and_a_fault_is_named(tmp_path):
-    from kernelproof.kernels._torch.kv import kv_store
-
     k, cache = torch.randn(3, 2, 8).bfloat16(), torch.ones(2, 4, 2, 8).to(torch.float8_e4m3fn)
-    slots = torch.tensor([5, -1, 0])
-    save(
-        tmp_path,
-        {
-            "k": k,
-            "v": -k,
-            "k_cache": cache,
-            "v_cache": cache,
-            "slot_mapping": slots,
-            "k_scale": 0.1,
-            "v_scale": 2,
-        },
-    )
+    tensors = {"k": k, "v": -k, "k_cache": cache, "v_cache": cache, "slot_mapping": torch.tensor([5, -1, 0])}
+    save(tmp_path, tensors | {"k_scale": 0.1, "v_scale": 2})
     assert_contract(kv_store, "kv_store", calls=tmp_path)
     with pytest.raises(AssertionError, match=r"(?s)matches: .*add case='call-1'"):
         assert_contract(lambda *given: kv_store(*given[:5], 1.0, 1.0), "kv_store", calls=tmp_path)
@@ -138,10 +126,18 @@ def test_a_call_that_does_not_fit_is_bad_input(tmp_path, change, cause):
     assert raised.match(cause)
 
 
-def test_calls_of_which_nothing_can_be_judged_are_no_pass(tmp_path):
-    save(tmp_path, operands() | {"scale": torch.full([5], torch.inf)})
-    with pytest.raises((AssertionError, ValueError), match=r"No evidence|does not fit"):
-        assert_contract(gemm, "gemm_row", calls=tmp_path)
+def test_calls_of_which_nothing_can_be_judged_are_skipped_and_alone_are_no_pass(tmp_path):
+    def quantize(x):
+        scale = x.float().abs().amax(1, keepdim=True) / 448
+        return (x.float() / scale).to(torch.float8_e4m3fn), scale[:, 0]
+
+    save(tmp_path, {"x": torch.ones(0, 8).bfloat16()}, "no-tokens")
+    save(tmp_path, {"x": torch.full([2, 8], torch.inf).bfloat16()}, "uninitialized")
+    with pytest.raises(AssertionError, match=r"No evidence.*first tensor is empty.*`x` is not finite"):
+        assert_contract(quantize, "quantize_token", calls=tmp_path)
+    save(tmp_path, {"x": operands()["x"]})
+    with pytest.warns(UserWarning, match="Skipped 2 of 3 cases"):
+        assert_contract(quantize, "quantize_token", calls=tmp_path)
 
 
 def newer(path):

@@ -58,7 +58,7 @@ def take_apart(bound: inspect.BoundArguments) -> tuple[Form, dict[str, np.ndarra
         return slots[id(value)]
 
     arguments = {name: _mapped(emptied, value, name) for name, value in bound.arguments.items()}
-    empty = inspect.BoundArguments(bound.signature, arguments)  # type: ignore[arg-type]
+    empty = inspect.BoundArguments(bound.signature, arguments)
     return Form(empty.args, empty.kwargs), tensors
 
 

@@ -29,7 +29,7 @@ class CallShape(Shape):
     """What the run loop needs to know of a call's size."""
 
     name: str
-    largest: int
+    largest: int  # the elements of its largest tensor, or 0 for a call with no tokens
     dtype: str | None = None  # as the contract's shapes name it
 
     def elements(self) -> int:
@@ -48,7 +48,8 @@ def recorded_cases(contract: Contract, place: str) -> list[Case]:
 def case_of(path: Path, arguments: Arguments, dtype: str | None, operands: Callable[[], Operands]) -> Case:
     """Gives the case of one file, which is read again when its turn comes."""
     name = path.stem.removeprefix("call-")
-    shape = CallShape(name=name, largest=max(map(np.size, arguments.values())), dtype=dtype)
+    sizes = [each.size for each in arguments.values() if isinstance(each, np.ndarray)]
+    shape = CallShape(name=name, largest=max(sizes) if sizes[0] else 0, dtype=dtype)
     return Case("call", shape, 0, name, operands=operands)
 
 

@@ -50,6 +50,8 @@ class Trial:
 
     def skip(self, case: Case) -> CaseResult | None:
         """The skip that stands for the case, if the earlier ones rule it out."""
+        if case.kind == "call" and not case.shape.elements():
+            return CaseResult(case.id, "skipped", "recorded", waived=True, reason="its first tensor is empty")
         if not (reason := self.memory.given_up or self.memory.too_large.get(case.shape.label)):
             return None
         source = self.memory.source or ("synthetic" if self.result.bank == "synthetic" else "native")
