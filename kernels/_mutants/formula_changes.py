@@ -1,6 +1,6 @@
 """What may be done to a step of a formula, soundly or not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import frexp, prod
 from typing import Any
@@ -8,17 +8,15 @@ from typing import Any
 import torch
 
 from kernelproof.kernels._mutants.codec import Encoder, encoder_faults
-from kernelproof.kernels._mutants.formula_steps import compute
+from kernelproof.kernels._mutants.formula_steps import compute, torch_dtype
 from kernelproof.kernels._mutants.variant import Kind, Step, exp_by_exp2, flushed, through, truncated, ulps
 
 Fault = tuple[Kind, str, Step]
-_FUNCTIONS = ("exp", "sigmoid", "tanh", "erf", "sqrt", "rsqrt")
-_INEXACT = ("add", "multiply", "quotient", "divide", "dot", "sum", *_FUNCTIONS)
 _BF16 = through(torch.bfloat16)
 
 
 def _instead(function: Step) -> Step:
-    return lambda step, fp8, *inputs: function(*inputs)
+    return lambda step, *inputs: function(*inputs)
 
 
 def _after(function: Step) -> Step:
@@ -26,50 +24,60 @@ def _after(function: Step) -> Step:
 
 
 def _before(function: Step) -> Step:
-    return lambda step, fp8, *inputs: compute(step, fp8, *map(function, inputs))
+    return lambda step, *inputs: compute(step, *map(function, inputs))
 
 
 def _in_tiles(size: int, each: Step = lambda total: total, order: Step = list) -> Step:
     """A sum whose running total goes through `each`. A long one takes 64 tiles."""
 
-    def total(step: Any, fp8: torch.dtype, *inputs: torch.Tensor) -> torch.Tensor:
+    def total(step: Any, *inputs: torch.Tensor) -> torch.Tensor:
         k = inputs[0].shape[-1]
         width, result = max(size, k // 64), inputs[0].new_zeros(())
         for start in order(range(0, k, width)):
-            result = each(result + compute(step, fp8, *(x[..., start : start + width] for x in inputs)))
+            result = each(result + compute(step, *(x[..., start : start + width] for x in inputs)))
         return result
 
     return total
 
 
-def _in_float64(step: Any, fp8: torch.dtype, *inputs: torch.Tensor) -> torch.Tensor:
-    return compute(step, fp8, *(each.double() for each in inputs)).float()
+def _in_float64(step: Any, *inputs: torch.Tensor) -> torch.Tensor:
+    return compute(step, *(each.double() for each in inputs)).float()
 
 
-SOUND: dict[str, dict[str, Step]] = {
-    "sums in float64": dict.fromkeys(("dot", "sum"), _in_float64),
-    "sums backward in small tiles": dict.fromkeys(("dot", "sum"), _in_tiles(1, order=reversed)),
-    "functions two ulps high": dict.fromkeys(_FUNCTIONS, _after(lambda y: ulps(y, 2))),
-    "divides by a reciprocal, and takes exp by exp2": {
-        "quotient": _instead(lambda a, b: a * (1 / b)),
-        "exp": _instead(exp_by_exp2),
-        "sigmoid": _instead(lambda x: 1 / (1 + exp_by_exp2(-x))),
-        "tanh": _instead(lambda x: 2 * torch.sigmoid(2 * x) - 1),
-    },
-    "flushes subnormals": dict.fromkeys(("operand", "round", *_INEXACT), _after(flushed)),
+_BY_OTHER_MEANS = {
+    "quotient": _instead(lambda a, b: a * (1 / b)),
+    "exp": _instead(exp_by_exp2),
+    "sigmoid": _instead(lambda x: 1 / (1 + exp_by_exp2(-x))),
+    "tanh": _instead(lambda x: 2 * torch.sigmoid(2 * x) - 1),
 }
 
 
-def faults(tape: Any, index: int, fp8: torch.dtype) -> Iterator[Fault]:
+def sound_changes(steps: Sequence[Any]) -> Iterator[tuple[str, dict[str, Step]]]:
+    """Yields each sound way to do these steps otherwise, with what it does for each op."""
+    functions = {step.op for step in steps if step.kind.approximate} - {"exp2", "log2"}
+    inexact = {step.op for step in steps if step.kind.inexact}
+    changes: dict[str, Any] = {
+        "sums in float64": dict.fromkeys(("dot", "sum"), _in_float64),
+        "sums backward in small tiles": dict.fromkeys(("dot", "sum"), _in_tiles(1, order=reversed)),
+        "functions two ulps high": dict.fromkeys(functions, _after(lambda y: ulps(y, 2))),
+        "divides by a reciprocal, and takes exp by exp2": _BY_OTHER_MEANS,
+        "flushes subnormals": dict.fromkeys(("operand", "round", *inexact), _after(flushed)),
+        "makes the optional roundings": {"may_round": lambda step, x: x.to(torch_dtype(step.detail)).float()},
+    }
+    ops = {step.op for step in steps}
+    return ((name, changed) for name, changed in changes.items() if ops.intersection(changed))
+
+
+def faults(tape: Any, index: int) -> Iterator[Fault]:
     """Those that can change a result, as far as the steps alone tell."""
     step = tape.steps[index]
-    if not any(index in tape.sources(output) for output in tape.outputs):
+    if index not in tape.live:
         return
     inputs, readers = [tape.steps[each] for each in step.inputs], tape.readers(index)
     if step.op == "operand":
-        yield from _of_operand(step, fp8)
-    elif step.op == "round" and inputs[0].dtype != step.dtype:
-        yield from _of_rounding(tape, index, fp8)
+        yield from _of_operand(step)
+    elif step.op == "round" and _name(inputs[0]) != _name(step):
+        yield from _of_rounding(tape, index)
     elif step.op in ("dot", "sum", "max") and inputs[0].shape[-1] > 1:
         yield "indexing", "misses its last term", _before(lambda x: x[..., : max(x.shape[-1] - 1, 1)])
         if step.op != "max" and inputs[0].shape[-1] > 32:
@@ -77,7 +85,7 @@ def faults(tape: Any, index: int, fp8: torch.dtype) -> Iterator[Fault]:
             yield "precision", "accumulates in fp16", _in_tiles(16, through(torch.float16))
     elif step.op in ("add", "multiply", "quotient", "divide"):
         for position in (0, 1) if step.op in ("add", "multiply") else (1,):
-            if inputs[position].dtype != "fp8":
+            if not inputs[position].is_fp8:
                 kept = _instead(lambda *both, position=position: both[1 - position])
                 yield "scale", f"leaves out `{_unnegated(tape, inputs[position]).text}`", kept
     elif step.op == "absolute":
@@ -86,14 +94,18 @@ def faults(tape: Any, index: int, fp8: torch.dtype) -> Iterator[Fault]:
         yield "nonlinear", "ignores its condition", _instead(lambda condition, a, b: a)
     elif step.op == "sigmoid":
         yield "nonlinear", "overflows in exp", _instead(lambda x: x.exp() / (1 + x.exp()))
-    if step.op in _FUNCTIONS:
+    if step.kind.approximate:
         yield "precision", "is good to 10 bits only", _after(lambda y: truncated(y, 14))
     if step.op == "divide" and not _is_power_of_two(inputs[1]):
         yield "precision", "multiplies by a reciprocal", _instead(lambda a, b: a * (1 / b))
-    rounded_next = all(each.op == "round" and each.dtype == "bf16" for each in readers)
+    rounded_next = all(each.op == "round" and _name(each) == "bfloat16" for each in readers)
     scaling = step.op != "add" and any(map(_is_power_of_two, inputs))
-    if step.op in _INEXACT and not rounded_next and not scaling:
+    if step.kind.inexact and not rounded_next and not scaling:
         yield "precision", "is rounded to bf16", _after(_BF16)
+
+
+def _name(step: Any) -> str:
+    return "" if step.dtype is None else step.dtype.name
 
 
 def _unnegated(tape: Any, step: Any) -> Any:
@@ -102,15 +114,16 @@ def _unnegated(tape: Any, step: Any) -> Any:
 
 
 def _is_power_of_two(step: Any) -> bool:
-    return step.op == "constant" and abs(frexp(step.detail)[0]) == 0.5
+    return step.op == "constant" and not step.shape and abs(frexp(step.detail)[0]) == 0.5
 
 
-def _of_operand(step: Any, fp8: torch.dtype) -> Iterator[Fault]:
-    if step.dtype == "fp8":
+def _of_operand(step: Any) -> Iterator[Fault]:
+    if step.is_fp8:
+        fp8 = torch_dtype(step.dtype)
         least, other = torch.finfo(fp8).smallest_normal, 0.5 if fp8 == torch.float8_e4m3fn else 2
         yield "format", "is read with the other of OCP and FNUZ", _after(lambda x: x * other)
         yield "format", "has its subnormals flushed", _after(lambda x: x * (x.abs() >= least))
-    elif step.dtype == "f32" and step.shape:
+    elif _name(step) == "float32" and step.shape:
         yield "scale", "is held in bf16", _after(_BF16)
     for axis in {0, len(step.shape) - 1} if prod(step.shape) > 1 else ():
         if step.shape[axis] > 1:
@@ -125,31 +138,31 @@ def _repeating(axis: int) -> Step:
     return read
 
 
-def _of_rounding(tape: Any, index: int, fp8: torch.dtype) -> Iterator[Fault]:
+def _of_rounding(tape: Any, index: int) -> Iterator[Fault]:
     step = tape.steps[index]
-    if step.dtype == "fp8":
+    if step.is_fp8:
+        fp8, source = torch_dtype(step.dtype), tape.steps[step.inputs[0]]
+        limit = step.detail or torch.finfo(fp8).max
         for change in encoder_faults(fp8, any_input=False):
             # After an approximate step a sound kernel may fall on either side of a tie, or of zero.
-            blurred = tape.steps[step.inputs[0]].op in ("quotient", *_FUNCTIONS) and "ties" in change.name
+            blurred = (source.op == "quotient" or source.kind.approximate) and "ties" in change.name
             blurred |= "sign of zero" in change.name and not tape.has_signed_zero(index)
             if not blurred and "saturates" not in change.name:
                 encoder = replace(Encoder(fp8), **change.steps)
-                cast = _instead(
-                    lambda x, encoder=encoder: encoder(x.clamp(-step.detail, step.detail)).float()
-                )
+                cast = _instead(lambda x, encoder=encoder: encoder(x.clamp(-limit, limit)).float())
                 yield change.kind, change.name.removeprefix("FP8 cast "), cast
-        yield "format", "saturates too early", _before(lambda x: x.clamp(-step.detail / 2, step.detail / 2))
+        yield "format", "saturates too early", _before(lambda x: x.clamp(-limit / 2, limit / 2))
         if "max" not in {tape.steps[each].op for each in tape.sources(index)}:
             largest = torch.finfo(fp8).max
             yield "format", "does not saturate", _after_overflow(largest * 1.07)
-    elif step.dtype == "f32":
+    elif _name(step) == "float32":
         yield "scale", "is held in bf16", _after(_BF16)
     else:
-        dropped = 16 if step.dtype == "bf16" else 13
+        dropped = 16 if _name(step) == "bfloat16" else 13
         yield "format", "truncates instead of rounding", _before(lambda x: truncated(x, dropped))
-    if step.dtype != "f32" and any(each.op in _INEXACT for each in tape.readers(index)):
+    if _name(step) != "float32" and any(each.kind.inexact for each in tape.readers(index)):
         yield "precision", "is not rounded", _instead(lambda x: x)
 
 
 def _after_overflow(limit: float) -> Step:
-    return lambda step, fp8, x: compute(step, fp8, x).where(x.abs() < limit, torch.nan)
+    return lambda step, x: compute(step, x).where(x.abs() < limit, torch.nan)

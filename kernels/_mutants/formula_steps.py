@@ -1,21 +1,26 @@
-"""Each step of a formula, done soundly in float32 torch."""
+"""Each step of a formula, done soundly in float32 torch.
+
+Most kinds name their torch function. Those that need their step's detail are here.
+"""
 
 from typing import Any
 
+import numpy as np
 import torch
 
-from kernelproof.kernels._mutants.variant import Step
 
-DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    return getattr(torch, dtype.name)
 
 
-def compute(step: Any, fp8: torch.dtype, *inputs: torch.Tensor) -> torch.Tensor:
-    if step.op == "round":
-        x = inputs[0]
-        return (
-            x.clamp(-step.detail, step.detail).to(fp8) if step.dtype == "fp8" else x.to(DTYPES[step.dtype])
-        ).float()
-    return _WITH_DETAIL[step.op](step, *inputs) if step.op in _WITH_DETAIL else _PLAIN[step.op](*inputs)
+def compute(step: Any, *inputs: torch.Tensor) -> torch.Tensor:
+    if step.kind.torch:
+        return getattr(torch, step.kind.torch)(*inputs).to(inputs[0].dtype)
+    return _WITH_DETAIL[step.op](step, *inputs)
+
+
+def _round(step: Any, x: torch.Tensor) -> torch.Tensor:
+    return (x.clamp(-step.detail, step.detail) if step.detail else x).to(torch_dtype(step.dtype)).float()
 
 
 def _spread(step: Any, scale: torch.Tensor) -> torch.Tensor:
@@ -27,27 +32,37 @@ def _spread(step: Any, scale: torch.Tensor) -> torch.Tensor:
     return scale
 
 
+def _key(step: Any) -> tuple[Any, ...]:
+    return tuple(torch.tensor(each) if isinstance(each, np.ndarray) else each for each in step.detail)
+
+
+def _put(step: Any, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    result = target.clone()
+    result[_key(step)] = source
+    return result
+
+
 _WITH_DETAIL: dict[str, Any] = {
-    "index": lambda step, x: x[step.detail],
+    "operand": lambda step, x: x.float(),
+    "constant": lambda step, x: x,
+    "index": lambda step, x: x[_key(step)],
     "reshape": lambda step, x: x.reshape(step.shape),
     "transpose": lambda step, x: x.transpose(*step.detail),
     "concatenate": lambda step, *parts: torch.cat(parts, step.detail),
     "spread": _spread,
-}
-_PLAIN: dict[str, Step] = {
-    "operand": lambda x: x.float(),
-    "constant": lambda x: x,
-    "add": torch.add,
-    "negate": torch.neg,
-    "multiply": torch.mul,
-    "quotient": torch.div,
-    "divide": torch.div,
-    "absolute": torch.abs,
-    "maximum": torch.maximum,
-    "greater": lambda a, b: (a > b).float(),
-    "where": lambda condition, a, b: torch.where(condition > 0, a, b),
-    "dot": lambda x, w: x @ w.mT,
-    "sum": lambda x: x.sum(-1),
-    "max": lambda x: x.amax(-1),
-    **{name: getattr(torch, name) for name in ("exp", "sigmoid", "tanh", "erf", "sqrt", "rsqrt")},
+    "strided": lambda step, x: x.flatten().clone().as_strided(step.shape, *step.detail),
+    "put": _put,
+    "where": lambda step, condition, a, b: torch.where(condition > 0, a, b),
+    "provided": lambda step, x, condition: x,
+    "gather": lambda step, x, index: x.gather(-1, index.long()),
+    "scatter": lambda step, target, index, source: target.scatter(-1, index.long(), source),
+    "topk": lambda step, x: x.topk(step.shape[-1]).indices.float(),
+    "largest": lambda step, x: x.topk(step.shape[-1]).values,
+    "round": _round,
+    "may_round": lambda step, x: x,
+    "cast": lambda step, x: x.trunc(),
+    "dot": lambda step, x, w: x @ w.mT,
+    "sum": lambda step, x: x.sum(-1),
+    "max": lambda step, x: x.amax(-1),
+    "softmax": lambda step, x: x.softmax(-1),
 }

@@ -34,7 +34,7 @@ def write(folder, body="kp.bf16(x * x)", operands='{"x": kp.activations("m", "k"
         ({"body": "kp.bf16(np.exp(x))"}, r"ops.py:5"),
         ({"body": "kp.bf16(x if x > 0 else -x)"}, r"ops.py:5: a formula cannot branch"),
         ({"body": "kp.bf16(kp.dot(x, x[:, 1:]))"}, r"not \[3, 8\] and \[3, 7\]"),
-        ({"body": "kp.bf16(x[:, [0, 1]])"}, "only integers, forward slices"),
+        ({"body": "kp.bf16(x[:, [0, 1]])"}, "only integers, masks, forward slices"),
         ({"body": "kp.bf16(x[:, 9:])"}, "has no elements"),
         ({"body": "kp.bf16(kp.dequantize(x, x))"}, "declared as its scales"),
         ({"body": "kp.bf16(x + x[:, 1:])"}, r"`x \+ x\[:, 1:\]` cannot broadcast \[3, 8\] and \[3, 7\]$"),

@@ -18,7 +18,7 @@ from kernelproof._schema.load import load_contract, own_operations
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.oracles._envelope import ACCUMULATORS
 from kernelproof.oracles._formats import BF16
-from kernelproof.oracles._tape import evaluate
+from kernelproof.oracles._tape.evaluate import evaluate
 from support.running import ROOT, checks, run_here
 
 ZOO, SWIGLU = Path(__file__).with_name("zoo.py"), ROOT / "examples" / "swiglu.py"
@@ -74,7 +74,7 @@ def test_formulas_give_the_bits_of_the_oracles_that_are_written_by_hand():
 
 def _envelope(definition, *operands, accumulator="float32"):
     numerics = load_contract("gemm_row").numerics
-    tape = definition._operation.formula.trace([np.shape(each) for each in operands], numerics)
+    tape = definition._operation.formula.trace(operands, numerics)
     return evaluate(tape, operands, ACCUMULATORS[accumulator])
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kernelproof._checks.figures import quantization_figures
@@ -16,7 +15,7 @@ from kernelproof._model.job import NO_OUT, Executor, Job, Outcome
 from kernelproof._model.result import CaseResult
 from kernelproof.fixtures._bank import Bank
 from kernelproof.operations._operation import Operands
-from kernelproof.oracles._tape import why_unfair
+from kernelproof.oracles._tape.unjudged import why_unfair
 
 from .cases import BROADCAST, build, numerics_of, other_contents
 from .memory import check_fits
@@ -83,7 +82,7 @@ class PreparedCase:
         if not (formula := self.contract.operation.formula):
             return "a sound kernel may overflow"
         operands, numerics = list(self.operands.arguments.values()), numerics_of(self.contract, self.case)
-        tape = formula.trace([np.shape(each) for each in operands], numerics)
+        tape = formula.trace(operands, numerics)
         return why_unfair(tape, operands, numerics.accumulator)
 
     def run(

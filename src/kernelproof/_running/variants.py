@@ -1,11 +1,15 @@
 """The faulty and sound kernels of a contract. Importing this imports torch."""
 
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
+import torch
+
+from kernelproof._execution.buffers import to_numpy
 from kernelproof._model.contract import Contract
 from kernelproof.kernels._mutants import catalogue, formula
-from kernelproof.kernels._mutants.variant import Variant, fp8_dtype
+from kernelproof.kernels._mutants.variant import Variant
+from kernelproof.oracles._tape.model import Tape
 
 from .selection import request_of
 
@@ -17,7 +21,11 @@ def variants_of(contract: Contract, device: str) -> list[Variant]:
     request = replace(request, bits=numerics.accumulator.bits, run=numerics.accumulator.run)
     request = replace(request, out_may_be=contract.out_may_be)
     tapes = [defined.at(shape, numerics) for shape in contract.shapes]
-    derived = formula.variants(partial(defined.trace, numerics=numerics), tapes, fp8_dtype(request))
+
+    def trace(*operands: Any) -> Tape:
+        return defined.trace([to_numpy(x) if torch.is_tensor(x) else x for x in operands], numerics)
+
+    derived = formula.variants(trace, tapes)
     added = [Variant(*each) for each in defined.kernels(numerics)]
     found = catalogue(request, device, [*derived, *added], len(tapes[0].outputs), contract.operation.faults)
     return [

@@ -12,7 +12,7 @@ from kernelproof.fixtures._bank import Bank, Draw, Provenance
 from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._envelope import Accumulator, Envelope
 from kernelproof.oracles._formats import Format
-from kernelproof.oracles._tape import Tape
+from kernelproof.oracles._tape.model import Tape
 
 Size = Annotated[int, Field(ge=1, le=1 << 20)]
 Arguments = dict[str, Any]  # arrays and floats in the order of the signature; FP8 arrays carry their dtype
@@ -150,8 +150,8 @@ class Formula(Protocol):
     settings: set[str]  # the keys of a contract that it reads
     harmless: tuple[str, ...]  # the mutants that its author says are no faults
 
-    def trace(self, shapes: Sequence[tuple[int, ...]], numerics: Numerics) -> Tape:
-        """For operands of these shapes."""
+    def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
+        """Gives the tape that holds for these arrays and numbers."""
 
     def at(self, shape: Shape, numerics: Numerics) -> Tape: ...
 

@@ -1,12 +1,11 @@
 """Operations that are defined by a formula. `kernelproof.formula` is the public face of this package."""
 
-from .definition import operation
-from .operands import activations, number, scales, weights
-from .values import (
+from kernelproof.oracles._tape.values import (
     Value,
     abs,
     bf16,
     concatenate,
+    cos,
     dequantize,
     divide,
     dot,
@@ -15,16 +14,25 @@ from .values import (
     f16,
     f32,
     fp8,
+    gather,
+    log,
     max,
     maximum,
     minimum,
+    pad,
     rsqrt,
     sigmoid,
+    sin,
+    softmax,
     sqrt,
     sum,
     tanh,
+    topk,
     where,
 )
+
+from .definition import operation
+from .operands import activations, number, scales, weights
 
 __all__ = [
     "Value",
@@ -32,6 +40,7 @@ __all__ = [
     "activations",
     "bf16",
     "concatenate",
+    "cos",
     "dequantize",
     "divide",
     "dot",
@@ -40,17 +49,23 @@ __all__ = [
     "f16",
     "f32",
     "fp8",
+    "gather",
+    "log",
     "max",
     "maximum",
     "minimum",
     "number",
     "operation",
+    "pad",
     "rsqrt",
     "scales",
     "sigmoid",
+    "sin",
+    "softmax",
     "sqrt",
     "sum",
     "tanh",
+    "topk",
     "weights",
     "where",
 ]

@@ -10,7 +10,10 @@ import numpy as np
 
 from kernelproof.oracles._envelope import ACCUMULATORS
 from kernelproof.oracles._formats import get_format
-from kernelproof.oracles._tape import Tape, evaluate, narrow, widen
+from kernelproof.oracles._tape.dtypes import dtype_named, is_fp8, is_integer, narrow, widen
+from kernelproof.oracles._tape.evaluate import evaluate
+from kernelproof.oracles._tape.model import Tape
+from kernelproof.oracles._tape.values import record
 
 from .._operation import Arguments, Numerics, Operation, Probe, Shape
 from . import reference
@@ -19,7 +22,6 @@ from .probes import PROBES, Ordinary
 from .ranges import TinyAmax, range_probes
 from .shapes import shape_model, sizes_of
 from .ties import tie_probes
-from .values import Recorder, Value
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Outline = Callable[[Any, Numerics], Arguments]
@@ -92,9 +94,11 @@ class Definition:
         self, *operands: Any, fmt: str = "e4m3", largest: float | None = None, variant: str | None = None
     ) -> Any:
         numerics = Numerics(get_format(fmt), variant, ACCUMULATORS["float32"], largest)
-        tape = self._trace(tuple(map(np.shape, operands)), numerics)
+        codes = (each.dtype == "fp8" for each in self._signature.operands.values())
+        operands = tuple(x.view(numerics.fmt.dtype) if c else x for x, c in zip(operands, codes, strict=True))
+        tape = self._trace(operands, numerics)
         results = [each.envelope.value for each in evaluate(tape, operands, numerics.accumulator)]
-        results = [each.view(np.uint8) if each.itemsize == 1 else each for each in results]
+        results = [each.view(np.uint8) if is_fp8(each.dtype) else each for each in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     @cached_property
@@ -143,7 +147,7 @@ class Definition:
         """
         derived, formula = self._operation, _Formula(self, outline)
         by_name = {each.name: each for each in derived.probes}
-        own = {
+        own: dict[str, Any] = {
             "probes": tuple(by_name[each] if isinstance(each, str) else each for each in probes),
             "expect": partial(reference.expect_named, results, formula) if results else derived.expect,
             "formula": formula,
@@ -167,23 +171,31 @@ class Definition:
                     arguments[name] = float(np.float32(new))
                     continue
                 new = np.broadcast_to(new, old.shape)
-                real = widen(new, numerics.fmt) if new.dtype == old.dtype else new.astype(float)
-                arguments[name] = narrow(real, self._signature.operands[name].dtype, numerics.fmt)
+                real = widen(new) if new.dtype == old.dtype else new.astype(float)
+                arguments[name] = narrow(real, old.dtype)
         return arguments
 
+    def _trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
+        arrays = (each if isinstance(each, np.ndarray) else np.array(each, np.float32) for each in operands)
+        keys = tuple((x.shape, x.dtype, x.tobytes() if is_integer(x.dtype) else None) for x in arrays)
+        return self._trace_once(keys, numerics)
+
     @lru_cache(64)  # noqa: B019
-    def _trace(self, shapes: tuple[tuple[int, ...], ...], numerics: Numerics) -> Tape:
-        recorder, values = Recorder(numerics.fmt.max), []
-        for i, ((name, each), shape) in enumerate(zip(self._signature.operands.items(), shapes, strict=True)):
-            values.append(recorder.add("operand", [], shape, each.dtype, i, name))
-            values[-1]._block = each.block or None
-        returned = _with_settings(self._formula, numerics)(*values)
-        outputs = returned if isinstance(returned, tuple) else (returned,)
-        for output in outputs:
-            if not isinstance(output, Value) or not output._step.dtype or not output.shape:
-                raise TypeError("each result must be a tensor that ends in bf16, f16, f32 or fp8")
-        indices = tuple(each._index for each in outputs)
-        return Tape(tuple(recorder.steps), indices, numerics.fmt, numerics.amax_floor)
+    def _trace_once(self, keys: tuple[tuple[Any, np.dtype, bytes | None], ...], numerics: Numerics) -> Tape:
+        """A tape follows from each operand's shape and dtype, and from the contents of integers."""
+        declared = self._signature.operands
+        operands = {
+            name: hollow(shape, dtype) if contents is None else np.frombuffer(contents, dtype).reshape(shape)
+            for name, (shape, dtype, contents) in zip(declared, keys, strict=True)
+        }
+        blocks = {name: each.block for name, each in declared.items() if each.block}
+        tape = record(_with_settings(self._formula, numerics), operands, numerics.fmt, blocks)
+        return replace(tape, amax_floor=numerics.amax_floor)
+
+
+def hollow(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Gives an array of zeros that takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 class _Formula:
@@ -193,16 +205,17 @@ class _Formula:
         self._definition, self.harmless, self._outline = definition, definition._harmless, outline
         self.settings = set(inspect.signature(definition._formula).parameters).intersection(_SETTINGS)
 
-    def trace(self, shapes: Sequence[tuple[int, ...]], numerics: Numerics) -> Tape:
+    def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
         with reference.blaming(f"the formula {self._definition.__name__}"):
-            return self._definition._trace(tuple(shapes), numerics)
+            return self._definition._trace(operands, numerics)
 
     def at(self, shape: Shape, numerics: Numerics) -> Tape:
         if self._outline:
-            operands = self._outline(shape.complete(), numerics).values()
-            return self.trace([np.shape(each) for each in operands], numerics)
-        shapes = self._definition._signature.shapes(sizes_of(shape.complete()))
-        return self.trace(list(shapes.values()), numerics)
+            return self.trace(list(self._outline(shape.complete(), numerics).values()), numerics)
+        signature = self._definition._signature
+        dtypes = (dtype_named(each.dtype, numerics.fmt) for each in signature.operands.values())
+        shapes = signature.shapes(sizes_of(shape.complete())).values()
+        return self.trace(list(map(hollow, shapes, dtypes)), numerics)
 
     def kernels(self, numerics: Numerics) -> list[tuple[str, str, Callable[..., Any]]]:
         return [

@@ -10,10 +10,11 @@ import numpy as np
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw, Sample
 from kernelproof.oracles._formats import F32, F64, Format
-from kernelproof.oracles._tape import WIDE, narrow, spread
+from kernelproof.oracles._tape.dtypes import WIDE, dtype_named, narrow
+from kernelproof.oracles._tape.moves import spread
+from kernelproof.oracles._tape.values import Block
 
 from .._operation import Arguments, Operands
-from .values import Block
 
 Sizes = Mapping[str, int]
 
@@ -113,7 +114,7 @@ class Signature:
                 real[name] = _amax_scales(real[each.of], each.block, fmt)
                 real[each.of] = real[each.of] / spread(real[name], real[each.of].shape, each.block)
         return {
-            name: narrow(np.asarray(real[name], F64), each.dtype, fmt)
+            name: narrow(np.asarray(real[name], F64), dtype_named(each.dtype, fmt))
             if each.role != "number"
             else float(F32.type(real[name]))
             for name, each in self.operands.items()
@@ -140,7 +141,7 @@ class Signature:
         arguments = self.arguments(real, fmt)
         unquantized = {name: real[name] for name, each in self.operands.items() if each.dtype == "fp8"}
         unquantized |= {key: np.ones_like(arguments[key]) for key, each in self.operands.items() if each.of}
-        return Filled(arguments, sample.provenance, sample.weight, arguments | unquantized)
+        return Filled(arguments, sample.provenance, sample.weight, unquantized=arguments | unquantized)
 
     def _sample(self, bank: Bank, draw: Draw, given: Sizes) -> tuple[Sample, Sizes]:
         if not self.matrices:

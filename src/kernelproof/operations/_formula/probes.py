@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import BF16, F64
-from kernelproof.oracles._tape import narrow, widen
+from kernelproof.oracles._tape.dtypes import narrow, widen
 
 from .._operation import Arguments, Numerics
 from .operands import Operand, Signature, Sizes, ordinary_number
@@ -58,12 +58,12 @@ def _peaks_at_the_ends(signature: Signature, sizes: Sizes, numerics: Numerics, r
     multiplied = len(signature.tensors) > 1
     for name, each in signature.tensors.items():
         if each.role == "activations" or not multiplied:
-            rows = widen(arguments[name], numerics.fmt).reshape(-1, arguments[name].shape[-1])
+            rows = widen(arguments[name]).reshape(-1, arguments[name].shape[-1])
             if each.dtype != "fp8":
                 rows[-2::-2] *= rng.uniform(0.5, 1, rows[-2::-2].shape)
             peak = np.abs(rows).max()
             rows[:, -1], rows[-3::-4, 0], rows[-1, -1] = 2 * peak, -3 * peak, 4 * peak
-            arguments[name] = narrow(rows, each.dtype, numerics.fmt).reshape(arguments[name].shape)
+            arguments[name] = narrow(rows, arguments[name].dtype).reshape(arguments[name].shape)
     return arguments
 
 

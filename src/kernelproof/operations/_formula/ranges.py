@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelproof.oracles._formats import F64
-from kernelproof.oracles._tape import Tape, widen
+from kernelproof.oracles._tape.dtypes import widen
+from kernelproof.oracles._tape.model import Tape
 
 from .._operation import Arguments, Numerics
 from .operands import Operand, Signature, Sizes
@@ -71,7 +72,7 @@ class Saturating:
             typical = np.median(reached[reached > 0]) if (reached > 0).any() else 1.0
             # Where each element has a result of its own, it is aimed at the limit.
             each = reached.reshape(own.shape).clip(min=typical / 64) if cast.shape == own.shape else typical
-            factors.append(np.broadcast_to(cast.detail / each, own.shape))
+            factors.append(np.broadcast_to((cast.detail or tape.fmt.max) / each, own.shape))
         factor = np.choose(rng.integers(len(factors[:16]), size=own.shape), factors[:16])
         # Every other row stays near the limit, since one huge term would decide a whole sum.
         rows = np.arange(own.size).reshape(own.shape) // own.shape[-1]
@@ -98,7 +99,7 @@ def _falling_rows(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
 
 
 def _widened(arguments: Arguments, tape: Tape) -> list[np.ndarray]:
-    return [widen(each, tape.fmt) if np.ndim(each) else np.array(each, F64) for each in arguments.values()]
+    return [widen(each) if np.ndim(each) else np.array(each, F64) for each in arguments.values()]
 
 
 def _scaled(real: list[np.ndarray], knobs: list[int], exponent: float) -> list[np.ndarray]:

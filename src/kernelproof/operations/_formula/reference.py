@@ -13,11 +13,17 @@ from kernelproof._errors import InputError
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._rounding import bits
-from kernelproof.oracles._tape import Output, Tape, evaluate, spread, vanishes_in_amax, widen
+from kernelproof.oracles._tape.dtypes import is_integer, name_of, widen
+from kernelproof.oracles._tape.evaluate import Output, evaluate
+from kernelproof.oracles._tape.model import Tape
+from kernelproof.oracles._tape.moves import spread
+from kernelproof.oracles._tape.unjudged import vanishes_in_amax
 
 from .._operation import Arguments, Expected, Formula, Numerics, Operands, Quantization, Reference, Shape
 from .operands import Filled, Signature
 from .shapes import sizes_of
+
+_PACKAGE = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ def blaming(what: str) -> Iterator[None]:
         frames = [
             each
             for each in traceback.extract_tb(error.__traceback__)
-            if Path(each.filename).parent != Path(__file__).parent and "-packages" not in each.filename
+            if not Path(each.filename).is_relative_to(_PACKAGE) and "-packages" not in each.filename
         ]
         where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         raise InputError(f"{what} raised {type(error).__name__}{where}: {error}") from None
@@ -50,8 +56,8 @@ def from_bank(signature: Signature, bank: Bank, draw: Draw, shape: Shape, numeri
 
 def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Reference:
     operands = list(arguments.values())
-    tape = formula.trace([np.shape(each) for each in operands], numerics)
-    reused = [index for index in tape.outputs if tape.readers(index) or index in tape.scales]
+    tape = formula.trace(operands, numerics)
+    reused = [i for i in tape.outputs if tape.readers(i) or i in tape.scales or i in tape.choices]
     vanishes = cache(partial(vanishes_in_amax, tape, operands, numerics.accumulator))
 
     def expected(chosen: dict[int, np.ndarray]) -> tuple[Expected, ...]:
@@ -90,7 +96,8 @@ def expect_named(
 
 def _named(result: Result, expected: Expected) -> Expected:
     expected = replace(expected, name=result.name, axes=result.axes or expected.axes)
-    assert expected.low is not None and expected.high is not None
+    if expected.low is None or expected.high is None:
+        return expected
     if result.bitwise and np.array_equal(bits(expected.low), bits(expected.high)):
         return replace(expected, low=None, high=None)
     return expected
@@ -107,7 +114,7 @@ def quantization(
         scale = spread(arguments[scales], codes.shape, signature.operands[scales].block)
     rows = len(operands.original)
     each_scale = np.broadcast_to(scale, (*codes.shape[:-1], scale.shape[-1])).reshape(rows, -1)
-    tape = formula.trace([np.shape(each) for each in arguments.values()], numerics)
+    tape = formula.trace(list(arguments.values()), numerics)
     unquantized = evaluate(tape, list(operands.unquantized.values()), numerics.accumulator)[0].envelope.value
     return Quantization(
         operands.original,
@@ -118,28 +125,32 @@ def quantization(
 
 def _any_number(expected: Expected, tape: Tape) -> Expected:
     """Where the formula itself breaks down on a tiny amax, a kernel may give anything but NaN."""
-    assert expected.unfair is not None and expected.low is not None and expected.high is not None
+    if expected.unfair is None or expected.low is None or expected.high is None:
+        return expected
+    if is_integer(expected.value.dtype):
+        return expected
     dtype, unfair = expected.value.dtype, expected.unfair
     most = tape.fmt.max if dtype.itemsize == 1 else np.inf
     value, low, high = (each.copy() for each in (expected.value, expected.low, expected.high))
-    value[np.isnan(widen(value, tape.fmt))], low[unfair], high[unfair] = np.array([0, -most, most]).astype(
-        dtype
-    )
+    value[np.isnan(widen(value))], low[unfair], high[unfair] = np.array([0, -most, most]).astype(dtype)
     return replace(expected, value=value, low=low, high=high, signed_zero=False, unfair=None)
 
 
 def _expected(tape: Tape, outputs: list[Output]) -> tuple[Expected, ...]:
-    expected = []
+    expected, returned = [], len(outputs) - len(tape.in_place)
     for position, (index, output) in enumerate(zip(tape.outputs, outputs, strict=True)):
         rank, ends = len(tape.steps[index].shape), output.envelope
         axes = ("row", "column")[:rank] if rank < 3 else tuple(f"axis {i} index" for i in range(rank))
+        name = "result" if returned == 1 else f"result {position} ({name_of(ends.value.dtype)})"
+        is_exact = ends.low is ends.high
         expected.append(
             Expected(
-                "result" if len(outputs) == 1 else f"result {position} ({tape.steps[index].dtype})",
+                name if position < returned else tape.steps[tape.in_place[position - returned]].text,
                 axes,
                 ends.value,
-                ends.low,
-                ends.high,
+                None if is_exact else ends.low,
+                None if is_exact else ends.high,
+                output.written,
                 signed_zero=tape.has_signed_zero(index),
                 unfair=output.unfair if output.unfair.any() else None,
             )

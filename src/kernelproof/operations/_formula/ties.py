@@ -9,7 +9,9 @@ import numpy as np
 from kernelproof.fixtures import _values as values
 from kernelproof.oracles._envelope import EXACT
 from kernelproof.oracles._formats import F32, F64
-from kernelproof.oracles._tape import Step, Tape, moved, narrow, walk, widen
+from kernelproof.oracles._tape.dtypes import name_of, narrow, widen
+from kernelproof.oracles._tape.evaluate import ranges
+from kernelproof.oracles._tape.model import Step, Tape
 
 from .._operation import Arguments, Numerics
 from .operands import Operand, Signature, Sizes
@@ -30,7 +32,7 @@ class Ties:
     ) -> Arguments:
         arguments = Ordinary(_several_binades)(signature, sizes, numerics, rng)
         declared = list(signature.operands.values())
-        real = [widen(each, tape.fmt) if np.ndim(each) else np.array(each) for each in arguments.values()]
+        real = [widen(each) if np.ndim(each) else np.array(each) for each in arguments.values()]
         if self.odd:
             real = [_short(x, each, self.odd) for x, each in zip(real, declared, strict=True)]
         # The largest and finest operand has the last word. Exact steps leave all to it.
@@ -79,7 +81,7 @@ def _offsets(count: int, rng: Rng) -> np.ndarray:
 
 def _is_point(step: Step) -> bool:
     """Float32 has no ties but those that ordinary values meet."""
-    return step.op == "round" and step.dtype != "f32"
+    return step.op == "round" and step.dtype != F32
 
 
 def _points_reached(tape: Tape, operand: int) -> dict[int, np.ndarray]:
@@ -88,22 +90,24 @@ def _points_reached(tape: Tape, operand: int) -> dict[int, np.ndarray]:
     places = {operand: np.arange(math.prod(shape)).reshape(shape)}
     for index, step in enumerate(tape.steps):
         reached = [each for each in step.inputs if each in places]
-        if reached and step.op not in ("dot", "sum", "max", "greater"):
+        if reached and (step.kind.move or (step.kind.elementwise and step.op != "greater")):
             inputs = [places.get(each, np.broadcast_to(-1, tape.steps[each].shape)) for each in step.inputs]
-            found = moved(step, *inputs)
-            places[index] = np.broadcast_to(places[reached[-1]], step.shape) if found is None else found
+            move = step.kind.move
+            places[index] = move(step, *inputs) if move else np.broadcast_to(places[reached[-1]], step.shape)
     return {index: each for index, each in places.items() if _is_point(tape.steps[index])}
 
 
 def value_of(tape: Tape, real: list[np.ndarray], index: int) -> np.ndarray:
     """The exact value of a step, flattened."""
-    return np.ravel(next(islice(walk(tape, real, EXACT), index, None)).value)
+    return np.ravel(next(islice(ranges(tape, real, EXACT), index, None)).value)
 
 
 def _nearest_ties(x: np.ndarray, point: Step, tape: Tape) -> np.ndarray:
     """NaN at the largest FP8 value, where a row's amax lies, and past it."""
-    least = {"fp8": tape.fmt.magnitudes[1], "f16": 2.0**-24}.get(point.dtype or "", 2.0**-133)
-    ulp = np.maximum(np.ldexp(1.0, np.frexp(x)[1] - _BITS[point.dtype or ""]), least)
+    assert point.dtype is not None
+    name = name_of(point.dtype)
+    least = {"fp8": tape.fmt.magnitudes[1], "f16": 2.0**-24}.get(name, 2.0**-133)
+    ulp = np.maximum(np.ldexp(1.0, np.frexp(x)[1] - _BITS[name]), least)
     ties = np.copysign((np.floor(np.abs(x) / ulp) + 0.5) * ulp, x)
     return np.where(np.abs(x) < 0.99 * (point.detail or np.inf), ties, np.nan)
 
@@ -119,11 +123,12 @@ def _aim(
 ) -> None:
     """Moves these elements of an operand, by a factor of two at most, until the point's `at` are at ties."""
     step, dtype = tape.steps[point], tape.steps[knob].dtype
+    assert dtype is not None
     x, y = real[knob].flat[places], value_of(tape, real, step.inputs[0])[at]
     target = _nearest_ties(y, step, tape) * (1 + offsets)
     best, miss, slope, ends = x, np.abs(y - target), y / x, np.sort([x / 2, 2 * x], axis=0)
     for _ in range(_SECANT_STEPS):
-        new = widen(narrow(np.clip(x + (target - y) / slope, *ends), dtype, tape.fmt), tape.fmt)
+        new = widen(narrow(np.clip(x + (target - y) / slope, *ends), dtype))
         real[knob].flat[places] = new = np.where(np.isfinite(new), new, x)
         got = value_of(tape, real, step.inputs[0])[at]
         x, y, slope = new, got, (got - y) / (new - x)
@@ -139,6 +144,6 @@ def _choose_divisors(tape: Tape, real: list[np.ndarray], declared: list[Operand]
             continue
         a, (least, most) = value_of(tape, real, step.inputs[0]).astype(F32), declared[number].ends
         b = (a / _nearest_ties(a / real[number], point, tape)).astype(F32)
-        true, by_reciprocal = (narrow(y.astype(F64), point.dtype, tape.fmt) for y in (a / b, a * (1 / b)))
+        true, by_reciprocal = (narrow(y.astype(F64), point.dtype or F32) for y in (a / b, a * (1 / b)))
         if (telling := (true != by_reciprocal) & (least <= b) & (b <= most)).any():
             real[number] = np.array(b[telling][0], F64)

@@ -1,20 +1,33 @@
 """The product x · Wᵀ of two ranges, and its exact rounding."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from ._bounds import EXACT_UP_TO, Bounds, Terms, factor, grain_of
-from ._envelope import TINY, Accumulator
-from ._exact_sum import sums_rounded_to_odd
-from ._rounding import undecided
+from .._envelope import TINY, Accumulator
+from .._exact_sum import sums_rounded_to_odd
+from .._rounding import undecided
+from .bounds import EXACT_UP_TO, Bounds, Terms, factor, grain_of
 
 _CHUNK = 1 << 18
 _SAMPLE = 32  # columns that mostly suffice to show that a sum is inexact
 _CODES = 2.0**18  # a product of two FP8 codes may follow a flushed product of their scales
+_DEVIATIONS = 6
 
 
-def dot(x: Bounds, w: Bounds, accumulator: Accumulator) -> Bounds:
+@dataclass(frozen=True)
+class Summing:
+    """The freedoms of one product beyond its contract's."""
+
+    accumulator: Accumulator | None = None
+    # Its factors follow roundings that may be skipped, whose errors add up as a random walk does.
+    scattered: bool = False
+    weights: np.dtype | None = None  # x holds a softmax's weights, which may be rounded to this dtype
+
+
+def dot(x: Bounds, w: Bounds, accumulator: Accumulator, scattered: bool = False) -> Bounds:
     """For x of [..., M, K] and w of [..., N, K]."""
     x, w = factor(x), factor(w)
     n, k = w.value.shape[-2:]
@@ -23,12 +36,13 @@ def dot(x: Bounds, w: Bounds, accumulator: Accumulator) -> Bounds:
     pieces = [
         Bounds.point(w.value[r]) if w.is_point else Bounds(w.value[r], w.low[r], w.high[r]) for r in rows
     ]
-    left = _Left(x, accumulator)
+    left = _Left(x, accumulator, scattered)
     value, low, high, size, peak, grain = (
         np.concatenate(each, axis=-1) for each in zip(*map(left.times, pieces), strict=True)
     )
     growth = accumulator.radius(left.count, np.ones(()), np.zeros(()))
-    return Bounds(value, low, high, x.pending + w.pending, Terms(size, peak, grain, growth, True))
+    sums = Bounds(value, low, high, x.pending + w.pending, Terms(size, peak, grain, growth, True))
+    return replace(sums, exactly=partial(exactly, x.value, w.value, sums))
 
 
 def total(x: Bounds, accumulator: Accumulator) -> Bounds:
@@ -68,8 +82,8 @@ def exactly(
 class _Left:
     """What every chunk of the weights needs of x."""
 
-    def __init__(self, x: Bounds, accumulator: Accumulator) -> None:
-        self.x, self.magnitude, self.accumulator = x, x.magnitude, accumulator
+    def __init__(self, x: Bounds, accumulator: Accumulator, scattered: bool) -> None:
+        self.x, self.magnitude, self.accumulator, self.scattered = x, x.magnitude, accumulator, scattered
         self.squares = self.magnitude**2
         self.count = np.count_nonzero(self.magnitude, axis=-1, keepdims=True)
         self.grain, self.most = _grain(x, slice(None)), self.magnitude.max(axis=-1, keepdims=True)
@@ -82,6 +96,8 @@ class _Left:
         if not (x.is_point and w.is_point):
             centre = ((x.low + x.high) / 2) @ ((w.low + w.high) / 2).mT
             spread = (((x.high - x.low) / 2) @ magnitude.mT) + self.magnitude @ ((w.high - w.low) / 2).mT
+            if self.scattered:
+                spread = np.minimum(spread, _random_walk(x, w) + _random_walk(w, x).mT)
         peak, grain = np.sqrt(self.count) * norm, np.zeros(value.shape)
         if (norm <= 2 * EXACT_UP_TO * self.grain * _grain(w, slice(_SAMPLE)).mT).any():
             peak = (self.magnitude @ magnitude.mT + np.abs(centre) + spread) / 2
@@ -104,6 +120,13 @@ class _Left:
                 peak <= _grain(self.x, columns) * _grain(w, columns).mT * 2.0**self.accumulator.bits
             )
         return fits
+
+
+def _random_walk(a: Bounds, b: Bounds) -> np.ndarray:
+    """Gives what the width of a adds to a · bᵀ: by chance, or by a factor or offset that all terms share."""
+    radius = (a.high - a.low) / 2
+    chance = _DEVIATIONS * np.sqrt(radius**2 @ (b.magnitude**2).mT)
+    return chance + np.maximum(np.abs(np.copysign(radius, a.value) @ b.value.mT), np.abs(radius @ b.value.mT))
 
 
 def _grain(a: Bounds, columns: slice) -> np.ndarray:

@@ -3,38 +3,71 @@
 import inspect
 import linecache
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, permutations
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from kernelproof.oracles._tape import Step
+from .._formats import BF16, F16, F32, Format
+from .choices import TopK
+from .dtypes import is_integer
+from .model import Step, Tape
 
 Block = tuple[int | None, ...]
 
 
 @dataclass
 class Recorder:
-    largest: float  # of the FP8 format
+    fmt: Format
     steps: list[Step] = field(default_factory=list)
+    text: str = ""  # of the steps to come, where no formula's expression gives it
 
     def add(
         self,
         op: str,
         inputs: Sequence["Value"],
         shape: tuple[int, ...],
-        dtype: str | None = None,
+        dtype: np.dtype | None = None,
         detail: Any = None,
         text: str = "",
     ) -> "Value":
-        if 0 in shape:
-            raise ValueError(f"a value of shape {list(shape)} has no elements")
-        self.steps.append(
-            Step(op, tuple(each._index for each in inputs), shape, dtype, detail, text or _text())
-        )
+        indices = tuple(each._index for each in inputs)
+        self.steps.append(Step(op, indices, tuple(shape), dtype, detail, text or self.text or _text()))
         return Value(self, len(self.steps) - 1)
+
+    def constant(self, value: Any) -> "Value":
+        if isinstance(value, np.ndarray):
+            return self.add("constant", [], value.shape, value.dtype, value)
+        return self.add("constant", [], (), None, float(value), f"{value:g}")
+
+
+def record(
+    formula: Callable[..., Any],
+    operands: Mapping[str, Any],
+    fmt: Format,
+    blocks: Mapping[str, Block] | None = None,
+) -> Tape:
+    """Calls a formula on values that stand for these arrays and numbers, of which only the shapes count.
+
+    An array of integers or booleans is passed as it is, so the tape holds for those very contents.
+    `blocks` has the block of each operand that is another's scales.
+    """
+    recorder, values = Recorder(fmt), []
+    for i, (name, each) in enumerate(operands.items()):
+        values.append(recorder.add("operand", [], np.shape(each), getattr(each, "dtype", F32), i, name))
+        values[-1]._block = (blocks or {}).get(name)
+    arguments = zip(values, operands.values(), strict=True)
+    returned = formula(*(given if is_integer(value._step.dtype) else value for value, given in arguments))
+    results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
+    in_place = tuple(i for i, value in enumerate(values) if value._index != i)
+    for result in results or ([] if in_place else [None]):
+        if not isinstance(result, Value) or result._step.dtype is None:
+            raise TypeError("each result must be a tensor that ends in bf16, f16, f32 or fp8")
+    outputs = tuple(each._index for each in (*results, *(values[i] for i in in_place)))
+    return Tape(tuple(recorder.steps), outputs, fmt, in_place=in_place)
 
 
 class Value:
@@ -43,8 +76,12 @@ class Value:
     __array_ufunc__ = None  # NumPy's own functions know nothing of envelopes
 
     def __init__(self, recorder: Recorder, index: int) -> None:
-        self._recorder, self._index, self._step = recorder, index, recorder.steps[index]
+        self._recorder, self._index = recorder, index
         self._block: Block | None = None  # of an operand that is another's scales
+
+    @property
+    def _step(self) -> Step:
+        return self._recorder.steps[self._index]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -57,13 +94,22 @@ class Value:
         return self._moved("transpose", _hollow(self).swapaxes(first, second), (first, second))
 
     def __getitem__(self, key: Any) -> "Value":
-        key = key if isinstance(key, tuple) else (key,)
-        for each in key:
-            forward = isinstance(each, slice) and (each.step or 1) > 0
-            if not (forward or each is None or each is ... or isinstance(each, int)):
-                raise TypeError("a value takes as indices only integers, forward slices, None and ...")
-        key = key if ... in key else (*key, ...)
-        return self._moved("index", _hollow(self)[key], key)
+        key = _key(key)
+        if not (result := _hollow(self)[key]).size and not any(isinstance(each, np.ndarray) for each in key):
+            raise ValueError(f"a value of shape {list(result.shape)} has no elements")
+        return self._moved("index", result, key)
+
+    def __setitem__(self, key: Any, new: "Value") -> None:
+        """Writes to an operand in place."""
+        key, steps, root = _key(key), self._recorder.steps, self._step
+        while root.op == "put":
+            root = steps[root.inputs[0]]
+        if root.op != "operand":
+            raise TypeError("only an operand itself can be written in place, not a view or a result of one")
+        if not isinstance(new, Value) or new._step.dtype is None or new._step.dtype != root.dtype:
+            raise TypeError(f"what is written to `{root.text}` must end in a rounding to its dtype")
+        _hollow(self)[key] = _hollow(new)  # which raises if the shapes do not fit
+        self._index = self._recorder.add("put", [self, new], self.shape, root.dtype, key)._index
 
     def __add__(self, other: "Value | float") -> "Value":
         return _elementwise("add", self, other)
@@ -110,29 +156,30 @@ class Value:
         return self._recorder.add(op, [self], result.shape, self._step.dtype, detail)
 
 
-def bf16(x: Value) -> Value:
-    """A rounding point: to bfloat16, to nearest with ties to even."""
-    return _elementwise("round", x, dtype="bf16")
+def bf16(x: Value, *, optional: bool = False) -> Value:
+    """A rounding point: to bfloat16, to nearest with ties to even. A kernel may skip an `optional` one."""
+    return _rounding(x, BF16, optional)
 
 
-def f16(x: Value) -> Value:
+def f16(x: Value, *, optional: bool = False) -> Value:
     """A rounding point: to float16."""
-    return _elementwise("round", x, dtype="f16")
+    return _rounding(x, F16, optional)
 
 
 def f32(x: Value) -> Value:
     """A rounding point: to float32."""
-    return _elementwise("round", x, dtype="f32")
+    return _rounding(x, F32, False)
 
 
 def fp8(x: Value, largest: float | None = None) -> Value:
     """A rounding point: to the contract's FP8 format, saturating at its largest value or at this one."""
-    return _elementwise("round", x, dtype="fp8", detail=largest or _values(x)[0]._recorder.largest)
+    fmt = _values(x)[0]._recorder.fmt
+    return _elementwise("round", x, dtype=fmt.dtype, detail=largest or fmt.max)
 
 
 def divide(a: Value | float, b: Value | float) -> Value:
     """True division, correctly rounded to float32, where `a / b` may be a few ulps off."""
-    return _elementwise("divide", a, b, dtype="f32")
+    return _elementwise("divide", a, b, dtype=F32)
 
 
 def dot(x: Value, weight: Value) -> Value:
@@ -158,6 +205,28 @@ def max(x: Value) -> Value:
     return x._recorder.add("max", [x], x.shape[:-1], x._step.dtype)
 
 
+def softmax(x: Value) -> Value:
+    """Over the last axis. A kernel may compute it online, with a running maximum."""
+    (x,) = _values(x)
+    return x._recorder.add("softmax", [x], x.shape)
+
+
+def topk(x: Value, k: int, *, ordered: bool = True) -> Value:
+    """Gives the int32 indices of the k largest values of the last axis. Near ties may go either way."""
+    (x,) = _values(x)
+    if not 0 < k <= x.shape[-1]:
+        raise ValueError(f"topk cannot take {k} of {x.shape[-1]} values")
+    return x._recorder.add("topk", [x], (*x.shape[:-1], k), np.dtype(np.int32), TopK(k, ordered))
+
+
+def gather(x: Value, indices: Value | np.ndarray) -> Value:
+    """Takes from each row of x the elements that the same row of the indices names."""
+    x, indices = _values(x, indices)
+    if not is_integer(indices._step.dtype) or indices.shape[:-1] != x.shape[:-1]:
+        raise TypeError(f"gather takes integers of shape {[*x.shape[:-1], 'k']} for its indices")
+    return x._recorder.add("gather", [x, indices], indices.shape, x._step.dtype)
+
+
 def abs(x: Value) -> Value:
     return x.__abs__()
 
@@ -170,9 +239,10 @@ def minimum(a: Value | float, b: Value | float) -> Value:
     return -maximum(-a, -b)
 
 
-def where(condition: Value, a: Value | float, b: Value | float) -> Value:
-    if not isinstance(condition, Value) or condition._step.op != "greater":
-        raise TypeError("the condition of where is a comparison of a value, with < or >")
+def where(condition: Value | np.ndarray, a: Value | float, b: Value | float) -> Value:
+    is_mask = isinstance(condition, np.ndarray) and condition.dtype == bool
+    if not is_mask and not (isinstance(condition, Value) and condition._step.op == "greater"):
+        raise TypeError("the condition of where is a mask, or a comparison of a value, with < or >")
     return _elementwise("where", condition, a, b)
 
 
@@ -185,6 +255,12 @@ def concatenate(parts: Sequence[Value], axis: int = -1) -> Value:
     )
 
 
+def pad(x: Value, size: int) -> Value:
+    """Fills the last axis up to this size with zeros."""
+    zeros = np.zeros((*x.shape[:-1], size - x.shape[-1]), x._step.dtype or F32)
+    return concatenate([x, x._recorder.constant(zeros)]) if zeros.size else x
+
+
 def dequantize(codes: Value, scale: Value) -> Value:
     """Each code times the scale of its block, not rounded."""
     codes, scale = _values(codes, scale)
@@ -192,35 +268,33 @@ def dequantize(codes: Value, scale: Value) -> Value:
         raise TypeError("dequantize takes an FP8 operand, and the operand that is declared as its scales")
     shape = tuple(size if each else 1 for size, each in zip(codes.shape, scale._block, strict=True))
     return codes * scale._recorder.add(
-        "spread", [scale], shape, "f32", (codes.shape, scale._block), scale._step.text
+        "spread", [scale], shape, scale._step.dtype, (codes.shape, scale._block), scale._step.text
     )
 
 
-def exp(x: Value) -> Value:
-    return _elementwise("exp", x)
+def _function(op: str) -> Callable[[Value], Value]:
+    return lambda x: _elementwise(op, x)
 
 
-def sigmoid(x: Value) -> Value:
-    return _elementwise("sigmoid", x)
+exp, log, sigmoid, tanh, erf = map(_function, ("exp", "log", "sigmoid", "tanh", "erf"))
+sqrt, rsqrt, sin, cos = map(_function, ("sqrt", "rsqrt", "sin", "cos"))
 
 
-def tanh(x: Value) -> Value:
-    return _elementwise("tanh", x)
+def _rounding(x: Value, dtype: np.dtype, optional: bool) -> Value:
+    return _elementwise("may_round", x, detail=dtype) if optional else _elementwise("round", x, dtype=dtype)
 
 
-def erf(x: Value) -> Value:
-    return _elementwise("erf", x)
+def _key(key: Any) -> tuple[Any, ...]:
+    key = key if isinstance(key, tuple) else (key,)
+    for each in key:
+        forward = isinstance(each, slice) and (each.step or 1) > 0
+        integers = isinstance(each, np.ndarray | np.integer) and is_integer(each.dtype)
+        if not (forward or integers or each is None or each is ... or isinstance(each, int)):
+            raise TypeError("a value takes as indices only integers, masks, forward slices, None and ...")
+    return key if any(each is ... for each in key) else (*key, ...)
 
 
-def sqrt(x: Value) -> Value:
-    return _elementwise("sqrt", x)
-
-
-def rsqrt(x: Value) -> Value:
-    return _elementwise("rsqrt", x)
-
-
-def _elementwise(op: str, *operands: Value | float, dtype: str | None = None, detail: Any = None) -> Value:
+def _elementwise(op: str, *operands: Any, dtype: np.dtype | None = None, detail: Any = None) -> Value:
     values = _values(*operands)
     for short, full in permutations(values, 2):
         _check_dropped_axis(short, full)
@@ -263,14 +337,11 @@ def _values(*operands: Any) -> list[Value]:
     if recorder is None:
         raise TypeError("at least one argument must be a value of the formula; use math for plain numbers")
     for each in operands:
-        if not isinstance(each, Value) and not (
-            isinstance(each, int | float | np.number) and math.isfinite(each)
-        ):
-            raise TypeError(f"a formula takes its own values and finite numbers, not {each!r:.40}")
-    return [
-        each if isinstance(each, Value) else recorder.add("constant", [], (), None, float(each), f"{each:g}")
-        for each in operands
-    ]
+        is_number = isinstance(each, int | float | np.number) and not math.isnan(each)
+        integers = isinstance(each, np.ndarray) and is_integer(each.dtype)
+        if not (isinstance(each, Value) or is_number or integers):
+            raise TypeError(f"a formula takes its own values, numbers and integer arrays, not {each!r:.40}")
+    return [each if isinstance(each, Value) else recorder.constant(each) for each in operands]
 
 
 def _hollow(x: Value) -> np.ndarray:
@@ -284,6 +355,11 @@ def _text() -> str:
     while frame and frame.f_globals is globals():
         frame = frame.f_back
     assert frame
+    return expression_of(frame)
+
+
+def expression_of(frame: FrameType) -> str:
+    """Gives the source of the expression that a frame is evaluating."""
     top, bottom, left, right = next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
     lines = [
         each.encode() for each in linecache.getlines(frame.f_code.co_filename)[frame.f_lineno - 1 : bottom]

@@ -1,18 +1,17 @@
 """Arithmetic on the ranges that a sound float32 kernel's values may take.
 
 A chain of products, or of sums, may be reordered. So its roundings stay pending until `settle` charges them
-all, or finds that every order is exact. NaN ends mark an element for which some sound choice overflows.
+all, or finds that every order is exact. NaN ends mark an element that is not judged, as where some
+sound choice overflows.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ._envelope import FEW_ULPS, TINY, UNIT
-from ._formats import F32, F64
-from ._gate import sigmoid, sigmoid_error
+from .._envelope import FEW_ULPS, TINY, UNIT
+from .._formats import F32, F64
 
 LARGEST = float(np.finfo(F32).max)
 EXACT_UP_TO = 2.0**24  # in grains of a float32 sum
@@ -39,6 +38,8 @@ class Bounds:
     high: np.ndarray
     pending: int = 0  # float32 roundings that `low` and `high` do not allow for yet
     terms: Terms | None = None
+    # Takes a rounding, and gives `value` with the elements redone exactly that float64 would round wrongly.
+    exactly: Callable[[Callable[[np.ndarray], np.ndarray]], np.ndarray] | None = None
 
     @classmethod
     def point(cls, value: np.ndarray) -> "Bounds":
@@ -52,6 +53,11 @@ class Bounds:
     def magnitude(self) -> np.ndarray:
         return np.abs(self.value) if self.is_point else np.maximum(np.abs(self.low), np.abs(self.high))
 
+    def unjudged(self, where: np.ndarray) -> "Bounds":
+        if not where.any():
+            return self
+        return Bounds(self.value, np.where(where, np.nan, self.low), np.where(where, np.nan, self.high))
+
 
 def grain_of(x: np.ndarray) -> np.ndarray:
     """The lowest set bit of each value."""
@@ -61,11 +67,16 @@ def grain_of(x: np.ndarray) -> np.ndarray:
 
 
 def in_float32(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> Bounds:
-    """Allows for flushing and for subnormal rounding, and marks overflow."""
+    """Allows for flushing and for subnormal rounding, and marks overflow. A certain infinity is none."""
     magnitude = np.abs(value) if low is high is value else np.maximum(np.abs(low), np.abs(high))
     if not np.max(magnitude, initial=0.0) <= LARGEST:
-        low, high = (np.where(magnitude <= LARGEST, end, np.nan) for end in (low, high))
+        in_range = (magnitude <= LARGEST) | _is_infinite(low, high)
+        low, high = (np.where(in_range, end, np.nan) for end in (low, high))
     return _underflowing(value, low, high, magnitude)
+
+
+def _is_infinite(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    return np.isinf(low) & (low == high)
 
 
 def _underflowing(value: np.ndarray, low: np.ndarray, high: np.ndarray, magnitude: np.ndarray) -> Bounds:
@@ -85,7 +96,7 @@ def settle(a: Bounds) -> Bounds:
     terms = _terms(a)
     exact = (a.low == a.high) & (terms.peak <= terms.grain * EXACT_UP_TO)
     radius = np.where(exact, 0.0, (terms.growth + a.pending * UNIT) * terms.size)
-    radius = np.where(terms.peak <= LARGEST, radius, np.nan)
+    radius = np.where(terms.peak <= LARGEST, radius, np.where(_is_infinite(a.low, a.high), 0.0, np.nan))
     return in_float32(a.value, a.low - radius, a.high + radius)
 
 
@@ -111,11 +122,12 @@ def add(a: Bounds, b: Bounds) -> Bounds:
 def negate(a: Bounds) -> Bounds:
     value = -a.value
     low, high = (value, value) if a.is_point else (-a.high, -a.low)
-    return replace(a, value=value, low=low, high=high)
+    return Bounds(value, low, high, a.pending, a.terms)
 
 
 def multiply(a: Bounds, b: Bounds) -> Bounds:
     """A factor of a sum may be applied to its terms, its partial sums or its result."""
+    is_square = a is b
     a, b = sorted((a, b), key=lambda each: (not each.terms, not (each.terms and each.terms.reduced)))
     if a.terms and b.terms and not a.terms.reduced:  # nobody multiplies out two short sums
         a = settle(a)
@@ -125,7 +137,10 @@ def multiply(a: Bounds, b: Bounds) -> Bounds:
         terms = replace(
             a.terms, size=a.terms.size * by.size, peak=a.terms.peak * by.peak, grain=a.terms.grain * by.grain
         )
-    return replace(_corners(np.multiply, a, b), pending=a.pending + b.pending + 1, terms=terms)
+    product = _corners(np.multiply, a, b)
+    if is_square and not product.is_point:
+        product = replace(product, low=np.maximum(product.low, 0))
+    return replace(product, pending=a.pending + b.pending + 1, terms=terms)
 
 
 def quotient(a: Bounds, b: Bounds) -> Bounds:
@@ -162,9 +177,13 @@ def monotone(function: Callable[..., np.ndarray], *operands: Bounds) -> Bounds:
     )
 
 
-def greater(a: Bounds, b: Bounds) -> Bounds:
-    """1 or 0, and from 0 to 1 where sound kernels may disagree."""
-    return monotone(lambda x, y: np.heaviside(x + y, 0.0), a, negate(b))
+def comparison(holds: np.ufunc, a: Bounds, b: Bounds) -> Bounds:
+    """Gives 1 or 0 for whether a is above b, and from 0 to 1 where sound kernels may disagree."""
+    return monotone(lambda x, y: np.where(np.isnan(x) | np.isnan(y), np.nan, holds(x, -y)), a, negate(b))
+
+
+def equal(a: Bounds, b: Bounds) -> Bounds:
+    return monotone(np.minimum, comparison(np.greater_equal, a, b), comparison(np.greater_equal, b, a))
 
 
 def where(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
@@ -173,27 +192,6 @@ def where(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
     low = np.where(yes, a.low, np.where(no, b.low, np.minimum(a.low, b.low) + 0 * condition.low))
     high = np.where(yes, a.high, np.where(no, b.high, np.maximum(a.high, b.high) + 0 * condition.high))
     return Bounds(np.where(condition.value == 1, a.value, b.value), low, high)
-
-
-# Each function, with the error of its float32 form at x, where its value is y. An exponential may go by way
-# of exp2, and tanh and erf by way of a difference from 1.
-FUNCTIONS: dict[str, tuple[Callable[..., np.ndarray], Callable[..., np.ndarray | float]]] = {
-    "exp": (np.exp, lambda x, y: y * (FEW_ULPS + 2 * np.abs(x).clip(max=128) * UNIT)),
-    "sigmoid": (sigmoid, lambda x, y: y * sigmoid_error(x)),
-    "tanh": (np.tanh, lambda x, y: 2 * FEW_ULPS),
-    "erf": (np.vectorize(math.erf, otypes=[F64]), lambda x, y: 2 * FEW_ULPS),
-    "sqrt": (np.sqrt, lambda x, y: y * (FEW_ULPS + UNIT)),
-    "rsqrt": (lambda x: 1 / np.sqrt(x), lambda x, y: y * (FEW_ULPS + UNIT)),
-}
-
-
-def approximate(name: str, a: Bounds) -> Bounds:
-    (function, error), a = FUNCTIONS[name], settle(a)
-    exact = monotone(function, a)
-    ends = [(y, error(x, y)) for x, y in ((a.low, exact.low), (a.high, exact.high))]
-    return in_float32(
-        exact.value, np.minimum(*(y - e for y, e in ends)), np.maximum(*(y + e for y, e in ends))
-    )
 
 
 def _flushable(a: Bounds) -> Bounds:
@@ -223,6 +221,4 @@ def _corners(function: np.ufunc, a: Bounds, b: Bounds) -> Bounds:
 
 
 def _without_zero(b: Bounds) -> Bounds:
-    if not (spans := (b.low <= 0) & (b.high >= 0)).any():
-        return b
-    return Bounds(b.value, np.where(spans, np.nan, b.low), np.where(spans, np.nan, b.high))
+    return b.unjudged((b.low <= 0) & (b.high >= 0))

@@ -1,0 +1,44 @@
+"""Conversions between the dtypes that steps have and the float64 in which they are evaluated."""
+
+import numpy as np
+
+from .._codec import encode
+from .._formats import BF16, F16, F32, F64, FORMATS, Format
+from .._rounding import bits, round_to
+
+WIDE = {"bf16": BF16, "f16": F16, "f32": F32}
+_FP8 = {each.dtype: each for each in FORMATS.values()}
+
+
+def dtype_named(name: str, fmt: Format) -> np.dtype:
+    """Gives the dtype of a declaration, in which `fp8` stands for the contract's format."""
+    return fmt.dtype if name == "fp8" else WIDE.get(name) or np.dtype(name)
+
+
+def name_of(dtype: np.dtype) -> str:
+    return "fp8" if is_fp8(dtype) else next((k for k, each in WIDE.items() if each == dtype), dtype.name)
+
+
+def is_fp8(dtype: np.dtype | None) -> bool:
+    return dtype in _FP8
+
+
+def is_wide(dtype: np.dtype | None) -> bool:
+    """Says whether it is bfloat16, float16 or float32."""
+    return dtype is not None and dtype in WIDE.values()
+
+
+def is_integer(dtype: np.dtype | None) -> bool:
+    """Says whether it is an integer or boolean type."""
+    return dtype is not None and dtype.kind in "biu"
+
+
+def widen(array: np.ndarray) -> np.ndarray:
+    return np.asarray(_FP8[array.dtype].values[bits(array)]) if is_fp8(array.dtype) else array.astype(F64)
+
+
+def narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Rounds float64 values once. FP8 saturates, and an integer type takes NaN for zero."""
+    if is_fp8(dtype):
+        return encode(values, _FP8[dtype].name).view(dtype)
+    return round_to(values, dtype) if is_wide(dtype) else np.nan_to_num(values).astype(dtype)

@@ -1,0 +1,126 @@
+"""Every kind of step. A new kind is a row of this table."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._envelope import Accumulator
+from . import bounds, choices, functions, moves, roundings, softmax
+from .bounds import Bounds
+from .dot import dot, total
+
+if TYPE_CHECKING:
+    from .model import Step
+
+
+@dataclass(frozen=True)
+class At:
+    """What a rule is told besides the ranges of its step's inputs."""
+
+    step: "Step"
+    accumulator: Accumulator
+    ieee: bool = False  # as the tape has it
+    chosen: np.ndarray | None = None  # the indices that a kernel returned for this step
+
+
+@dataclass(frozen=True)
+class Kind:
+    rule: Callable[..., Bounds] | None = None  # gives the range, from an `At` and the inputs' ranges
+    torch: str = ""  # the torch function that does the same to the same inputs, for tracing and for mutants
+    move: Callable[..., np.ndarray] | None = None  # in place of a rule: moves arrays, given the step first
+    elementwise: bool = False
+    inexact: bool = False  # float32 may round it
+    approximate: bool = False  # it is a function that hardware only approximates
+    loses_zero_sign: bool = False
+
+
+def _elementwise(rule: Callable[..., Bounds], torch: str = "", **traits: Any) -> Kind:
+    return Kind(lambda at, *inputs: rule(*inputs), torch, elementwise=True, **traits)
+
+
+def _exact(function: Callable[..., np.ndarray], torch: str, **traits: Any) -> Kind:
+    return _elementwise(partial(bounds.monotone, function), torch, **traits)
+
+
+def _function(rule: Callable[[Bounds], Bounds], torch: str, **traits: Any) -> Kind:
+    return _elementwise(rule, torch, inexact=True, approximate=True, **traits)
+
+
+def _dot(at: At, x: Bounds, w: Bounds) -> Bounds:
+    summing = at.step.detail
+    if summing and summing.weights is not None:
+        return softmax.weighted_sum(x, w, at.accumulator, summing.weights)
+    return dot(x, w, at.accumulator, scattered=bool(summing and summing.scattered))
+
+
+def _max(at: At, x: Bounds) -> Bounds:
+    return bounds.monotone(lambda values: values.max(axis=-1), x)
+
+
+def _divide(at: At, a: Bounds, b: Bounds) -> Bounds:
+    return roundings.rounded(bounds.true_quotient(a, b), at.step.dtype, None, at.ieee)
+
+
+def _round(at: At, x: Bounds) -> Bounds:
+    return roundings.rounded(x, at.step.dtype, at.step.detail, at.ieee)
+
+
+KINDS: dict[str, Kind] = {
+    # The evaluation itself supplies these two.
+    "operand": Kind(),
+    "constant": Kind(),
+    # These only move or repeat elements.
+    "index": Kind(move=lambda step, x: x[step.detail]),
+    "reshape": Kind(move=lambda step, x: x.reshape(step.shape)),
+    "transpose": Kind(move=lambda step, x: x.swapaxes(*step.detail)),
+    "concatenate": Kind(move=lambda step, *parts: np.concatenate(parts, axis=step.detail)),
+    "spread": Kind(move=lambda step, scale: moves.spread(scale, *step.detail)),
+    "strided": Kind(move=lambda step, x: moves.strided(x, step.shape, *step.detail)),
+    "put": Kind(move=lambda step, target, source: moves.put(target, step.detail, source)),
+    # These choose elements by values that are computed.
+    "where": _elementwise(bounds.where),
+    "provided": _elementwise(choices.provided),
+    "gather": Kind(lambda at, x, index: choices.gather(x, index)),
+    "scatter": Kind(lambda at, target, index, source: choices.scatter(target, index, source)),
+    "topk": Kind(lambda at, x: choices.topk(x, at.step.detail, at.chosen)),
+    "largest": Kind(lambda at, x: choices.largest(x, at.step.shape[-1]), loses_zero_sign=True),
+    # Rounding points. The detail of `round` is where FP8 saturates, and that of `may_round` is its dtype.
+    "round": Kind(_round, elementwise=True),
+    "may_round": Kind(lambda at, x: roundings.perhaps_rounded(x, at.step.detail), elementwise=True),
+    "cast": Kind(lambda at, x: roundings.as_integer(x, at.step.dtype), elementwise=True),
+    # Arithmetic.
+    "add": _elementwise(bounds.add, "add", inexact=True, loses_zero_sign=True),
+    "multiply": _elementwise(bounds.multiply, "mul", inexact=True),
+    "quotient": _elementwise(bounds.quotient, "div", inexact=True),
+    "divide": Kind(_divide, "true_divide", elementwise=True, inexact=True),
+    "negate": _elementwise(bounds.negate, "neg"),
+    "absolute": _elementwise(bounds.absolute, "abs"),
+    "maximum": _exact(np.maximum, "maximum", loses_zero_sign=True),
+    "floor": _exact(np.floor, "floor"),
+    "ceil": _exact(np.ceil, "ceil"),
+    "trunc": _exact(np.trunc, "trunc"),
+    "nearest": _exact(np.rint, "round"),
+    "greater": _elementwise(partial(bounds.comparison, np.greater), "gt"),
+    "at_least": _elementwise(partial(bounds.comparison, np.greater_equal), "ge"),
+    "equal": _elementwise(bounds.equal, "eq"),
+    # Functions.
+    "exp": _function(functions.exp, "exp"),
+    "exp2": _function(functions.exp2, "exp2"),
+    "log": _function(functions.log, "log", loses_zero_sign=True),
+    "log2": _function(functions.log2, "log2", loses_zero_sign=True),
+    "sigmoid": _function(functions.sigmoid, "sigmoid"),
+    "tanh": _function(functions.tanh, "tanh", loses_zero_sign=True),
+    "erf": _function(functions.erf, "erf", loses_zero_sign=True),
+    "sqrt": _function(functions.sqrt, "sqrt"),
+    "rsqrt": _function(functions.rsqrt, "rsqrt"),
+    "sin": _function(partial(functions.wave, np.sin), "sin", loses_zero_sign=True),
+    "cos": _function(partial(functions.wave, np.cos), "cos"),
+    # These work along the last axis.
+    "dot": Kind(_dot, inexact=True, loses_zero_sign=True),
+    "sum": Kind(lambda at, x: total(x, at.accumulator), inexact=True, loses_zero_sign=True),
+    "max": Kind(_max, loses_zero_sign=True),
+    "softmax": Kind(lambda at, x: softmax.softmax(x, at.step.detail), inexact=True, approximate=True),
+}

@@ -1,0 +1,130 @@
+"""Steps and tapes as plain data, and what can be told from the steps alone."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._formats import Format
+from .dtypes import is_fp8, is_integer, is_wide
+from .kinds import KINDS, Kind
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    op: str  # the name of its kind
+    inputs: tuple[int, ...]  # earlier steps
+    shape: tuple[int, ...]
+    dtype: np.dtype | None  # one that holds its values exactly, if it is an operand or has been rounded
+    detail: Any = None
+    text: str = field(default="", repr=False)  # as the formula has it
+
+    @property
+    def kind(self) -> Kind:
+        return KINDS[self.op]
+
+    @property
+    def is_fp8(self) -> bool:
+        return is_fp8(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Tape:
+    steps: tuple[Step, ...]  # one for each operand first
+    outputs: tuple[int, ...]  # the results, and then what each operand in `in_place` becomes
+    fmt: Format
+    amax_floor: float = 0.0
+    in_place: tuple[int, ...] = ()  # the positions of the operands that are written
+    ieee: bool = False  # a kernel must overflow and give NaN where the formula does; else that is not judged
+
+    @cached_property
+    def live(self) -> set[int]:
+        """The steps on which an output depends."""
+        return self.sources(*self.outputs)
+
+    @cached_property
+    def casts(self) -> list[int]:
+        """The roundings to FP8."""
+        return [i for i, step in enumerate(self.steps) if step.op == "round" and step.is_fp8]
+
+    @cached_property
+    def amaxes(self) -> list[int]:
+        """The maxima of magnitudes on which a quantizer's codes depend. Of nested ones, the outermost."""
+        codes = self.casts + [i for i, step in enumerate(self.steps) if step.op == "nearest"]
+        found = [
+            index
+            for index in sorted(self.sources(*codes))
+            if self.steps[index].op == "max"
+            and self.steps[self.origin(index, "max", "round", "may_round")].op in ("absolute", "maximum")
+        ]
+        inner = {self.origin(self.steps[index].inputs[0]) for index in found}
+        return [index for index in found if index not in inner]
+
+    @cached_property
+    def scales(self) -> dict[int, int]:
+        """The results that are computed from an amax, one element from each, with that amax."""
+        found = {}
+        for index in map(self.origin, self.outputs):
+            step, size = self.steps[index], math.prod(self.steps[index].shape)
+            for amax in self.sources(index).intersection(self.amaxes):
+                computed = is_wide(step.dtype) and self.origin(index, "round") != amax
+                if computed and size == math.prod(self.steps[amax].shape):
+                    found[index] = amax
+        return found
+
+    @cached_property
+    def choices(self) -> dict[int, int]:
+        """The results that only pass on the indices of a top-k, with that top-k."""
+        found = {}
+        for output in (each for each in self.outputs if is_integer(self.steps[each].dtype)):
+            index = self.origin(output, "largest", "gather", "cast")
+            if self.steps[index].op == "topk":
+                found[output] = index
+        return found
+
+    def origin(self, index: int, *through: str) -> int:
+        """Gives the step whose elements this one only moves, or passes through steps of these kinds."""
+        while (step := self.steps[index]).op in through or (step.kind.move and len(step.inputs) == 1):
+            index = step.inputs[0]
+        return index
+
+    def readers(self, index: int) -> list[Step]:
+        """Gives the steps that compute with this one's elements, wherever those are moved in between."""
+        holding, found = {index}, []
+        for later, step in enumerate(self.steps[index:], index):
+            if holding.intersection(step.inputs):
+                if step.kind.move:
+                    holding.add(later)
+                else:
+                    found.append(step)
+        return found
+
+    def sources(self, *indices: int) -> set[int]:
+        """Gives these steps and all that they depend on."""
+        found = set(indices)
+        for earlier in range(max(indices, default=0), -1, -1):
+            if earlier in found:
+                found.update(self.steps[earlier].inputs)
+        return found
+
+    def has_signed_zero(self, index: int) -> bool:
+        """Says whether the step only scales one tensor, and so must keep the sign of its zeros.
+
+        A divisor is never zero. In a product of tensors, a kernel may have added a bias of zero to a factor.
+        """
+        factors: list[float] = []  # how many tensors decide the sign of each step
+        for step in self.steps[: index + 1]:
+            inputs = step.inputs[:1] if step.op in ("divide", "quotient") else step.inputs
+            counts = [factors[each] for each in inputs] or [step.op == "operand" and bool(step.shape)]
+            count = sum(counts) if step.op == "multiply" else max(counts)
+            factors.append(math.inf if step.kind.loses_zero_sign else count)
+        return factors[index] <= 1
+
+    def written(self, index: int) -> np.ndarray | None:
+        """Gives the elements that have been written, if the step is an operand with writes and no more."""
+        mask = np.zeros(self.steps[index].shape, bool) if self.steps[index].op == "put" else None
+        while mask is not None and (step := self.steps[index]).op == "put":
+            mask[step.detail], index = True, step.inputs[0]
+        return mask if self.steps[index].op == "operand" else None

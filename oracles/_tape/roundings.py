@@ -1,0 +1,44 @@
+"""Rounding points: those that a kernel must make, and those that it may make or skip."""
+
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from .bounds import Bounds, in_float32, settle
+from .dtypes import is_fp8, narrow, widen
+
+
+def rounded(a: Bounds, dtype: Any, largest: float | None, ieee: bool = False) -> Bounds:
+    """FP8 saturates at `largest`. With None it is a library's cast, whose overflow is not judged."""
+
+    def nearest(x: np.ndarray) -> np.ndarray:
+        return widen(narrow(np.asarray(np.clip(x, -largest, largest) if largest else x), dtype))
+
+    value, a = nearest(a.exactly(nearest) if a.exactly else a.value), settle(a)
+    low, high = (value, value) if a.is_point else (nearest(a.low), nearest(a.high))
+    if is_fp8(dtype):
+        limits = ml_dtypes.finfo(dtype)
+        half_step = float(limits.eps) * 2.0 ** (limits.maxexp - 2)
+        overflows = np.array(False) if largest else a.magnitude >= float(limits.max) + half_step
+        return Bounds(value, low, high).unjudged(overflows)
+    result = in_float32(value, low, high)
+    return (
+        result if ieee or not np.isinf(value).any() else result.unjudged(np.isinf(value) > np.isinf(a.value))
+    )
+
+
+def perhaps_rounded(a: Bounds, dtype: np.dtype) -> Bounds:
+    """Gives the range of both ways. Open roundings stay open, since a kernel that skips it may reorder."""
+    made = rounded(a, dtype, None)
+    if np.array_equal(made.low, a.low) and np.array_equal(made.high, a.high):
+        return a
+    return replace(a, low=np.minimum(a.low, made.low), high=np.maximum(a.high, made.high), exactly=None)
+
+
+def as_integer(a: Bounds, dtype: Any) -> Bounds:
+    """Cuts toward zero. What a value past the type's range becomes is up to the hardware, and not judged."""
+    a, limits = settle(a), np.iinfo(dtype)
+    value, low, high = np.trunc(a.value), np.trunc(a.low), np.trunc(a.high)
+    return Bounds(value, low, high).unjudged((low < limits.min) | (high > limits.max))

@@ -1,0 +1,54 @@
+"""A softmax with the freedoms of flash attention: a running maximum, and weights that are rounded."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+
+from .._envelope import ACCUMULATORS, FEW_ULPS, UNIT, Accumulator
+from .bounds import Bounds, in_float32, settle
+from .dot import dot
+
+_BF16_UNIT = 2.0**-8
+
+
+def softmax(logits: Bounds, mask: float | None) -> Bounds:
+    """Works along the last axis.
+
+    `mask` is a finite number that stands for minus infinity. A kernel may have its own, so a row whose logits
+    are large enough to tell the two apart is not judged.
+    """
+    x, count = settle(logits), logits.value.shape[-1]
+    top = x.value.max(axis=-1, keepdims=True)
+    # A scale, log2(e) and the maximum each round something of a logit's size. Each rise of the running
+    # maximum costs one more exponential.
+    rounding = 2 * UNIT * (np.nan_to_num(x.magnitude, nan=np.nan, posinf=0) + np.abs(top))
+    error = rounding + FEW_ULPS * (4 + np.sqrt(count) / 4)
+    shift = (x.high + error).max(axis=-1, keepdims=True)
+    least, most = np.exp(x.low - error - shift), np.exp(x.high + error - shift)
+    others_least, others_most = (np.maximum(each.sum(-1, keepdims=True) - each, 0) for each in (least, most))
+    low = np.where(least == 0, 0.0, least / (least + others_most))
+    high = np.where(most == 0, 0.0, most / (most + others_least))
+    # The largest weight need not be 1 before it is rounded, while the total has it unrounded.
+    slack = np.minimum(rounding, _BF16_UNIT) + 2 * FEW_ULPS
+    slack = slack + 2 * ACCUMULATORS["float32"].radius(count, np.ones(()), np.zeros(()))
+    weights = np.exp(x.value - top)
+    result = in_float32(weights / weights.sum(axis=-1, keepdims=True), low * (1 - slack), high * (1 + slack))
+    return result.unjudged(np.abs(top) > abs(mask) / 4) if mask else result
+
+
+def weighted_sum(weights: Bounds, values: Bounds, accumulator: Accumulator, dtype: np.dtype) -> Bounds:
+    """Gives weights · valuesᵀ, where a kernel may round the weights to `dtype` before or after normalizing.
+
+    This is the worst case, because equal logits round together.
+    """
+    p, limits = settle(weights), ml_dtypes.finfo(dtype)
+    total = p.magnitude.sum(axis=-1, keepdims=True)
+    # A weight that is 1 has nothing to round.
+    share = np.minimum(float(limits.eps) / 2, np.maximum(np.abs(1 - p.low), np.abs(1 - p.high)))
+    underflow = np.minimum(p.magnitude, float(limits.smallest_subnormal) / 2 * np.maximum(total, 1))
+    rounding = np.maximum(p.magnitude * share, underflow)
+    sums = dot(Bounds(p.value, p.low - rounding, p.high + rounding), values, accumulator)
+    # The total may be that of the rounded weights.
+    slack = rounding.sum(axis=-1, keepdims=True) / np.where(total > 0, total, 1) * np.abs(sums.value)
+    return replace(sums, low=sums.low - slack, high=sums.high + slack)
