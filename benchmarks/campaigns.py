@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof._campaigns.campaign import load_campaign
-from kernelproof._campaigns.run import Call, run_campaign
+from kernelproof._campaigns.run import CommandLine, run_campaign
 from kernelproof._campaigns.scheduler import Scheduler
 from kernelproof._store.writer import Writer
 
@@ -31,7 +31,7 @@ def measure(contract: str, cases: int, store: Path) -> dict[str, float]:
 
     Writer.save, Scheduler.work = timed(Writer.save), timed(Scheduler.work)
     campaign = load_campaign("nightly", [contract], ["torch"], [], cases=cases)
-    run_campaign(campaign, Call(store, "bench", ""), lambda *_: None, lambda _: None)
+    run_campaign(campaign, CommandLine(store, "bench", ""), lambda *_: None, lambda _: None)
     peaks = (
         resource.getrusage(who).ru_maxrss / 1024 for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     )

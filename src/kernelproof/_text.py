@@ -1,4 +1,4 @@
-"""Users' text files, however they were saved. Every TOML file, JSON file and sample log is read here."""
+"""Users' text files, however they were saved, and numbers in words. Every TOML and JSON file is read here."""
 
 import io
 import json
@@ -120,3 +120,7 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
             if repr(value) != repr(content[key]):
                 raise ValueError(f"the key {key[:80]!r} comes twice, with different values")
     return content
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

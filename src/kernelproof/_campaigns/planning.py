@@ -7,7 +7,6 @@ from itertools import islice
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
 from kernelproof._model.result import CaseResult, Result
-from kernelproof._results.words import counted
 from kernelproof._running.cases import STAND_IN_BANK_CASES, find, plan
 from kernelproof._running.options import Options
 from kernelproof._running.scope import scope_of
@@ -15,6 +14,7 @@ from kernelproof._schema.known_failures import KnownFailure, mark_known, recorde
 from kernelproof._store import failures, history
 from kernelproof._store.records import Pair, Planned, Run
 from kernelproof._store.writer import Writer
+from kernelproof._text import counted
 from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._families import inventory
 

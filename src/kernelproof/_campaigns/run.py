@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from kernelproof._errors import InputError
-from kernelproof._results.words import counted
 from kernelproof._running.runner import Progress
 from kernelproof._schema.project import chosen_bank
 from kernelproof._store.claim import claim
@@ -17,6 +16,7 @@ from kernelproof._store.database import check_place
 from kernelproof._store.log import write_ahead
 from kernelproof._store.records import BankRecord, Pair, Run
 from kernelproof._store.writer import Writer, open_writer
+from kernelproof._text import counted
 from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._locate import DEFAULT_BANK, open_bank
 
@@ -37,7 +37,7 @@ Tell = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Call:
+class CommandLine:
     """What the command line says beside the campaign."""
 
     store: Path
@@ -50,29 +50,29 @@ def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def run_campaign(campaign: Campaign, call: Call, progress: Progress, tell: Tell) -> None:
+def run_campaign(campaign: Campaign, given: CommandLine, progress: Progress, tell: Tell) -> None:
     """When it returns, the store holds the run, finished or not."""
-    if not call.run_id.strip() or not call.run_id.isprintable() or len(call.run_id) > 200:
+    if not given.run_id.strip() or not given.run_id.isprintable() or len(given.run_id) > 200:
         raise InputError("--run-id must be from 1 to 200 printable characters")
-    check_place(call.store)
-    if call.ray is not None:
+    check_place(given.store)
+    if given.ray is not None:
         if (campaign.options.device or "").startswith("cuda:"):
             raise InputError("with --ray each worker has its own GPU, so --device is cuda, with no number")
-        ray_cluster.check_address(call.ray)
-    invocation = _Invocation(campaign, call, tell)
+        ray_cluster.check_address(given.ray)
+    invocation = _Invocation(campaign, given, tell)
     try:
         invocation.carry_out(progress)
     except (KeyboardInterrupt, Stopped, InputError) as cause:
         if not invocation.under_way:
             raise InputError(str(cause)) if isinstance(cause, Stopped) else cause from None
         if isinstance(cause, InputError):
-            raise InputError(f"{cause} (what has ended is saved; to go on: {call.command})") from None
-        tell(f"Run {call.run_id} stopped: {str(cause) or 'it was interrupted'}.")
+            raise InputError(f"{cause} (what has ended is saved; to go on: {given.command})") from None
+        tell(f"Run {given.run_id} stopped: {str(cause) or 'it was interrupted'}.")
 
 
 class _Invocation:
-    def __init__(self, campaign: Campaign, call: Call, tell: Tell) -> None:
-        self._campaign, self._call, self._tell = campaign, call, tell
+    def __init__(self, campaign: Campaign, given: CommandLine, tell: Tell) -> None:
+        self._campaign, self._given, self._tell = campaign, given, tell
         banks = [_open(name) for name in campaign.banks or [chosen_bank(None) or DEFAULT_BANK]]
         self._banks = list({bank.name: bank for bank in banks}.values())
         self._records = [BankRecord(bank.name, bank.origin, bank_fingerprint(bank)) for bank in self._banks]
@@ -81,13 +81,13 @@ class _Invocation:
         self.under_way = False
 
     def carry_out(self, progress: Progress) -> None:
-        call = self._call
+        given = self._given
         with ExitStack() as outermost, ExitStack() as stack:
             # A kernel that does not load is to leave no new store behind.
-            early = None if call.store.exists() else self._load(stack)
-            store = stack.enter_context(open_writer(call.store))
-            outermost.enter_context(claim(call.store, call.run_id))
-            if run := store.find(call.run_id):
+            early = None if given.store.exists() else self._load(stack)
+            store = stack.enter_context(open_writer(given.store))
+            outermost.enter_context(claim(given.store, given.run_id))
+            if run := store.find(given.run_id):
                 start.check_same(store, run, self._campaign, self._pairs, self._records, self._writes)
             pool, loaded = early or self._load(stack)
             if run:
@@ -108,18 +108,18 @@ class _Invocation:
             self.under_way = True
             for line in (*announce_downloads(store, run, self._campaign, self._banks), greeting):
                 self._tell(line)
-            stack.enter_context(write_ahead(store.connection, call.store))
+            stack.enter_context(write_ahead(store.connection, given.store))
             planner, trackers = self._planner(store, run), self._trackers(store, run)
             Scheduler(planner, trackers, pool, footprints, self._campaign.minutes).work(progress)
 
     def _load(self, stack: ExitStack) -> tuple[Pool, Loaded]:
         options = self._campaign.options
         pool: Pool
-        if self._call.ray is None:
+        if self._given.ray is None:
             pool = LocalPool(self._campaign.selection.pairs, self._banks, options)
         else:
             pool = RayPool(
-                self._call.ray, Brief(os.getcwd(), self._pairs, self._records, options), self._tell
+                self._given.ray, Brief(os.getcwd(), self._pairs, self._records, options), self._tell
             )
         return pool, stack.enter_context(closing(pool)).load()
 
@@ -133,7 +133,7 @@ class _Invocation:
             "kernels": list(map(campaign.label, selection.named_kernels)),
         }
         settings = campaign.settings | {"folder": os.getcwd(), start.WRITES: self._writes}
-        run = Run(self._call.run_id, campaign.name, self._call.command, settings, named)
+        run = Run(self._given.run_id, campaign.name, self._given.command, settings, named)
         run = store.begin(run, self._records, [start.placed(pair, loaded) for pair in self._pairs])
         self._planner(store, run).first([contract for contract, _ in selection.pairs])
         return run

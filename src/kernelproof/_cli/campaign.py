@@ -45,7 +45,7 @@ def campaign(
     from rich.console import Console
 
     from kernelproof._campaigns.campaign import load_campaign
-    from kernelproof._campaigns.run import Call, new_run_id, run_campaign
+    from kernelproof._campaigns.run import CommandLine, new_run_id, run_campaign
     from kernelproof._reporting.run_summary import show_run
     from kernelproof._results.terminal import say
     from kernelproof._store.reader import open_reader
@@ -59,7 +59,9 @@ def campaign(
     chosen = load_campaign(name, contracts or [], kernels or [], banks or [], **given)
     log = Console(stderr=True)
     with progress(len(chosen.selection.pairs)) as update:
-        run_campaign(chosen, Call(store, run_id, shlex.join(words), ray), update, lambda line: say(log, line))
+        run_campaign(
+            chosen, CommandLine(store, run_id, shlex.join(words), ray), update, lambda line: say(log, line)
+        )
     with open_reader(store) as reader:
         status = show_run(Console(), reader, reader.run(run_id))
     raise typer.Exit(status)

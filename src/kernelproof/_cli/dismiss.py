@@ -27,9 +27,9 @@ def dismiss(
 
     from kernelproof._campaigns.dismiss import choose
     from kernelproof._results.terminal import say
-    from kernelproof._results.words import counted
     from kernelproof._store.reader import open_reader
     from kernelproof._store.writer import open_writer
+    from kernelproof._text import counted
 
     if not 0 < len(reason := reason.strip()) <= _LONGEST_REASON:
         raise InputError(f"--reason must say why, in 1 to {_LONGEST_REASON} characters")

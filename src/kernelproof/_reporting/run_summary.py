@@ -12,10 +12,10 @@ from rich.text import Text
 
 from kernelproof._model.result import CaseResult, Result
 from kernelproof._results.terminal import STYLES, case_lines, printable, say, show_table
-from kernelproof._results.words import counted
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, Selection
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
+from kernelproof._text import counted
 
 from .emulation import emulation_notes, place_of
 from .unsettled import dismiss_command, lack_of, left_open

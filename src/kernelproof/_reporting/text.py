@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from kernelproof._results.terminal import printable
-from kernelproof._results.words import counted as counted
+from kernelproof._text import counted as counted
 
 # What XML forbids beyond the control characters, and what breaks a line or reverses it.
 _UNSEEN = re.compile(r"[\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
