@@ -16,6 +16,7 @@ from .kinds import At
 from .model import Step, Tape
 from .moves import move_bounds, move_stored
 from .quantizers import free_scale, raised_amax
+from .roundings import converted
 
 # An operand stays in its own dtype while it is only moved, so that a vast cache is never widened.
 Held = Bounds | Envelope
@@ -54,7 +55,9 @@ def _walk(tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: 
     last_use = {each: index for index, step in enumerate(tape.steps) for each in step.inputs}
     lost_bits = 0
     for index, step in enumerate(tape.steps):
-        at = At(step, _accumulator_of(step, accumulator, lost_bits), tape.ieee, chosen.get(index))
+        at = At(
+            step, _accumulator_of(step, accumulator, lost_bits), tape.ieee, chosen.get(index), tape.bounded
+        )
         with np.errstate(all="ignore"):
             result = _result(at, tape, operands, known)
         if step.is_fp8 and step.op in ("operand", "round") and _has_narrow_sums(tape, accumulator):
@@ -91,7 +94,11 @@ def _result(at: At, tape: Tape, operands: Sequence[Any], known: dict[int, Held])
         source = operands[step.detail] if step.op == "operand" else step.detail
         array = source if isinstance(source, np.ndarray) else np.array(source, F32)
         return Envelope(array, array, array)
+    if 0 in step.shape:
+        return Bounds.point(np.zeros(step.shape))
     inputs = [known[each] for each in step.inputs]
+    if step.op == "round" and tape.ieee and (stored := converted(inputs[0], step.dtype, step.detail)):
+        return stored
     if step.kind.move and isinstance(first := inputs[0], Envelope):
         dtype = first.value.dtype
         if len(inputs) == 1 or (step.dtype is not None and step.dtype == dtype and not is_integer(dtype)):
@@ -143,11 +150,12 @@ def _has_subnormals(held: Held, step: Step, tape: Tape) -> bool:
 def _output(held: Held, tape: Tape, index: int) -> Output:
     step, written = tape.steps[index], tape.written(index)
     assert step.dtype is not None
-    if isinstance(held, Envelope) and (written is not None or not is_wide(held.value.dtype)):
+    if isinstance(held, Envelope) and (written is not None or tape.ieee or not is_wide(held.value.dtype)):
         unfair = np.zeros(step.shape, bool)
-        if not (tape.ieee or is_integer(step.dtype)):
+        if not (is_integer(step.dtype) or (tape.ieee and held.low is held.high)):
             at = ... if written is None else written
-            unfair[at] = np.isnan(widen(held.low[at])) | np.isnan(widen(held.high[at]))
+            value, low, high = (np.isnan(each[at]) for each in (held.value, held.low, held.high))
+            unfair[at] = (low | high) & ~(tape.ieee & value)
         return Output(held, unfair, written)
     a = bounds.settle(_widened(held, step))
     value, low, high = (np.broadcast_to(each, step.shape) for each in (a.value, a.low, a.high))

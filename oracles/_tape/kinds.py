@@ -9,6 +9,7 @@ import numpy as np
 
 from .._envelope import Accumulator
 from . import bounds, choices, functions, moves, roundings, softmax
+from .attention import attention
 from .bounds import Bounds
 from .dot import dot, total
 
@@ -24,6 +25,7 @@ class At:
     accumulator: Accumulator
     ieee: bool = False  # as the tape has it
     chosen: np.ndarray | None = None  # the indices that a kernel returned for this step
+    bounded: bool = True  # as the tape has it
 
 
 @dataclass(frozen=True)
@@ -123,4 +125,5 @@ KINDS: dict[str, Kind] = {
     "sum": Kind(lambda at, x: total(x, at.accumulator), inexact=True, loses_zero_sign=True),
     "max": Kind(_max, loses_zero_sign=True),
     "softmax": Kind(lambda at, x: softmax.softmax(x, at.step.detail), inexact=True, approximate=True),
+    "attention": Kind(attention, loses_zero_sign=True),
 }

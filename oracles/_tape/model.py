@@ -1,6 +1,7 @@
 """Steps and tapes as plain data, and what can be told from the steps alone."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -38,6 +39,8 @@ class Tape:
     amax_floor: float = 0.0
     in_place: tuple[int, ...] = ()  # the positions of the operands that are written
     ieee: bool = False  # a kernel must overflow and give NaN where the formula does; else that is not judged
+    bounded: bool = True  # else only its values are wanted, and a costly step may leave out its range
+    integers: Mapping[int, np.ndarray] = field(default_factory=dict)  # the operands for which alone it holds
 
     @cached_property
     def live(self) -> set[int]:
@@ -124,7 +127,8 @@ class Tape:
 
     def written(self, index: int) -> np.ndarray | None:
         """Gives the elements that have been written, if the step is an operand with writes and no more."""
-        mask = np.zeros(self.steps[index].shape, bool) if self.steps[index].op == "put" else None
+        is_written = self.steps[index].op == "put" or index in self.in_place
+        mask = np.zeros(self.steps[index].shape, bool) if is_written else None
         while mask is not None and (step := self.steps[index]).op == "put":
             mask[step.detail], index = True, step.inputs[0]
         return mask if self.steps[index].op == "operand" else None

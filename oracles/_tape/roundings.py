@@ -6,8 +6,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from .._envelope import Envelope
+from .._formats import F32
+from .._rounding import bits
 from .bounds import Bounds, in_float32, settle
-from .dtypes import is_fp8, narrow, widen
+from .dtypes import is_fp8, is_wide, narrow, widen
 
 
 def rounded(a: Bounds, dtype: Any, largest: float | None, ieee: bool = False) -> Bounds:
@@ -16,17 +19,40 @@ def rounded(a: Bounds, dtype: Any, largest: float | None, ieee: bool = False) ->
     def nearest(x: np.ndarray) -> np.ndarray:
         return widen(narrow(np.asarray(np.clip(x, -largest, largest) if largest else x), dtype))
 
-    value, a = nearest(a.exactly(nearest) if a.exactly else a.value), settle(a)
+    value, a = nearest(a.exactly(nearest) if a.exactly else a.value), _settled(a, ieee)
     low, high = (value, value) if a.is_point else (nearest(a.low), nearest(a.high))
     if is_fp8(dtype):
         limits = ml_dtypes.finfo(dtype)
         half_step = float(limits.eps) * 2.0 ** (limits.maxexp - 2)
         overflows = np.array(False) if largest else a.magnitude >= float(limits.max) + half_step
-        return Bounds(value, low, high).unjudged(overflows)
+        # Sparing the ends spares a cache that takes these codes two copies of itself.
+        certain = ieee and np.array_equal(low, value, True) and np.array_equal(high, value, True)
+        return (Bounds.point(value) if certain else Bounds(value, low, high)).unjudged(overflows)
     result = in_float32(value, low, high)
     return (
         result if ieee or not np.isinf(value).any() else result.unjudged(np.isinf(value) > np.isinf(a.value))
     )
+
+
+def _settled(a: Bounds, ieee: bool) -> Bounds:
+    """Under IEEE's rules, a product that overflows is as well defined as any other."""
+    ends = settle(a)
+    if not ieee or a.terms or not (overflows := np.isnan(ends.low)).any():
+        return ends
+    return Bounds(a.value, np.where(overflows, a.low, ends.low), np.where(overflows, a.high, ends.high))
+
+
+def converted(held: Bounds | Envelope, dtype: Any, largest: float | None) -> Envelope | None:
+    """Converts stored values to or from FP8 by table, and gives None for any other rounding."""
+    if isinstance(held, Bounds) or held.low is not held.high:
+        return None
+    if is_fp8(held.value.dtype) and dtype == F32:
+        result = widen(np.arange(256, dtype=np.uint8).view(held.value.dtype)).astype(F32)[bits(held.value)]
+    elif is_wide(held.value.dtype) and is_fp8(dtype) and largest == float(ml_dtypes.finfo(dtype).max):
+        result = narrow(held.value, dtype)
+    else:
+        return None
+    return Envelope(result, result, result)
 
 
 def perhaps_rounded(a: Bounds, dtype: np.dtype) -> Bounds:

@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from .._formats import BF16, F16, F32, Format
+from .attention import Attention
+from .attention_range import Freedoms
 from .choices import TopK
-from .dtypes import is_integer
+from .dtypes import WIDE, is_integer, is_wide
 from .model import Step, Tape
 
 Block = tuple[int | None, ...]
@@ -49,11 +51,12 @@ def record(
     operands: Mapping[str, Any],
     fmt: Format,
     blocks: Mapping[str, Block] | None = None,
+    in_place: Sequence[str] = (),
 ) -> Tape:
     """Calls a formula on values that stand for these arrays and numbers, of which only the shapes count.
 
     An array of integers or booleans is passed as it is, so the tape holds for those very contents.
-    `blocks` has the block of each operand that is another's scales.
+    `blocks` has the block of each operand that is another's scales, and `in_place` names those written.
     """
     recorder, values = Recorder(fmt), []
     for i, (name, each) in enumerate(operands.items()):
@@ -62,12 +65,16 @@ def record(
     arguments = zip(values, operands.values(), strict=True)
     returned = formula(*(given if is_integer(value._step.dtype) else value for value, given in arguments))
     results = () if returned is None else returned if isinstance(returned, tuple) else (returned,)
-    in_place = tuple(i for i, value in enumerate(values) if value._index != i)
+    for i, name in enumerate(operands):
+        if values[i]._index != i and name not in in_place:
+            raise TypeError(f"`{name}` is written, so declare it with in_place=[{name!r}]")
+    written = tuple(i for i, name in enumerate(operands) if name in in_place)
+    integers = {i: x for i, x in enumerate(operands.values()) if is_integer(recorder.steps[i].dtype)}
     for result in results or ([] if in_place else [None]):
         if not isinstance(result, Value) or result._step.dtype is None:
             raise TypeError("each result must be a tensor that ends in bf16, f16, f32 or fp8")
-    outputs = tuple(each._index for each in (*results, *(values[i] for i in in_place)))
-    return Tape(tuple(recorder.steps), outputs, fmt, in_place=in_place)
+    outputs = tuple(each._index for each in (*results, *(values[i] for i in written)))
+    return Tape(tuple(recorder.steps), outputs, fmt, in_place=written, integers=integers)
 
 
 class Value:
@@ -211,6 +218,44 @@ def softmax(x: Value) -> Value:
     return x._recorder.add("softmax", [x], x.shape)
 
 
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    scale: Value | float,
+    visible: np.ndarray | tuple[Any, Any] | None = None,
+    k_scale: Value | float = 1,
+    v_scale: Value | float = 1,
+    *,
+    dtype: str | None = None,
+    allows: str | None = None,
+) -> Value:
+    """Gives softmax(scale × q · (k_scale × k)ᵀ) · (v_scale × v), rounded to `dtype` or else to that of q.
+
+    q is [T, heads, D], k is [N, kv_heads, D] and v is [N, kv_heads, E]. `visible` is a mask [T, N], or each
+    query's first key and the one past its last. `allows` names what FP8 matrix units may round.
+    """
+    q, k, v, *scales = inputs = _values(q, k, v, scale, k_scale, v_scale)
+    ranks = {len(each.shape) for each in (q, k, v)}
+    if ranks != {3} or k.shape[:2] != v.shape[:2] or q.shape[2] != k.shape[2] or q.shape[1] % k.shape[1]:
+        raise ValueError(
+            "attention takes [T, heads, D], [N, kv_heads, D] and [N, kv_heads, E], with heads a multiple of "
+            f"kv_heads, not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+        )
+    if any(math.prod(each.shape) != 1 for each in scales):
+        raise ValueError("each scale of attention is one number")
+    if allows not in (None, "fp8-queries", "fp8-queries-and-weights"):
+        raise ValueError(f"attention allows fp8-queries or fp8-queries-and-weights, not {allows!r}")
+    result = WIDE.get(dtype) if dtype else q._step.dtype
+    if not is_wide(result):
+        raise TypeError("the result of attention needs a dtype of bf16, f16 or f32: its own, or that of q")
+    held = q._step.dtype if is_wide(q._step.dtype) else result
+    fmt = q._recorder.fmt if allows else None
+    freedoms = Freedoms(None if held == F32 else held, fmt, allows == "fp8-queries-and-weights")
+    detail = Attention(*_windows(visible, q.shape[0], k.shape[0]), freedoms)
+    return q._recorder.add("attention", inputs, (*q.shape[:2], v.shape[2]), result, detail)
+
+
 def topk(x: Value, k: int, *, ordered: bool = True) -> Value:
     """Gives the int32 indices of the k largest values of the last axis. Near ties may go either way."""
     (x,) = _values(x)
@@ -244,6 +289,11 @@ def where(condition: Value | np.ndarray, a: Value | float, b: Value | float) -> 
     if not is_mask and not (isinstance(condition, Value) and condition._step.op == "greater"):
         raise TypeError("the condition of where is a mask, or a comparison of a value, with < or >")
     return _elementwise("where", condition, a, b)
+
+
+def provided(x: Value, condition: Value) -> Value:
+    """Gives x, of which only those elements are judged for which the comparison surely holds."""
+    return _elementwise("provided", x, condition, dtype=x._step.dtype)
 
 
 def concatenate(parts: Sequence[Value], axis: int = -1) -> Value:
@@ -282,6 +332,15 @@ sqrt, rsqrt, sin, cos = map(_function, ("sqrt", "rsqrt", "sin", "cos"))
 
 def _rounding(x: Value, dtype: np.dtype, optional: bool) -> Value:
     return _elementwise("may_round", x, detail=dtype) if optional else _elementwise("round", x, dtype=dtype)
+
+
+def _windows(visible: Any, queries: int, keys: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    ends, mask = (visible, None) if isinstance(visible, tuple) else ((0, keys), visible)
+    if mask is not None and not (isinstance(mask, np.ndarray) and mask.dtype == bool):
+        raise TypeError("what is visible is a NumPy mask, or a pair of each query's first and stop")
+    first, stop = (np.broadcast_to(each, queries).astype(np.int64, casting="safe") for each in ends)
+    mask = None if mask is None else np.broadcast_to(mask, (queries, keys))
+    return first.clip(0, keys), stop.clip(0, keys), mask
 
 
 def _key(key: Any) -> tuple[Any, ...]:

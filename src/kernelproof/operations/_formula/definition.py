@@ -138,18 +138,22 @@ class Definition:
         probes: Sequence[Probe | str],
         results: Sequence[reference.Result] = (),
         outline: Outline | None = None,
+        ieee: bool = False,
         **fields: Any,
     ) -> Operation:
         """Gives the operation with what only a built-in one states. Further keywords replace its fields.
 
         `probes` are whole probes, and the names of the derived or added ones to keep. `outline` gives
         operands of the shapes and dtypes that a shape has, where the declared dimensions do not tell them.
+        With `ieee`, a kernel must overflow and give NaN where the formula does.
         """
-        derived, formula = self._operation, _Formula(self, outline)
+        derived, formula = self._operation, _Formula(self, outline, ieee)
         by_name = {each.name: each for each in derived.probes}
         own: dict[str, Any] = {
             "probes": tuple(by_name[each] if isinstance(each, str) else each for each in probes),
-            "expect": partial(reference.expect_named, results, formula) if results else derived.expect,
+            "expect": partial(reference.expect_named, results, formula)
+            if results
+            else partial(reference.expect, formula),
             "formula": formula,
             "swept": None,
         }
@@ -175,13 +179,15 @@ class Definition:
                 arguments[name] = narrow(real, old.dtype)
         return arguments
 
-    def _trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
+    def _trace(self, operands: Sequence[Any], numerics: Numerics, ieee: bool = False) -> Tape:
         arrays = (each if isinstance(each, np.ndarray) else np.array(each, np.float32) for each in operands)
         keys = tuple((x.shape, x.dtype, x.tobytes() if is_integer(x.dtype) else None) for x in arrays)
-        return self._trace_once(keys, numerics)
+        return self._trace_once(keys, numerics, ieee)
 
     @lru_cache(64)  # noqa: B019
-    def _trace_once(self, keys: tuple[tuple[Any, np.dtype, bytes | None], ...], numerics: Numerics) -> Tape:
+    def _trace_once(
+        self, keys: tuple[tuple[Any, np.dtype, bytes | None], ...], numerics: Numerics, ieee: bool
+    ) -> Tape:
         """A tape follows from each operand's shape and dtype, and from the contents of integers."""
         declared = self._signature.operands
         operands = {
@@ -190,7 +196,7 @@ class Definition:
         }
         blocks = {name: each.block for name, each in declared.items() if each.block}
         tape = record(_with_settings(self._formula, numerics), operands, numerics.fmt, blocks)
-        return replace(tape, amax_floor=numerics.amax_floor)
+        return replace(tape, amax_floor=numerics.amax_floor, ieee=ieee)
 
 
 def hollow(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -201,13 +207,14 @@ def hollow(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 class _Formula:
     """What the rest of the package needs of a definition."""
 
-    def __init__(self, definition: Definition, outline: Outline | None = None) -> None:
+    def __init__(self, definition: Definition, outline: Outline | None = None, ieee: bool = False) -> None:
         self._definition, self.harmless, self._outline = definition, definition._harmless, outline
+        self._ieee = ieee
         self.settings = set(inspect.signature(definition._formula).parameters).intersection(_SETTINGS)
 
     def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
         with reference.blaming(f"the formula {self._definition.__name__}"):
-            return self._definition._trace(operands, numerics)
+            return self._definition._trace(operands, numerics, self._ieee)
 
     def at(self, shape: Shape, numerics: Numerics) -> Tape:
         if self._outline:

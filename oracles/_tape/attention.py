@@ -1,0 +1,82 @@
+"""Softmax attention over a ragged batch, as one step that ends in a rounding point."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .attention_range import Freedoms, sound_range
+from .attention_value import Part, attend
+from .bounds import Bounds, settle
+from .roundings import rounded
+
+_CHUNK = 1 << 19  # logits held at once
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """The detail of the step. Query t sees those keys from first[t] up to stop[t] that mask[t] allows."""
+
+    first: np.ndarray
+    stop: np.ndarray
+    mask: np.ndarray | None
+    freedoms: Freedoms
+
+
+def attention(at: Any, *inputs: Bounds) -> Bounds:
+    """Takes q, k and v, and the scales of the logits, of k and of v."""
+    step = at.step
+    value, low, high = (np.full(step.shape, np.nan) for _ in range(3))
+    for where, part in _parts(step.detail, *map(settle, inputs)):
+        value[where] = attend(part, step.dtype)
+        if at.bounded:
+            low[where], high[where] = sound_range(part, step.detail.freedoms, at.accumulator)
+    return rounded(Bounds(value, np.minimum(low, value), np.maximum(high, value)), step.dtype, None, at.ieee)
+
+
+def _parts(
+    detail: Attention, q: Bounds, k: Bounds, v: Bounds, scale: Bounds, k_scale: Bounds, v_scale: Bounds
+) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], Part]]:
+    """Yields the token and head of some queries, and those queries with their keys and values."""
+    kv_heads = k.value.shape[1]
+    group, scales = q.value.shape[1] // kv_heads, [each.value.item() for each in (scale, k_scale, v_scale)]
+    slacks = _slack(q, scale, k_scale), _slack(k), _slack(v, v_scale)
+    for tokens, keys in _requests(detail):
+        rows = max(_CHUNK // ((keys.stop - keys.start) * group), 1)
+        for kv_head in range(kv_heads):
+            held = [np.ascontiguousarray(each.value[keys, kv_head]) for each in (k, v)]
+            for start in tokens[::rows]:
+                token, head = np.divmod(
+                    np.arange(start * group, min(start + rows, tokens.stop) * group), group
+                )
+                where = token, head + kv_head * group
+                places = zip(slacks, (where, (keys, kv_head), (keys, kv_head)), strict=True)
+                own = [None if slack is None else slack[place] for slack, place in places]
+                yield where, Part(q.value[where], *held, _visible(detail, token, keys), *scales, *own)
+
+
+def _requests(detail: Attention) -> Iterator[tuple[range, slice]]:
+    """Yields each run of queries whose keys overlap, with those keys. Queries that see none are left out."""
+    first, stop = detail.first, detail.stop
+    apart = (first[1:] >= stop[:-1]) | (stop[1:] <= first[:-1])
+    for start, end in pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(first)]):
+        if (least := int(first[start:end].min())) < (most := int(stop[start:end].max())):
+            yield range(start, end), slice(least, most)
+
+
+def _visible(detail: Attention, tokens: np.ndarray, keys: slice) -> np.ndarray:
+    positions = np.arange(keys.start, keys.stop)
+    window = (detail.first[tokens, None] <= positions) & (positions < detail.stop[tokens, None])
+    return window if detail.mask is None else window & detail.mask[tokens, keys]
+
+
+def _slack(x: Bounds, *scales: Bounds) -> np.ndarray | None:
+    """Gives how far a kernel's x may be from its value, with any doubt in its scales moved into it."""
+    stretch = np.prod([1 + _radius(each) / np.abs(each.value) for each in scales if not each.is_point])
+    return None if x.is_point and stretch == 1 else _radius(x) + x.magnitude * (stretch - 1)
+
+
+def _radius(x: Bounds) -> np.ndarray:
+    return np.maximum(x.high - x.value, x.value - x.low)

@@ -1,0 +1,161 @@
+"""The range of attention under the freedoms of an online softmax, and of FP8 matrix units."""
+
+from dataclasses import dataclass, replace
+
+import ml_dtypes
+import numpy as np
+
+from .._envelope import FEW_ULPS, TINY, UNIT, Accumulator
+from .._formats import F32, F64, Format
+from .._rounding import round_to
+from .attention_value import Part, softmax
+from .bounds import LARGEST
+from .dtypes import narrow, widen
+
+_BF16_UNIT = 2.0**-8
+_LEAST_AMAX = 1e-6
+
+
+@dataclass(frozen=True)
+class Freedoms:
+    """What a kernel may round for its matrix units."""
+
+    half: np.dtype | None = None  # K, V and the weights may be rounded to this 16-bit type
+    fp8: Format | None = None  # each query may be quantized by its own amax, and the weights cut to bfloat16
+    fp8_weights: bool = False  # or the weights may be quantized too
+
+
+def sound_range(part: Part, freedoms: Freedoms, accumulator: Accumulator) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the hull over each way in which a sound kernel may hold Q, K and V."""
+    low, high = np.array(np.inf), np.array(-np.inf)
+    all_keys = _dequantizations(part.keys, part.k_slack, part.k_scale, freedoms.half)
+    all_values = _dequantizations(_finite(part.values), part.v_slack, part.v_scale, freedoms.half)
+    for held in [part, _with_fp8_queries(part, freedoms.fp8)] if freedoms.fp8 else [part]:
+        for keys, k_slack in all_keys:
+            weights, change, error = _weights(held, keys, k_slack, accumulator)
+            rounding = _weight_rounding(held, weights, change, error, freedoms)
+            for values, v_slack in all_values:
+                mean = weights @ values
+                radius = _radius(held, weights, change, values, mean, accumulator)
+                if rounding is not None:
+                    radius += _rounded_weights(rounding, values, mean)
+                if v_slack is not None:
+                    radius += (weights + change + (0 if rounding is None else 2 * rounding)) @ v_slack
+                low, high = np.minimum(low, mean - radius), np.maximum(high, mean + radius)
+    return low, high
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), values, 0.0)
+
+
+def _dequantizations(
+    unscaled: np.ndarray, slack: np.ndarray | None, scale: float, half: np.dtype | None
+) -> list[tuple[np.ndarray, np.ndarray | None]]:
+    """Rounding K or V to 16 bits is one choice for the whole tensor, so it is tried, not bounded."""
+    exact, slack = unscaled * scale, None if slack is None else slack * abs(scale)
+    found = [(exact, slack)]
+    if half is None:
+        return found
+    for source in (exact, exact.astype(F32).astype(F64)):
+        rounded, own = round_to(source, half).astype(F64), None
+        if slack is not None:
+            ends = (round_to(source + sign * slack, half).astype(F64) for sign in (-1, 1))
+            own = np.maximum(*(np.abs(end - rounded) for end in ends))
+        if not np.array_equal(rounded, found[-1][0], equal_nan=True) or (own is not None and own.any()):
+            found.append((rounded, own))
+    return found
+
+
+def _with_fp8_queries(part: Part, fmt: Format) -> Part:
+    """Quantizes each query by its own amax. A tie may go either way, which the slack allows for."""
+    doubt = 0.0 if part.q_slack is None else part.q_slack
+    amax = np.maximum(np.abs(part.queries).max(axis=1, keepdims=True), _LEAST_AMAX)
+    drift = np.max(doubt + np.zeros_like(amax), axis=1, keepdims=True) / amax  # of the amax itself
+    reach, scale = doubt + np.abs(part.queries) * (FEW_ULPS + 4 * UNIT + 2 * drift), amax / fmt.max
+    low, high = (widen(narrow((part.queries + s * reach) / scale, fmt.dtype)) * scale for s in (-1, 1))
+    # The scale goes through two approximate reciprocals before it multiplies the logits.
+    slack = (high - low) / 2 + (2 * FEW_ULPS + drift) * np.maximum(np.abs(low), np.abs(high))
+    return replace(part, queries=(low + high) / 2, q_slack=slack)
+
+
+def _weights(
+    part: Part, keys: np.ndarray, k_slack: np.ndarray | None, accumulator: Accumulator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Gives the softmax weights, what float32 can change each by, and the error of each logit."""
+    logits = part.softmax_scale * (part.queries @ keys.T)
+    norms = abs(part.softmax_scale) * np.sqrt(part.queries**2 @ (keys**2).T)
+    terms, sizes = np.count_nonzero(part.queries, axis=1)[:, None], np.abs(logits) + norms
+    # Besides the sum: the scales, log2(e) and the running maximum each round something of the logit's size.
+    error = accumulator.radius(terms, logits, norms) + 4 * UNIT * sizes
+    q_slack = 0.0 if part.q_slack is None else part.q_slack
+    if part.q_slack is not None:
+        error += abs(part.softmax_scale) * (q_slack @ np.abs(keys).T)
+    if k_slack is not None:
+        error += abs(part.softmax_scale) * ((np.abs(part.queries) + q_slack) @ k_slack.T)
+    # One exp for the weight, and one for each time that the running maximum rescales it.
+    exps = 3 + _new_maxima(np.where(part.visible, logits, -np.inf))
+    weights, change = softmax(logits, error + FEW_ULPS * exps, part.visible)
+    change[(sizes > LARGEST) & part.visible] = np.nan  # a logit may overflow, so the query is not judged
+    return weights, change + TINY * part.visible, error
+
+
+def _weight_rounding(
+    part: Part, weights: np.ndarray, change: np.ndarray, error: np.ndarray, freedoms: Freedoms
+) -> np.ndarray | None:
+    """Gives the most that a rounding can change each weight by, or None if they may not be rounded."""
+    if fmt := freedoms.fp8:
+        most = weights + change
+        if not freedoms.fp8_weights:
+            return most * 2 * _BF16_UNIT
+        # They are scaled by the largest of some tile. They may take up the scale of V first, and their amax
+        # then has the same floor as a query's.
+        amax = most.max(axis=1, keepdims=True) * max(1.0, _LEAST_AMAX / (abs(part.v_scale) or 1.0))
+        subnormal = fmt.magnitudes[1] / 2 / fmt.max * amax
+        return np.maximum(most * 2.0 ** -(fmt.mantissa_bits + 1), np.minimum(most, subnormal))
+    if freedoms.half is None:
+        return None
+    # A weight that is 1 both before and after it is normalized has nothing to round.
+    limits = ml_dtypes.finfo(freedoms.half)
+    share = np.minimum(float(limits.eps) / 2, 1 - weights + np.where(part.visible, error, 0.0))
+    return np.maximum(weights * share, np.minimum(weights, float(limits.smallest_subnormal) / 2))
+
+
+def _radius(
+    part: Part,
+    weights: np.ndarray,
+    change: np.ndarray,
+    values: np.ndarray,
+    mean: np.ndarray,
+    accumulator: Accumulator,
+) -> np.ndarray:
+    """What float32 arithmetic can move each output by."""
+    terms = np.count_nonzero(weights, axis=1)[:, None]
+    magnitude = weights @ np.abs(values)
+    # An online softmax rounds its sums once more for each block.
+    numerator = 2 * accumulator.radius(terms, mean, np.sqrt(weights**2 @ values**2))
+    # The total's terms have one sign and may be equal, so it takes the worst case.
+    denominator = terms * UNIT * np.abs(mean)
+    scalings = (2 * FEW_ULPS + 4 * UNIT) * magnitude
+    flushed = terms * TINY * max(part.v_scale, 1.0) * (magnitude > 0)
+    return _scatter(change, values, mean) + numerator + denominator + scalings + flushed
+
+
+def _rounded_weights(rounding: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """What rounding the weights can move each output by, with or without the total following."""
+    # The worst case, because equal logits round together.
+    return np.maximum(rounding @ np.abs(values), _scatter(rounding, values, mean)) * (1 + 2 * _BF16_UNIT)
+
+
+def _new_maxima(logits: np.ndarray) -> np.ndarray:
+    """How often the running maximum rises, from the first position on and from the last one back."""
+    peaks = (np.maximum.accumulate(each, axis=1) for each in (logits, logits[:, ::-1]))
+    return np.maximum(*((np.diff(each) > 0).sum(axis=1, keepdims=True) for each in peaks))
+
+
+def _scatter(change: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """A bound on Σ change × |v - mean|: the lesser of Cauchy-Schwarz's and the triangle inequality's."""
+    total = change.sum(axis=1, keepdims=True)
+    squares = change @ values**2
+    centred = np.abs(squares - 2 * mean * (change @ values) + mean**2 * total) + 2.0**-48 * squares
+    return np.minimum(np.sqrt(total * centred), change @ np.abs(values) + total * np.abs(mean))

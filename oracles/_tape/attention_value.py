@@ -1,0 +1,81 @@
+"""The exact value of attention."""
+
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+
+import numpy as np
+
+from .._formats import F64
+from .._rounding import round_exactly, round_to, undecided
+from .exact_softmax import ExactSoftmax
+
+_RUN = 256
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some queries against one KV head, in float64. Keys and values are not yet scaled."""
+
+    queries: np.ndarray  # [Q, D]
+    keys: np.ndarray  # [L, D]
+    values: np.ndarray  # [L, E]
+    visible: np.ndarray  # [Q, L]
+    softmax_scale: float
+    k_scale: float
+    v_scale: float
+    # How far from each of those elements a sound kernel's own may be, if at all.
+    q_slack: np.ndarray | None = None
+    k_slack: np.ndarray | None = None
+    v_slack: np.ndarray | None = None
+
+
+def softmax(logits: np.ndarray, error: np.ndarray, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weights, and by how much each can change when every logit is off by up to its error.
+
+    Changes are taken relative to the largest weight, so a mean o of values v moves by at most
+    Σ change × |v - o|.
+    """
+    logits = np.where(visible, logits, -np.inf)
+    top = np.arange(len(logits)), logits.argmax(axis=1)
+    gaps = logits - logits[top][:, None]
+    error = np.where(visible, error + error[top][:, None], 0.0)
+    error[top] = 0.0
+    weights = np.exp(gaps)
+    change = np.exp(np.minimum(gaps + error, 50.0)) * -np.expm1(-error)
+    least_total = np.exp(gaps - error).sum(axis=1, keepdims=True)
+    return weights / weights.sum(axis=1, keepdims=True), change / least_total
+
+
+def _weighted_mean(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, int]:
+    """And the most additions that a term goes through. Summing in runs keeps them few in a long request."""
+    runs = [slice(start, start + _RUN) for start in range(0, len(values), _RUN)]
+    sums = np.sum([weights[:, run] @ values[run] for run in runs], axis=0)
+    totals = np.sum([weights[:, run].sum(axis=1, keepdims=True) for run in runs], axis=0)
+    return sums / totals, min(len(values), _RUN) + len(runs)
+
+
+def attend(part: Part, dtype: np.dtype) -> np.ndarray:
+    """Gives the exact result, rounded once."""
+    size = part.keys.shape[1]
+    scale = part.softmax_scale * part.k_scale  # exact, as both are float32
+    # 2^-51 is four times float64's unit roundoff, which leaves room for any platform's exp.
+    error = 2.0**-51 * ((size + 4) * abs(scale) * (np.abs(part.queries) @ np.abs(part.keys).T) + 4)
+    weights, change = softmax(scale * (part.queries @ part.keys.T), error, part.visible)
+    # A NaN must reach the queries that see it and no others, but 0 × NaN is NaN.
+    unusable = ~np.isfinite(part.values)
+    values = np.where(unusable, 0.0, part.values) * part.v_scale
+    mean, depth = _weighted_mean(weights, values)
+    mean[(part.visible @ unusable.astype(F64)) > 0] = np.nan
+    spread = change + (depth + 4) * 2.0**-51 * weights + 2.0**-900 * part.visible
+    radius = spread @ np.abs(values) + spread.sum(axis=1, keepdims=True) * np.abs(mean)
+    low, high = round_to(mean - radius, dtype), round_to(mean + radius, dtype)
+    result = round_to(mean + 0.0, dtype)
+    redo = undecided(low, high) & (radius > 0)
+    for query in np.flatnonzero(redo.any(axis=1)):
+        seen = part.visible[query]
+        exact = ExactSoftmax(part.queries[query], part.keys[seen], Fraction(scale))
+        for d in np.flatnonzero(redo[query]):
+            compare = partial(exact.compare, part.values[seen, d], Fraction(part.v_scale))
+            result[query, d] = round_exactly(compare, low[query, d], high[query, d])
+    return result
