@@ -1,10 +1,13 @@
 """What `kernelproof record` saves of real programs, and that they run as they would without it."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -307,3 +310,41 @@ def test_a_process_that_never_calls_the_function_imports_no_library(tmp_path):
     write(tmp_path, ops=OPS, serve="import ops, sys; print(*sys.modules)")
     imported = {name.partition(".")[0] for name in record(tmp_path, "ops:scale").stdout.split()}
     assert "kernelproof" in imported and not imported & {"torch", "numpy", "safetensors", "typer", "pydantic"}
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_the_program_gets_a_signal_once(tmp_path, send):
+    serve = """
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, awaited := {signal.SIGTERM, signal.SIGUSR2})
+        print("ready", flush=True)
+        while signal.sigwait(awaited) == signal.SIGTERM:
+            print("told", flush=True)
+        print(*signal.sigpending(), end="")
+    """
+    write(tmp_path, serve=serve)
+    with subprocess.Popen(command("ops:f"), cwd=tmp_path, stdout=subprocess.PIPE, process_group=0) as server:
+        assert server.stdout.readline() == b"ready\n"
+        server.send_signal(signal.SIGSTOP)  # so that a second signal could not merge with the first
+        os.waitpid(server.pid, os.WUNTRACED)
+        send(server.pid, signal.SIGTERM)
+        told = server.stdout.readline() if send is os.killpg else b""
+        server.send_signal(signal.SIGCONT)
+        told = told or server.stdout.readline()
+        while f"{0:016}" not in re.search("ShdPnd.*", Path(f"/proc/{server.pid}/status").read_text())[0]:
+            time.sleep(0.01)
+        server.send_signal(signal.SIGUSR2)
+        assert told + server.stdout.read() == b"told\n"
+
+
+def test_an_autograd_functions_apply_is_recorded_for_that_function_alone(tmp_path):
+    serve = """
+        import torch
+        class Other(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 2)
+        class Scale(Other): pass
+        Other.apply(torch.ones(1)), Scale.apply(torch.ones(2))
+    """
+    write(tmp_path, serve=serve)
+    record(tmp_path, "serve:Scale.apply")
+    assert [(vars(call["cls"]), len(call["arg1"])) for call in saved(tmp_path)] == [({}, 2)]

@@ -21,7 +21,7 @@ def attach(module: Any, path: str, recording: Recording) -> None:
     target = _attribute(owner, name)
     if isinstance(target, Recorder):
         return
-    only: Takes | None = (lambda self: isinstance(self, owner)) if _is_inherited(owner, name) else None
+    only: Takes | None = partial(_belongs_to, owner) if _is_inherited(owner, name) else None
     if isinstance(target, type) and hasattr(target, "forward"):
         return attach(module, f"{path}.forward", recording)
     if hasattr(
@@ -57,8 +57,12 @@ def _is_inherited(owner: Any, name: str) -> bool:
     return (
         isinstance(owner, type)
         and name not in vars(owner)
-        and isinstance(inspect.getattr_static(owner, name, None), FunctionType)
+        and isinstance(inspect.getattr_static(owner, name, None), FunctionType | classmethod)
     )
+
+
+def _belongs_to(owner: type, self: Any) -> bool:
+    return issubclass(self if isinstance(self, type) else type(self), owner)
 
 
 def _reroute(function: FunctionType, recording: Recording, only: Takes | None) -> None:

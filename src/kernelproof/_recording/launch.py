@@ -4,17 +4,15 @@ import json
 import os
 import re
 import secrets
-import signal
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from kernelproof._errors import InputError
 
+from . import process
 from .sample import VARIABLE, Recording
 
-_PASSED_ON = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-_SENT_BY_TERMINAL = 0x80  # SI_KERNEL
 _MOST_REASONS = 3
 
 
@@ -41,7 +39,7 @@ def record(target: str, out: Path, command: list[str], most_calls: int, most_byt
         recording = Recording(target, str(out.resolve()), prefix, scratch, most_calls, most_bytes)
         paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
         added = {VARIABLE: json.dumps(asdict(recording)), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
-        status = _run(command, os.environ | added)
+        status = process.run(command, os.environ | added)
         recording.partial.unlink(missing_ok=True)  # of a process that was killed as it wrote
         files = sorted(out.glob(f"{prefix}-*.safetensors"))
         reasons = recording.notes("skipped")[:_MOST_REASONS]
@@ -58,25 +56,6 @@ def _checked(target: str) -> str:
     if not os.path.isfile(place):
         raise InputError(f"{target}: the file {place} does not exist")
     return f"{os.path.realpath(place)}:{function}"
-
-
-def _run(command: list[str], environment: dict[str, str]) -> int:
-    """Passes signals on to the program, except those that the terminal has sent to it too."""
-    awaited = {*_PASSED_ON, signal.SIGCHLD}
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    try:
-        ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        child = os.posix_spawnp(
-            command[0], command, environment, setsigmask=mask, setsigdef=ignored_by_python
-        )
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}") from None
-    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-        received = signal.sigwaitinfo(awaited)
-        if received.si_signo in _PASSED_ON and received.si_code != _SENT_BY_TERMINAL:
-            os.kill(child, received.si_signo)
-    code = os.waitstatus_to_exitcode(ended[1])
-    return code if code >= 0 else 128 - code
 
 
 def _why_never_called(recording: Recording) -> str:

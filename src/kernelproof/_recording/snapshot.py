@@ -12,6 +12,7 @@ from .file_format import CHECKSUM, FORMAT, RECORD, checksum
 
 _MOST_ITEMS = 4096  # of a tuple, a list or a dict
 _MOST_DEPTH = 12
+_RECEIVERS = ("self", "cls", "ctx")  # objects even with no attribute, so that none is taken for an operand
 
 
 class Unsaveable(Exception):
@@ -102,7 +103,7 @@ class Snapshot:
                 for name, each in attributes.items()
             }
             return {"object": described}
-        return {"unsaved": type(value).__name__}
+        return {"object": {}} if path in _RECEIVERS else {"unsaved": type(value).__name__}
 
 
 def _attributes(value: Any, path: str) -> dict[str, Any]:
