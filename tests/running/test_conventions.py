@@ -146,3 +146,11 @@ def test_a_crash_on_a_view_is_advised_on_but_not_one_on_plain_operands(tmp_path)
 def test_nothing_is_advised_that_would_end_in_no_evidence(tmp_path):
     result = run_here(small_contract(tmp_path, "e4m3_decode"), decode, device="gfx950")
     assert (result.verdict, result.advice) == ("fail", None)
+
+
+def test_the_lines_for_a_variant_go_under_its_table(tmp_path):
+    path = Path(small_contract(tmp_path, "e4m3_decode", "[variants.mine]\ncases = 1\n"))
+    result = run_here(f"{path}:mine", decode)
+    assert f"under [variants.mine] in {path}" in result.advice
+    path.write_text(path.read_text() + lines_to_add(result))
+    assert run_here(f"{path}:mine", decode).verdict == "pass"
