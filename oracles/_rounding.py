@@ -12,6 +12,11 @@ def bits(x: np.ndarray) -> np.ndarray:
     return x.view(f"u{x.dtype.itemsize}")
 
 
+def without_sign(x: np.ndarray) -> np.ndarray:
+    """Gives the bits of the magnitudes, which order as those do, with NaN on top."""
+    return np.asarray(bits(x) & ((1 << (8 * x.itemsize - 1)) - 1))
+
+
 def to_odd_float32(x: np.ndarray) -> np.ndarray:
     """Float64 to float32, to the odd neighbour when inexact, so that a later rounding sees no false tie."""
     with np.errstate(over="ignore", invalid="ignore"):

@@ -96,7 +96,7 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
         yield "nonlinear", "overflows in exp", _instead(lambda x: x.exp() / (1 + x.exp()))
     if step.kind.approximate:
         yield "precision", "is good to 10 bits only", _after(lambda y: truncated(y, 14))
-    if step.op == "divide" and not _is_power_of_two(inputs[1]):
+    if step.op == "divide" and not step.detail and not _is_power_of_two(inputs[1]):
         yield "precision", "multiplies by a reciprocal", _instead(lambda a, b: a * (1 / b))
     rounded_next = all(each.op == "round" and _name(each) == "bfloat16" for each in readers)
     scaling = step.op != "add" and any(map(_is_power_of_two, inputs))

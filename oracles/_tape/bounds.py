@@ -15,7 +15,7 @@ from .._formats import F32, F64
 
 LARGEST = float(np.finfo(F32).max)
 EXACT_UP_TO = 2.0**24  # in grains of a float32 sum
-_GRAIN_OF_ZERO = 2.0**200
+GRAIN_OF_ZERO = 2.0**200
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def grain_of(x: np.ndarray) -> np.ndarray:
     """The lowest set bit of each value."""
     fraction, exponent = np.frexp(x)
     whole = np.ldexp(fraction, 53).astype(np.int64)
-    return np.where(x == 0, _GRAIN_OF_ZERO, np.ldexp((whole & -whole).astype(F64), exponent - 53))
+    return np.where(x == 0, GRAIN_OF_ZERO, np.ldexp((whole & -whole).astype(F64), exponent - 53))
 
 
 def in_float32(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> Bounds:

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from .._envelope import TINY, Accumulator
+from .._envelope import ACCUMULATORS, EXACT, TINY, UNIT, Accumulator
 from .._exact_sum import sums_rounded_to_odd
 from .._rounding import undecided
-from .bounds import EXACT_UP_TO, Bounds, Terms, factor, grain_of
+from .bounds import EXACT_UP_TO, GRAIN_OF_ZERO, Bounds, Terms, factor, grain_of, in_float32
+from .packed import Packed, Places
 
 _CHUNK = 1 << 18
+_PACKED_CHUNK = 1 << 22  # most of which is never decoded at once
 _SAMPLE = 32  # columns that mostly suffice to show that a sum is inexact
 _CODES = 2.0**18  # a product of two FP8 codes may follow a flushed product of their scales
 _DEVIATIONS = 6
@@ -27,54 +30,123 @@ class Summing:
     weights: np.dtype | None = None  # x holds a softmax's weights, which may be rounded to this dtype
 
 
-def dot(x: Bounds, w: Bounds, accumulator: Accumulator, scattered: bool = False) -> Bounds:
-    """For x of [..., M, K] and w of [..., N, K]."""
-    x, w = factor(x), factor(w)
-    n, k = w.value.shape[-2:]
-    step = max(_CHUNK // k, min(x.value.shape[-2], 256))
-    rows = [(..., slice(start, start + step), slice(None)) for start in range(0, n, step)]
-    pieces = [
-        Bounds.point(w.value[r]) if w.is_point else Bounds(w.value[r], w.low[r], w.high[r]) for r in rows
-    ]
-    left = _Left(x, accumulator, scattered)
-    value, low, high, size, peak, grain = (
-        np.concatenate(each, axis=-1) for each in zip(*map(left.times, pieces), strict=True)
-    )
+@dataclass(frozen=True)
+class _Widened:
+    """Weights that have been computed, which a product reads as it reads packed ones."""
+
+    whole: Bounds
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.whole.value.shape
+
+    @property
+    def pending(self) -> int:
+        return self.whole.pending
+
+    def rows(self, rows: Places) -> "_Widened":
+        return _Widened(_part(self.whole, (..., rows, slice(None))))
+
+    def columns(self, columns: Places = slice(None)) -> Bounds:
+        return _part(self.whole, (..., columns))
+
+    def largest(self) -> np.ndarray:
+        return self.whole.magnitude.max(axis=-1)
+
+    def products(self, x: np.ndarray, squares: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
+        sums = x @ self.whole.value.mT
+        return sums, np.zeros(sums.shape) if squares is None else squares @ (self.whole.magnitude**2).mT
+
+
+_Matrix = Packed | _Widened
+
+
+def dot(
+    x: Bounds,
+    w: Bounds | Packed,
+    accumulator: Accumulator,
+    scattered: bool = False,
+    pieces: Bounds | None = None,
+) -> Bounds:
+    """Takes x of [..., M, K] and w of [..., N, K]. A kernel's x lies within one of the `pieces`, if any."""
+    x, matrix = factor(x), w if isinstance(w, Packed) else _Widened(factor(w))
+    left, (n, k) = _Left(x, accumulator, scattered, pieces and factor(pieces)), matrix.shape[-2:]
+    at_once = _PACKED_CHUNK if isinstance(w, Packed) and 16 * len(left.open) <= k else _CHUNK
+    step = max(at_once // k, min(x.value.shape[-2], 256))
+    parts = (left.times(matrix.rows(slice(start, start + step))) for start in range(0, n, step))
+    value, low, high, *terms = (np.concatenate(each, axis=-1) for each in zip(*parts, strict=True))
+    if accumulator is EXACT:
+        return in_float32(value, low, high)
+    size, peak, grain = terms
     growth = accumulator.radius(left.count, np.ones(()), np.zeros(()))
-    sums = Bounds(value, low, high, x.pending + w.pending, Terms(size, peak, grain, growth, True))
-    return replace(sums, exactly=partial(exactly, x.value, w.value, sums))
+    error = np.where(peak <= grain * 2.0**52, 0.0, (k + 4) * 2.0**-51 * peak)
+    redo = partial(_exactly, x.value, matrix, value, error)
+    return Bounds(value, low, high, x.pending + matrix.pending, Terms(size, peak, grain, growth, True), redo)
+
+
+def exact_dot(x: Bounds, w: Bounds | Packed) -> Bounds:
+    """Gives the value alone, which needs no pass for the norms of the terms."""
+    matrix, k = w if isinstance(w, Packed) else _Widened(w), x.value.shape[-1]
+    value = matrix.products(x.value)[0]
+    peak = np.abs(x.value).sum(axis=-1, keepdims=True) * matrix.largest()[..., None, :]
+    value += 0.0  # an exact zero is positive
+    redo = partial(_exactly, x.value, matrix, value, (k + 4) * 2.0**-51 * peak)
+    return replace(Bounds.point(value), exactly=redo)
 
 
 def total(x: Bounds, accumulator: Accumulator) -> Bounds:
-    """The sum of the last axis."""
+    """Gives the sum of the last axis. A probe's promise of exact sums is about products alone."""
     x, shape = factor(x), x.value.shape
     rows = [each.reshape(-1, shape[-1]) for each in (x.value, x.low, x.high)]
     flat = Bounds.point(rows[0]) if x.is_point else Bounds(rows[0], rows[1], rows[2])
+    accumulator = ACCUMULATORS["float32"] if accumulator is EXACT else accumulator
     sums = dot(flat, Bounds.point(np.ones((1, shape[-1]))), accumulator)
     t = sums.terms
     assert t
+    growth = np.fmax(t.growth, _drift(rows[0]) / t.size)
     value, low, high, size, peak, grain, growth = (
         np.reshape(each, shape[:-1])
-        for each in (sums.value, sums.low, sums.high, t.size, t.peak, t.grain, t.growth)
+        for each in (sums.value, sums.low, sums.high, t.size, t.peak, t.grain, growth)
     )
     return Bounds(value, low, high, x.pending, Terms(size, peak, grain, growth, True))
 
 
-def exactly(
-    x: np.ndarray, w: np.ndarray, sums: Bounds, rounded: Callable[[np.ndarray], np.ndarray]
+def _drift(terms: np.ndarray) -> np.ndarray:
+    """Gives the error of a float32 chain whose terms all lose their low bits the same way.
+
+    They do if they are equal, or if an outlier absorbs them. The loss is computed for each of the sum's top
+    binades, and six deviations of chance are added.
+    """
+    count = np.count_nonzero(terms, axis=-1, keepdims=True)
+    top = np.ldexp(UNIT, np.frexp(terms.sum(axis=-1, keepdims=True))[1])
+    lost = (terms - np.rint(terms / ulp) * ulp for ulp in (top, top / 2, top / 4, top / 8))
+    drift = sum(np.abs(each.sum(axis=-1, keepdims=True)) for each in lost)
+    return drift + _DEVIATIONS * top * np.sqrt(count / 12)
+
+
+def _exactly(
+    x: np.ndarray,
+    w: _Matrix,
+    sums: np.ndarray,
+    error: np.ndarray,
+    rounded: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """The float64 sums, with those redone whose own error reaches a boundary of this rounding."""
-    assert sums.terms
-    k, terms = x.shape[-1], sums.terms
-    error = np.where(terms.peak <= terms.grain * 2.0**52, 0.0, (k + 4) * 2.0**-51 * terms.peak)
-    redo = np.argwhere(
-        undecided(rounded(sums.value - error), rounded(sums.value + error)) & np.isfinite(error)
+    """Gives the float64 sums, with those redone whose own error reaches a boundary of this rounding."""
+    doubtful = (
+        undecided(rounded(sums - error), rounded(sums + error)) & np.isfinite(error + sums) & (error > 0)
     )
-    x, w = (np.broadcast_to(each, sums.value.shape[:-2] + each.shape[-2:]) for each in (x, w))
-    value, step = sums.value.copy(), max(_CHUNK // k, 1)
+    if not len(redo := np.argwhere(doubtful)):
+        return sums
+    used = _columns_with(x != 0)
+    x = np.broadcast_to(x[..., used], (*sums.shape[:-1], len(used)))
+    value, step = sums.copy(), max(_CHUNK // w.shape[-1], 1)
     for start in range(0, len(redo), step):
         *batch, row, column = redo[start : start + step].T
-        products = [a * b for a in _halves(x[*batch, row]) for b in _halves(w[*batch, column])]
+        if isinstance(w, Packed):
+            right = w.rows(column).columns(used).value
+        else:
+            right = np.broadcast_to(w.whole.value, sums.shape[:-2] + w.shape[-2:])[*batch, column][:, used]
+        products = [a * b for a in _halves(x[*batch, row]) for b in _halves(right)]
         value[*batch, row, column] = sums_rounded_to_odd(np.concatenate(products, axis=1))
     return value
 
@@ -82,43 +154,84 @@ def exactly(
 class _Left:
     """What every chunk of the weights needs of x."""
 
-    def __init__(self, x: Bounds, accumulator: Accumulator, scattered: bool) -> None:
+    def __init__(self, x: Bounds, accumulator: Accumulator, scattered: bool, pieces: Bounds | None) -> None:
         self.x, self.magnitude, self.accumulator, self.scattered = x, x.magnitude, accumulator, scattered
         self.squares = self.magnitude**2
         self.count = np.count_nonzero(self.magnitude, axis=-1, keepdims=True)
-        self.grain, self.most = _grain(x, slice(None)), self.magnitude.max(axis=-1, keepdims=True)
+        self.most, self.used = self.magnitude.max(axis=-1, keepdims=True), _columns_with(self.magnitude != 0)
+        # What is flushed of a tiny x, or of its sums with codes, may then meet the largest weight or scale.
+        self.is_tiny = ((self.magnitude > 0) & (self.magnitude < 2.0**-90)).any(axis=-1, keepdims=True)
+        self.sample = self.used[:: len(self.used) // _SAMPLE + 1]
+        self.sample_grain = _grain(_part(x, (..., self.sample)))
+        # The columns in which a kernel's x may differ from the value, and how far it may in each piece.
+        self.open = _columns_with(
+            np.array([False]) if x.is_point else (x.low != x.value) | (x.high != x.value)
+        )
+        ends = _part(pieces or _part(x, (None,)), (..., self.open))
+        self.shifts = (ends.low + ends.high) / 2 - x.value[..., self.open]
+        self.radii = (ends.high - ends.low) / 2
 
-    def times(self, w: Bounds) -> tuple[np.ndarray, ...]:
-        x, magnitude = self.x, w.magnitude
-        value = x.value @ w.value.mT
-        norm = np.sqrt(self.squares @ (magnitude * magnitude).mT)
-        centre, spread = value, np.zeros(())
-        if not (x.is_point and w.is_point):
-            centre = ((x.low + x.high) / 2) @ ((w.low + w.high) / 2).mT
-            spread = (((x.high - x.low) / 2) @ magnitude.mT) + self.magnitude @ ((w.high - w.low) / 2).mT
-            if self.scattered:
-                spread = np.minimum(spread, _random_walk(x, w) + _random_walk(w, x).mT)
-        peak, grain = np.sqrt(self.count) * norm, np.zeros(value.shape)
-        if (norm <= 2 * EXACT_UP_TO * self.grain * _grain(w, slice(_SAMPLE)).mT).any():
-            peak = (self.magnitude @ magnitude.mT + np.abs(centre) + spread) / 2
-            grain = self.grain * _grain(w, slice(None)).mT
+    def times(self, w: _Matrix) -> tuple[np.ndarray, ...]:
+        """Gives the value and its ends. Unless the sums are promised to be exact, their `Terms` follow."""
+        value, squares = w.products(self.x.value, None if self.accumulator is EXACT else self.squares)
+        value += 0.0  # an exact zero is positive
+        centre, spread = self._range(w, value)
+        if self.accumulator is EXACT:
+            return value, centre - spread, centre + spread
+        norm = np.sqrt(squares)
+        peak, grain, finest = np.sqrt(self.count) * norm, np.zeros(value.shape), np.zeros(())
+        if (norm <= 2 * EXACT_UP_TO * self.sample_grain * _grain(w.columns(self.sample)).mT).any():
+            sizes, finest = self._sizes_and_grains(w)
+            peak, grain = (sizes + np.abs(centre) + spread) / 2, self.grain * finest
             if self.accumulator.bits < 24 and (peak > grain * 2.0**self.accumulator.bits).any():
                 grain *= self._runs_fit(w)
-        flushed = self.count * TINY * _CODES * (2 + self.most + magnitude.max(axis=-1)[..., None, :])
-        spread = spread + flushed * ((norm > 0) & ((grain < 2.0**-100) | (peak > grain * EXACT_UP_TO)))
+        largest = self.is_tiny * w.largest()[..., None, :] if self.is_tiny.any() else 0
+        flushed = self.count * TINY * _CODES * (2 + self.most + largest)
+        may_flush = (np.minimum(grain, finest) < 2.0**-100) | (peak > grain * EXACT_UP_TO)
+        spread = spread + flushed * ((norm > 0) & may_flush)
         return value, centre - spread, centre + spread, np.abs(centre) + spread + norm, peak, grain
 
-    def _runs_fit(self, w: Bounds) -> np.ndarray:
-        """Whether a narrow accumulator sums each run exactly. Any run lies within two aligned ones."""
-        k = w.value.shape[-1]
+    @cached_property
+    def grain(self) -> np.ndarray:
+        return _grain(self.x)
+
+    def _range(self, w: _Matrix, value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the middle and the radius of the exact sums of all sound operands."""
+        if (isinstance(w, _Widened) and not w.whole.is_point) or (self.scattered and len(self.open)):
+            x, right = self.x, w.columns()
+            spread = ((x.high - x.low) / 2) @ right.magnitude.mT + self.magnitude @ (
+                (right.high - right.low) / 2
+            ).mT
+            if self.scattered:
+                spread = np.minimum(spread, _random_walk(x, right) + _random_walk(right, x).mT)
+            return ((x.low + x.high) / 2) @ ((right.low + right.high) / 2).mT, spread
+        if not len(self.open):
+            return value, np.zeros(())
+        near = w.columns(self.open).value.mT
+        sizes, low, high = np.abs(near), np.array(np.inf), np.array(-np.inf)
+        for shifts, radii in zip(self.shifts, self.radii, strict=True):
+            shift, radius = shifts @ near, radii @ sizes
+            low, high = np.minimum(low, shift - radius), np.maximum(high, shift + radius)
+        return value + (low + high) / 2, (high - low) / 2
+
+    def _sizes_and_grains(self, w: _Matrix) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the sums of the terms' magnitudes, and the grain of the weights that meet some x."""
+        step, left, sizes, grains = _CHUNK // (len(self.used) + 1) + 1, self.magnitude[..., self.used], [], []
+        for start in range(0, w.shape[-2], step):
+            right = w.rows(slice(start, start + step)).columns(self.used)
+            sizes.append(left @ right.magnitude.mT)
+            grains.append(_grain(right).mT)
+        return np.concatenate(sizes, axis=-1), np.concatenate(grains, axis=-1)
+
+    def _runs_fit(self, w: _Matrix) -> np.ndarray:
+        """Says whether a narrow accumulator sums each run exactly. Any run lies within two aligned ones."""
+        k = w.shape[-1]
         run, fits = self.accumulator.run or k, np.array(True)
         for start in range(0, max(k - run, 1), run):
             columns = slice(start, start + 2 * run)
-            left, right = self.x.value[..., columns], w.value[..., columns].mT
-            peak = (np.abs(left) @ np.abs(right) + np.abs(left @ right)) / 2
-            fits = fits & (
-                peak <= _grain(self.x, columns) * _grain(w, columns).mT * 2.0**self.accumulator.bits
-            )
+            left, right = _part(self.x, (..., columns)), w.columns(columns)
+            peak = (np.abs(left.value) @ np.abs(right.value).mT + np.abs(left.value @ right.value.mT)) / 2
+            fits = fits & (peak <= _grain(left) * _grain(right).mT * 2.0**self.accumulator.bits)
         return fits
 
 
@@ -129,9 +242,17 @@ def _random_walk(a: Bounds, b: Bounds) -> np.ndarray:
     return chance + np.maximum(np.abs(np.copysign(radius, a.value) @ b.value.mT), np.abs(radius @ b.value.mT))
 
 
-def _grain(a: Bounds, columns: slice) -> np.ndarray:
-    low, high = a.low[..., columns], a.high[..., columns]
-    return np.where(low == high, grain_of(low), 0.0).min(axis=-1, keepdims=True)
+def _part(a: Bounds, key: tuple[Any, ...]) -> Bounds:
+    return Bounds.point(a.value[key]) if a.is_point else Bounds(a.value[key], a.low[key], a.high[key])
+
+
+def _columns_with(marks: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(marks.reshape(-1, marks.shape[-1]).any(axis=0))
+
+
+def _grain(a: Bounds) -> np.ndarray:
+    grains = grain_of(a.low) if a.is_point else np.where(a.low == a.high, grain_of(a.low), 0.0)
+    return grains.min(axis=-1, keepdims=True, initial=GRAIN_OF_ZERO)
 
 
 def _halves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

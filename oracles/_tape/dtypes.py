@@ -23,6 +23,10 @@ def is_fp8(dtype: np.dtype | None) -> bool:
     return dtype in _FP8
 
 
+def format_of(dtype: np.dtype) -> Format | None:
+    return _FP8.get(dtype)
+
+
 def is_wide(dtype: np.dtype | None) -> bool:
     """Says whether it is bfloat16, float16 or float32."""
     return dtype is not None and dtype in WIDE.values()

@@ -7,20 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from .._envelope import Accumulator, Envelope
+from .._envelope import EXACT, Accumulator, Envelope
 from .._formats import F32, F64
-from . import bounds
+from .._rounding import bits
+from . import bounds, rational, stored
+from .bands import bands
 from .bounds import Bounds
 from .dtypes import is_fp8, is_integer, is_wide, narrow, widen
 from .kinds import At
 from .model import Step, Tape
 from .moves import move_bounds, move_stored
+from .packed import Packed
+from .packing import with_packed_weights
 from .quantizers import free_scale, raised_amax
-from .roundings import converted
+from .row_factors import in_pieces, sharing_a_factor
 
 # An operand stays in its own dtype while it is only moved, so that a vast cache is never widened.
-Held = Bounds | Envelope
-Given = Mapping[int, np.ndarray]  # a kernel's own values of some outputs, by their steps
+Held = Bounds | Envelope | Packed
+# A kernel's own values of some outputs, by their steps. None stands for the oracle's.
+Given = Mapping[int, np.ndarray | None]
 
 
 @dataclass(frozen=True)
@@ -34,13 +39,36 @@ def evaluate(
     tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: Given | None = None
 ) -> list[Output]:
     """Later steps take those of the `given` values that are sound."""
+    wholes = [_Gathered(tape.steps[index].shape) for index in tape.outputs]
     with np.errstate(all="ignore"):
-        outputs = {
-            index: _output(result, tape, index)
-            for index, result in enumerate(_walk(tape, operands, accumulator, given or {}))
-            if index in tape.outputs
-        }
-    return [outputs[index] for index in tape.outputs]
+        for rows, band, results in _by_bands(tape, operands, accumulator, given or {}):
+            outputs = [_output(each, band, index) for each, index in zip(results, band.outputs, strict=True)]
+            if rows == slice(None):
+                return outputs
+            for whole, output in zip(wholes, outputs, strict=True):
+                whole.add(rows, output)
+    return [whole.output() for whole in wholes]
+
+
+def exact_results(tape: Tape, operands: Sequence[Any]) -> list[np.ndarray]:
+    """Gives the oracle's values alone, which is quicker. An output with no dtype comes as float64."""
+    steps = [tape.steps[index] for index in tape.outputs]
+    wholes = [np.empty(step.shape, F64 if step.dtype is None else step.dtype) for step in steps]
+    with np.errstate(all="ignore"):
+        for rows, _, results in _by_bands(replace(tape, bounded=False), operands, EXACT, {}):
+            for whole, held in zip(wholes, results, strict=True):
+                assert not isinstance(held, Packed)
+                value = np.asarray(held.value)
+                if value.dtype != whole.dtype:
+                    value = widen(value) if whole.dtype == F64 else narrow(widen(value), whole.dtype)
+                whole[rows if whole.ndim else ...] = value
+    return wholes
+
+
+def exact_value(tape: Tape, operands: Sequence[Any], index: int) -> np.ndarray:
+    """Gives the oracle's value of any step, as float64. The operands may be finer than their dtypes."""
+    steps = (*tape.steps[: index + 1], Step("reshape", (index,), tape.steps[index].shape, None))
+    return exact_results(replace(tape, steps=steps, outputs=(index + 1,), in_place=()), operands)[0]
 
 
 def ranges(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> Iterator[Bounds]:
@@ -48,19 +76,38 @@ def ranges(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> Ite
     return map(_widened, _walk(tape, operands, accumulator, {}), tape.steps)
 
 
-def _walk(tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: Given) -> Iterator[Held]:
+def _by_bands(
+    tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: Given
+) -> Iterator[tuple[slice, Tape, list[Held]]]:
+    """Yields some rows, the tape that gives them, and its outputs."""
+    for rows, band, cut in bands(with_packed_weights(tape)):
+        own = [x[rows] if i in cut and band.steps[i].op == "operand" else x for i, x in enumerate(operands)]
+        theirs = {index: each[rows] if cut and each is not None else each for index, each in given.items()}
+        found = {i: each for i, each in enumerate(_walk(band, own, accumulator, theirs)) if i in band.outputs}
+        yield rows, band, [found[index] for index in band.outputs]
+
+
+def _walk(tape: Tape, operands: Sequence[Any], usual: Accumulator, given: Given) -> Iterator[Held]:
     known: dict[int, Held] = {}
     amaxes: dict[int, Bounds] = {}
+    pieces: dict[int, Bounds] = {}
     chosen = {tape.choices[index]: theirs for index, theirs in given.items() if index in tape.choices}
     last_use = {each: index for index, step in enumerate(tape.steps) for each in step.inputs}
-    lost_bits = 0
+    sharing = sharing_a_factor(tape) if tape.bounded else {}
+    narrow_sums, lost_bits = any(_accumulator_of(step, usual, 0).bits < 24 for step in tape.steps), 0
     for index, step in enumerate(tape.steps):
-        at = At(
-            step, _accumulator_of(step, accumulator, lost_bits), tape.ieee, chosen.get(index), tape.bounded
-        )
+        accumulator, first = _accumulator_of(step, usual, lost_bits), step.inputs[0] if step.inputs else -1
+        at = At(step, accumulator, tape.ieee, chosen.get(index), tape.bounded, pieces.get(first))
         with np.errstate(all="ignore"):
             result = _result(at, tape, operands, known)
-        if step.is_fp8 and step.op in ("operand", "round") and _has_narrow_sums(tape, accumulator):
+            if sharing.get(index) == index:
+                pieces[index] = in_pieces(_widened(result, step))
+            elif index in sharing and step.kind.rule:
+                inputs = (pieces.get(each) or _widened(known[each], tape.steps[each]) for each in step.inputs)
+                pieces[index] = step.kind.rule(at, *inputs)
+        if not tape.bounded and isinstance(result, Bounds):
+            result = _value_alone(result, tape, operands, index)
+        if narrow_sums and step.is_fp8 and step.op in ("operand", "round"):
             lost_bits = tape.fmt.mantissa_bits if _has_subnormals(result, step, tape) else lost_bits
         if index in tape.amaxes:
             amaxes[index] = _widened(result, step)
@@ -70,7 +117,8 @@ def _walk(tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: 
             result, free = free_scale(_widened(result, step), amaxes[tape.scales[index]], step)
             free |= tape.amax_floor > 0
         if index in given and index not in tape.choices:
-            result, theirs = _widened(result, step), widen(given[index])
+            result, returned = _widened(result, step), given[index]
+            theirs = result.value if returned is None else widen(returned)
             taken = np.where((result.low <= theirs) & (theirs <= result.high), theirs, result.value)
             yield replace(result, value=np.where(free, taken, result.value))
             # A kernel that returns a subnormal scale has not flushed it.
@@ -82,6 +130,13 @@ def _walk(tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: 
         for each in step.inputs:
             if last_use[each] == index:
                 known.pop(each, None)
+                pieces.pop(each, None)
+
+
+def _value_alone(result: Bounds, tape: Tape, operands: Sequence[Any], index: int) -> Bounds:
+    """Drops the ends. They would cover an error of float64, so the value is made exact when rounded."""
+    after_roots = partial(rational.exactly, tape, index, result.value, partial(exact_value, tape, operands))
+    return replace(Bounds.point(result.value), exactly=result.exactly or after_roots)
 
 
 def _result(at: At, tape: Tape, operands: Sequence[Any], known: dict[int, Held]) -> Held:
@@ -96,26 +151,52 @@ def _result(at: At, tape: Tape, operands: Sequence[Any], known: dict[int, Held])
         return Envelope(array, array, array)
     if 0 in step.shape:
         return Bounds.point(np.zeros(step.shape))
+    if step.op == "packed":
+        return Packed.in_blocks(operands[step.inputs[0]], operands[step.inputs[1]], *step.detail)
     inputs = [known[each] for each in step.inputs]
-    if step.op == "round" and tape.ieee and (stored := converted(inputs[0], step.dtype, step.detail)):
-        return stored
-    if step.kind.move and isinstance(first := inputs[0], Envelope):
-        dtype = first.value.dtype
-        if len(inputs) == 1 or (step.dtype is not None and step.dtype == dtype and not is_integer(dtype)):
-            return move_stored(partial(step.kind.move, step), *(_stored(each, dtype) for each in inputs))
-    for each in step.inputs:  # so that it is widened once, and a square is known for one
-        if not step.kind.move:
-            known[each] = _widened(known[each], tape.steps[each])
-    widened = [_widened(known[each], tape.steps[each]) for each in step.inputs]
+    widened = (_widened(known[each], tape.steps[each]) for each in step.inputs)
     if step.kind.move:
+        dtype = first.value.dtype if isinstance(first := inputs[0], Envelope) else None
+        if dtype is not None and (
+            len(inputs) == 1 or (step.dtype is not None and step.dtype == dtype and not is_integer(dtype))
+        ):
+            return move_stored(partial(step.kind.move, step), *(_stored(each, dtype) for each in inputs))
         return move_bounds(partial(step.kind.move, step), *widened)
+    if step.kind.stored and (array := _as_stored(inputs[0])) is not None:
+        others = (_widened(known[each], tape.steps[each]) for each in step.inputs[1:])
+        if (found := step.kind.stored(at, array, *others)) is not None:
+            return Envelope(found, found, found)
     assert step.kind.rule
-    return step.kind.rule(at, *widened)
+    if step.op == "dot" and (weights := _as_packed(inputs[1])):
+        return step.kind.rule(at, next(widened), weights)
+    known.update(
+        zip(step.inputs, widened, strict=True)
+    )  # each is widened once, and a square is known for one
+    return step.kind.rule(at, *(known[each] for each in step.inputs))
+
+
+def _as_stored(held: Held) -> np.ndarray | None:
+    """Gives the floats of a tensor that is still in its own dtype, and in no doubt."""
+    if (
+        not isinstance(held, Envelope)
+        or held.low is not held.high
+        or not held.value.ndim
+        or not held.value.size
+    ):
+        return None
+    return held.value if is_wide(held.value.dtype) or is_fp8(held.value.dtype) else None
+
+
+def _as_packed(held: Held) -> Packed | None:
+    if (array := _as_stored(held)) is not None and array.ndim == 2:
+        return Packed(array)
+    return held if isinstance(held, Packed) else None
 
 
 def _widened(held: Held, step: Step) -> Bounds:
     if isinstance(held, Bounds):
         return held
+    assert isinstance(held, Envelope)
     with np.errstate(all="ignore"):
         value = widen(held.value)
         low, high = (value, value) if held.low is held.high else (widen(held.low), widen(held.high))
@@ -126,6 +207,7 @@ def _widened(held: Held, step: Step) -> Bounds:
 def _stored(held: Held, dtype: np.dtype) -> Envelope:
     if isinstance(held, Envelope):
         return held
+    assert isinstance(held, Bounds)
     value = narrow(np.asarray(held.value), dtype)
     if held.is_point:
         return Envelope(value, value, value)
@@ -137,12 +219,10 @@ def _accumulator_of(step: Step, usual: Accumulator, lost_bits: int) -> Accumulat
     return replace(accumulator, bits=accumulator.bits - lost_bits) if accumulator.bits < 24 else accumulator
 
 
-def _has_narrow_sums(tape: Tape, usual: Accumulator) -> bool:
-    return any(_accumulator_of(step, usual, 0).bits < 24 for step in tape.steps)
-
-
 def _has_subnormals(held: Held, step: Step, tape: Tape) -> bool:
     """FP8 units align a product as if a subnormal factor were the least normal one, which costs them bits."""
+    if (array := _as_stored(held)) is not None and is_fp8(array.dtype):
+        return stored.has_subnormals(array)
     magnitude = _widened(held, step).magnitude
     return bool(((magnitude > 0) & (magnitude < tape.fmt.magnitudes[1 << tape.fmt.mantissa_bits])).any())
 
@@ -154,8 +234,11 @@ def _output(held: Held, tape: Tape, index: int) -> Output:
         unfair = np.zeros(step.shape, bool)
         if not (is_integer(step.dtype) or (tape.ieee and held.low is held.high)):
             at = ... if written is None else written
-            value, low, high = (np.isnan(each[at]) for each in (held.value, held.low, held.high))
-            unfair[at] = (low | high) & ~(tape.ieee & value)
+            value = np.isnan(held.value[at])
+            ends = value if held.low is held.high else np.isnan(held.low[at]) | np.isnan(held.high[at])
+            unfair[at] = ends & ~(tape.ieee & value)
+        if written is None and _is_computed(tape, index):
+            held = Envelope(held.value, held.low.view(), held.high.view())
         return Output(held, unfair, written)
     a = bounds.settle(_widened(held, step))
     value, low, high = (np.broadcast_to(each, step.shape) for each in (a.value, a.low, a.high))
@@ -164,3 +247,34 @@ def _output(held: Held, tape: Tape, index: int) -> Output:
     return Output(
         Envelope(*(narrow(np.array(each, order="C"), step.dtype) for each in ends)), unfair, written
     )
+
+
+def _is_computed(tape: Tape, index: int) -> bool:
+    """Says whether a step has an envelope though it is stored. A conversion under IEEE's rules has none."""
+    steps = (tape.steps[each] for each in tape.sources(index))
+    return any(step.kind.stored and not (tape.ieee and step.op == "round") for step in steps)
+
+
+class _Gathered:
+    """An output that arrives in bands. Its ends take no memory until some band has a choice."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._arrays: list[np.ndarray] = []
+        self._unfair, self._shape, self._is_exact = np.array(False), shape, True
+
+    def add(self, rows: slice, band: Output) -> None:
+        value, low, high = map(bits, (band.envelope.value, band.envelope.low, band.envelope.high))
+        self._is_exact &= band.envelope.low is band.envelope.high
+        self._arrays = self._arrays or [np.empty(self._shape, band.envelope.value.dtype)]
+        if len(self._arrays) == 1 and not (np.array_equal(low, value) and np.array_equal(high, value)):
+            self._arrays += [self._arrays[0].copy(), self._arrays[0].copy()]
+        for whole, part in zip(self._arrays, (value, low, high), strict=False):
+            bits(whole)[rows] = part
+        if band.unfair.any():
+            self._unfair = self._unfair if self._unfair.ndim else np.zeros(self._shape, bool)
+            self._unfair[rows] = band.unfair
+
+    def output(self) -> Output:
+        value, *ends = self._arrays
+        low, high = ends or (value if self._is_exact else value.view() for _ in range(2))
+        return Output(Envelope(value, low, high), np.broadcast_to(self._unfair, self._shape))

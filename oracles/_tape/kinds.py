@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._envelope import Accumulator
-from . import bounds, choices, functions, moves, roundings, softmax
+from . import bounds, choices, functions, moves, roundings, softmax, stored
 from .attention import attention
 from .bounds import Bounds
-from .dot import dot, total
+from .dot import dot, exact_dot, total
+from .packed import Packed
 
 if TYPE_CHECKING:
     from .model import Step
@@ -26,6 +27,7 @@ class At:
     ieee: bool = False  # as the tape has it
     chosen: np.ndarray | None = None  # the indices that a kernel returned for this step
     bounded: bool = True  # as the tape has it
+    pieces: Bounds | None = None  # narrower ranges of the first input, of which a kernel keeps to one
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class Kind:
     rule: Callable[..., Bounds] | None = None  # gives the range, from an `At` and the inputs' ranges
     torch: str = ""  # the torch function that does the same to the same inputs, for tracing and for mutants
     move: Callable[..., np.ndarray] | None = None  # in place of a rule: moves arrays, given the step first
+    stored: Callable[..., np.ndarray | None] | None = None  # a quicker way, as that module describes
     elementwise: bool = False
+    along_last_axis: bool = False  # it takes each run along the last axis of its inputs by itself
     inexact: bool = False  # float32 may round it
     approximate: bool = False  # it is a function that hardware only approximates
     loses_zero_sign: bool = False
@@ -51,11 +55,17 @@ def _function(rule: Callable[[Bounds], Bounds], torch: str, **traits: Any) -> Ki
     return _elementwise(rule, torch, inexact=True, approximate=True, **traits)
 
 
-def _dot(at: At, x: Bounds, w: Bounds) -> Bounds:
+def _dot(at: At, x: Bounds, w: Bounds | Packed) -> Bounds:
     summing = at.step.detail
+    if not at.bounded:
+        return exact_dot(x, w)
     if summing and summing.weights is not None:
         return softmax.weighted_sum(x, w, at.accumulator, summing.weights)
-    return dot(x, w, at.accumulator, scattered=bool(summing and summing.scattered))
+    return dot(x, w, at.accumulator, bool(summing and summing.scattered), at.pieces)
+
+
+def _sum(at: At, x: Bounds) -> Bounds:
+    return total(x, at.accumulator) if at.bounded else Bounds.point(np.asarray(x.value.copy("C").sum(-1)))
 
 
 def _max(at: At, x: Bounds) -> Bounds:
@@ -63,7 +73,14 @@ def _max(at: At, x: Bounds) -> Bounds:
 
 
 def _divide(at: At, a: Bounds, b: Bounds) -> Bounds:
-    return roundings.rounded(bounds.true_quotient(a, b), at.step.dtype, None, at.ieee)
+    """Where the step has a detail, a kernel may instead multiply by the rounded reciprocal."""
+    rounded = partial(roundings.rounded, dtype=at.step.dtype, largest=None, ieee=at.ieee)
+    true = rounded(bounds.true_quotient(a, b))
+    if not (at.step.detail and at.bounded):
+        return true
+    inverse = rounded(bounds.true_quotient(Bounds.point(np.ones(())), b))
+    other = rounded(bounds.multiply(bounds.settle(a), inverse))
+    return Bounds(true.value, np.minimum(true.low, other.low), np.maximum(true.high, other.high))
 
 
 def _round(at: At, x: Bounds) -> Bounds:
@@ -71,7 +88,8 @@ def _round(at: At, x: Bounds) -> Bounds:
 
 
 KINDS: dict[str, Kind] = {
-    # The evaluation itself supplies these two.
+    # The evaluation itself supplies these three.
+    "packed": Kind(),
     "operand": Kind(),
     "constant": Kind(),
     # These only move or repeat elements.
@@ -90,16 +108,16 @@ KINDS: dict[str, Kind] = {
     "topk": Kind(lambda at, x: choices.topk(x, at.step.detail, at.chosen)),
     "largest": Kind(lambda at, x: choices.largest(x, at.step.shape[-1]), loses_zero_sign=True),
     # Rounding points. The detail of `round` is where FP8 saturates, and that of `may_round` is its dtype.
-    "round": Kind(_round, elementwise=True),
+    "round": Kind(_round, stored=stored.rounded, elementwise=True),
     "may_round": Kind(lambda at, x: roundings.perhaps_rounded(x, at.step.detail), elementwise=True),
     "cast": Kind(lambda at, x: roundings.as_integer(x, at.step.dtype), elementwise=True),
     # Arithmetic.
     "add": _elementwise(bounds.add, "add", inexact=True, loses_zero_sign=True),
     "multiply": _elementwise(bounds.multiply, "mul", inexact=True),
     "quotient": _elementwise(bounds.quotient, "div", inexact=True),
-    "divide": Kind(_divide, "true_divide", elementwise=True, inexact=True),
+    "divide": Kind(_divide, "true_divide", stored=stored.divide, elementwise=True, inexact=True),
     "negate": _elementwise(bounds.negate, "neg"),
-    "absolute": _elementwise(bounds.absolute, "abs"),
+    "absolute": _elementwise(bounds.absolute, "abs", stored=stored.absolute),
     "maximum": _exact(np.maximum, "maximum", loses_zero_sign=True),
     "floor": _exact(np.floor, "floor"),
     "ceil": _exact(np.ceil, "ceil"),
@@ -122,8 +140,10 @@ KINDS: dict[str, Kind] = {
     "cos": _function(partial(functions.wave, np.cos), "cos"),
     # These work along the last axis.
     "dot": Kind(_dot, inexact=True, loses_zero_sign=True),
-    "sum": Kind(lambda at, x: total(x, at.accumulator), inexact=True, loses_zero_sign=True),
-    "max": Kind(_max, loses_zero_sign=True),
-    "softmax": Kind(lambda at, x: softmax.softmax(x, at.step.detail), inexact=True, approximate=True),
+    "sum": Kind(_sum, along_last_axis=True, inexact=True, loses_zero_sign=True),
+    "max": Kind(_max, stored=stored.largest, along_last_axis=True, loses_zero_sign=True),
+    "softmax": Kind(
+        lambda at, x: softmax.softmax(x, at.step.detail), along_last_axis=True, inexact=True, approximate=True
+    ),
     "attention": Kind(attention, loses_zero_sign=True),
 }

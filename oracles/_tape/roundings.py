@@ -6,11 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._envelope import Envelope
-from .._formats import F32
-from .._rounding import bits
 from .bounds import Bounds, in_float32, settle
-from .dtypes import is_fp8, is_wide, narrow, widen
+from .dtypes import is_fp8, narrow, widen
 
 
 def rounded(a: Bounds, dtype: Any, largest: float | None, ieee: bool = False) -> Bounds:
@@ -40,19 +37,6 @@ def _settled(a: Bounds, ieee: bool) -> Bounds:
     if not ieee or a.terms or not (overflows := np.isnan(ends.low)).any():
         return ends
     return Bounds(a.value, np.where(overflows, a.low, ends.low), np.where(overflows, a.high, ends.high))
-
-
-def converted(held: Bounds | Envelope, dtype: Any, largest: float | None) -> Envelope | None:
-    """Converts stored values to or from FP8 by table, and gives None for any other rounding."""
-    if isinstance(held, Bounds) or held.low is not held.high:
-        return None
-    if is_fp8(held.value.dtype) and dtype == F32:
-        result = widen(np.arange(256, dtype=np.uint8).view(held.value.dtype)).astype(F32)[bits(held.value)]
-    elif is_wide(held.value.dtype) and is_fp8(dtype) and largest == float(ml_dtypes.finfo(dtype).max):
-        result = narrow(held.value, dtype)
-    else:
-        return None
-    return Envelope(result, result, result)
 
 
 def perhaps_rounded(a: Bounds, dtype: np.dtype) -> Bounds:

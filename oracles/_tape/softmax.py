@@ -8,6 +8,7 @@ import numpy as np
 from .._envelope import ACCUMULATORS, FEW_ULPS, UNIT, Accumulator
 from .bounds import Bounds, in_float32, settle
 from .dot import dot
+from .packed import Packed
 
 _BF16_UNIT = 2.0**-8
 
@@ -37,7 +38,9 @@ def softmax(logits: Bounds, mask: float | None) -> Bounds:
     return result.unjudged(np.abs(top) > abs(mask) / 4) if mask else result
 
 
-def weighted_sum(weights: Bounds, values: Bounds, accumulator: Accumulator, dtype: np.dtype) -> Bounds:
+def weighted_sum(
+    weights: Bounds, values: Bounds | Packed, accumulator: Accumulator, dtype: np.dtype
+) -> Bounds:
     """Gives weights · valuesᵀ, where a kernel may round the weights to `dtype` before or after normalizing.
 
     This is the worst case, because equal logits round together.

@@ -184,9 +184,12 @@ def fp8(x: Value, largest: float | None = None) -> Value:
     return _elementwise("round", x, dtype=fmt.dtype, detail=largest or fmt.max)
 
 
-def divide(a: Value | float, b: Value | float) -> Value:
-    """True division, correctly rounded to float32, where `a / b` may be a few ulps off."""
-    return _elementwise("divide", a, b, dtype=F32)
+def divide(a: Value | float, b: Value | float, *, or_reciprocal: bool = False) -> Value:
+    """True division, correctly rounded to float32, where `a / b` may be a few ulps off.
+
+    With `or_reciprocal`, a kernel may instead multiply a by the float32 nearest to 1 / b.
+    """
+    return _elementwise("divide", a, b, dtype=F32, detail=or_reciprocal or None)
 
 
 def dot(x: Value, weight: Value) -> Value:

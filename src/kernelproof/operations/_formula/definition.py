@@ -11,7 +11,7 @@ import numpy as np
 from kernelproof.oracles._envelope import ACCUMULATORS
 from kernelproof.oracles._formats import get_format
 from kernelproof.oracles._tape.dtypes import dtype_named, is_fp8, is_integer, narrow, widen
-from kernelproof.oracles._tape.evaluate import evaluate
+from kernelproof.oracles._tape.evaluate import exact_results
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.values import record
 
@@ -97,7 +97,7 @@ class Definition:
         codes = (each.dtype == "fp8" for each in self._signature.operands.values())
         operands = tuple(x.view(numerics.fmt.dtype) if c else x for x, c in zip(operands, codes, strict=True))
         tape = self._trace(operands, numerics)
-        results = [each.envelope.value for each in evaluate(tape, operands, numerics.accumulator)]
+        results = exact_results(tape, operands)
         results = [each.view(np.uint8) if is_fp8(each.dtype) else each for each in results]
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -14,7 +14,7 @@ from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._rounding import bits
 from kernelproof.oracles._tape.dtypes import is_integer, name_of, widen
-from kernelproof.oracles._tape.evaluate import Output, evaluate
+from kernelproof.oracles._tape.evaluate import Given, Output, evaluate
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.moves import spread
 from kernelproof.oracles._tape.unjudged import vanishes_in_amax
@@ -60,20 +60,23 @@ def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Refere
     reused = [i for i in tape.outputs if tape.readers(i) or i in tape.scales or i in tape.choices]
     vanishes = cache(partial(vanishes_in_amax, tape, operands, numerics.accumulator))
 
-    def expected(chosen: dict[int, np.ndarray]) -> tuple[Expected, ...]:
+    def expected(chosen: Given) -> tuple[Expected, ...]:
         found = _expected(tape, evaluate(tape, operands, numerics.accumulator, chosen))
         return tuple(
             _any_number(each, tape) if each.unfair is not None and vanishes() else each for each in found
         )
 
-    outputs = expected({})
-    memo: dict[bytes, tuple[Expected, ...]] = {}
+    def key_of(theirs: Sequence[np.ndarray]) -> bytes:
+        return b"".join(theirs[tape.outputs.index(index)].tobytes() for index in reused)
+
+    # Until a kernel gives its own scales, the codes are those for the oracle's, which most kernels share.
+    outputs = expected({index: None for index in reused if index in tape.scales})
+    memo = {key_of([each.value for each in outputs]): outputs} if tape.scales.keys() >= set(reused) else {}
 
     def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
-        chosen = {index: theirs[tape.outputs.index(index)] for index in reused}
-        if (key := b"".join(each.tobytes() for each in chosen.values())) not in memo:
+        if (key := key_of(theirs)) not in memo:
             memo.clear()
-            memo[key] = expected(chosen)
+            memo[key] = expected({index: theirs[tape.outputs.index(index)] for index in reused})
         return memo[key]
 
     return Reference(outputs, given if reused else None)

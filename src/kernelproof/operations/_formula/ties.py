@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
 from kernelproof.fixtures import _values as values
-from kernelproof.oracles._envelope import EXACT
 from kernelproof.oracles._formats import F32, F64
 from kernelproof.oracles._tape.dtypes import name_of, narrow, widen
-from kernelproof.oracles._tape.evaluate import ranges
+from kernelproof.oracles._tape.evaluate import exact_value
 from kernelproof.oracles._tape.model import Step, Tape
 
 from .._operation import Arguments, Numerics
@@ -98,8 +96,8 @@ def _points_reached(tape: Tape, operand: int) -> dict[int, np.ndarray]:
 
 
 def value_of(tape: Tape, real: list[np.ndarray], index: int) -> np.ndarray:
-    """The exact value of a step, flattened."""
-    return np.ravel(next(islice(ranges(tape, real, EXACT), index, None)).value)
+    """Gives the exact value of a step, flattened."""
+    return exact_value(tape, real, index).ravel()
 
 
 def _nearest_ties(x: np.ndarray, point: Step, tape: Tape) -> np.ndarray:
