@@ -17,7 +17,9 @@ from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._execution.machine import select_device
 from kernelproof._model.contract import Contract
 from kernelproof._running.cases import plan
-from kernelproof._running.prepared import PreparedCase, one_blas_thread
+from kernelproof._running.options import Options
+from kernelproof._running.prepared import one_blas_thread
+from kernelproof._running.runner import Runner
 from kernelproof._running.selection import request_of
 from kernelproof._running.variants import variants_of
 from kernelproof._schema.load import load_contract
@@ -44,18 +46,16 @@ def run_seed(bank_name: str | None, device: str | None, task: tuple[str, int]) -
         on_gpu = [plain, *(each for each in others if each.name not in kernels)]
         kernels |= {each.name: LocalExecutor(each.kernel, device) for each in on_gpu}
         kernels |= {name: LocalExecutor(name, device) for name in BUILT_IN if BUILTINS[name].has(request)}
-    executors = list(kernels.values())
-    for executor in executors:
-        executor.load(request)
+    runner = Runner(Options(), lambda name, *_: kernels[name], bank)
     cases = plan(contract, max(len(contract.shapes), 2), task[1])
     cases = [case for case in cases if case.kind in ("bank", "probe") and not case.stand_in]
+    answers = (
+        each for case in cases for each in runner.call(runner.build(contract, case, []), list(kernels))
+    )
     alarms = [
-        f"{contract.name}, {name}, {case.id}: {result.findings[:1] or result.reason}"
-        for case in cases
-        for name, (result, _) in zip(
-            kernels, PreparedCase.of(contract, case, bank).run(*executors), strict=True
-        )
-        if result.verdict != "pass"
+        f"{contract.name}, {each.kernel}, {each.result.id}: {each.result.findings[:1] or each.result.reason}"
+        for each in answers
+        if each.result.verdict != "pass"
     ]
     return len(cases) * len(kernels), alarms
 

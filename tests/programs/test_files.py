@@ -142,3 +142,12 @@ def test_the_files_of_a_program(folder):
 def test_bad_input(folder, kernel, device, cause):
     with pytest.raises(InputError, match=cause):
         in_processes(kernel, device, 1)
+
+
+def test_a_program_is_not_given_what_no_tensor_can_hold():
+    executor = in_processes("/bin/true", "cpu", 60)
+    executor.load(Request("any", "e4m3", None, ()))
+    executor.submit(Job({"x": np.ones(3, np.float32), "count": 2, "bias": None}))
+    outcome = executor.collect()
+    executor.close()
+    assert outcome.status == "unsupported" and "`bias` is neither" in outcome.message

@@ -4,6 +4,7 @@ import hashlib
 import platform
 import re
 from importlib import metadata
+from numbers import Real
 
 import numpy as np
 
@@ -60,6 +61,11 @@ class ProgramExecutor:
         self._job, self._outcome = job, Outcome()
         if job.layouts and (job.views or job.broadcasts):
             self._outcome = Outcome("unsupported", "`layouts` was not checked: a program is given no views")
+            return
+        if odd := [name for name, each in job.arguments.items() if not isinstance(each, np.ndarray | Real)]:
+            self._outcome = Outcome(
+                "unsupported", f"a program takes tensors and numbers; `{odd[0]}` is neither"
+            )
             return
         if job.views or job.broadcasts or job.other_contents:
             self._outcome.notes.append(_UNCHECKED)
