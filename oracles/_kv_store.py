@@ -1,13 +1,46 @@
 """Writing keys and values into a paged FP8 cache."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from . import _arguments as check
-from ._codec import encode
 from ._envelope import TINY
 from ._formats import BF16, F16, F32, get_format
+from ._tape import values as kp
+from ._tape.oracle import results_of
+from ._tape.values import Value
+
+RECIPROCAL = ("reciprocal", "reciprocal-finite")
+APPROXIMATE = ("approximate", "approximate-finite")  # the quotient may be a few ulps off
+_FINITE = ("reciprocal-finite", "approximate-finite")  # an infinite quotient may be stored as anything
+_SURELY_FINITE = 2.0**128 * (1 - 2.0**-20)
+
+
+def formula(
+    k: Value,
+    v: Value,
+    k_cache: Value,
+    v_cache: Value,
+    slot_mapping: np.ndarray,
+    k_scale: Value,
+    v_scale: Value,
+    *,
+    variant: str | None,
+) -> None:
+    tokens = np.flatnonzero(slot_mapping >= 0)
+    block, slot = np.divmod(slot_mapping[tokens], k_cache.shape[1])
+    for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        cache[block, slot] = _quantized(x[tokens], scale, variant)
+
+
+def _quantized(x: Value, scale: Value, variant: str | None) -> Value:
+    if variant in RECIPROCAL:
+        quotient = kp.f32(x * kp.divide(1, scale))
+    else:
+        quotient = x / scale if variant in APPROXIMATE else kp.divide(x, scale)
+    codes = kp.fp8(quotient)
+    return kp.provided(codes, abs(quotient) < _SURELY_FINITE) if variant in _FINITE else codes
 
 
 def kv_store(
@@ -22,7 +55,7 @@ def kv_store(
     fmt: str = "e4m3",
 ) -> None:
     """Store fp8(f32(value) / scale) in each token's slot, in place. Slot -1 is skipped."""
-    _store((k, v), (k_cache, v_cache), slot_mapping, (k_scale, v_scale), fmt, np.divide)
+    _store((k, v), (k_cache, v_cache), slot_mapping, (k_scale, v_scale), fmt, None)
 
 
 def kv_store_reciprocal(
@@ -37,11 +70,7 @@ def kv_store_reciprocal(
     fmt: str = "e4m3",
 ) -> None:
     """`kv_store` with fp8(f32(value) × f32(1 / scale))."""
-    _store((k, v), (k_cache, v_cache), slot_mapping, (k_scale, v_scale), fmt, _times_reciprocal)
-
-
-def _times_reciprocal(values: np.ndarray, scale: np.float32) -> np.ndarray:
-    return values * (np.float32(1) / scale)
+    _store((k, v), (k_cache, v_cache), slot_mapping, (k_scale, v_scale), fmt, "reciprocal")
 
 
 def _store(
@@ -50,7 +79,7 @@ def _store(
     slot_mapping: np.ndarray,
     scales: tuple[float, float],
     fmt: str,
-    unscale: Callable[[np.ndarray, np.float32], np.ndarray],
+    variant: str | None,
 ) -> None:
     k = check.array("k", sources[0], ("T", "kv_heads", "D"), F32, BF16, F16)
     v = check.array("v", sources[1], k.shape, F32, BF16, F16)
@@ -68,7 +97,8 @@ def _store(
     real = slots >= 0
     if len(np.unique(slots[real])) != real.sum():
         raise ValueError("slot_mapping names a slot twice")
-    with np.errstate(over="ignore", invalid="ignore"):
-        for source, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
-            codes = encode(unscale(source[real].astype(F32), np.float32(scale)), fmt)
-            cache[np.divmod(slots[real], block_size)] = codes
+    # Only the codes come from the tape, whose own write would copy a whole cache.
+    quantized, row = partial(_quantized, variant=variant), get_format(fmt)
+    for source, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        (codes,) = results_of(quantized, row, x=source[real], scale=scale)
+        cache[np.divmod(slots[real], block_size)] = codes.view(np.uint8)

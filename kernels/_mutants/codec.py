@@ -10,10 +10,10 @@ from kernelproof.kernels._mutants.variant import (
     Step,
     Variant,
     fp8_dtype,
+    further,
     same,
     through,
     truncated,
-    variants,
 )
 from kernelproof.kernels._registry import Request
 
@@ -94,11 +94,19 @@ def double_roundings(needs_wide_input: bool) -> list[Change]:
 OTHER_NAN = Change("sound", "gives the other NaN", after=lambda y, x: torch.where(y.isnan(), -y, y))
 
 
+def beyond_the_formula(dtype: torch.dtype, needs_wide_input: bool) -> list[Change]:
+    """Gives the changes to a cast of any input that are not derived from a formula."""
+    at_the_ends = [
+        each
+        for each in encoder_faults(dtype, any_input=True)
+        if "saturate" in each.name or "inf" in each.name
+    ]
+    return [OTHER_NAN, *at_the_ends, *double_roundings(needs_wide_input)[1:]]
+
+
 def encoders(request: Request, device: str) -> Iterator[Variant]:
     dtype = fp8_dtype(request)
-    return variants(
-        Encoder(dtype), [OTHER_NAN, *encoder_faults(dtype, any_input=True), *double_roundings(True)]
-    )
+    return further(Encoder(dtype), beyond_the_formula(dtype, True))
 
 
 @dataclass(frozen=True)
@@ -114,7 +122,7 @@ class Decoder:
 
 
 def decoder_faults(dtype: torch.dtype) -> list[Change]:
-    """Those that show on finite codes."""
+    """Those that show on finite codes. The first two are also derived from any formula."""
     factor = 0.5 if dtype == torch.float8_e4m3fn else 2
     top_exponent = torch.arange(256) & 0x78 == 0x78
     return [
@@ -141,9 +149,9 @@ def reading(changes: list[Change]) -> list[Change]:
 def decoders(request: Request, device: str) -> Iterator[Variant]:
     changes = [
         Change("sound", "gives the other NaN", table=lambda t, least: torch.where(t.isnan(), -t, t)),
-        *decoder_faults(fp8_dtype(request)),
+        *decoder_faults(fp8_dtype(request))[2:],
         Change("format", "FP8 read takes NaN for a number", table=lambda t, least: t.nan_to_num(480)),
     ]
     if request.fmt == "e4m3":
         changes.append(Change("format", "FP8 read loses the sign of zero", table=lambda t, least: t + 0.0))
-    return variants(Decoder(), changes)
+    return further(Decoder(), changes)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelproof.kernels._mutants import formula_changes
-from kernelproof.kernels._mutants.formula_steps import compute, torch_dtype
+from kernelproof.kernels._mutants import formula_changes, formula_indices
+from kernelproof.kernels._mutants.formula_steps import KEEP_DTYPE, compute, torch_dtype
 from kernelproof.kernels._mutants.variant import Step, Variant
 
 Trace = Callable[..., Any]  # from the operands to a tape
@@ -40,6 +40,10 @@ class _Kernel:
                 given = operands[step.detail] if step.op == "operand" else step.detail
                 inputs = [given if torch.is_tensor(given) else torch.tensor(np.float32(given), device=device)]
             function = self.changed.get((step.op, step.text), self.changed.get(step.op, compute))
+            if step.op == "operand" and (step.is_fp8 or index in tape.in_place):  # which nothing flushes
+                function = self.changed.get((step.op, step.text), compute)
+            if function is not compute or step.op not in KEEP_DTYPE:
+                inputs = [each.float() for each in inputs]
             if index in tape.casts and (amaxes := tape.sources(index).intersection(tape.amaxes)):
                 # As a formula is written, a tiny amax may give 0 / 0 or 0 × ∞, which no sound kernel does.
                 spoilt = any(((values[i] > 0) & (values[i] < self.least_amax)).any() for i in amaxes)
@@ -48,11 +52,11 @@ class _Kernel:
             if index in tape.scales and index not in chosen:
                 value = self._kept_normal(value, values[tape.scales[index]], torch_dtype(step.dtype))
             values.append(value.expand(step.shape))
-        outputs = [
-            values[i].to(torch_dtype(tape.steps[i].dtype), copy=True).contiguous() for i in tape.outputs
-        ]
-        for position in reversed(tape.in_place):
-            operands[position].copy_(outputs.pop())
+        outputs = [values[i].to(torch_dtype(tape.steps[i].dtype)) for i in tape.outputs]
+        new = [outputs.pop() for _ in tape.in_place]
+        outputs = [each.clone(memory_format=torch.contiguous_format) for each in outputs]
+        for position, contents in zip(reversed(tape.in_place), new, strict=True):
+            operands[position].copy_(contents)
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def _kept_normal(self, scale: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -72,11 +76,15 @@ def variants(trace: Trace, tapes: Sequence[Any]) -> Iterator[Variant]:
             yield Variant(
                 "scale", f"NaN codes where {words}", _Kernel(trace, least_amax=least), by_value=False
             )
+    yield from formula_indices.of_operands(_Kernel(trace), tapes)
     found = {
         (step.op, step.text, words): (kind, function)
         for tape in tapes
         for index, step in enumerate(tape.steps)
-        for kind, words, function in formula_changes.faults(tape, index)
+        for kind, words, function in (
+            *formula_changes.faults(tape, index),
+            *formula_indices.faults(tape, index),
+        )
     }
     for (op, text, words), (kind, function) in found.items():
         yield Variant(kind, f"`{text}` {words}", _Kernel(trace, {(op, text): function}))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kernelproof.kernels._mutants import formula_attention
 from kernelproof.kernels._mutants.codec import Encoder, encoder_faults
 from kernelproof.kernels._mutants.formula_steps import compute, torch_dtype
 from kernelproof.kernels._mutants.variant import Kind, Step, exp_by_exp2, flushed, through, truncated, ulps
@@ -64,6 +65,7 @@ def sound_changes(steps: Sequence[Any]) -> Iterator[tuple[str, dict[str, Step]]]
         "flushes subnormals": dict.fromkeys(("operand", "round", *inexact), _after(flushed)),
         "makes the optional roundings": {"may_round": lambda step, x: x.to(torch_dtype(step.detail)).float()},
     }
+    changes |= {name: {"attention": each} for name, each in formula_attention.SOUND.items()}
     ops = {step.op for step in steps}
     return ((name, changed) for name, changed in changes.items() if ops.intersection(changed))
 
@@ -75,9 +77,11 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
         return
     inputs, readers = [tape.steps[each] for each in step.inputs], tape.readers(index)
     if step.op == "operand":
-        yield from _of_operand(step)
+        yield from _of_operand(step) if readers or index not in tape.in_place else ()
+    elif step.op == "attention":
+        yield from formula_attention.faults(tape, step)
     elif step.op == "round" and _name(inputs[0]) != _name(step):
-        yield from _of_rounding(tape, index)
+        yield from _of_rounding(tape, index) if step.is_fp8 or not inputs[0].is_fp8 else ()
     elif step.op in ("dot", "sum", "max") and inputs[0].shape[-1] > 1:
         yield "indexing", "misses its last term", _before(lambda x: x[..., : max(x.shape[-1] - 1, 1)])
         if step.op != "max" and inputs[0].shape[-1] > 32:
@@ -96,7 +100,7 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
         yield "nonlinear", "overflows in exp", _instead(lambda x: x.exp() / (1 + x.exp()))
     if step.kind.approximate:
         yield "precision", "is good to 10 bits only", _after(lambda y: truncated(y, 14))
-    if step.op == "divide" and not step.detail and not _is_power_of_two(inputs[1]):
+    if step.op == "divide" and not step.detail and not any(map(_is_power_of_two, inputs)):
         yield "precision", "multiplies by a reciprocal", _instead(lambda a, b: a * (1 / b))
     rounded_next = all(each.op == "round" and _name(each) == "bfloat16" for each in readers)
     scaling = step.op != "add" and any(map(_is_power_of_two, inputs))

@@ -8,6 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from kernelproof.kernels._mutants.formula_attention import Attention
+
+# These take FP8 as it is stored, so that a vast cache is never widened.
+KEEP_DTYPE = ("operand", "index", "put")
+
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
     return getattr(torch, dtype.name)
@@ -36,16 +41,21 @@ def _key(step: Any) -> tuple[Any, ...]:
     return tuple(torch.tensor(each) if isinstance(each, np.ndarray) else each for each in step.detail)
 
 
+def _movable(x: torch.Tensor) -> torch.Tensor:
+    """Older torch cannot index FP8."""
+    return x.view(torch.uint8) if x.element_size() == 1 else x
+
+
 def _put(step: Any, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     result = target.clone()
-    result[_key(step)] = source
+    _movable(result)[_key(step)] = _movable(source.to(target.dtype))
     return result
 
 
 _WITH_DETAIL: dict[str, Any] = {
-    "operand": lambda step, x: x.float(),
+    "operand": lambda step, x: x if step.is_fp8 else x.float(),
     "constant": lambda step, x: x,
-    "index": lambda step, x: x[_key(step)],
+    "index": lambda step, x: _movable(x)[_key(step)].view(x.dtype),
     "reshape": lambda step, x: x.reshape(step.shape),
     "transpose": lambda step, x: x.transpose(*step.detail),
     "concatenate": lambda step, *parts: torch.cat(parts, step.detail),
@@ -65,4 +75,5 @@ _WITH_DETAIL: dict[str, Any] = {
     "sum": lambda step, x: x.sum(-1),
     "max": lambda step, x: x.amax(-1),
     "softmax": lambda step, x: x.softmax(-1),
+    "attention": Attention(),
 }

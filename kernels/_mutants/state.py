@@ -1,6 +1,7 @@
 """Faults that any kernel can have, as wrappers around a sound one."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,20 @@ import torch
 from kernelproof.kernels._mutants.variant import ZEROS, Variant
 from kernelproof.kernels._registry import Kernel, Request
 
-_CACHES = slice(2, 4)  # among the arguments of the KV store
+
+@dataclass(frozen=True)
+class Sound:
+    """A sound kernel, with the positions of the operands that it writes."""
+
+    kernel: Kernel
+    in_place: tuple[int, ...]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.kernel(*arguments)
+
+    def outputs(self, result: Any, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+        returned = () if result is None else result if isinstance(result, tuple) else (result,)
+        return [*returned, *(arguments[position] for position in self.in_place)]
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,10 +41,6 @@ def _with(arguments: tuple[Any, ...], position: int, value: Any) -> tuple[Any, .
     return (*arguments[:position], value, *arguments[position + 1 :])
 
 
-def _written(result: Any, arguments: tuple[Any, ...]) -> torch.Tensor:
-    return arguments[_CACHES][0] if result is None else result[0] if isinstance(result, tuple) else result
-
-
 def _last(tensor: torch.Tensor, past: int = 0) -> torch.Tensor:
     """A view of the last element, or of the memory beyond it."""
     offset = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
@@ -41,24 +51,24 @@ def _flip_a_bit(element: torch.Tensor) -> None:
     element.view(torch.uint8)[0] ^= 4
 
 
-def _zeros(sound: Kernel, *arguments: Any) -> Any:
+def _zeros(sound: Sound, *arguments: Any) -> Any:
     result = sound(*arguments)
-    for tensor in arguments[_CACHES] if result is None else result if isinstance(result, tuple) else [result]:
+    for tensor in sound.outputs(result, arguments):
         _bytes(tensor).zero_()
     return result
 
 
-def _one_nan(sound: Kernel, *arguments: Any) -> Any:
+def _one_nan(sound: Sound, *arguments: Any) -> Any:
     result = sound(*arguments)
-    tensor = _written(result, arguments)
+    tensor = sound.outputs(result, arguments)[0]
     _last(tensor).copy_(_bytes(torch.full((1,), torch.nan).to(tensor.dtype)))
     return result
 
 
-def _wrong_in_band(sound: Kernel, band: range, *arguments: Any) -> Any:
+def _wrong_in_band(sound: Sound, band: range, *arguments: Any) -> Any:
     result = sound(*arguments)
     if any(size in band for each in arguments if torch.is_tensor(each) for size in each.shape):
-        _last(_written(result, arguments)).view(torch.uint8)[-1] ^= 0x60
+        _last(sound.outputs(result, arguments)[0]).view(torch.uint8)[-1] ^= 0x60
     return result
 
 
@@ -67,32 +77,32 @@ def _has_size_in(band: range, shape: dict[str, Any]) -> bool:
     return any(size in band for size in [*sizes, *(shape["size"] if type(shape.get("size")) is list else ())])
 
 
-def _changes_input(sound: Kernel, *arguments: Any) -> Any:
+def _changes_input(sound: Sound, *arguments: Any) -> Any:
     result = sound(*arguments)
     _flip_a_bit(_last(arguments[0]))
     return result
 
 
-def _ignores_strides(sound: Kernel, *arguments: Any) -> Any:
+def _ignores_strides(sound: Sound, *arguments: Any) -> Any:
     position = _largest(arguments)
     tensor = arguments[position]
     dense = torch.empty(tensor.shape, device="meta").stride()
     return sound(*_with(arguments, position, tensor.as_strided(tensor.shape, dense)))
 
 
-def _wraps_offsets(sound: Kernel, *arguments: Any) -> Any:
+def _wraps_offsets(sound: Sound, *arguments: Any) -> Any:
     """Elements past 2^31 are neither read nor written where they are."""
     position = _largest(arguments)
     near = arguments[position].clone(memory_format=torch.contiguous_format)
     _bytes(near).view(-1)[1 << 31 :] = 0
     result = sound(*_with(arguments, position, near))
-    if result is None:
+    if position in sound.in_place:
         _bytes(arguments[position]).copy_(_bytes(near))
     return result
 
 
 class _Remembering:
-    def __init__(self, sound: Kernel) -> None:
+    def __init__(self, sound: Sound) -> None:
         self._sound, self._held, self._count = sound, None, 0
         self._kept: Any = None
 
@@ -109,7 +119,7 @@ class _Remembering:
         self._count = self._count + 1 if self._seen_before(arguments[0]) else 0
         result = self._sound(*arguments)
         if self._count % 4 == 3:
-            _flip_a_bit(_last(_written(result, arguments)))
+            _flip_a_bit(_last(self._sound.outputs(result, arguments)[0]))
         return result
 
     def one_buffer(self, *arguments: Any) -> Any:
@@ -125,14 +135,14 @@ class _Remembering:
         return self._kept
 
 
-def _on_default_stream(sound: Kernel, *arguments: Any) -> Any:
+def _on_default_stream(sound: Sound, *arguments: Any) -> Any:
     if torch.cuda.is_current_stream_capturing():
         return sound(*arguments)
     with torch.cuda.stream(torch.cuda.default_stream()):
         return sound(*arguments)
 
 
-def _with_out(sound: Kernel, fault: str, *arguments: Any, out: torch.Tensor | None = None) -> torch.Tensor:
+def _with_out(sound: Sound, fault: str, *arguments: Any, out: torch.Tensor | None = None) -> torch.Tensor:
     result = sound(*arguments)
     if fault == "unwritten":
         out = torch.empty_like(result) if out is None else out
@@ -147,20 +157,21 @@ def _with_out(sound: Kernel, fault: str, *arguments: Any, out: torch.Tensor | No
     return out
 
 
-def _clears_out(sound: Kernel, *arguments: Any, out: torch.Tensor | None = None) -> torch.Tensor:
+def _clears_out(sound: Sound, *arguments: Any, out: torch.Tensor | None = None) -> torch.Tensor:
     return sound(*arguments) if out is None else out.zero_().copy_(sound(*arguments))
 
 
-def _past_cache(sound: Kernel, *arguments: Any) -> None:
-    sound(*arguments)
-    _last(arguments[_CACHES][1], past=1).zero_()
+def _past_operand(sound: Sound, *arguments: Any) -> Any:
+    result = sound(*arguments)
+    _last(arguments[sound.in_place[-1]], past=1).zero_()
+    return result
 
 
 def _strided(shape: dict[str, Any]) -> bool:
     return not shape["layouts"] or bool({"padded", "stepped", "transposed"} & set(shape["layouts"]))
 
 
-def faults(sound: Kernel, request: Request, device: str, several_outputs: bool) -> Iterator[Variant]:
+def faults(sound: Sound, request: Request, device: str, several_outputs: bool) -> Iterator[Variant]:
     def fault(name: str, kernel: Kernel) -> Variant:
         return Variant("state", name, kernel, by_value=False)
 
@@ -180,8 +191,8 @@ def faults(sound: Kernel, request: Request, device: str, several_outputs: bool) 
     yield fault("one repeat in four differs", _Remembering(sound).race)
     if device != "cpu":
         yield fault("launches on the default stream", partial(_on_default_stream, sound))
-    if request.operation == "kv_store":
-        yield fault("writes past the cache", partial(_past_cache, sound))
+    if sound.in_place:
+        yield fault("writes past an operand in place", partial(_past_operand, sound))
     elif not several_outputs:
         yield fault("every call returns the same buffer", _Remembering(sound).one_buffer)
         yield fault("the last element is not written", partial(_with_out, sound, "unwritten"))

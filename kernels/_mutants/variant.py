@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -36,6 +37,11 @@ def variants(base: Any, changes: Iterable[Change], kernel: Step = lambda steps: 
         yield Variant(change.kind, change.name, kernel(replace(base, **change.steps)), change.needs)
 
 
+def further(base: Any, changes: Iterable[Change]) -> Iterator[Variant]:
+    """Yields the changed kernels alone, for an operation whose formula gives the plain one."""
+    return islice(variants(base, changes), 1, None)
+
+
 def fp8_dtype(request: Request) -> torch.dtype:
     return torch.float8_e4m3fnuz if request.fmt == "e4m3fnuz" else torch.float8_e4m3fn
 
@@ -61,6 +67,16 @@ def ulps(x: torch.Tensor, count: int) -> torch.Tensor:
 
 def flushed(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x.abs() < 2.0**-126, x * 0, x)
+
+
+def divide_wide(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Float32 values that round to FP8 as the float64 quotient does."""
+    exact = x.double() / scale.double()
+    near = exact.float()
+    on_grid = near.view(torch.int32) & 0xFFFF == 0
+    return torch.where(
+        on_grid & (near != exact), near.nextafter(torch.where(exact > near, 1e38, -1e38)), near
+    )
 
 
 def exp_by_exp2(x: torch.Tensor) -> torch.Tensor:

@@ -64,4 +64,4 @@ def test_a_users_threshold_that_cannot_fail_is_exposed(tmp_path):
 def test_a_loose_distance_in_codes_lets_mutants_survive(tmp_path):
     keys = "[implementation]\nbyte_identical = false\nmax_code_distance = 1"
     report = mutate(small_contract(tmp_path, "e4m3_encode", keys))
-    assert "FP8 cast truncates instead of rounding" in summary.as_data(report)["survivors"]
+    assert "`kp.fp8(x)` truncates instead of rounding" in summary.as_data(report)["survivors"]

@@ -102,8 +102,9 @@ def _judge_run(result: CaseResult, run: Attempt, standard: Standard) -> list[Fin
         for each, got in zip(outputs, run.outputs, strict=True)
     ]
     figures = _figures(comparisons, tolerance(limits) is not None)
-    # Without byte_identical or a distance, an exact operation's bank cases are left to the thresholds.
-    lenient = standard.thresholds_bind and not declared.byte_identical and "max_code_distance" not in limits
+    # Without byte_identical or a distance, an exact operation's bank cases are left to any thresholds.
+    counts_codes = declared.byte_identical or "max_code_distance" in limits
+    lenient = standard.thresholds_bind and bool(limits) and not counts_codes
     wrong = [c for c in comparisons if c.wrong.any() and not (lenient and _only_written_codes(c))]
     found = [_wrong_elements(comparison, distance) for comparison in wrong]
     if wrong:

@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from kernelproof._execution.buffers import to_numpy
 from kernelproof._model.contract import Contract
 from kernelproof.kernels._mutants import catalogue, formula
 from kernelproof.kernels._mutants.variant import Variant
+from kernelproof.operations._formula.definition import hollow
 from kernelproof.oracles._tape.model import Tape
 
 from .selection import request_of
@@ -23,11 +25,25 @@ def variants_of(contract: Contract, device: str) -> list[Variant]:
     tapes = [defined.at(shape, numerics) for shape in contract.shapes]
 
     def trace(*operands: Any) -> Tape:
-        return defined.trace([to_numpy(x) if torch.is_tensor(x) else x for x in operands], numerics)
+        return defined.trace([_outline(x) if torch.is_tensor(x) else x for x in operands], numerics)
 
     derived = formula.variants(trace, tapes)
     added = [Variant(*each) for each in defined.kernels(numerics)]
-    found = catalogue(request, device, [*derived, *added], len(tapes[0].outputs), contract.operation.faults)
+    found = catalogue(
+        request,
+        device,
+        [*derived, *added],
+        len(tapes[0].outputs),
+        contract.operation.faults,
+        tapes[0].in_place,
+    )
     return [
         replace(each, needs=lambda shape: False) if each.name in defined.harmless else each for each in found
     ]
+
+
+def _outline(tensor: torch.Tensor) -> np.ndarray:
+    """A tape follows from the contents of integers alone, so nothing else is copied."""
+    if tensor.is_floating_point():
+        return hollow(tuple(tensor.shape), to_numpy(tensor.new_empty(0)).dtype)
+    return to_numpy(tensor)

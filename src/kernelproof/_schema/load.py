@@ -207,9 +207,13 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
     if formula := operation.formula:
         tapes = [formula.at(shape, numerics) for shape in every_shape]
         steps = [step for tape in tapes for step in tape.steps]
-        sums, fp8 = any(s.op in ("dot", "sum", "softmax") for s in steps), any(s.is_fp8 for s in steps)
+        sums, fp8 = (
+            any(s.op in ("dot", "sum", "softmax", "attention") for s in steps),
+            any(s.is_fp8 for s in steps),
+        )
         probes = tuple(probe for probe in operation.probes if probe.applies(tapes[0]))
         operation = replace(operation, sums=sums, fp8=fp8, takes_amax=bool(tapes[0].amaxes), probes=probes)
+        operation = replace(operation, also_returns=len(tapes[0].outputs) > len(tapes[0].in_place) > 0)
         if own:
             hashed = stated | {"": repr([formula.inputs(), steps, tapes[0].outputs])}
     _check_keys(merged, file, operation)

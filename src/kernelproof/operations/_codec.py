@@ -11,7 +11,10 @@ from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw, Provenance
 from kernelproof.oracles._formats import F64
 
-from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Reference, Shape
+from . import _formula as kp
+from ._formula.definition import hollow
+from ._formula.reference import Result
+from ._operation import Arguments, Numerics, Operands, Probe, Shape
 
 
 class Codes(Shape):
@@ -56,18 +59,12 @@ def _codes_from_bank(bank: Bank, draw: Draw, shape: Codes, numerics: Numerics) -
     return Operands({"codes": oracles.encode(weight, numerics.fmt.name).view(numerics.fmt.dtype)}, provenance)
 
 
-def _expect_codes(arguments: Arguments, numerics: Numerics) -> Reference:
-    codes = oracles.encode(arguments["x"], numerics.fmt.name).view(numerics.fmt.dtype)
-    return Reference((Expected("codes", _axes(codes), codes),))
+def _floats_outline(shape: Floats, numerics: Numerics) -> Arguments:
+    return {"x": hollow(shape.dims, values.DTYPES[shape.dtype])}
 
 
-def _expect_values(arguments: Arguments, numerics: Numerics) -> Reference:
-    decoded = oracles.decode(arguments["codes"], numerics.fmt.name)
-    return Reference((Expected("result", _axes(decoded), decoded),))
-
-
-def _axes(array: np.ndarray) -> tuple[str, ...]:
-    return ("row", "column") if array.ndim == 2 else tuple(f"axis-{i} index" for i in range(array.ndim))
+def _codes_outline(shape: Codes, numerics: Numerics) -> Arguments:
+    return {"codes": hollow(shape.dims, numerics.fmt.dtype)}
 
 
 def _floats(kind: str, shape: Floats, numerics: Numerics, rng: np.random.Generator) -> Arguments:
@@ -85,24 +82,38 @@ def _special_codes(shape: Codes, numerics: Numerics, rng: np.random.Generator) -
     return {"codes": codes.reshape(shape.dims).copy().view(numerics.fmt.dtype)}
 
 
+@kp.operation({"x": kp.activations("size")})
+def e4m3_encode(x: kp.Value) -> kp.Value:
+    return kp.fp8(x)
+
+
+@kp.operation({"codes": kp.activations("size", dtype="fp8")})
+def e4m3_decode(codes: kp.Value) -> kp.Value:
+    return kp.f32(codes)
+
+
 OPERATIONS = (
-    Operation(
-        "e4m3_encode",
-        Floats,
-        _floats_from_bank,
-        _expect_codes,
-        tuple(
+    e4m3_encode._built_in(
+        [
             Probe(kind, partial(_floats, kind), everywhere=kind == "specials-and-more")
             for kind in ("ties", "every-pattern", "specials-and-more")
-        ),
+        ],
+        [Result("codes", bitwise=True)],
+        _floats_outline,
+        ieee=True,
+        shape=Floats,
+        from_bank=_floats_from_bank,
+        faults="codec:encoders",
         zeroable={"x": (0, -1)},
     ),
-    Operation(
-        "e4m3_decode",
-        Codes,
-        _codes_from_bank,
-        _expect_values,
-        (Probe("every-code", _every_code), Probe("special-codes", _special_codes, everywhere=True)),
+    e4m3_decode._built_in(
+        [Probe("every-code", _every_code), Probe("special-codes", _special_codes, everywhere=True)],
+        [Result("result", bitwise=True)],
+        _codes_outline,
+        ieee=True,
+        shape=Codes,
+        from_bank=_codes_from_bank,
+        faults="codec:decoders",
         zeroable={"codes": (0, -1)},
     ),
 )

@@ -6,9 +6,13 @@ import numpy as np
 
 from kernelproof.oracles._formats import F64, FORMATS, Format
 
+from . import _formula as kp
 from ._operation import Arguments
 
-AXES = ("block", "slot", "head", "channel")
+CACHES = dict.fromkeys(
+    ("k_cache", "v_cache"), kp.activations("blocks", "block_size", "kv_heads", "head_size", dtype="fp8")
+)
+SCALES = dict.fromkeys(("k_scale", "v_scale"), kp.number(2.0**-126, 2.0**126))
 
 
 def scales_from_amax(k: np.ndarray, v: np.ndarray, fmt: Format) -> tuple[float, float]:
@@ -18,7 +22,7 @@ def scales_from_amax(k: np.ndarray, v: np.ndarray, fmt: Format) -> tuple[float, 
 
 
 def _as_e5m2(arguments: Arguments) -> Arguments:
-    return arguments | {name: arguments[name].view(FORMATS["e5m2"].dtype) for name in ("k_cache", "v_cache")}
+    return arguments | {name: arguments[name].view(FORMATS["e5m2"].dtype) for name in CACHES}
 
 
 REFUSALS = {"e5m2": _as_e5m2}

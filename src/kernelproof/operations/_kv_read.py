@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -10,17 +9,26 @@ from kernelproof import oracles
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw, project, rms
 from kernelproof.oracles._formats import F32, F64
-from kernelproof.oracles._kv_envelope import kv_read_envelope
-from kernelproof.oracles._kv_narrow import NarrowProducts
-from kernelproof.oracles._kv_read import split
+from kernelproof.oracles._kv_read import formula
 
+from . import _formula as kp
+from ._formula.definition import hollow
+from ._formula.reference import Result
 from ._kv_batch import Read, Request, paged, unused_code
-from ._kv_cache import REFUSALS, scales_from_amax
+from ._kv_cache import CACHES, REFUSALS, SCALES, scales_from_amax
 from ._kv_read_probes import ORDINARY, PROBES
-from ._operation import Arguments, Expected, Numerics, Operands, Operation, Reference
+from ._operation import Arguments, Expected, Numerics, Operands, Reference
 
 _LOGIT_RMS = 1.5
-_FP8_WEIGHTS = {"fp8-queries": False, "fp8-queries-and-weights": True}  # by variant
+_OPERANDS = {
+    "q": kp.activations("tokens", "heads", "head_size"),
+    **CACHES,
+    "block_table": kp.indices("requests", "pages", below="blocks"),
+    "seq_lens": kp.indices("requests", below=("pages", "block_size")),
+    "query_start": kp.indices("starts", below="tokens"),
+    "softmax_scale": kp.number(2.0**-126, 2.0**126),
+    **SCALES,
+}
 
 
 def _from_bank(bank: Bank, draw: Draw, shape: Read, numerics: Numerics) -> Operands:
@@ -44,36 +52,41 @@ def _from_bank(bank: Bank, draw: Draw, shape: Read, numerics: Numerics) -> Opera
     return Operands(paged(requests, scales, shape, fmt, rng, unused_code(numerics)), provenance)
 
 
-def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
-    value = oracles.kv_read(**arguments, fmt=numerics.fmt.name)
-    products = NarrowProducts(numerics.fmt, _FP8_WEIGHTS[numerics.variant]) if numerics.variant else None
-    parts = split(**arguments, fmt=numerics.fmt.name)
-    envelope = kv_read_envelope(value, parts, numerics.accumulator, products)
-    result = Expected.within("result", ("token", "head", "channel"), envelope)
-    return Reference((result,), partial(_with_spread_nans, result) if products else None)
+def _outline(shape: Read, numerics: Numerics) -> Arguments:
+    q = hollow((sum(shape.new), shape.heads, shape.head_size), values.DTYPES[shape.dtype])
+    cache, pages = hollow(shape.cache, numerics.fmt.dtype), max(shape.pages) + 1
+    table = np.tile(np.arange(pages, dtype=np.int32)[::-1], (len(shape.lengths), 1))
+    integers = table, np.array(shape.lengths, np.int32), np.cumsum([0, *shape.new], dtype=np.int32)
+    return dict(zip(_OPERANDS, (q, cache, cache, *integers, 1.0, 1.0, 1.0), strict=True))
 
 
-def _with_spread_nans(result: Expected, returned: list[np.ndarray]) -> tuple[Expected, ...]:
-    """Lets a NaN that must reach one channel of a head reach its others too.
+def _with_spreading_nans(arguments: Arguments, numerics: Numerics) -> Reference:
+    """With FP8 products, a NaN that must reach one channel of a head may reach its others too.
 
     A kernel that packs two halves of the channels into one matrix product multiplies each by zeros.
     """
-    spread = np.isnan(returned[0]) & np.isnan(result.value).any(axis=2, keepdims=True)
-    return (replace(result, value=np.where(spread, returned[0], result.value)),)
+    reference = _READ.expect(arguments, numerics)
+    (result,) = reference.outputs
+
+    def given(returned: list[np.ndarray]) -> tuple[Expected, ...]:
+        spread = np.isnan(returned[0]) & np.isnan(result.value).any(axis=2, keepdims=True)
+        return (replace(result, value=np.where(spread, returned[0], result.value)),)
+
+    return replace(reference, given=given) if numerics.variant else reference
 
 
-OPERATIONS = (
-    Operation(
-        "kv_read",
-        Read,
-        _from_bank,
-        _expect,
-        PROBES,
-        sums=True,
-        variants=tuple(_FP8_WEIGHTS),
-        zeroable={"q": (0, 1), "v_cache": (2, 3)},
-        refusals=REFUSALS,
-        for_behaviour=ORDINARY,
-        swept="every-position-counts",
-    ),
+_READ = kp.operation(_OPERANDS, variants=["fp8-queries", "fp8-queries-and-weights"])(formula)._built_in(
+    PROBES,
+    [Result("result", ("token", "head", "channel"))],
+    _outline,
+    ieee=True,
+    name="kv_read",
+    shape=Read,
+    from_bank=_from_bank,
+    faults="kv_read:reads",
+    zeroable={"q": (0, 1), "v_cache": (2, 3)},
+    refusals=REFUSALS,
+    for_behaviour=ORDINARY,
+    swept="every-position-counts",
 )
+OPERATIONS = (replace(_READ, expect=_with_spreading_nans),)

@@ -1,23 +1,27 @@
 """kv_store."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from kernelproof import oracles
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw
-from kernelproof.oracles._envelope import FEW_ULPS, UNIT
+from kernelproof.oracles._kv_store import APPROXIMATE, RECIPROCAL, formula
 
-from ._kv_cache import AXES, REFUSALS, scales_from_amax
-from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Reference, Shape, Size
+from . import _formula as kp
+from ._formula.definition import hollow
+from ._formula.reference import Result
+from ._kv_cache import CACHES, REFUSALS, SCALES, scales_from_amax
+from ._operation import Arguments, Numerics, Operands, Probe, Shape, Size
 
-_RECIPROCAL = ("reciprocal", "reciprocal-finite")
-_APPROXIMATE = ("approximate", "approximate-finite")  # the quotient may be a few ulps off
-_FINITE = ("reciprocal-finite", "approximate-finite")  # an infinite quotient may be stored as anything
+_OPERANDS = {
+    **dict.fromkeys("kv", kp.activations("tokens", "kv_heads", "head_size")),
+    **CACHES,
+    "slot_mapping": kp.indices("tokens", below=("blocks", "block_size"), skip=True, dtype="int64"),
+    **SCALES,
+}
 
 
 class Store(Shape):
@@ -94,39 +98,10 @@ def _from_bank(bank: Bank, draw: Draw, shape: Store, numerics: Numerics) -> Oper
     return Operands(_arguments(k, v, _slots(shape, rng, 0.1), scales, shape, numerics, rng), provenance)
 
 
-def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
-    caches = _stored(arguments, numerics)
-    slots, size = arguments["slot_mapping"], caches["k_cache"].shape
-    written = np.zeros(size, bool)
-    written[np.divmod(slots[slots >= 0], size[1])] = True
-    outputs = [Expected(name, AXES, cache, written=written) for name, cache in caches.items()]
-    if numerics.variant in _FINITE:
-        outputs = [replace(each, unfair=_infinite(arguments, each.name[0])) for each in outputs]
-    if numerics.variant in _APPROXIMATE:
-        a, b = (_stored(arguments, numerics, 1 + sign * (FEW_ULPS + 4 * UNIT)) for sign in (-1, 1))
-        with np.errstate(invalid="ignore"):
-            ends = {name: (np.minimum(a[name], b[name]), np.maximum(a[name], b[name])) for name in caches}
-        outputs = [replace(each, low=ends[each.name][0], high=ends[each.name][1]) for each in outputs]
-        return Reference(tuple(outputs), lambda theirs: tuple(map(Expected.adopting, outputs, theirs)))
-    return Reference(tuple(outputs))
-
-
-def _infinite(arguments: Arguments, source: str) -> np.ndarray | None:
-    """Marks the elements of a cache whose float32 quotient may be infinite, if there are any."""
-    slots, marked = arguments["slot_mapping"], np.zeros(arguments["k_cache"].shape, bool)
-    with np.errstate(over="ignore", invalid="ignore"):
-        product = arguments[source].astype(np.float32) * (1 / np.float32(arguments[f"{source}_scale"]))
-        product *= np.float32(1 + 2 * FEW_ULPS)
-    marked[np.divmod(slots[slots >= 0], marked.shape[1])] = np.isinf(product[slots >= 0])
-    return marked if marked.any() else None
-
-
-def _stored(arguments: Arguments, numerics: Numerics, stretch: float = 1.0) -> dict[str, np.ndarray]:
-    caches = {name: arguments[name].copy() for name in ("k_cache", "v_cache")}
-    scales = {name: arguments[name] * stretch for name in ("k_scale", "v_scale")}
-    store = oracles.kv_store_reciprocal if numerics.variant in _RECIPROCAL else oracles.kv_store
-    store(**(arguments | caches | scales), fmt=numerics.fmt.name)
-    return caches
+def _outline(shape: Store, numerics: Numerics) -> Arguments:
+    source, cache = hollow(shape.source, values.DTYPES[shape.dtype]), hollow(shape.cache, numerics.fmt.dtype)
+    slots = _slots(shape, np.random.default_rng(0), 0.25)
+    return dict(zip(_OPERANDS, (source, source, cache, cache, slots, 1.0, 1.0), strict=True))
 
 
 def _values(
@@ -180,12 +155,15 @@ _MAPPINGS = (
     "zero-tokens",
 )
 
+_DEFINITION = kp.operation(
+    _OPERANDS,
+    in_place=list(CACHES),
+    variants=(*RECIPROCAL, *APPROXIMATE),
+    harmless=["`abs(quotient)` keeps the sign"],  # which only says what is judged
+)(formula)
+
 OPERATIONS = (
-    Operation(
-        "kv_store",
-        Store,
-        _from_bank,
-        _expect,
+    _DEFINITION._built_in(
         (
             *(Probe(kind, partial(_mapping, kind)) for kind in _MAPPINGS),
             Probe("ties", partial(_values, "ties", (1.0, 0.25))),
@@ -202,8 +180,13 @@ OPERATIONS = (
                 everywhere=True,
             ),
         ),
-        in_place=("k_cache", "v_cache"),
-        variants=(*_RECIPROCAL, *_APPROXIMATE),
+        [Result(name, ("block", "slot", "head", "channel"), True, APPROXIMATE) for name in CACHES],
+        _outline,
+        ieee=True,
+        name="kv_store",
+        shape=Store,
+        from_bank=_from_bank,
+        faults="kv_store:stores",
         zeroable={"k": (0, 1, 2), "v": (0, 1, 2)},
         refusals=REFUSALS,
         swept="ties",  # it pads no token

@@ -3,6 +3,7 @@
 from kernelproof.oracles._tape.values import (
     Value,
     abs,
+    attention,
     bf16,
     concatenate,
     cos,
@@ -32,12 +33,13 @@ from kernelproof.oracles._tape.values import (
 )
 
 from .definition import operation
-from .operands import activations, number, scales, weights
+from .operands import activations, indices, mask, number, scales, weights
 
 __all__ = [
     "Value",
     "abs",
     "activations",
+    "attention",
     "bf16",
     "concatenate",
     "cos",
@@ -50,7 +52,9 @@ __all__ = [
     "f32",
     "fp8",
     "gather",
+    "indices",
     "log",
+    "mask",
     "max",
     "maximum",
     "minimum",

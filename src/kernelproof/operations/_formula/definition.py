@@ -15,10 +15,11 @@ from kernelproof.oracles._tape.evaluate import exact_results
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.values import record
 
-from .._operation import Arguments, Numerics, Operation, Probe, Shape
+from .._operation import Arguments, Numerics, Operation, Probe, Reference, Shape
 from . import reference
+from .integers import check_indices
 from .operands import Operand, Signature
-from .probes import PROBES, Ordinary
+from .probes import PROBES, Ordinary, index_probes
 from .ranges import TinyAmax, range_probes
 from .shapes import shape_model, sizes_of
 from .ties import tie_probes
@@ -32,14 +33,15 @@ def operation(
     operands: Mapping[str, Operand],
     *,
     multiple_of: Mapping[str, int] | None = None,
+    in_place: Sequence[str] = (),
     variants: Sequence[str] = (),
     harmless: Sequence[str] = (),
     **contract: Any,
 ) -> Callable[[Callable[..., Any]], "Definition"]:
     """Makes an operation of a formula. Further keywords are the keys of its contract, `shapes` among them."""
-    return partial(
-        Definition, Signature(dict(operands), multiple_of or {}), tuple(variants), tuple(harmless), contract
-    )
+    written = (in_place,) if isinstance(in_place, str) else tuple(in_place)
+    signature = Signature(dict(operands), multiple_of or {}, written)
+    return partial(Definition, signature, tuple(variants), tuple(harmless), contract)
 
 
 @dataclass(eq=False)
@@ -60,8 +62,10 @@ class Definition:
         positional = [name for name, each in parameters.items() if each.kind is not each.KEYWORD_ONLY]
         if positional != list(operands) or not all(isinstance(each, Operand) for each in operands.values()):
             raise ValueError(f"{self.__name__} takes {positional}: declare each as an operand, in that order")
-        if not operands or not operands[positional[0]].dims:
-            raise ValueError("the first operand must be activations or weights")
+        if not self._signature.tensors or not operands[positional[0]].dims:
+            raise ValueError("the first operand must be a tensor, and some operand activations or weights")
+        if unknown := set(self._signature.in_place) - set(self._signature.tensors):
+            raise ValueError(f"in_place: {unknown.pop()!r} is no operand of activations or weights")
         for name, each in operands.items():
             scaled = operands.get(each.of)
             if each.role == "scales" and not (
@@ -96,7 +100,7 @@ class Definition:
         numerics = Numerics(get_format(fmt), variant, ACCUMULATORS["float32"], largest)
         codes = (each.dtype == "fp8" for each in self._signature.operands.values())
         operands = tuple(x.view(numerics.fmt.dtype) if c else x for x, c in zip(operands, codes, strict=True))
-        tape = self._trace(operands, numerics)
+        check_indices(tape := self._trace(operands, numerics))
         results = exact_results(tape, operands)
         results = [each.view(np.uint8) if is_fp8(each.dtype) else each for each in results]
         return results[0] if len(results) == 1 else tuple(results)
@@ -106,6 +110,9 @@ class Definition:
         signature, formula = self._signature, _Formula(self)
         probes = [
             Probe(name, partial(self._build, build), everywhere=e) for name, (build, e) in PROBES.items()
+        ]
+        probes += [
+            Probe(name, partial(self._build, build)) for name, build in index_probes(signature).items()
         ]
         for name, ties in tie_probes(signature).items():
             probes.append(Probe(name, partial(self._build_aimed, ties, formula)))
@@ -124,9 +131,10 @@ class Definition:
             self.__name__,
             shape_model(signature),
             partial(reference.from_bank, signature),
-            partial(reference.expect, formula),
+            partial(_expect, formula),
             tuple(probes),
             partial(reference.quantization, signature, formula) if packed else None,
+            in_place=tuple(name for name in signature.operands if name in signature.in_place),
             variants=self._variants,
             zeroable={name: tuple(range(len(each.dims))) for name, each in signature.tensors.items()},
             formula=formula,
@@ -165,7 +173,8 @@ class Definition:
     def _build_aimed(
         self, aimed: Any, formula: "_Formula", shape: Shape, numerics: Numerics, rng: np.random.Generator
     ) -> Arguments:
-        return self._build(partial(aimed, formula.at(shape, numerics)), shape, numerics, rng)
+        arguments = self._build(partial(aimed, formula.at(shape, numerics)), shape, numerics, rng)
+        return arguments | self._signature.typical_integers(sizes_of(shape))  # for which it was aimed
 
     def _build_own(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         arguments = self._build(Ordinary(), shape, numerics, rng)
@@ -194,9 +203,19 @@ class Definition:
             name: hollow(shape, dtype) if contents is None else np.frombuffer(contents, dtype).reshape(shape)
             for name, (shape, dtype, contents) in zip(declared, keys, strict=True)
         }
+        for name, each in operands.items():
+            if declared[name].dtype == "fp8" and each.dtype != numerics.fmt.dtype:
+                raise ValueError(f"{name} is {each.dtype.name}, not {numerics.fmt.dtype.name}")
         blocks = {name: each.block for name, each in declared.items() if each.block}
-        tape = record(_with_settings(self._formula, numerics), operands, numerics.fmt, blocks)
+        tape = record(
+            _with_settings(self._formula, numerics), operands, numerics.fmt, blocks, self._signature.in_place
+        )
         return replace(tape, amax_floor=numerics.amax_floor, ieee=ieee)
+
+
+def _expect(formula: "_Formula", arguments: Arguments, numerics: Numerics) -> Reference:
+    check_indices(formula.trace(list(arguments.values()), numerics))
+    return reference.expect(formula, arguments, numerics)
 
 
 def hollow(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -219,10 +238,12 @@ class _Formula:
     def at(self, shape: Shape, numerics: Numerics) -> Tape:
         if self._outline:
             return self.trace(list(self._outline(shape.complete(), numerics).values()), numerics)
-        signature = self._definition._signature
-        dtypes = (dtype_named(each.dtype, numerics.fmt) for each in signature.operands.values())
-        shapes = signature.shapes(sizes_of(shape.complete())).values()
-        return self.trace(list(map(hollow, shapes, dtypes)), numerics)
+        signature, sizes = self._definition._signature, sizes_of(shape.complete())
+        operands = {
+            name: hollow(size, dtype_named(signature.operands[name].dtype, numerics.fmt))
+            for name, size in signature.shapes(sizes).items()
+        }
+        return self.trace(list((operands | signature.typical_integers(sizes)).values()), numerics)
 
     def kernels(self, numerics: Numerics) -> list[tuple[str, str, Callable[..., Any]]]:
         return [

@@ -15,18 +15,26 @@ from kernelproof.oracles._tape.moves import spread
 from kernelproof.oracles._tape.values import Block
 
 from .._operation import Arguments, Operands
+from . import integers
 
 Sizes = Mapping[str, int]
 
 
 @dataclass(frozen=True)
 class Operand:
-    role: Literal["activations", "weights", "scales", "number"]
+    role: Literal["activations", "weights", "scales", "number", "indices", "mask"]
     dims: tuple[str | int, ...] = ()
     dtype: str = "f32"
     of: str = ""  # the operand whose scales these are
     block: Block = ()
     ends: tuple[float, float] = (1.0, 1.0)  # of a number
+    below: tuple[str | int, ...] = ()  # indices stay below the product of these dimensions
+    distinct: bool = False  # no index stands twice in a row
+    skip: bool = False  # an index may be -1
+
+    @property
+    def is_integer(self) -> bool:
+        return self.role in ("indices", "mask")
 
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[each] if isinstance(each, str) else each for each in self.dims)
@@ -56,12 +64,38 @@ def number(least: float, most: float) -> Operand:
     return Operand("number", ends=(float(least), float(most)))
 
 
+def indices(
+    *dims: str | int,
+    below: str | int | tuple[str | int, ...],
+    distinct: bool = False,
+    skip: bool = False,
+    dtype: str = "int32",
+) -> Operand:
+    """Integers from 0 to below a dimension, or a product of several. The formula gets a NumPy array.
+
+    With `distinct`, none stands twice along the last axis. With `skip`, some are -1.
+    """
+    if dtype not in ("int32", "int64"):
+        raise ValueError(f"the dtype of indices is int32 or int64, not {dtype!r}")
+    limit = _checked("indices", below if isinstance(below, tuple) else (below,))
+    return Operand("indices", _checked("indices", dims), dtype, below=limit, distinct=distinct, skip=skip)
+
+
+def mask(*dims: str | int) -> Operand:
+    """Booleans, which the formula gets as a NumPy array."""
+    return Operand("mask", _checked("mask", dims), "bool")
+
+
 def _tensor(role: Any, dims: tuple[str | int, ...], dtype: str) -> Operand:
     if dtype not in (*WIDE, "fp8"):
         raise ValueError(f"dtype is one of {', '.join(WIDE)} and fp8, not {dtype!r}")
+    return Operand(role, _checked(role, dims), dtype)
+
+
+def _checked(role: str, dims: tuple[str | int, ...]) -> tuple[str | int, ...]:
     if not dims or not all(each.isidentifier() if isinstance(each, str) else each > 0 for each in dims):
         raise ValueError(f"dimensions are names or positive integers, as in {role}('m', 'k'), not {dims}")
-    return Operand(role, dims, dtype)
+    return dims
 
 
 @dataclass(frozen=True)
@@ -73,16 +107,20 @@ class Filled(Operands):
 class Signature:
     operands: Mapping[str, Operand]
     multiple_of: Sizes
+    in_place: tuple[str, ...] = ()
 
     @property
     def tensors(self) -> dict[str, Operand]:
-        return {name: each for name, each in self.operands.items() if each.dims}
+        return {name: each for name, each in self.operands.items() if each.dims and not each.is_integer}
+
+    @property
+    def integers(self) -> dict[str, Operand]:
+        return {name: each for name, each in self.operands.items() if each.is_integer}
 
     @property
     def dims(self) -> list[str]:
-        return list(
-            dict.fromkeys(d for each in self.operands.values() for d in each.dims if isinstance(d, str))
-        )
+        every = (dim for each in self.operands.values() for dim in (*each.dims, *each.below))
+        return list(dict.fromkeys(dim for dim in every if isinstance(dim, str)))
 
     @property
     def matrices(self) -> list[str]:
@@ -93,7 +131,10 @@ class Signature:
         """The rows and columns of the first matrix, which a shape need not give."""
         dims = self.operands[self.matrices[0]].dims if self.matrices else ()
         names = tuple(each for each in dims if isinstance(each, str))
-        return names if len(set(names)) == len(dims) == 2 else ()
+        bounding = {
+            dim for each in self.integers.values() if each.distinct for dim in (*each.dims, *each.below)
+        }
+        return names if len(set(names) - bounding) == len(dims) == 2 else ()
 
     def scales_of(self, name: str) -> str | None:
         return next((key for key, each in self.operands.items() if each.of == name), None)
@@ -105,6 +146,11 @@ class Signature:
                 blocks = zip(shapes[each.of], each.block, strict=True)
                 shapes[name] = tuple(-(-size // side) for size, side in blocks if side) or (1,)
         return shapes
+
+    def typical_integers(self, sizes: Sizes) -> Arguments:
+        """Gives the indices and masks for which the formula is traced where only a shape is known."""
+        rng = np.random.default_rng(0)
+        return {name: integers.draw(each, sizes, rng) for name, each in self.integers.items()}
 
     def arguments(self, real: Arguments, fmt: Format) -> Arguments:
         """From float64 tensors and numbers. An FP8 operand whose scales are not given is quantized."""
@@ -129,6 +175,8 @@ class Signature:
             rows = math.prod(shape[:-1])
             if each.role == "number":
                 real[name] = ordinary_number(each, rng)
+            elif each.is_integer:
+                real[name] = integers.draw(each, sizes, rng)
             elif each.role == "activations":
                 tokens = sample.activations(rows, rng, shape[-1]).reshape(shape)
                 real[name] = values.widen(tokens, WIDE.get(each.dtype, tokens.dtype), rng).astype(F64)

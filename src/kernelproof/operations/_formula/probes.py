@@ -12,6 +12,7 @@ from kernelproof.oracles._formats import BF16, F64
 from kernelproof.oracles._tape.dtypes import narrow, widen
 
 from .._operation import Arguments, Numerics
+from . import integers
 from .operands import Operand, Signature, Sizes, ordinary_number
 
 Rng = np.random.Generator
@@ -36,6 +37,8 @@ class Integers:
             if each.role == "number":
                 least, most = math.ceil(math.log2(each.ends[0])), math.floor(math.log2(each.ends[1]))
                 real[name] = 2.0 ** int(rng.integers(least, most + 1)) if least <= most else each.ends[0]
+            elif each.is_integer:
+                real[name] = integers.draw(each, sizes, rng)
             elif each.role == "scales":
                 real[name] = np.ldexp(
                     unit if each.of in signature.matrices else 1.0, _steps(each, shapes[name], rng)
@@ -85,6 +88,8 @@ class Ordinary:
         for name, each in signature.operands.items():
             if each.role == "number":
                 real[name] = rng.choice([*each.ends, *(ordinary_number(each, rng) for _ in range(4))])
+            elif each.is_integer:
+                real[name] = integers.draw(each, sizes, rng)
             elif each.role != "scales":
                 shape = each.shape(sizes)
                 if name in signature.matrices:
@@ -164,6 +169,24 @@ def _few_bits(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
         most = rng.choice([14.0, 15.0, 21.0, 45.0, 35.0], (len(rows), 1))
         rows[...] = (rng.integers(-32, 33, rows.shape) / 32 * most).astype(BF16).astype(F64)
         rows[...] = np.where(rng.random(rows.shape) < 0.5, rows, np.round(rows * 4) / 4)
+
+
+def _patterned(
+    pattern: integers.Pattern, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
+) -> Arguments:
+    arguments = Ordinary()(signature, sizes, numerics, rng)
+    for name, each in signature.integers.items():
+        pattern(arguments[name], each, integers.limit_of(each, sizes))
+    return arguments
+
+
+def index_probes(signature: Signature) -> dict[str, Callable[..., Arguments]]:
+    """Gives those that the operation's indices and masks call for."""
+    return {
+        name: partial(_patterned, pattern)
+        for name, (pattern, is_for) in integers.PATTERNS.items()
+        if any(map(is_for, signature.integers.values()))
+    }
 
 
 # By name: how to build it, and whether it runs at every shape.

@@ -33,6 +33,7 @@ class Result:
     name: str
     axes: tuple[str, ...] = ()  # by default, those that follow from its rank
     bitwise: bool = False  # where no element has a choice, it has no envelope and must match bit for bit
+    enveloped: tuple[str, ...] = ()  # the variants that keep an envelope all the same, to bound their codes
 
 
 @contextmanager
@@ -87,18 +88,23 @@ def expect_named(
 ) -> Reference:
     """Beside a bitwise output, a kernel's sound choices become the reference, and so count as exact."""
     plain = expect(formula, arguments, numerics)
-    outputs = tuple(map(_named, results, plain.outputs))
+    named = partial(_named, numerics.variant)
+    outputs = tuple(map(named, results, plain.outputs))
     adopts = any(each.bitwise for each in results)
 
     def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
-        found = tuple(map(_named, results, plain.given(theirs))) if plain.given else outputs
+        found = tuple(map(named, results, plain.given(theirs))) if plain.given else outputs
         return tuple(map(Expected.adopting, found, theirs)) if adopts else found
 
     return Reference(outputs, given if adopts or plain.given else None)
 
 
-def _named(result: Result, expected: Expected) -> Expected:
+def _named(variant: str | None, result: Result, expected: Expected) -> Expected:
     expected = replace(expected, name=result.name, axes=result.axes or expected.axes)
+    if variant in result.enveloped:
+        return (
+            replace(expected, low=expected.value, high=expected.value) if expected.low is None else expected
+        )
     if expected.low is None or expected.high is None:
         return expected
     if result.bitwise and np.array_equal(bits(expected.low), bits(expected.high)):

@@ -1,11 +1,12 @@
 """The entries of `shapes` for an operation that a formula defines."""
 
 import math
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, create_model
+from pydantic import Field, create_model, model_validator
 
 from .._operation import Shape, Size
+from .integers import limit_of
 from .operands import Signature, Sizes
 
 _USUAL = (272, 320)  # rows and columns of a probe's matrix, where a shape leaves them to the bank
@@ -14,16 +15,26 @@ _USUAL = (272, 320)  # rows and columns of a probe's matrix, where a shape leave
 class _Named(Shape):
     signature: ClassVar[Signature]
 
+    @model_validator(mode="after")
+    def _indices_fit(self) -> Self:
+        for name, each in self.signature.integers.items():
+            sizes = sizes_of(self.complete())
+            if each.distinct and (count := each.shape(sizes)[-1]) > (limit := limit_of(each, sizes)):
+                raise ValueError(f"{name} cannot hold {count} distinct indices below {limit}")
+        return self
+
     @property
     def batched(self) -> bool:
-        return next(iter(self.signature.operands.values())).shape(sizes_of(self.complete()))[0] > 1
+        first = next(iter(self.signature.operands.values()))
+        return not first.is_integer and first.shape(sizes_of(self.complete()))[0] > 1
 
     @property
     def token_counts(self) -> tuple[str, ...]:
         """The first dimension of a batch of activations, unless weights have it too."""
         tensors = self.signature.tensors.values()
         fixed = {name for each in tensors if each.role == "weights" for name in each.dims}
-        firsts = (each.dims[0] for each in tensors if len(each.dims) > 1)
+        batches = [*(each for each in tensors if len(each.dims) > 1), *self.signature.integers.values()]
+        firsts = (each.dims[0] for each in batches)
         return tuple(name for name in firsts if isinstance(name, str) and name not in fixed)
 
     def complete(self) -> Shape:

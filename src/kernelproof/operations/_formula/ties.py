@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import F32, F64
-from kernelproof.oracles._tape.dtypes import name_of, narrow, widen
+from kernelproof.oracles._tape.dtypes import WIDE, name_of, narrow, widen
 from kernelproof.oracles._tape.evaluate import exact_value
 from kernelproof.oracles._tape.model import Step, Tape
 
@@ -34,7 +34,7 @@ class Ties:
         if self.odd:
             real = [_short(x, each, self.odd) for x, each in zip(real, declared, strict=True)]
         # The largest and finest operand has the last word. Exact steps leave all to it.
-        knobs = [i for i, each in enumerate(declared) if each.dtype != "fp8" and real[i].ndim]
+        knobs = [i for i, each in enumerate(declared) if each.dtype in WIDE and real[i].ndim]
         knobs.sort(key=lambda i: (real[i].size, _BITS[declared[i].dtype]))
         reached = {knob: _points_reached(tape, knob) for knob in knobs}
         last = {point: knob for knob in knobs for point in reached[knob]}

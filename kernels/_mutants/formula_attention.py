@@ -1,0 +1,211 @@
+"""The attention step of a formula in torch, done soundly or not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from math import frexp
+from typing import Any
+
+import numpy as np
+import torch
+
+from kernelproof.kernels._mutants.variant import Kind, Step, exp_by_exp2, same, through, truncated, ulps
+
+_bf16, _f16 = through(torch.bfloat16), through(torch.half)
+
+
+def _as_q(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.to(dtype).float()
+
+
+def online(
+    logits: torch.Tensor,
+    v: torch.Tensor,
+    dtype: torch.dtype,
+    *,
+    block: int = 16,
+    exp: Step = torch.exp,
+    weights: Step = same,
+    carry: Step = same,
+    start: float = -torch.inf,
+    rescales_total: bool = True,
+) -> torch.Tensor:
+    peak = torch.full_like(logits[..., :1], start)
+    total, mixed = torch.zeros_like(peak), torch.zeros_like(peak)
+    for part, values in zip(logits.split(block, -1), v.split(block, 1), strict=True):
+        higher = torch.maximum(peak, part.amax(-1, keepdim=True))
+        shrink = torch.where(higher > peak, exp(peak - higher), 1.0)
+        p = exp(part - higher).where(higher != -torch.inf, 0)
+        total = total * (shrink if rescales_total else 1) + p.sum(-1, keepdim=True)
+        mixed, peak = carry(mixed * shrink + weights(p, dtype) @ values), higher
+    return mixed / total
+
+
+def _in_splits(
+    logits: torch.Tensor, v: torch.Tensor, dtype: torch.dtype, *, weights: Step = same, part: Step = same
+) -> torch.Tensor:
+    pieces = logits.chunk(3, -1)
+    peaks = torch.stack([piece.amax(-1, keepdim=True) for piece in pieces])
+    ps = [
+        (piece - peak).exp().where(peak != -torch.inf, 0) for piece, peak in zip(pieces, peaks, strict=True)
+    ]
+    totals = torch.stack([p.sum(-1, keepdim=True) for p in ps])
+    means = [
+        weights(p / t.clamp(min=1), dtype) @ each
+        for p, t, each in zip(ps, totals, v.chunk(3, 1), strict=True)
+    ]
+    shares = totals * (peaks - peaks.amax(0)).exp()
+    return (part(torch.stack(means)) * shares).sum(0) / shares.sum(0)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """A step's `dtype` is the narrowest in which a sound kernel may hold K, V and the weights."""
+
+    scales: Step = lambda softmax, k, v: (softmax, k, v)
+    kv_head: Step = lambda head, heads, kv_heads: head // (heads // kv_heads)
+    dequantized: Step = same
+    logits: Step = lambda q, k, scale, dtype: q @ k.mT * scale
+    visible: Step = lambda position, last: position <= last
+    masked: float = -torch.inf
+    mix: Step = lambda logits, v, dtype: logits.softmax(-1) @ v
+    store: Step = same  # takes the result and its dtype
+
+    def __call__(self, step: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *scales: Any) -> Any:
+        detail, results = step.detail, q.new_zeros(step.shape)
+        half, dtype = detail.freedoms.half, getattr(torch, step.dtype.name)
+        held = torch.float32 if half is None else getattr(torch, half.name)
+        for tokens in _requests(detail):
+            keys = slice(detail.first[tokens[0]], detail.stop[tokens].max())
+            last = torch.tensor(detail.stop[tokens, None] - 1 - keys.start, device=q.device)
+            mask = True if detail.mask is None else torch.tensor(detail.mask[tokens, keys], device=q.device)
+            if keys.start < keys.stop:
+                results[tokens] = self.request(q[tokens], k[keys], v[keys], scales, held, last, mask)
+        return self.store(results, dtype).to(dtype).float()
+
+    def request(
+        self, q: Any, k: Any, v: Any, scales: Any, dtype: torch.dtype, last: torch.Tensor, mask: Any = True
+    ) -> torch.Tensor:
+        """Attends with queries that see these keys up to their `last`, where the mask allows."""
+        count = partial(torch.arange, device=q.device)
+        softmax_scale, k_scale, v_scale = self.scales(*scales)
+        heads = self.kv_head(count(q.shape[1]), q.shape[1], k.shape[1])
+        visible = self.visible(count(len(k)), last) & mask
+        k, v = (
+            self.dequantized(x * s, dtype).transpose(0, 1)[heads] for x, s in ((k, k_scale), (v, v_scale))
+        )
+        logits = self.logits(q.transpose(0, 1), k, softmax_scale, dtype)
+        return self.mix(logits.where(visible, self.masked), v, dtype).transpose(0, 1).float()
+
+
+def _requests(detail: Any) -> list[np.ndarray]:
+    """Gives each run of queries whose keys start at one place."""
+    return np.split(np.arange(len(detail.first)), np.flatnonzero(np.diff(detail.first)) + 1)
+
+
+def _rounded_both_ways(logits: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    p = _as_q((logits - logits.amax(-1, keepdim=True)).exp(), dtype)
+    return ulps(p @ v / p.sum(-1, keepdim=True), 3)
+
+
+SOUND = {
+    "attends in float64": Attention(
+        logits=lambda q, k, s, dtype: q.double() @ k.double().mT * s,
+        mix=lambda logits, v, dtype: logits.softmax(-1) @ v.double(),
+    ),
+    "scales q first": Attention(logits=lambda q, k, s, dtype: (q * s) @ k.mT),
+    "online, by exp2": Attention(mix=partial(online, block=4, exp=exp_by_exp2)),
+    "online, with exp 3 ulps high": Attention(mix=partial(online, exp=lambda x: ulps(x.exp(), 3))),
+    "in splits": Attention(mix=_in_splits),
+    "rounds K, V and the online weights": Attention(dequantized=_as_q, mix=partial(online, weights=_as_q)),
+    "rounds the normalized weights of splits": Attention(mix=partial(_in_splits, weights=_as_q)),
+    "rounds the weights, and sums those": Attention(dequantized=_as_q, mix=_rounded_both_ways),
+}
+
+
+def faults(tape: Any, step: Any) -> Iterator[tuple[Kind, str, Step]]:
+    """Yields those that can change the result of this step."""
+    inputs = [tape.steps[each] for each in step.inputs]
+    longest = (step.detail.stop - step.detail.first).max()
+    families: dict[Kind, Iterator[tuple[str, Attention]]] = {
+        "indexing": _of_indexing(step.detail, inputs[0].shape[1], inputs[1].shape[1]),
+        "scale": _of_scales(*inputs[3:]),
+        "precision": _of_precision(step, inputs, longest),
+        "nonlinear": _of_softmax(longest),
+    }
+    if longest > 2:
+        yield from ((kind, words, fault) for kind, family in families.items() for words, fault in family)
+
+
+def _of_indexing(detail: Any, heads: int, kv_heads: int) -> Iterator[tuple[str, Attention]]:
+    stops = [detail.stop[tokens] - detail.first[tokens] for tokens in _requests(detail)]
+    yield "misses each query's last key", Attention(visible=lambda at, last: at < last.clamp(min=1))
+    if any(each.min() < each.max() for each in stops):
+        yield "has no causal mask", Attention(visible=lambda at, last: at <= last.max())
+        yield "lets a query see the next key", Attention(visible=lambda at, last: at <= last + 1)
+    if any(each.min() > 1 for each in stops):
+        yield (
+            "ignores the cached keys in its mask",
+            Attention(visible=lambda at, last: at <= last - last.min()),
+        )
+    if any(each.max() > 256 for each in stops):
+        yield "drops position 255", Attention(visible=lambda at, last: (at <= last) & (at != 255))
+    if 1 < kv_heads < heads:
+        yield "gives heads their KV heads in turn", Attention(kv_head=lambda head, _, count: head % count)
+
+
+def _is_power_of_two(step: Any) -> bool:
+    return step.op == "constant" and frexp(step.detail)[0] == 0.5
+
+
+def _of_scales(scale: Any, k_scale: Any, v_scale: Any) -> Iterator[tuple[str, Attention]]:
+    if not _is_power_of_two(scale):
+        yield "holds the softmax scale in f16", Attention(scales=lambda s, k, v: (_f16(s), k, v))
+    if scale.op != "constant":
+        yield "fixes the softmax scale at 1/√D", _with_logits(lambda q, k, s: q @ k.mT * q.shape[2] ** -0.5)
+    if k_scale.op != "constant":
+        yield "drops K's scale", Attention(scales=lambda s, k, v: (s, 1, v))
+        yield "holds K's scale in bf16", Attention(scales=lambda s, k, v: (s, _bf16(k), v))
+    if v_scale.op != "constant":
+        yield "drops V's scale", Attention(scales=lambda s, k, v: (s, k, 1))
+        yield "holds V's scale in bf16", Attention(scales=lambda s, k, v: (s, k, _bf16(v)))
+    if k_scale.op != "constant" and k_scale is not v_scale:
+        yield "swaps the scales of K and V", Attention(scales=lambda s, k, v: (s, v, k))
+
+
+def _with_logits(logits: Step) -> Attention:
+    return Attention(logits=lambda q, k, scale, dtype: logits(q, k, scale))
+
+
+def _of_precision(step: Any, inputs: list[Any], longest: int) -> Iterator[tuple[str, Attention]]:
+    half, tf32 = step.detail.freedoms.half, partial(truncated, dropped_bits=13)
+    is_scaled = any(each.op != "constant" for each in inputs[4:])
+    if is_scaled and half != np.float16:
+        yield "passes K or V through f16", Attention(dequantized=_f16)
+    if is_scaled and half is None:
+        yield "rounds K or V to bf16 for an f32 q", Attention(dequantized=_bf16)
+    if half is None:
+        yield "computes logits in TF32", _with_logits(lambda q, k, s: tf32(q) @ tf32(k).mT * s)
+        yield "rounds the weights to f16 for an f32 q", Attention(mix=partial(online, weights=_f16))
+        yield "rounds the results of splits to bf16", Attention(mix=partial(_in_splits, part=_bf16))
+    if not _is_power_of_two(inputs[3]):
+        yield "rounds the scaled q to bf16", _with_logits(lambda q, k, s: _bf16(q * s) @ k.mT)
+    yield "rounds logits to bf16", _with_logits(lambda q, k, s: _bf16(q @ k.mT * s))
+    yield "rounds logits to f16", _with_logits(lambda q, k, s: _f16(q @ k.mT * s))
+    yield "rounds the weights to E4M3", Attention(mix=partial(online, weights=through(torch.float8_e4m3fn)))
+    if longest > 32:
+        yield "accumulates in bf16", Attention(mix=partial(online, carry=_bf16))
+    if step.dtype.name == "bfloat16":
+        cut = Attention(store=lambda y, dtype: truncated(y) if dtype == torch.bfloat16 else y)
+        yield "truncates instead of rounding", cut
+
+
+def _of_softmax(longest: int) -> Iterator[tuple[str, Attention]]:
+    yield (
+        "takes out no maximum",
+        Attention(mix=lambda x, v, dtype: x.exp() @ v / x.exp().sum(-1, keepdim=True)),
+    )
+    yield "starts its running maximum at 0", Attention(mix=partial(online, start=0.0))
+    yield "clamps logits to ±80", _with_logits(lambda q, k, s: (q @ k.mT * s).clamp(-80, 80))
+    if longest > 32:
+        yield "does not rescale its running total", Attention(mix=partial(online, rescales_total=False))
