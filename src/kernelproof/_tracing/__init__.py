@@ -1,0 +1,1 @@
+"""Tracing a plain torch function onto a tape. Importing any module here imports torch."""

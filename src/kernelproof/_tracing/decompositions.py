@@ -1,0 +1,86 @@
+"""Operators that are followed as other operators, where torch's own table lacks them or goes in a circle.
+
+Each takes the arguments of its schema, with 16-bit floats widened to float32.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
+    total = x.sum(dim, keepdim)
+    return total / (x.numel() // total.numel())
+
+
+def _variance_and_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    mean = _mean(x, dim, True)
+    count = x.numel() // mean.numel() - (1 if correction is None else correction)
+    return (x - mean).square().sum(dim, keepdim) / count, mean
+
+
+def _norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
+    if order == math.inf:
+        return x.abs().amax(dim or [], keepdim)
+    return x.abs().pow(order).sum(dim, keepdim).pow(1 / order)
+
+
+def _logsumexp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    top = x.amax(dim, True)
+    return (x - top).exp().sum(dim, True).log() + top
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, is_causal: bool = False, **rest: Any
+) -> tuple[Tensor, Tensor]:
+    k, v = (each.repeat_interleave(q.shape[-3] // each.shape[-3], -3) for each in (k, v))
+    logits = q @ k.mT * (q.shape[-1] ** -0.5 if rest.get("scale") is None else rest["scale"])
+    if is_causal:
+        logits = logits.masked_fill(torch.ones(logits.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    if rest.get("attn_mask") is not None:
+        logits = logits + rest["attn_mask"]
+    return logits.softmax(-1) @ v, _logsumexp(logits, -1)
+
+
+def _scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Any = None, *_: Any) -> Tensor:
+    product = (a.float() @ b.float()) * a_scale * b_scale
+    return product if bias is None else product + bias
+
+
+def _plus_product(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    return a @ b * alpha + c * beta if beta else a @ b * alpha
+
+
+def complex_product(a: Tensor, b: Any) -> Tensor:
+    (p, q), (r, s) = (torch.view_as_real(each).unbind(-1) for each in (a, b))
+    return torch.view_as_complex(torch.stack([p * r - q * s, p * s + q * r], -1))
+
+
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "mean": _mean,
+    "var_mean": _variance_and_mean,
+    "var": lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0],
+    "std": lambda *args, **kwargs: _variance_and_mean(*args, **kwargs)[0].sqrt(),
+    "linalg_vector_norm": _norm,
+    "logsumexp": _logsumexp,
+    "aminmax": lambda x, dim=None, keepdim=False: (x.amin(dim), x.amax(dim)),
+    "log1p": lambda x: (1 + x).log(),
+    "expm1": lambda x: x.exp() - 1,
+    "log10": lambda x: x.log2() * math.log10(2),
+    "relu": lambda x: x.clamp(min=0),
+    "sign": lambda x: (x > 0).float() - (x < 0).float(),
+    "sgn": lambda x: x.sign(),
+    "isinf": lambda x: x.abs() == math.inf,
+    "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
+    "remainder": lambda a, b: a - torch.div(a, b, rounding_mode="floor") * b,
+    "polar": lambda size, angle: torch.view_as_complex(torch.stack([size * angle.cos(), size * angle.sin()], -1)),
+    "dot": lambda a, b: a[None] @ b[:, None],
+    "mv": lambda a, b: a @ b[:, None],
+    "addmm": _plus_product,
+    "baddbmm": _plus_product,
+    "_scaled_mm": _scaled_product,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+}

@@ -1,0 +1,103 @@
+"""A torch function's tape on given operands."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+
+from kernelproof._emulated_gpu import emulating
+from kernelproof._execution.buffers import to_numpy, to_torch
+from kernelproof.oracles._formats import Format
+from kernelproof.oracles._tape.dtypes import is_fp8, is_wide
+from kernelproof.oracles._tape.model import Step, Tape
+from kernelproof.oracles._tape.values import Value
+
+from .memory import storage_of
+from .recorder import CannotFollow, TorchRecorder
+from .results import tensors_in
+from .tracer import Exits, Tracer
+
+
+@dataclass(frozen=True)
+class Traced:
+    tape: Tape
+    outputs: list[np.ndarray]  # as torch has computed them
+
+
+def trace(reference: Callable[..., Any], operands: Mapping[str, Any], fmt: Format, strict: bool) -> Traced:
+    """Runs the function on copies of these arrays. The tape holds for their contents, and not for others.
+
+    Raises CannotFollow, or whatever the function raises.
+    """
+    try:
+        return _trace(reference, operands, TorchRecorder(fmt, strict=strict), nullcontext())
+    except CannotFollow:
+        raise
+    except (AssertionError, RuntimeError, ValueError):  # it may insist on a GPU, so it is shown one
+        gpu = emulating("gfx942" if fmt.name == "e4m3fnuz" else "gfx950")
+        return _trace(reference, operands, TorchRecorder(fmt, strict=strict), gpu)
+
+
+def _trace(
+    reference: Callable[..., Any],
+    operands: Mapping[str, Any],
+    tape: TorchRecorder,
+    device: AbstractContextManager[Any],
+) -> Traced:
+    tracer, arguments = Tracer(tape), []
+    for position, (name, each) in enumerate(operands.items()):
+        is_array = isinstance(each, np.ndarray)
+        value = tape.add("operand", [], np.shape(each), each.dtype if is_array else None, position, name)
+        arguments.append(tensor := to_torch(each).reshape(each.shape).clone() if is_array else each)
+        if is_array:
+            tracer.own[storage_of(tensor)] = tensor
+            if each.size and (is_wide(each.dtype) or is_fp8(each.dtype)):
+                tracer.memory.assign(tensor, value)
+    given = [each.detach() if torch.is_tensor(each) else None for each in arguments]  # as views may change
+    try:
+        with device, Exits(tracer), tracer:
+            results = tensors_in(reference(*arguments))
+    finally:
+        if tracer.problem:
+            raise tracer.problem from None
+    in_place = [i for i, each in enumerate(given) if each is not None and storage_of(each) in tracer.written]
+    tensors = [each.detach().cpu() for each in (*results, *(given[i] for i in in_place))]  # type: ignore[union-attr]
+    outputs = [_output(tracer, each)._index for each in tensors]
+    traced = Tape(tuple(tape.steps), tuple(outputs), tape.fmt, in_place=tuple(in_place))
+    return Traced(_without_dead_steps(traced, len(operands)), list(map(to_numpy, tensors)))
+
+
+def _output(tracer: Tracer, tensor: torch.Tensor) -> Value:
+    tape = tracer.tape
+    if tensor.dtype == torch.float64 or tensor.is_complex():
+        raise CannotFollow(f"a result of {tensor.dtype}, since kernels are judged in float32 and narrower")
+    value = tracer.memory.read(tensor)
+    step = value._step
+    while step.kind.move:
+        step = tape.steps[step.inputs[-1]]
+    tape.text = step.text
+    if value._step.op == "may_round":  # so that a fault of this rounding is named after its expression
+        value = Value(tape, value._step.inputs[0]) if _is_only_step(value, tensor) else value
+    value = tape.rounded(value, tensor.dtype)
+    if tape.guards and tensor.numel():
+        tape.guards[:] = [reduce(tape.provided, tape.guards)]
+        value = tape.provided(value, tape.guards[0])
+    return value
+
+
+def _is_only_step(value: Value, tensor: torch.Tensor) -> bool:
+    return value._step.detail.name == str(tensor.dtype).removeprefix("torch.")
+
+
+def _without_dead_steps(tape: Tape, operands: int) -> Tape:
+    places = {old: new for new, old in enumerate(sorted(tape.live.union(range(operands))))}
+
+    def renumbered(step: Step) -> Step:
+        return replace(step, inputs=tuple(places[each] for each in step.inputs))
+
+    steps = tuple(renumbered(tape.steps[each]) for each in places)
+    return replace(tape, steps=steps, outputs=tuple(places[each] for each in tape.outputs))
