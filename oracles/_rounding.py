@@ -45,6 +45,8 @@ def undecided(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 def ordinals(x: np.ndarray) -> np.ndarray:
     """Integers that step by one from each float to the next. Both zeros are 0."""
+    if x.dtype.kind in "biu":
+        return x.astype(np.int64)
     sign = 1 << (8 * x.dtype.itemsize - 1)
     pattern = bits(x).astype(np.int64)
     return np.where(pattern >= sign, sign - pattern, pattern)

@@ -28,6 +28,7 @@ class Summing:
     # Its factors follow roundings that may be skipped, whose errors add up as a random walk does.
     scattered: bool = False
     weights: np.dtype | None = None  # x holds a softmax's weights, which may be rounded to this dtype
+    rounds: np.dtype | None = None  # to which both factors may be rounded first
 
 
 @dataclass(frozen=True)
@@ -94,13 +95,13 @@ def exact_dot(x: Bounds, w: Bounds | Packed) -> Bounds:
     return replace(Bounds.point(value), exactly=redo)
 
 
-def total(x: Bounds, accumulator: Accumulator) -> Bounds:
+def total(x: Bounds, accumulator: Accumulator, scattered: bool = False) -> Bounds:
     """Gives the sum of the last axis. A probe's promise of exact sums is about products alone."""
     x, shape = factor(x), x.value.shape
     rows = [each.reshape(-1, shape[-1]) for each in (x.value, x.low, x.high)]
     flat = Bounds.point(rows[0]) if x.is_point else Bounds(rows[0], rows[1], rows[2])
     accumulator = ACCUMULATORS["float32"] if accumulator is EXACT else accumulator
-    sums = dot(flat, Bounds.point(np.ones((1, shape[-1]))), accumulator)
+    sums = dot(flat, Bounds.point(np.ones((1, shape[-1]))), accumulator, scattered)
     t = sums.terms
     assert t
     growth = np.fmax(t.growth, _drift(rows[0]) / t.size)

@@ -59,13 +59,18 @@ def _dot(at: At, x: Bounds, w: Bounds | Packed) -> Bounds:
     summing = at.step.detail
     if not at.bounded:
         return exact_dot(x, w)
+    if summing and summing.rounds is not None:
+        x = roundings.perhaps_rounded(x, summing.rounds)
+        w = roundings.perhaps_rounded(w.columns() if isinstance(w, Packed) else w, summing.rounds)
     if summing and summing.weights is not None:
         return softmax.weighted_sum(x, w, at.accumulator, summing.weights)
     return dot(x, w, at.accumulator, bool(summing and summing.scattered), at.pieces)
 
 
 def _sum(at: At, x: Bounds) -> Bounds:
-    return total(x, at.accumulator) if at.bounded else Bounds.point(np.asarray(x.value.copy("C").sum(-1)))
+    if not at.bounded:
+        return Bounds.point(np.asarray(x.value.copy("C").sum(-1)))
+    return total(x, at.accumulator, scattered=bool(at.step.detail))
 
 
 def _max(at: At, x: Bounds) -> Bounds:
@@ -111,6 +116,8 @@ KINDS: dict[str, Kind] = {
     "round": Kind(_round, stored=stored.rounded, elementwise=True),
     "may_round": Kind(lambda at, x: roundings.perhaps_rounded(x, at.step.detail), elementwise=True),
     "cast": Kind(lambda at, x: roundings.as_integer(x, at.step.dtype), elementwise=True),
+    # A number that a kernel may compute for itself, and so miss by the share in the detail.
+    "about": Kind(lambda at, x: roundings.about(x, at.step.detail), elementwise=True),
     # Arithmetic.
     "add": _elementwise(bounds.add, "add", inexact=True, loses_zero_sign=True),
     "multiply": _elementwise(bounds.multiply, "mul", inexact=True),

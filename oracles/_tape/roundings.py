@@ -47,8 +47,17 @@ def perhaps_rounded(a: Bounds, dtype: np.dtype) -> Bounds:
     return replace(a, low=np.minimum(a.low, made.low), high=np.maximum(a.high, made.high), exactly=None)
 
 
+def about(a: Bounds, share: float) -> Bounds:
+    return Bounds(a.value, a.low - share * a.magnitude, a.high + share * a.magnitude)
+
+
 def as_integer(a: Bounds, dtype: Any) -> Bounds:
-    """Cuts toward zero. What a value past the type's range becomes is up to the hardware, and not judged."""
+    """Cuts toward zero, and wraps a small negative number into an unsigned type.
+
+    What any other value past the type's range becomes is up to the hardware, and is not judged.
+    """
     a, limits = settle(a), np.iinfo(dtype)
-    value, low, high = np.trunc(a.value), np.trunc(a.low), np.trunc(a.high)
+    count = 2.0**limits.bits
+    wraps = count * ((limits.min == 0) & (a.low >= -count / 2) & (a.high <= -1))
+    value, low, high = (np.trunc(each) + wraps for each in (a.value, a.low, a.high))
     return Bounds(value, low, high).unjudged((low < limits.min) | (high > limits.max))

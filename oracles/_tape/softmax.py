@@ -11,6 +11,7 @@ from .dot import dot
 from .packed import Packed
 
 _BF16_UNIT = 2.0**-8
+_HIDDEN = 3e4
 
 
 def softmax(logits: Bounds, mask: float | None) -> Bounds:
@@ -21,6 +22,13 @@ def softmax(logits: Bounds, mask: float | None) -> Bounds:
     """
     x, count = settle(logits), logits.value.shape[-1]
     top = x.value.max(axis=-1, keepdims=True)
+    # A mask of the dtype's least value may overflow, to the same effect.
+    hidden = x.value < np.minimum(top, 0) - _HIDDEN
+    x = Bounds(
+        x.value,
+        np.where(hidden, np.fmin(x.low, x.value), x.low),
+        np.where(hidden, np.fmax(x.high, x.value), x.high),
+    )
     # A scale, log2(e) and the maximum each round something of a logit's size. Each rise of the running
     # maximum costs one more exponential.
     rounding = 2 * UNIT * (np.nan_to_num(x.magnitude, nan=np.nan, posinf=0) + np.abs(top))

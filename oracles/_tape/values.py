@@ -26,6 +26,7 @@ class Recorder:
     fmt: Format
     steps: list[Step] = field(default_factory=list)
     text: str = ""  # of the steps to come, where no formula's expression gives it
+    checks_axes: bool = True  # for one that a sum has dropped by mistake
 
     def add(
         self,
@@ -358,7 +359,7 @@ def _key(key: Any) -> tuple[Any, ...]:
 
 def _elementwise(op: str, *operands: Any, dtype: np.dtype | None = None, detail: Any = None) -> Value:
     values = _values(*operands)
-    for short, full in permutations(values, 2):
+    for short, full in permutations(values, 2) if values[0]._recorder.checks_axes else ():
         _check_dropped_axis(short, full)
     try:
         shape = np.broadcast_shapes(*(each.shape for each in values))

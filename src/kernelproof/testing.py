@@ -1,4 +1,4 @@
-"""Assertions for ordinary tests: that a kernel holds to a contract, and that it ran and no fallback did."""
+"""Assertions for ordinary tests: that a kernel matches a reference, holds to a contract, and is reached."""
 
 import dis
 import gc
@@ -6,18 +6,55 @@ import inspect
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
 
-from kernelproof._errors import suggestion
-from kernelproof._running.assertion import assert_contract
+from kernelproof._errors import InputError, suggestion
+from kernelproof._running.assertion import assert_contract, require_pass
+from kernelproof._running.options import Options
 from kernelproof.kernels._registry import BUILTINS, Request, Unavailable
 from kernelproof.operations import OPERATIONS
 
-__all__ = ["assert_contract", "assert_reached"]
+__all__ = ["assert_contract", "assert_matches", "assert_reached"]
+
+
+def assert_matches(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    strict: bool = False,
+    device: object = None,
+    seed: int = 0,
+    case: str | None = None,
+) -> None:
+    """Raise AssertionError unless `kernel(*args, **kwargs)` computes what the torch `reference` does.
+
+    The kernel is judged on this example and on probes with other values, and `args` are left unchanged.
+    It may be more precise than the reference, unless `strict` requires every rounding of that. Bad input
+    raises ValueError.
+    """
+    __tracebackhide__ = True
+    if not (callable(kernel) and callable(reference)):
+        raise TypeError("the kernel and the reference must be callables")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of arguments, as in (x,), not {type(args).__name__}")
+
+    from kernelproof._matching.assertion import match  # only now, since these import torch
+    from kernelproof._tracing.formula import NotFollowed
+
+    try:
+        options = Options(device=None if device is None else str(device), seed=seed, case=case)
+        result, notices = match(kernel, reference, args, kwargs or {}, strict, options)
+    except NotFollowed as error:
+        raise AssertionError(f"No evidence: {error}") from None
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    require_pass(result, notices, f"{result.kernel} against {result.contract}")
 
 
 @contextmanager

@@ -125,7 +125,7 @@ def _judge(
 def _kinds(array: np.ndarray) -> np.ndarray:
     """Gives each element's place in _KINDS."""
     sizes = np.abs(as_float64(array))
-    largest = float(ml_dtypes.finfo(array.dtype).max)
+    largest = np.inf if array.dtype.kind in "biu" else float(ml_dtypes.finfo(array.dtype).max)
     return np.select([np.isnan(sizes), np.isinf(sizes), sizes == 0, sizes == largest], [0, 1, 2, 3], 4)
 
 

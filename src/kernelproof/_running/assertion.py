@@ -46,7 +46,12 @@ def assert_contract(
         )
     except InputError as error:
         raise ValueError(str(error)) from None
-    head = f"{result.kernel} on {result.contract}"
+    require_pass(result, notices, f"{result.kernel} on {result.contract}")
+
+
+def require_pass(result: Result, notices: list[str], head: str) -> None:
+    """Raises AssertionError for any other verdict, and warns of what was left out."""
+    __tracebackhide__ = True
     if result.verdict == "skipped":
         what = "not everything" if result.ran_on else "nothing"
         raise AssertionError(printable(f"No evidence: {what} was checked for {head}: {result.unchecked}"))
@@ -55,7 +60,7 @@ def assert_contract(
     if skipped := [each for each in result.cases if each.verdict == "skipped"]:
         notices.append(f"Skipped {len(skipped)} of {len(result.cases)} cases of {head}: {skipped[0].reason}")
     for notice in notices:
-        warnings.warn(printable(notice), stacklevel=2)
+        warnings.warn(printable(notice), stacklevel=3)
 
 
 def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> tuple[Result, list[str]]:

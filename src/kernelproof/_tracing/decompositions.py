@@ -45,7 +45,9 @@ def _attention(
     return logits.softmax(-1) @ v, _logsumexp(logits, -1)
 
 
-def _scaled_product(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Any = None, *_: Any) -> Tensor:
+def _scaled_product(
+    a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, bias: Any = None, *_: Any
+) -> Tensor:
     product = (a.float() @ b.float()) * a_scale * b_scale
     return product if bias is None else product + bias
 
@@ -76,7 +78,9 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "isinf": lambda x: x.abs() == math.inf,
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
     "remainder": lambda a, b: a - torch.div(a, b, rounding_mode="floor") * b,
-    "polar": lambda size, angle: torch.view_as_complex(torch.stack([size * angle.cos(), size * angle.sin()], -1)),
+    "polar": lambda size, angle: torch.view_as_complex(
+        torch.stack([size * angle.cos(), size * angle.sin()], -1)
+    ),
     "dot": lambda a, b: a[None] @ b[:, None],
     "mv": lambda a, b: a @ b[:, None],
     "addmm": _plus_product,

@@ -116,7 +116,9 @@ def _index_put(call: Call, x: torch.Tensor, indices: list[Any], new: Any, accumu
         if each.dtype != torch.bool and _is_chosen(call.read(each)):  # so another place may be written
             call.tape.require(call.is_as_traced(each))
     source, condition = expanded(call.read(new), places.shape), _key(call, indices, places.ndim)[1]
-    return _put(call, x, places, source if condition is None else call.tape.provided(source, condition), accumulate)
+    return _put(
+        call, x, places, source if condition is None else call.tape.provided(source, condition), accumulate
+    )
 
 
 def _is_chosen(value: Value) -> bool:
@@ -150,7 +152,9 @@ def _gather(call: Call, x: torch.Tensor, dim: int, index: torch.Tensor, **_: Any
     return back_to(call.tape.add("gather", [rows, places], places.shape, rows._step.dtype), dim)
 
 
-def _scatter(accumulate: bool, call: Call, x: torch.Tensor, dim: int, index: Any, new: Any, **rest: Any) -> Value:
+def _scatter(
+    accumulate: bool, call: Call, x: torch.Tensor, dim: int, index: Any, new: Any, **rest: Any
+) -> Value:
     if rest:
         return NotImplemented
     tape, shape = call.tape, tuple(index.shape)

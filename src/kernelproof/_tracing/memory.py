@@ -53,7 +53,7 @@ class Memory:
 
     def write(self, tensor: torch.Tensor, value: Value) -> None:
         """Records a write. Call it before torch makes the write."""
-        whole = _whole(tensor)
+        whole = whole_storage(tensor)
         if tensor.numel() == whole.numel():
             self.assign(tensor, value)
             return
@@ -72,7 +72,7 @@ class Memory:
         contents = self._contents[storage_of(tensor)]
         if contents.tensor.dtype == tensor.dtype:
             return contents
-        recorder, old, new = self._recorder, _whole(contents.tensor), _whole(tensor)
+        recorder, old, new = self._recorder, whole_storage(contents.tensor), whole_storage(tensor)
         known = recorder.is_as_traced(recorder.rounded(self._flat(contents), old.dtype), old)
         if old.numel() > new.numel():
             known = recorder.all(reshaped(known[: old.numel() // new.numel() * new.numel()], (len(new), -1)))
@@ -85,7 +85,7 @@ def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
 
 

@@ -111,7 +111,7 @@ class TorchRecorder(Recorder):
         return self.add("softmax", [logits], logits.shape, None, mask if math.isfinite(mask) else None)
 
     def dot(self, x: Value, w: Value) -> Value:
-        """Records x · wᵀ. FP8 factors may meet in FP8 matrix units, and a softmax may be flash attention's."""
+        """Records x · wᵀ. FP8 factors may meet in FP8 matrix units, and a softmax may round its weights."""
         left, right = self.traits(x), self.traits(w)
         if Trait.SOFTMAX in right and Trait.SOFTMAX not in left:
             return self.dot(w, x).transpose(-1, -2)

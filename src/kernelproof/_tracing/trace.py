@@ -1,6 +1,6 @@
 """A torch function's tape on given operands."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -28,23 +28,31 @@ class Traced:
     outputs: list[np.ndarray]  # as torch has computed them
 
 
-def trace(reference: Callable[..., Any], operands: Mapping[str, Any], fmt: Format, strict: bool) -> Traced:
+def trace(
+    reference: Callable[..., Any],
+    operands: Mapping[str, Any],
+    fmt: Format,
+    strict: bool,
+    in_place: Sequence[str] | None = None,
+) -> Traced:
     """Runs the function on copies of these arrays. The tape holds for their contents, and not for others.
 
+    `in_place` names the operands that it may write, if they are known.
     Raises CannotFollow, or whatever the function raises.
     """
     try:
-        return _trace(reference, operands, TorchRecorder(fmt, strict=strict), nullcontext())
+        return _trace(reference, operands, in_place, TorchRecorder(fmt, strict=strict), nullcontext())
     except CannotFollow:
         raise
     except (AssertionError, RuntimeError, ValueError):  # it may insist on a GPU, so it is shown one
         gpu = emulating("gfx942" if fmt.name == "e4m3fnuz" else "gfx950")
-        return _trace(reference, operands, TorchRecorder(fmt, strict=strict), gpu)
+        return _trace(reference, operands, in_place, TorchRecorder(fmt, strict=strict), gpu)
 
 
 def _trace(
     reference: Callable[..., Any],
     operands: Mapping[str, Any],
+    declared: Sequence[str] | None,
     tape: TorchRecorder,
     device: AbstractContextManager[Any],
 ) -> Traced:
@@ -52,7 +60,7 @@ def _trace(
     for position, (name, each) in enumerate(operands.items()):
         is_array = isinstance(each, np.ndarray)
         value = tape.add("operand", [], np.shape(each), each.dtype if is_array else None, position, name)
-        arguments.append(tensor := to_torch(each).reshape(each.shape).clone() if is_array else each)
+        arguments.append(tensor := to_torch(np.array(each, order="C")).clone() if is_array else each)
         if is_array:
             tracer.own[storage_of(tensor)] = tensor
             if each.size and (is_wide(each.dtype) or is_fp8(each.dtype)):
@@ -65,6 +73,10 @@ def _trace(
         if tracer.problem:
             raise tracer.problem from None
     in_place = [i for i, each in enumerate(given) if each is not None and storage_of(each) in tracer.written]
+    if declared is not None:
+        if others := [name for i, name in enumerate(operands) if i in in_place and name not in declared]:
+            raise ValueError(f"it writes to `{others[0]}`, which is not declared to be in place")
+        in_place = [i for i, name in enumerate(operands) if name in declared]
     tensors = [each.detach().cpu() for each in (*results, *(given[i] for i in in_place))]  # type: ignore[union-attr]
     outputs = [_output(tracer, each)._index for each in tensors]
     traced = Tape(tuple(tape.steps), tuple(outputs), tape.fmt, in_place=tuple(in_place))

@@ -4,7 +4,6 @@ import inspect
 import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
 
@@ -22,13 +21,14 @@ from kernelproof.oracles._tape.values import Value, expression_of
 from .arithmetic import ARITHMETIC, EXACT
 from .decompositions import DECOMPOSITIONS, complex_product
 from .indexing import OPERATORS, Call
-from .memory import Memory, storage_of
+from .memory import Memory, storage_of, whole_storage
 from .recorder import CannotFollow, TorchRecorder, Trait, expanded, numpy_dtype, reshaped
 
 _LIBRARIES = tuple(os.path.dirname(each) + os.sep for each in (torch.__file__, os.path.dirname(__file__)))
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 # These give the same for every sound kernel.
 _CERTAIN = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "isnan")
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _CLOSE = 2.0**-20  # how near to torch's own a value must be to leave the tape as a Python number
 
 
@@ -46,7 +46,9 @@ class Tracer(TorchDispatchMode):
         return False  # which would import the compiler, and take seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, lambda each: each if each.is_cpu else each.cpu(), (args, kwargs or {}))
+        args, kwargs = tree_map_only(
+            Tensor, lambda each: each if each.is_cpu else each.cpu(), (args, kwargs or {})
+        )
         kwargs |= {"device": torch.device("cpu")} if kwargs.get("device") else {}
         if not self._open:
             self.tape.text = _expression()
@@ -57,11 +59,13 @@ class Tracer(TorchDispatchMode):
             raise
         if func is torch.ops.aten.lift_fresh.default or not func.is_view:
             inputs = {storage_of(each) for each in _tensors((args, kwargs))} if not func.is_view else ()
-            self.own |= {storage_of(each): each for each in _tensors(result) if storage_of(each) not in inputs}
+            self.own |= {
+                storage_of(each): each for each in _tensors(result) if storage_of(each) not in inputs
+            }
         return result
 
     def release(self, tensor: Tensor) -> None:
-        """Records that Python code has seen a tensor's values, and may have done anything with them."""
+        """Records that Python code has seen a tensor's values, and may do anything with them."""
         if not self.memory.follows(tensor):
             return
         tape, value = self.tape, self.memory.read(tensor)
@@ -78,6 +82,11 @@ class Tracer(TorchDispatchMode):
         if func.namespace == "prims":
             with self:
                 return func.impl_aten(*args, **kwargs)
+        if func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+            func.name(), _COMPOSITE
+        ):
+            with self:  # autograd has done this already, unless it is off
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         if func.is_view or Tag.inplace_view in func.tags or name == "_unsafe_view":
             return func(*args, **kwargs)
         if func.namespace not in ("aten", "profiler") or _is_random(func, name):
@@ -110,7 +119,7 @@ class Tracer(TorchDispatchMode):
         elif operator := EXACT.get(name) or (ARITHMETIC.get(name) if is_real else None):
             read = partial(self._operand, {}, call.operator)
             values = operator(self.tape, *map(read, _with_scalars(name, args)), **kwargs)
-        elif is_real or name in DECOMPOSITIONS and any(map(_is_real, inputs)):
+        elif is_real or (name in DECOMPOSITIONS and any(map(_is_real, inputs))):
             values = self._taken_apart(call.operator, name, args, kwargs)
         else:
             values = [self._computed_by_torch(call, each, inputs) for each in call.results]
@@ -118,7 +127,9 @@ class Tracer(TorchDispatchMode):
             raise CannotFollow(f"the operator {call.operator}")
         for tensor, value in zip(map(_real_view, call.results), tree_leaves(values), strict=True):
             if tensor.numel():
-                self.memory.assign(tensor, expanded(self.tape.stored(value, tensor.dtype), tuple(tensor.shape)))
+                self.memory.assign(
+                    tensor, expanded(self.tape.stored(value, tensor.dtype), tuple(tensor.shape))
+                )
 
     def _operand(self, known: dict[int, Value], func: Any, argument: Any) -> Any:
         if not torch.is_tensor(argument):
@@ -180,11 +191,10 @@ class Tracer(TorchDispatchMode):
     def _leave_unjudged(self, tensor: Tensor) -> None:
         """What a reference never writes may be anything in a kernel's result."""
         if tensor.numel() and not tensor.is_complex():
-            tensor.untyped_storage().fill_(0)
-            whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+            whole = whole_storage(tensor)
+            whole.view(torch.uint8).zero_()
             dtype = numpy_dtype(tensor.dtype) if tensor.is_floating_point() else np.dtype(np.float32)
-            with suppress(ValueError):
-                self.memory.assign(whole, self.tape.constant(np.full(len(whole), math.nan, dtype)))
+            self.memory.assign(whole, self.tape.constant(np.full(len(whole), math.nan, dtype)))
 
     def _follows(self, tensor: Tensor) -> bool:
         return self.memory.follows(tensor)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -37,10 +38,12 @@ class Result:
 
 
 @contextmanager
-def blaming(what: str) -> Iterator[None]:
+def blaming(what: str, *apart: type[Exception]) -> Iterator[None]:
     """An exception in a user's function is bad input, at the innermost line that is theirs."""
     try:
         yield
+    except apart:
+        raise
     except Exception as error:
         frames = [
             each
@@ -57,7 +60,10 @@ def from_bank(signature: Signature, bank: Bank, draw: Draw, shape: Shape, numeri
 
 def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Reference:
     operands = list(arguments.values())
-    tape = formula.trace(operands, numerics)
+    return expect_of(formula.trace(operands, numerics), operands, numerics)
+
+
+def expect_of(tape: Tape, operands: Sequence[Any], numerics: Numerics) -> Reference:
     reused = [i for i in tape.outputs if tape.readers(i) or i in tape.scales or i in tape.choices]
     vanishes = cache(partial(vanishes_in_amax, tape, operands, numerics.accumulator))
 

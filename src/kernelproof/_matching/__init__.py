@@ -1,0 +1,1 @@
+"""An operation made from a torch reference and one example call. Importing any module here imports torch."""

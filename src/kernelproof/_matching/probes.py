@@ -1,0 +1,190 @@
+"""Probes that follow from an example call. They have its shapes and strides, and other values.
+
+Nothing is declared, so what must stay valid is read from the example. Integers and masks never change.
+A float tensor keeps its zeros, its infinities, its repeated slices and, unless it is plainly data, its sign.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from kernelproof.operations._formula.operands import Operand, Signature
+from kernelproof.operations._formula.probes import PROBES
+from kernelproof.operations._operation import Arguments, Numerics, Probe
+from kernelproof.oracles._formats import F16
+from kernelproof.oracles._rounding import bits
+from kernelproof.oracles._tape.dtypes import is_fp8, is_wide, narrow, widen
+from kernelproof.oracles._tape.model import Tape
+
+from .example import NUMBERS, laid_out
+
+EXAMPLE, OTHER_NUMBERS = "example", "other-numbers"
+_MASKS_FROM = -1e4
+_EXACT = ("integers", "rounding-ties", "peaks-at-the-ends")  # whose scales are powers of two
+_RANGE = {"tiny": -24, "huge": 18}  # binades from 1, which are past both ends of float16
+_MOST_RANGED = 8  # operands that get probes of their own range
+Rng = np.random.Generator
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """One operand whose values may change."""
+
+    example: np.ndarray
+    kept: np.ndarray  # the elements that stay as they are
+    repeats: dict[int, np.ndarray]  # by axis: for each slice, the first that equals it
+    sign: int  # that all its values keep, or 0
+    is_scale: bool
+    has_powers_of_two: bool
+    size: float  # of a typical element
+
+    def holding(self, values: np.ndarray) -> np.ndarray:
+        """Gives the operand with these float64 values, as far as it stays valid."""
+        limits = ml_dtypes.finfo(self.example.dtype)
+        values = np.broadcast_to(values, self.example.shape)
+        if self.sign:
+            least = float(limits.smallest_normal) if self.is_scale else 0
+            values = self.sign * np.maximum(np.abs(values), least)
+        if self.has_powers_of_two:
+            values = np.ldexp(0.5, np.frexp(values)[1])
+        for axis, firsts in self.repeats.items():
+            values = values.take(firsts, axis)
+        most = 2.0**15 if self.has_powers_of_two and self.example.dtype == F16 else float(limits.max)
+        new = narrow(np.asarray(values.clip(-most, most)), self.example.dtype)
+        strides = [each // self.example.itemsize for each in self.example.strides]
+        return laid_out(np.where(self.kept, self.example, new), strides)
+
+
+class Probes:
+    def __init__(self, example: Arguments, tape: Tape) -> None:
+        self._example = example
+        floats = {
+            name: each
+            for name, each in example.items()
+            if isinstance(each, np.ndarray) and each.size and (is_wide(each.dtype) or is_fp8(each.dtype))
+        }
+        left, right = ({list(example)[i] for i in _factors(tape, side)} for side in (0, 1))
+        data = [name for name in floats if "scale" not in name.lower() and not _is_mask(name, floats[name])]
+        main = max(data, key=lambda name: floats[name].size, default=None)
+        self._tensors = {
+            name: _described(name, each, name == main or name in left | right)
+            for name, each in floats.items()
+            if not _is_mask(name, each)
+        }
+        declared = {
+            name: Operand(
+                "weights" if name in right - left or (x.ndim == 1 and name != main) else "activations",
+                x.shape,
+            )
+            for name, each in self._tensors.items()
+            if (x := each.example).ndim and not each.is_scale
+        }
+        self._signature = Signature(declared, {})
+
+    def __iter__(self) -> Iterator[Probe]:
+        """The first is the example itself."""
+        yield Probe(EXAMPLE, lambda shape, numerics, rng: dict(self._example))
+        for name in PROBES if self._signature.operands else ():
+            yield _probe(name, partial(self._derived, name))
+        for name in list(self._tensors)[:_MOST_RANGED]:
+            for word, exponent in () if is_fp8(self._tensors[name].example.dtype) else _RANGE.items():
+                label = "".join(each if each.isalnum() else "-" for each in name).strip("-")
+                yield _probe(f"{word}-values-of-{label}", partial(self._ranged, name, exponent))
+        if any(self._example.get(NUMBERS, ())):
+            yield _probe(OTHER_NUMBERS, self._other_numbers)
+
+    def ordinary(self) -> Probe:
+        return _probe("ordinary-values", partial(self._derived, "ordinary-values"))
+
+    def _values(self, probe: str, numerics: Numerics, rng: Rng) -> dict[str, np.ndarray]:
+        """Gives float64 values for every tensor. FP8 codes are stretched over their range."""
+        found = PROBES[probe][0](self._signature, {}, numerics, rng) if self._signature.operands else {}
+        values = {name: widen(each) for name, each in found.items()}
+        for name, each in self._tensors.items():
+            shape = each.example.shape
+            if name not in values:
+                exact = 2.0 ** (round(math.log2(each.size)) + rng.integers(2, size=shape))
+                values[name] = exact if probe in _EXACT else each.size * 2.0 ** rng.uniform(-1.5, 1.5, shape)
+            elif is_fp8(each.example.dtype) and (largest := np.abs(values[name]).max()):
+                limit = float(ml_dtypes.finfo(each.example.dtype).max)
+                values[name] *= 2.0 ** math.floor(math.log2(min(limit, 8 * each.size) / largest))
+        return values
+
+    def _arguments(self, values: dict[str, np.ndarray]) -> Arguments:
+        return self._example | {name: self._tensors[name].holding(each) for name, each in values.items()}
+
+    def _derived(self, probe: str, numerics: Numerics, rng: Rng) -> Arguments:
+        return self._arguments(self._values(probe, numerics, rng))
+
+    def _ranged(self, name: str, exponent: int, numerics: Numerics, rng: Rng) -> Arguments:
+        """One operand is far smaller or larger than usual. Float16 has less room."""
+        values = self._values("ordinary-values", numerics, rng)
+        exponent = exponent // 2 if self._tensors[name].example.dtype == F16 else exponent
+        values[name] = values[name] * 2.0 ** (exponent - math.frexp(np.abs(values[name]).mean())[1])
+        return self._arguments(values)
+
+    def _other_numbers(self, numerics: Numerics, rng: Rng) -> Arguments:
+        """Shows a kernel that ignores a number. Rows of every size let even an epsilon matter."""
+        values = self._values("unequal-rows", numerics, rng)
+        for name in (each for each in self._signature.operands if not is_fp8(self._example[each].dtype)):
+            values[name] *= 2.0**-4 if self._signature.operands[name].role == "activations" else 1
+        return self._arguments(values) | {NUMBERS: tuple(0.75 * each for each in self._example[NUMBERS])}
+
+
+def _probe(name: str, build: Callable[[Numerics, Rng], Arguments]) -> Probe:
+    return Probe(name, lambda shape, numerics, rng: build(numerics, rng))
+
+
+def _factors(tape: Tape, side: int) -> set[int]:
+    """Gives the operands that are one side of a matrix product, perhaps after they are scaled."""
+    found, waiting = set(), [step.inputs[side] for step in tape.steps if step.op == "dot"]
+    while waiting:
+        step = tape.steps[waiting.pop()]
+        if step.op == "operand":
+            found.add(step.detail)
+        elif step.kind.move or step.op in ("may_round", "round", "multiply", "quotient"):
+            sizes = [
+                math.prod(tape.steps[tape.origin(each, "may_round", "round")].shape) for each in step.inputs
+            ]
+            waiting.append(step.inputs[sizes.index(max(sizes))])
+    return found
+
+
+def _is_mask(name: str, array: np.ndarray) -> bool:
+    values = widen(array)
+    is_mixed = (values == 0).any() and values.any()
+    is_binary = ((values == 0) | (values == 1)).all() or ((values == 0) | (values <= _MASKS_FROM)).all()
+    return "mask" in name.lower() or bool(is_mixed and is_binary)
+
+
+def _described(name: str, array: np.ndarray, is_data: bool) -> _Tensor:
+    values, patterns = widen(array), np.array(bits(array))
+    if is_uniform := (patterns == patterns.flat[0]).all():  # a placeholder, as zeros or ones are
+        kept = np.isinf(values)
+    else:
+        kept = (values == 0) | ~np.isfinite(values) | ((values <= _MASKS_FROM) & (values == values.min()))
+    free = values[~kept & np.isfinite(values) & (values != 0)]
+    sign = 0 if is_data or not free.size else int((free > 0).all()) - int((free < 0).all())
+    is_named = "scale" in name.lower()
+    is_scale = sign > 0 and (is_named or free.max() < 0.1 or free.max() > 8 or array.size == 1)
+    powers = bool(sign > 0 and (np.frexp(free)[0] == 0.5).all() and not is_uniform and free.size > 1)
+    repeats = {} if is_uniform else {axis: _firsts(patterns, axis) for axis in range(array.ndim)}
+    repeats = {axis: each for axis, each in repeats.items() if _is_repeating(each, array.size)}
+    size = float(np.median(np.abs(free))) if free.size else 1.0
+    return _Tensor(array, kept, repeats, sign, bool(is_scale), powers, size)
+
+
+def _firsts(patterns: np.ndarray, axis: int) -> np.ndarray:
+    slices = np.moveaxis(patterns, axis, 0).reshape(patterns.shape[axis], -1)
+    seen: dict[bytes, int] = {}
+    return np.array([seen.setdefault(each.tobytes(), i) for i, each in enumerate(slices)])
+
+
+def _is_repeating(firsts: np.ndarray, size: int) -> bool:
+    """Single elements may be equal by chance, so they count only where each has a twin."""
+    counts = np.bincount(firsts)[firsts]
+    return bool((counts > 1).any() if size > len(firsts) else (counts > 1).all() and len(firsts) <= 1024)

@@ -1,0 +1,127 @@
+"""A torch reference as the formula of an operation."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from kernelproof._errors import InputError
+from kernelproof.operations._formula import reference
+from kernelproof.operations._operation import Arguments, Expected, Numerics, Reference
+from kernelproof.oracles._rounding import bits
+from kernelproof.oracles._tape.dtypes import is_integer, widen
+from kernelproof.oracles._tape.model import Tape
+
+from .recorder import CannotFollow
+from .trace import Traced, trace
+
+_MOST_KEPT = 1 << 26  # bytes of the traces that are kept for the next use
+_FAR = 2.0**-4  # of an output's largest value: torch's own result is never this far from a right tape's
+
+
+@dataclass(eq=False)
+class TorchFormula:
+    name: str
+    function: Callable[..., Any]  # takes the operands in order
+    names: Sequence[str]  # of the operands
+    strict: bool = False
+    in_place: tuple[str, ...] | None = None  # by default, those that the function writes
+    _kept: dict[bytes, Traced] = field(default_factory=dict)
+
+    def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
+        return self._traced(operands, numerics).tape
+
+    def expect(self, arguments: Arguments, numerics: Numerics) -> Reference:
+        """Gives the tape's envelope, which is made to hold torch's own result too."""
+        operands = list(arguments.values())
+        traced = self._traced(operands, numerics)
+        plain = reference.expect_of(traced.tape, operands, numerics)
+        tape = traced.tape
+        before = [None] * (len(tape.outputs) - len(tape.in_place)) + [operands[i] for i in tape.in_place]
+        scratch = [old is not None and _is_scratch(tape, i) for i, old in enumerate(before)]
+        with_own = plain.given(traced.outputs) if plain.given else plain.outputs
+        outputs = tuple(map(self._holding, with_own, traced.outputs, before))
+
+        def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
+            is_same = all(map(_same_bits, theirs, traced.outputs))
+            found = list(plain.given(theirs) if plain.given and not is_same else outputs)
+            for i, old in enumerate(before):
+                if old is not None and scratch[i] and _same_bits(theirs[i], old):
+                    found[i] = Expected(found[i].name, found[i].axes, theirs[i])
+            return tuple(found)
+
+        return Reference(outputs, given if plain.given or any(scratch) else None)
+
+    def _traced(self, operands: Sequence[Any], numerics: Numerics) -> Traced:
+        if (key := _digest(operands, numerics)) not in self._kept:
+            while sum(map(_size, self._kept.values())) > _MOST_KEPT:
+                del self._kept[next(iter(self._kept))]
+            named = dict(zip(self.names, operands, strict=True))
+            try:
+                with reference.blaming(f"the reference {self.name}", CannotFollow):
+                    traced = trace(self.function, named, numerics.fmt, self.strict, self.in_place)
+            except CannotFollow as problem:
+                raise NotFollowed(f"the reference {self.name} cannot be followed through {problem}") from None
+            self._kept[key] = replace(traced, tape=replace(traced.tape, amax_floor=numerics.amax_floor))
+        return self._kept[key]
+
+    def _holding(self, expected: Expected, own: np.ndarray, before: np.ndarray | None) -> Expected:
+        """An operand's NaN that the reference leaves alone is judged too."""
+        if before is not None and expected.unfair is not None:
+            left = (bits(own) == bits(before)) & np.isnan(widen(before)) & np.isnan(widen(expected.value))
+            expected = replace(expected, unfair=expected.unfair & ~left)
+        if expected.low is None or expected.high is None:
+            expected = replace(expected, low=expected.value, high=expected.value)
+        assert expected.low is not None and expected.high is not None
+        x, low, high = widen(own), widen(expected.low), widen(expected.high)
+        judged = np.ones(x.shape, bool) if expected.unfair is None else ~expected.unfair
+        with np.errstate(invalid="ignore"):
+            outside = np.where(judged & np.isfinite(x), np.fmax(low - x, x - high), 0)
+        largest = np.abs(np.nan_to_num([low, high], posinf=0, neginf=0)).max(initial=0)
+        if (outside > (0 if is_integer(own.dtype) else _FAR * largest)).any():
+            raise NotFollowed(
+                f"the reference {self.name} cannot be followed: its {expected.name} is not what its torch "
+                "operators give, as when other code writes to a tensor"
+            )
+        low_end, high_end = np.where(x < low, own, expected.low), np.where(x > high, own, expected.high)
+        broken = judged & ~np.isfinite(x) & (outside == 0) & np.isfinite(low + high)
+        unfair = ~judged | broken
+        return replace(expected, low=low_end, high=high_end, unfair=unfair if unfair.any() else None)
+
+
+class NotFollowed(InputError):
+    """No kernel can pass, since the reference does something that the tape lacks."""
+
+
+def _is_scratch(tape: Tape, position: int) -> bool:
+    """Says whether the reference rewrites an operand from itself alone, on the way to what it returns.
+
+    That is `q *= scale` at the top of a reference. A kernel may do the same, or leave the operand alone.
+    """
+    returned, index = tape.outputs[: len(tape.outputs) - len(tape.in_place)], tape.outputs[position]
+    own = tape.sources(index)
+    tensors = [each for each in own if tape.steps[each].op == "operand"]
+    computed = {each for each in own if tape.steps[each].inputs and not tape.steps[each].kind.move}
+    goes_on = any(tape.steps[each].kind.inexact for each in tape.sources(*returned) - own)
+    return len(tensors) == 1 and goes_on and bool(computed & tape.sources(*returned))
+
+
+def _same_bits(one: np.ndarray, other: np.ndarray) -> bool:
+    return np.array_equal(bits(one), bits(other))
+
+
+def _digest(operands: Sequence[Any], numerics: Numerics) -> bytes:
+    digest = hashlib.sha1(repr(numerics).encode(), usedforsecurity=False)
+    for each in operands:
+        is_array = isinstance(each, np.ndarray)
+        digest.update(repr((each.shape, each.dtype) if is_array else each).encode())
+        digest.update(each.tobytes() if is_array else b"")
+    return digest.digest()
+
+
+def _size(traced: Traced) -> int:
+    details = (step.detail if isinstance(step.detail, tuple) else [step.detail] for step in traced.tape.steps)
+    arrays = [*traced.outputs, *(each for detail in details for each in detail)]
+    return sum(each.nbytes for each in arrays if isinstance(each, np.ndarray)) + 500 * len(traced.tape.steps)
