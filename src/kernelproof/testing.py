@@ -3,6 +3,7 @@
 import dis
 import gc
 import inspect
+import os
 import pkgutil
 import sys
 import threading
@@ -13,8 +14,14 @@ from types import FrameType
 from typing import Any
 
 from kernelproof._errors import InputError, suggestion
-from kernelproof._running.assertion import assert_contract, require_pass
+from kernelproof._execution.backends import in_processes, in_this_process
+from kernelproof._matching.calls import select_calls
+from kernelproof._model.result import Result
+from kernelproof._running.assertion import require_pass
 from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
+from kernelproof._running.selection import select
+from kernelproof._schema.project import chosen_bank
 from kernelproof.kernels._registry import BUILTINS, Request, Unavailable
 from kernelproof.operations import OPERATIONS
 
@@ -55,6 +62,52 @@ def assert_matches(
     except InputError as error:
         raise ValueError(str(error)) from None
     require_pass(result, notices, f"{result.kernel} against {result.contract}")
+
+
+def assert_contract(
+    kernel: Callable[..., Any] | str,
+    contract: str | os.PathLike[str],
+    *,
+    bank: str | os.PathLike[str] | None = None,
+    device: object = None,
+    cases: int | None = None,
+    seed: int = 0,
+    case: str | None = None,
+    calls: str | os.PathLike[str] | None = None,
+) -> None:
+    """Raise AssertionError unless `kernel` passes `contract`. With anything unchecked, it has not.
+
+    A callable runs in this process. A string names a kernel as `--kernel` does, and runs in a process of its
+    own. The keywords are the options of `kernelproof check`. Bad input raises ValueError.
+    """
+    __tracebackhide__ = True
+    if not (callable(kernel) or isinstance(kernel, str)):
+        raise TypeError(f"the kernel must be a callable or a name, not {type(kernel).__name__}")
+    try:
+        named = chosen_bank(None if bank is None else os.fspath(bank))
+        on = None if device is None else str(device)
+        folder = None if calls is None else os.fspath(calls)
+        result, notices = _run(
+            kernel,
+            os.fspath(contract),
+            Options(named, on, cases, seed, case, known_failures=False, calls=folder),
+        )
+    except InputError as error:
+        raise ValueError(str(error)) from None
+    require_pass(result, notices, f"{result.kernel} on {result.contract}")
+
+
+def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> tuple[Result, list[str]]:
+    is_named = isinstance(kernel, str)
+    name = kernel if isinstance(kernel, str) else getattr(kernel, "__qualname__", type(kernel).__name__)
+    names = [source], [name] if is_named else []
+    selection = select_calls(*names, options.calls) if options.calls else select(*names)
+    (contract,) = selection.contracts
+    with Runner(options, in_processes if is_named else in_this_process({name: kernel})) as runner:
+        (result,) = runner.run(contract, [name], cases=selection.cases.get(contract.source))
+    for each in () if is_named else result.cases:  # no command line can name a closure
+        each.repeat = f"add case={each.id!r} to this call"
+    return result, runner.notices
 
 
 @contextmanager

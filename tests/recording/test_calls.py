@@ -2,8 +2,6 @@
 
 import json
 import shlex
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +9,9 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from kernelproof._recording.snapshot import Snapshot
 from kernelproof.kernels._torch.kv import kv_store
 from kernelproof.testing import assert_contract
-from support.recording import record, write
+from support.recording import record, run, save, write
 
 KERNELS = """
     def gemm(x, weight, scale):
@@ -33,18 +30,6 @@ def operands(m=3, n=5, k=7):
     generator = torch.Generator().manual_seed(m)
     x, weight = (torch.randn(rows, k, generator=generator) for rows in (m, n))
     return {"x": x.bfloat16(), "weight": weight.to(torch.float8_e4m3fn), "scale": torch.full([n], 0.3)}
-
-
-def save(folder, arguments, name="call-1"):
-    """Writes the file that `record` would."""
-    snapshot = Snapshot([(key, "position", value) for key, value in arguments.items()])
-    (path := folder / f"{name}.safetensors").write_bytes(snapshot.to_bytes("ops:f"))
-    return path
-
-
-def run(folder, *words):
-    command = [sys.executable, "-m", "kernelproof", *words]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
 
 
 def test_a_programs_calls_are_cases_with_their_strides_and_a_command_that_repeats_them(tmp_path):
@@ -80,12 +65,12 @@ def test_parameters_take_arguments_by_name_then_attributes_then_in_order(tmp_pat
     assert len(seen) >= 2 and all(each.equal(x) for each in seen)
 
 
-def test_writes_in_place_are_judged_and_a_fault_is_named(tmp_path):
+def test_writes_in_place_are_judged(tmp_path):
     k, cache = torch.randn(3, 2, 8).bfloat16(), torch.ones(2, 4, 2, 8).to(torch.float8_e4m3fn)
     tensors = {"k": k, "v": -k, "k_cache": cache, "v_cache": cache, "slot_mapping": torch.tensor([5, -1, 0])}
     save(tmp_path, tensors | {"k_scale": 0.1, "v_scale": 2})
     assert_contract(kv_store, "kv_store", calls=tmp_path)
-    with pytest.raises(AssertionError, match=r"(?s)matches: .*add case='call-1'"):
+    with pytest.raises(AssertionError, match=r"(?s)worst: k_cache.*add case='call-1'"):
         assert_contract(lambda *given: kv_store(*given[:5], 1.0, 1.0), "kv_store", calls=tmp_path)
 
 
@@ -133,7 +118,7 @@ def test_calls_of_which_nothing_can_be_judged_are_skipped_and_alone_are_no_pass(
 
     save(tmp_path, {"x": torch.ones(0, 8).bfloat16()}, "no-tokens")
     save(tmp_path, {"x": torch.full([2, 8], torch.inf).bfloat16()}, "uninitialized")
-    with pytest.raises(AssertionError, match=r"No evidence.*first tensor is empty.*`x` is not finite"):
+    with pytest.raises(AssertionError, match=r"No evidence.*first tensor is empty.*cannot be judged"):
         assert_contract(quantize, "quantize_token", calls=tmp_path)
     save(tmp_path, {"x": operands()["x"]})
     with pytest.warns(UserWarning, match="Skipped 2 of 3 cases"):

@@ -74,7 +74,7 @@ def tightness(outputs: tuple[Expected, ...]) -> dict[str, float]:
     widths = [
         (ordinals(each.high) - ordinals(each.low)).ravel()
         for each in outputs
-        if each.low is not None and each.high is not None
+        if each.low is not None and each.high is not None and each.value.size
     ]
     if not widths:
         return {}

@@ -38,6 +38,7 @@ def check(
     from rich.console import Console
 
     from kernelproof._execution.backends import in_processes
+    from kernelproof._matching.calls import select_calls
     from kernelproof._results import terminal
     from kernelproof._results.json_report import to_json
     from kernelproof._running.options import Options
@@ -47,7 +48,8 @@ def check(
 
     from .progress import progress
 
-    selection, bank = select(contracts or [], kernels or [], calls=calls), chosen_bank(bank)
+    names = contracts or [], kernels or []
+    selection, bank = select_calls(*names, calls) if calls else select(*names), chosen_bank(bank)
     if json:
         files.check_writable(json)
     runner = Runner(
@@ -58,7 +60,7 @@ def check(
         with runner, progress(len(selection.pairs)) as update:
             runner.prepare(selection)
             for contract, chosen in selection.pairs:
-                results += runner.run(contract, chosen, update)
+                results += runner.run(contract, chosen, update, selection.cases.get(contract.source))
         status, summary = selection.status(results)
     except InputError:
         terminal.show_failures(console, results + runner.unfinished)

@@ -37,7 +37,8 @@ class Way:
 
 class Calls:
     def __init__(self, kernel: Kernel, job: Job, device: Device, announce: Callable[[str], None]) -> None:
-        self.kernel, self.job, self._device, self._announce = kernel, job, device, announce
+        self.kernel = job.through(kernel) if job.through else kernel
+        self.job, self._device, self._announce = job, device, announce
         self.device = device.memory
         self.outcome = Outcome()
         self.on_view = False  # while this holds, any exception is a refusal

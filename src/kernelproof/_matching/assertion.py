@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
+from kernelproof._checks.evidence import LEAST_HELD, held_share
 from kernelproof._errors import InputError
 from kernelproof._execution.backends import in_this_process
 from kernelproof._model.case import Case
@@ -17,17 +18,13 @@ from kernelproof._model.result import CaseResult, Result
 from kernelproof._running.cases import plan, probe_arguments
 from kernelproof._running.options import Options
 from kernelproof._running.runner import Runner
-from kernelproof._tracing.results import tensors_in
 from kernelproof.fixtures._locate import SYNTHETIC
-from kernelproof.operations._operation import Arguments, Expected, Numerics, Reference
-from kernelproof.oracles._tape.dtypes import widen
+from kernelproof.operations._operation import Arguments, Numerics, Reference
 from kernelproof.oracles._tape.unjudged import why_unfair
 
 from .contract import contract_for
 from .example import Example
 from .probes import EXAMPLE, OTHER_NUMBERS
-
-_INDICES = (torch.int16, torch.int32, torch.int64)
 
 
 def match(
@@ -41,15 +38,14 @@ def match(
     """Gives the kernel's result and the run's notices. Raises NotFollowed, or another InputError."""
     options = replace(options, device=options.device or _device_of(args, kwargs))
     example, name = Example.of(reference, args, kwargs), _name(kernel)
+    if not any(isinstance(each, np.ndarray) and each.size for each in example.arguments.values()):
+        raise InputError("the example call has no tensor with any elements")
     contract = contract_for(_name(reference), partial(example.call, reference), example.arguments, strict)
     evidence = _Evidence(contract.operation.expect)
     contract = replace(contract, operation=replace(contract.operation, expect=evidence.expect))
     assert contract.operation.formula
     tape = contract.operation.formula.trace(list(example.arguments.values()), contract.numerics)
-    if not tape.outputs:
-        raise InputError(f"the reference {contract.name} returns nothing, and writes to no argument")
-    dtypes = [getattr(torch, str(tape.steps[each].dtype)) for each in tape.outputs]
-    adapted = partial(_call, example, kernel, dtypes if contract.operation.also_returns else None)
+    adapted = example.adapter(contract)(kernel)
     cases = [case for case in plan(contract, 0, options.seed) if _is_fair(contract, case)]
     with Runner(replace(options, bank=SYNTHETIC), in_this_process({name: adapted})) as runner:
         (result,) = runner.run(contract, [name], cases=cases)
@@ -80,41 +76,11 @@ class _Evidence:
         reference = self.plain(arguments, numerics)
         self.has_unfair |= not self.shares and any(each.unfair is not None for each in reference.outputs)
         for each in reference.outputs:
-            self.shares[each.name] = max(self.shares.get(each.name, 0), _held_share(each))
+            self.shares[each.name] = max(self.shares.get(each.name, 0), held_share(each))
         return reference
 
     def lacking(self) -> str:
-        return " and ".join(name for name, share in self.shares.items() if share < 0.5)
-
-
-def _held_share(expected: Expected) -> float:
-    """Gives the share of an output's elements that are held to a tenth of its typical size."""
-    if not expected.value.size or expected.low is None or expected.high is None:
-        return 1.0
-    value, low, high = widen(expected.value), widen(expected.low), widen(expected.high)
-    defined = ~np.isnan(value)
-    with np.errstate(invalid="ignore", over="ignore"):
-        typical = np.sqrt(np.square(value[np.isfinite(value)]).sum() / max(defined.sum(), 1))
-        held = defined & ((low == high) | (high - low <= typical / 10))
-    held &= True if expected.unfair is None else ~expected.unfair
-    return float(held.sum() / max(defined.sum(), 1))
-
-
-def _call(
-    example: Example, kernel: Callable[..., Any], dtypes: list[torch.dtype] | None, *operands: Any
-) -> Any:
-    """Gives a kernel's results as the run loop takes them. Indices may be of any width."""
-    returned = example.call(kernel, *operands)
-    if dtypes is None:
-        return None
-    try:
-        results = tensors_in(returned)
-    except TypeError:
-        return returned
-    for i, (result, dtype) in enumerate(zip(results, dtypes, strict=False)):
-        if result.dtype != dtype and {result.dtype, dtype}.issubset(_INDICES):
-            results[i] = result.to(dtype) if (result.to(dtype) == result).all() else result
-    return results[0] if len(results) == 1 else tuple(results) or None
+        return " and ".join(name for name, share in self.shares.items() if share < LEAST_HELD)
 
 
 def _is_fair(contract: Contract, case: Case) -> bool:

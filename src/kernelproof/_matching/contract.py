@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelproof._errors import InputError
 from kernelproof._model.contract import Contract, Implementation, Quantization
 from kernelproof._tracing.formula import TorchFormula
 from kernelproof.operations._operation import Arguments, Numerics, Operands, Operation, Shape
@@ -52,6 +53,8 @@ def contract_for(
     formula = ExampleFormula(name, reference, list(example), strict, example=example)
     numerics = Numerics(FORMATS["e4m3"], None, ACCUMULATORS["float32"])
     tape = formula.trace(list(example.values()), numerics)
+    if not tape.outputs:
+        raise InputError(f"the reference {name} returns nothing, and writes to no argument")
     if any(step.dtype == FORMATS["e4m3fnuz"].dtype for step in tape.steps):
         numerics = replace(numerics, fmt=FORMATS["e4m3fnuz"])
     formula.in_place = tuple(list(example)[each] for each in tape.in_place)

@@ -3,7 +3,8 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, is_dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,9 +13,12 @@ import torch
 
 from kernelproof._errors import InputError
 from kernelproof._execution.buffers import to_numpy
+from kernelproof._model.contract import Contract
+from kernelproof._tracing.results import tensors_in
 from kernelproof.operations._operation import Arguments
 
 NUMBERS = "Python floats"  # the name of the one operand that holds them all
+_INDICES = (torch.int16, torch.int32, torch.int64)
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,11 @@ class Example:
         names = [*_positional_names(reference), *(f"args[{i}]" for i in range(len(args)))]
         names = [name if i < len(names) - len(args) else f"args[{i}]" for i, name in enumerate(names)]
         example._form = (
-            [_mapped(slot, value, name) for value, name in zip(args, names, strict=False)],
-            {name: _mapped(slot, value, name) for name, value in kwargs.items()},
+            [mapped(slot, value, name) for value, name in zip(args, names, strict=False)],
+            {name: mapped(slot, value, name) for name, value in kwargs.items()},
         )
-        if not any(each.size for each in example.arguments.values()):
-            raise InputError("the example call has no tensor with any elements")
+        if not example.arguments:
+            raise InputError("the call has no tensor")
         example.arguments |= {NUMBERS: tuple(numbers)} if numbers else {}
         return example
 
@@ -63,8 +67,18 @@ class Example:
                 return value
             return given[value.key] if isinstance(value.key, str) else given[NUMBERS][value.key]
 
-        args, kwargs = _mapped(filled, self._form, "")
+        args, kwargs = mapped(filled, self._form, "")
+        if args and isinstance(args[0], SimpleNamespace):
+            args[0] = _as_self(args[0], function)
         return function(*args, **kwargs)
+
+    def adapter(self, contract: Contract) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Gives what turns a kernel of this call into one of the contract. It can be sent to a worker."""
+        assert contract.operation.formula
+        tape = contract.operation.formula.at(contract.shapes[0], contract.numerics)
+        dtypes = [getattr(torch, str(tape.steps[each].dtype)) for each in tape.outputs]
+        form = replace(self, arguments=dict.fromkeys(self.arguments))
+        return partial(partial, _call, form, dtypes if contract.operation.also_returns else None)
 
     def _tensor(self, tensor: torch.Tensor, name: str) -> _Slot:
         if id(tensor) not in self._names:
@@ -77,6 +91,35 @@ class Example:
         return _Slot(self._names[id(tensor)])
 
 
+def _call(
+    example: Example, dtypes: list[torch.dtype] | None, kernel: Callable[..., Any], *operands: Any
+) -> Any:
+    """Gives a kernel's results as the run loop takes them. Indices may be of any width."""
+    returned = example.call(kernel, *operands)
+    if dtypes is None:
+        return None
+    try:
+        results = tensors_in(returned)
+    except TypeError:
+        return returned
+    for i, (result, dtype) in enumerate(zip(results, dtypes, strict=False)):
+        if result.dtype != dtype and {result.dtype, dtype}.issubset(_INDICES):
+            results[i] = result.to(dtype) if (result.to(dtype) == result).all() else result
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _as_self(attributes: SimpleNamespace, function: Callable[..., Any]) -> Any:
+    """Gives a method an instance of its own class with these attributes, so that it can call its siblings."""
+    method = inspect.unwrap(function)
+    name = getattr(method, "__qualname__", "").rpartition(".")[0]
+    owner = getattr(method, "__globals__", {}).get(name)
+    if not isinstance(owner, type) or _positional_names(function)[:1] != ["self"]:
+        return attributes
+    instance: Any = object.__new__(owner)
+    vars(instance).update(vars(attributes))
+    return instance
+
+
 def laid_out(array: np.ndarray, strides: Sequence[int]) -> np.ndarray:
     """Gives a copy with these strides, which are counted in elements."""
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(array.shape, strides, strict=True))
@@ -86,18 +129,18 @@ def laid_out(array: np.ndarray, strides: Sequence[int]) -> np.ndarray:
     return result
 
 
-def _mapped(function: Callable[[Any, str], Any], value: Any, name: str) -> Any:
+def mapped(function: Callable[[Any, str], Any], value: Any, name: str) -> Any:
     """Rebuilds containers, with the function applied to each other thing in them and to its name."""
     if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
-        items = [_mapped(function, each, f"{name}[{i}]") for i, each in enumerate(value)]
+        items = [mapped(function, each, f"{name}[{i}]") for i, each in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if type(value) is dict:
-        return {key: _mapped(function, each, f"{name}[{key!r}]") for key, each in value.items()}
+        return {key: mapped(function, each, f"{name}[{key!r}]") for key, each in value.items()}
     is_record = is_dataclass(value) and not isinstance(value, type | _Slot)
     if (is_record or isinstance(value, SimpleNamespace)) and hasattr(value, "__dict__"):
         value = copy.copy(value)
         vars(value).update(
-            {key: _mapped(function, each, f"{name}.{key}") for key, each in vars(value).items()}
+            {key: mapped(function, each, f"{name}.{key}") for key, each in vars(value).items()}
         )
         return value
     return function(value, name)

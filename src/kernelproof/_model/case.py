@@ -6,6 +6,8 @@ from typing import Literal
 
 from kernelproof.operations._operation import Operands, Shape
 
+from .contract import Contract
+
 
 @dataclass(frozen=True)
 class Sweep:
@@ -43,6 +45,8 @@ class Case:
     sweep: Sweep | None = None
     # Gives its operands, in place of the bank or the probe. A recorded `call` has only these.
     operands: Callable[[], Operands] | None = field(default=None, compare=False, repr=False)
+    # Gives the contract of this case alone, as when a torch reference is traced for each recorded call.
+    contract: Callable[[], Contract] | None = field(default=None, compare=False, repr=False)
 
     @property
     def is_probe(self) -> bool:

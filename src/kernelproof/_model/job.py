@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import numpy as np
 
 from kernelproof.kernels._registry import Request
-from kernelproof.operations._operation import Arguments
+from kernelproof.operations._operation import Adapter, Arguments
 from kernelproof.oracles._rounding import bits
 
 from .environment import Environment
@@ -40,6 +40,7 @@ class Job:
     layouts: tuple[str, ...] | None = None  # the only ones to pass, which the kernel then may not refuse
     refusal: str | None = None  # the operands are to be refused, by any exception that has this word
     has_stand_ins: bool = False  # so it may be skipped if it would take long to emulate
+    through: Adapter | None = None  # turns the kernel into a function of these arguments
     strides: dict[str, tuple[int, ...]] = field(default_factory=dict)  # in elements, as the arrays had them
 
     def __post_init__(self) -> None:

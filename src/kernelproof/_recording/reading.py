@@ -25,11 +25,8 @@ class Argument(NamedTuple):
     value: Any  # with arrays for tensors, and a namespace of its attributes for an object
 
 
-@dataclass(frozen=True)
-class Dtype:
-    """A torch dtype that was an argument."""
-
-    name: str
+class Dtype(str):
+    """The name of a torch dtype that was an argument."""
 
 
 @dataclass(frozen=True)
@@ -83,10 +80,11 @@ def _read(path: Path) -> Call:
     buffers = (stored[name].reshape(-1).view(np.uint8) for name in record["tensors"])
     if metadata.get(CHECKSUM) != checksum(metadata[RECORD], buffers):
         raise ValueError("its checksum does not match")
-    tensors = {
-        name: _strided(stored[name], each["shape"], each["strides"], f"{path}: {name}")
-        for name, each in record["tensors"].items()
-    }
+    tensors, views = {}, dict[str, np.ndarray]()
+    for name, each in record["tensors"].items():
+        if (view := repr((each, stored[name].dtype))) not in views:  # or else it was passed twice
+            views[view] = _strided(stored[name], each["shape"], each["strides"], f"{path}: {name}")
+        tensors[name] = views[view]
     arguments = [Argument(a["name"], a["passed"], _value(a["value"], tensors)) for a in record["arguments"]]
     return Call(path, record["function"], arguments)
 

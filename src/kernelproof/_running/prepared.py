@@ -6,6 +6,7 @@ from functools import cached_property
 
 from threadpoolctl import threadpool_limits
 
+from kernelproof._checks.evidence import LEAST_HELD, held_share
 from kernelproof._checks.figures import quantization_figures
 from kernelproof._checks.judge import Standard, conclude, judge, judge_refusal
 from kernelproof._errors import InputError
@@ -38,6 +39,7 @@ class PreparedCase:
         cls, contract: Contract, case: Case, bank: Bank, devices: Sequence[str] = ("cpu",)
     ) -> "PreparedCase":
         """`devices` has that of each kernel that is to run it."""
+        contract = case.contract() if case.contract else contract
         check_fits(contract, case, bank, devices)
         return cls(contract, case, build(contract, case, bank))
 
@@ -57,6 +59,7 @@ class PreparedCase:
             layouts=contract.layouts,
             refusal=case.name if case.kind == "refusal" else None,
             has_stand_ins=self._has_stand_ins,
+            through=self.operands.through,
         )
 
     @cached_property
@@ -84,6 +87,18 @@ class PreparedCase:
         operands, numerics = list(self.operands.arguments.values()), numerics_of(self.contract, self.case)
         tape = formula.trace(operands, numerics)
         return why_unfair(tape, operands, numerics.accumulator)
+
+    @property
+    def _loose_outputs(self) -> str:
+        """Names the outputs that the envelope hardly holds, unless the contract's limits hold them."""
+        outputs = self.standard.reference.outputs
+        if any(each.value.size for each in outputs):
+            outputs = tuple(
+                each
+                for each in outputs
+                if not self.standard.thresholds_bind and held_share(each) < LEAST_HELD
+            )
+        return " and ".join(each.name for each in outputs)
 
     def run(
         self, *executors: Executor, meanwhile: Callable[[], None] = lambda: None
@@ -118,6 +133,9 @@ class PreparedCase:
             if result.verdict == "pass" and all(unjudged):
                 result.verdict, result.reason = "skipped", f"no element can be judged: {self._why_unfair}"
                 result.waived = True  # the probe is void for every kernel
+            elif result.verdict == "pass" and self.case.kind == "call" and (loose := self._loose_outputs):
+                result.verdict, result.reason = "skipped", f"most of {loose} cannot be judged"
+                result.waived = True
             elif result.verdict == "pass" and self.case.kind == "state" and NO_OUT in outcome.notes:
                 result.verdict, result.reason = "skipped", NO_OUT
         else:

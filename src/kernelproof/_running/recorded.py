@@ -48,8 +48,9 @@ def recorded_cases(contract: Contract, place: str) -> list[Case]:
 def case_of(path: Path, arguments: Arguments, dtype: str | None, operands: Callable[[], Operands]) -> Case:
     """Gives the case of one file, which is read again when its turn comes."""
     name = path.stem.removeprefix("call-")
-    sizes = [each.size for each in arguments.values() if isinstance(each, np.ndarray)]
-    shape = CallShape(name=name, largest=max(sizes) if sizes[0] else 0, dtype=dtype)
+    sizes = {key: each.size for key, each in arguments.items() if isinstance(each, np.ndarray)}
+    first = min(sizes, key=lambda key: "." in key)  # an attribute, such as self.weight, comes last
+    shape = CallShape(name=name, largest=max(sizes.values()) if sizes[first] else 0, dtype=dtype)
     return Case("call", shape, 0, name, operands=operands)
 
 
@@ -84,10 +85,10 @@ def standard_of_call(contract: Contract, case: Case, operands: Operands) -> Stan
 
 @contextmanager
 def fitting(call: Call, name: str) -> Iterator[None]:
-    """Turns a ValueError into the error for a call that cannot be judged."""
+    """Names the call in any error that keeps it from being judged."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, InputError) as error:
         raise InputError(f"{call.path}, a call of {call.function}, does not fit {name}: {error}") from None
 
 

@@ -24,7 +24,6 @@ from .memory import check_fits
 from .notices import notices_of
 from .options import Options
 from .prepared import PreparedCase, one_blas_thread
-from .recorded import recorded_cases
 from .scope import scope_of
 from .selection import Selection, request_of
 from .trial import Memory, Trial
@@ -71,7 +70,6 @@ class Runner:
             self.notices.append("With no bank cases, no limit of a contract was applied: only probes ran.")
         self.unfinished: list[Result] = []  # of the contract that an interruption or bad input cut short
         self._executors: dict[str, Executor] = {}
-        self._recorded_cases: dict[str, list[Case]] = {}  # by contract
         self._loaded: dict[str, tuple[str, Environment]] = {}  # by kernel: for which contract, and where
 
     def __enter__(self) -> Self:
@@ -106,7 +104,7 @@ class Runner:
         """Starts the workers side by side, and finds bad input before any case runs."""
         firsts = {kernel: contract for contract, kernels in reversed(selection.pairs) for kernel in kernels}
         for contract, _ in selection.pairs:
-            for case in self.cases(contract):
+            for case in self.cases(contract, selection.cases.get(contract.source)):
                 check_fits(contract, case)
         for kernel in firsts:
             self.executor(kernel)
@@ -116,10 +114,6 @@ class Runner:
     def cases(self, contract: Contract, given: Sequence[Case] | None = None) -> Sequence[Case]:
         """Gives the cases that the options ask for, out of the given ones or else the contract's."""
         options = self.options
-        if options.calls and given is None:
-            if contract.source not in self._recorded_cases:
-                self._recorded_cases[contract.source] = recorded_cases(contract, options.calls)
-            given = self._recorded_cases[contract.source]
         if options.case is None:
             return plan(contract, options.cases, options.seed, options.large) if given is None else given
         among = [find(contract, options.case)] if given is None else given

@@ -2,11 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from kernelproof._errors import InputError
 from kernelproof._execution.names import check_name, is_program
+from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
 from kernelproof._model.result import Result
 from kernelproof._schema.known_failures import failures_of
@@ -26,6 +27,7 @@ class Selection:
     named_contracts: tuple[str, ...]
     named_kernels: tuple[str, ...]
     contracts: tuple[Contract, ...] = ()  # to list or mutate, which needs no kernel
+    cases: Mapping[str, list[Case]] = field(default_factory=dict)  # by source, in place of a contract's own
 
     def status(self, results: list[Result]) -> tuple[int, str]:
         """The exit status, and a line that says why."""
@@ -82,7 +84,7 @@ def select(
     contract_names: Sequence[str],
     kernel_names: Sequence[str],
     project: Project | None = None,
-    calls: str | None = None,
+    references: Mapping[str, Contract] | None = None,
 ) -> Selection:
     """What is not named comes from the project, by default the current folder's, or else is built in."""
     project = project or current_project()
@@ -90,11 +92,7 @@ def select(
     kernels = list(dict.fromkeys(kernel_names))
     for kernel in kernels:
         check_name(kernel)
-    if calls and not contract_names and (len(kernels) != 1 or kernels[0] in BUILTINS):
-        raise InputError(
-            "name the contract or the torch reference that the recorded calls are to be judged by"
-        )
-    catalogue = _Catalogue(project)
+    catalogue = _Catalogue(project, references or {})
     if contract_names:
         wanted = {
             each: kernels or catalogue.kernels_for(each) for each in map(catalogue.source, contract_names)
@@ -138,12 +136,14 @@ def _builtins_of(contract: Contract) -> list[str]:
 class _Catalogue:
     """Loads each contract once, however it is spelt, and knows it by the `source` that it was first given."""
 
-    def __init__(self, project: Project) -> None:
-        self._project = project
+    def __init__(self, project: Project, references: Mapping[str, Contract]) -> None:
+        self._project, self._references = project, references
         self._sources: dict[str, str] = {}
-        self.loaded: dict[str, Contract] = {}
+        self.loaded = dict(references)
 
     def source(self, name: str) -> str:
+        if name in self._references:
+            return name
         key = os.path.realpath(name) if "." in name or "/" in name else name
         if name not in builtin_names() and (own := find_own(name, self._project.operations)):
             key = f"{os.path.realpath(own.path)}:{own.operation.name}"

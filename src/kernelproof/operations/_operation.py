@@ -16,6 +16,7 @@ from kernelproof.oracles._tape.model import Tape
 
 Size = Annotated[int, Field(ge=1, le=1 << 20)]
 Arguments = dict[str, Any]  # arrays and floats in the order of the signature; FP8 arrays carry their dtype
+Adapter = Callable[[Callable[..., Any]], Callable[..., Any]]  # takes a kernel and gives another
 
 
 class Shape(BaseModel):
@@ -83,6 +84,7 @@ class Operands:
     original: np.ndarray | None = None  # the bfloat16 weights behind a packed pair
     _: KW_ONLY
     keeps_strides: bool = False  # a kernel gets these arrays with their strides, and not contiguous
+    through: Adapter | None = None  # for a kernel that takes them nested, or by keyword
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,21 @@
+"""How much a pass says, where an envelope may be wide enough to hold nearly anything."""
+
+import numpy as np
+
+from kernelproof.operations._operation import Expected
+from kernelproof.oracles._tape.dtypes import widen
+
+LEAST_HELD = 0.5  # the share of each output that a pass on a user's own operands must rest on
+
+
+def held_share(expected: Expected) -> float:
+    """Gives the share of an output's elements that are held to a tenth of its typical size."""
+    if not expected.value.size or expected.low is None or expected.high is None:
+        return 1.0
+    value, low, high = widen(expected.value), widen(expected.low), widen(expected.high)
+    defined = ~np.isnan(value)
+    with np.errstate(invalid="ignore", over="ignore"):
+        typical = np.sqrt(np.square(value[np.isfinite(value)]).sum() / max(defined.sum(), 1))
+        held = defined & ((low == high) | (high - low <= typical / 10))
+    held &= True if expected.unfair is None else ~expected.unfair
+    return float(held.sum() / max(defined.sum(), 1))
