@@ -102,7 +102,7 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
         yield "precision", "is good to 10 bits only", _after(lambda y: truncated(y, 14))
     if step.op == "divide" and not step.detail and not any(map(_is_power_of_two, inputs)):
         yield "precision", "multiplies by a reciprocal", _instead(lambda a, b: a * (1 / b))
-    rounded_next = all(each.op == "round" and _name(each) == "bfloat16" for each in readers)
+    rounded_next = all(_rounds_to(each) == "bfloat16" for each in readers)
     scaling = step.op != "add" and any(map(_is_power_of_two, inputs))
     if step.kind.inexact and not rounded_next and not scaling:
         yield "precision", "is rounded to bf16", _after(_BF16)
@@ -110,6 +110,10 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
 
 def _name(step: Any) -> str:
     return "" if step.dtype is None else step.dtype.name
+
+
+def _rounds_to(step: Any) -> str:
+    return step.detail.name if step.op == "may_round" else _name(step) if step.op == "round" else ""
 
 
 def _unnegated(tape: Any, step: Any) -> Any:

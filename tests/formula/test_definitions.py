@@ -30,7 +30,7 @@ def write(folder, body="kp.bf16(x * x)", operands='{"x": kp.activations("m", "k"
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"body": "x * x"}, "must be a tensor that ends in bf16"),
+        ({"body": "kp.exp(x)"}, "must be a tensor that ends in bf16"),
         ({"body": "kp.bf16(np.exp(x))"}, r"ops.py:5"),
         ({"body": "kp.bf16(x if x > 0 else -x)"}, r"ops.py:5: a formula cannot branch"),
         ({"body": "kp.bf16(kp.dot(x, x[:, 1:]))"}, r"not \[3, 8\] and \[3, 7\]"),

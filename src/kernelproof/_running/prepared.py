@@ -69,7 +69,7 @@ class PreparedCase:
         if case.kind == "call":
             return standard_of_call(contract, case, self.operands)
         reference = operation.expect(self.operands.arguments, numerics)
-        if from_bank and any(each.unfair is not None for each in reference.outputs):
+        if from_bank and any(each.unfair is not None for each in reference.outputs) and not self._has_ties:
             raise InputError(f"{operation.name}: {self._why_unfair} on {case.id}, so no kernel can be judged")
         lost = self.lost or {}
         if self.lost is None and from_bank and operation.quantization:
@@ -79,6 +79,13 @@ class PreparedCase:
         return Standard(
             contract, case.shape.input_dtype, reference, from_bank, lost, from_bank and not case.stand_in
         )
+
+    @property
+    def _has_ties(self) -> bool:
+        """Says whether the operation has a top-k, whose ties leave some rows of real operands unjudged."""
+        formula, operands = self.contract.operation.formula, list(self.operands.arguments.values())
+        steps = formula.trace(operands, self.contract.numerics).steps if formula else ()
+        return any(step.op == "topk" for step in steps)
 
     @cached_property
     def _why_unfair(self) -> str:

@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from kernelproof._errors import InputError
 from kernelproof.oracles._envelope import ACCUMULATORS
 from kernelproof.oracles._formats import get_format
 from kernelproof.oracles._tape.dtypes import dtype_named, is_fp8, is_integer, narrow, widen
@@ -27,6 +28,14 @@ from .ties import tie_probes
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Outline = Callable[[Any, Numerics], Arguments]
 _SETTINGS = ("fmt", "largest", "variant")
+
+
+class TorchBody(Protocol):
+    """Traces an operation's body that is plain torch, anew for each set of operands."""
+
+    def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape: ...
+
+    def expect(self, arguments: Arguments, numerics: Numerics) -> Reference: ...
 
 
 def operation(
@@ -55,6 +64,8 @@ class Definition:
     _formula: Callable[..., Any]
     _probes: list[tuple[Callable[..., Arguments], bool]] = field(default_factory=list)
     _kernels: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)  # with "own" or "sound"
+    _torch_body: Callable[[Callable[..., Any]], TorchBody] | None = None  # given where the body may be torch
+    _is_torch: bool | None = None  # which the first trace finds out
 
     def __post_init__(self) -> None:
         self.__name__, operands = self._formula.__name__, self._signature.operands
@@ -189,6 +200,26 @@ class Definition:
         return arguments
 
     def _trace(self, operands: Sequence[Any], numerics: Numerics, ieee: bool = False) -> Tape:
+        if body := self._as_torch(operands, numerics):
+            return body.trace(operands, numerics)
+        return self._record(operands, numerics, ieee)
+
+    def _as_torch(self, operands: Sequence[Any], numerics: Numerics) -> TorchBody | None:
+        """A body that names no building block is torch, unless it is a whole formula without any."""
+        if self._torch_body and self._is_torch is None:
+            try:
+                self._record(operands, numerics)
+                self._is_torch = False
+            except Exception:
+                self._is_torch = True
+        return self._bound_torch_body(numerics) if self._is_torch else None
+
+    @lru_cache(8)  # noqa: B019
+    def _bound_torch_body(self, numerics: Numerics) -> TorchBody:
+        assert self._torch_body
+        return self._torch_body(_with_settings(self._formula, numerics))
+
+    def _record(self, operands: Sequence[Any], numerics: Numerics, ieee: bool = False) -> Tape:
         arrays = (each if isinstance(each, np.ndarray) else np.array(each, np.float32) for each in operands)
         keys = tuple((x.shape, x.dtype, x.tobytes() if is_integer(x.dtype) else None) for x in arrays)
         return self._trace_once(keys, numerics, ieee)
@@ -214,6 +245,8 @@ class Definition:
 
 
 def _expect(formula: "_Formula", arguments: Arguments, numerics: Numerics) -> Reference:
+    if body := formula._definition._as_torch(list(arguments.values()), numerics):
+        return body.expect(arguments, numerics)
     check_indices(formula.trace(list(arguments.values()), numerics))
     return reference.expect(formula, arguments, numerics)
 
@@ -232,7 +265,7 @@ class _Formula:
         self.settings = set(inspect.signature(definition._formula).parameters).intersection(_SETTINGS)
 
     def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
-        with reference.blaming(f"the formula {self._definition.__name__}"):
+        with reference.blaming(f"the formula {self._definition.__name__}", InputError):
             return self._definition._trace(operands, numerics, self._ieee)
 
     def at(self, shape: Shape, numerics: Numerics) -> Tape:
@@ -243,7 +276,10 @@ class _Formula:
             name: hollow(size, dtype_named(signature.operands[name].dtype, numerics.fmt))
             for name, size in signature.shapes(sizes).items()
         }
-        return self.trace(list((operands | signature.typical_integers(sizes)).values()), numerics)
+        integers = signature.typical_integers(sizes)
+        if self._definition._as_torch(list((operands | integers).values()), numerics):  # which needs real values
+            operands = Ordinary()(signature, sizes, numerics, np.random.default_rng(0))
+        return self.trace(list((operands | integers).values()), numerics)
 
     def kernels(self, numerics: Numerics) -> list[tuple[str, str, Callable[..., Any]]]:
         return [
