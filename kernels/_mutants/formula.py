@@ -3,6 +3,7 @@
 A tape is plain data here: none of the rules by which an oracle evaluates it is called.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -86,8 +87,10 @@ def variants(trace: Trace, tapes: Sequence[Any]) -> Iterator[Variant]:
             *formula_indices.faults(tape, index),
         )
     }
+    names = Counter((text, words) for _, text, words in found)
     for (op, text, words), (kind, function) in found.items():
-        yield Variant(kind, f"`{text}` {words}", _Kernel(trace, {(op, text): function}))
+        part = f" (its {op})" if names[text, words] > 1 else ""  # one torch operator may be several steps
+        yield Variant(kind, f"`{text}`{part} {words}", _Kernel(trace, {(op, text): function}))
 
 
 def _is_of_an_operand(tape: Any, amax: int) -> bool:

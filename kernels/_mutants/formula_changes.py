@@ -96,6 +96,14 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
         yield "nonlinear", "keeps the sign", _instead(lambda x: x)
     elif step.op == "where":
         yield "nonlinear", "ignores its condition", _instead(lambda condition, a, b: a)
+    elif step.op == "softmax":
+        yield (
+            "nonlinear",
+            "does not take out its maximum",
+            _instead(lambda x: x.exp() / x.exp().sum(-1, True)),
+        )
+    elif step.op == "nearest":
+        yield "format", "truncates instead of rounding", _instead(torch.trunc)
     elif step.op == "sigmoid":
         yield "nonlinear", "overflows in exp", _instead(lambda x: x.exp() / (1 + x.exp()))
     if step.kind.approximate:

@@ -14,6 +14,7 @@ from kernelproof._model.result import RECORDED, CaseResult, Result, Worst
 
 STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "known": "yellow", "skipped": "yellow"}
 _SHOWN_CASES = 3
+_LISTED_CASES = 12
 _FIGURES = ("RRMSE\nkernel", "RRMSE\nformat", "pinned")
 
 
@@ -51,7 +52,7 @@ def show_table(console: Console, table: Table) -> None:
     console.width = width
 
 
-def explain(result: Result) -> str:
+def explain(result: Result, has_report: bool = True) -> str:
     """The first few cases that did not pass, each with what was found and the command that repeats it."""
     bad = sorted(
         (case for case in result.cases if case.findings and not case.known),
@@ -64,7 +65,9 @@ def explain(result: Result) -> str:
         lines.append(f"matches: {result.diagnosis}")
     for case in shown:
         lines += case_lines(case)
-    if len(bad) > len(shown):
+    if others := [case.id for case in bad if not has_report and all(case is not each for each in shown)]:
+        lines.append(f"Also: {', '.join(others[:_LISTED_CASES])}" + ", …" * (len(others) > _LISTED_CASES))
+    elif len(bad) > len(shown):
         lines.append(f"The other {len(bad) - len(shown)} are in the JSON report.")
     if result.advice:
         lines += ["", result.advice]

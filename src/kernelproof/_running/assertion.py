@@ -13,7 +13,8 @@ def require_pass(result: Result, notices: list[str], head: str) -> None:
         what = "not everything" if result.ran_on else "nothing"
         raise AssertionError(printable(f"No evidence: {what} was checked for {head}: {result.unchecked}"))
     if result.verdict != "pass":
-        raise AssertionError(printable("\n".join([f"{result.verdict}: {head}", explain(result), *notices])))
+        lines = [f"{result.verdict}: {head}", explain(result, has_report=False), *notices]
+        raise AssertionError(printable("\n".join(lines)))
     if skipped := [each for each in result.cases if each.verdict == "skipped"]:
         notices.append(f"Skipped {len(skipped)} of {len(result.cases)} cases of {head}: {skipped[0].reason}")
     for notice in notices:

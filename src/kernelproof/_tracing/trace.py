@@ -18,8 +18,7 @@ from kernelproof.oracles._tape.values import Value
 
 from .memory import storage_of
 from .recorder import CannotFollow, TorchRecorder
-from .results import tensors_in
-from .tracer import Exits, Tracer
+from .tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -66,12 +65,8 @@ def _trace(
             if each.size and (is_wide(each.dtype) or is_fp8(each.dtype)):
                 tracer.memory.assign(tensor, value)
     given = [each.detach() if torch.is_tensor(each) else None for each in arguments]  # as views may change
-    try:
-        with device, Exits(tracer), tracer:
-            results = tensors_in(reference(*arguments))
-    finally:
-        if tracer.problem:
-            raise tracer.problem from None
+    with device:
+        results = tracer.call(reference, arguments)
     in_place = [i for i, each in enumerate(given) if each is not None and storage_of(each) in tracer.written]
     if declared is not None:
         if others := [name for i, name in enumerate(operands) if i in in_place and name not in declared]:

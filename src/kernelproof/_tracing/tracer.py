@@ -3,8 +3,9 @@
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,9 @@ from .decompositions import DECOMPOSITIONS, complex_product
 from .indexing import OPERATORS, Call
 from .memory import Memory, storage_of, whole_storage
 from .recorder import CannotFollow, TorchRecorder, Trait, expanded, numpy_dtype, reshaped
+from .results import tensors_in
 
-_LIBRARIES = tuple(os.path.dirname(each) + os.sep for each in (torch.__file__, os.path.dirname(__file__)))
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 # These give the same for every sound kernel.
 _CERTAIN = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "isnan")
@@ -39,6 +41,7 @@ class Tracer(TorchDispatchMode):
         self.own: dict[int, Tensor] = {}  # by storage: the operands, and all that the function has made
         self.written: set[int] = set()  # storages
         self.problem: CannotFollow | None = None  # which counts even if the function catches it
+        self._caller: FrameType | None = None
         self._open: list[Any] = []  # the operators that are being taken apart
 
     @classmethod
@@ -51,7 +54,7 @@ class Tracer(TorchDispatchMode):
         )
         kwargs |= {"device": torch.device("cpu")} if kwargs.get("device") else {}
         if not self._open:
-            self.tape.text = _expression()
+            self.tape.text = self.expression() or func.overloadpacket.__name__
         try:
             result = self._run(func, args, kwargs)
         except CannotFollow as problem:
@@ -63,6 +66,24 @@ class Tracer(TorchDispatchMode):
                 storage_of(each): each for each in _tensors(result) if storage_of(each) not in inputs
             }
         return result
+
+    def expression(self) -> str:
+        """Gives the expression that is being evaluated in the innermost code that is not torch's or ours."""
+        frame = inspect.currentframe()
+        while frame and frame is not self._caller and frame.f_code.co_filename.startswith(_LIBRARIES):
+            frame = frame.f_back
+        return expression_of(frame)[:120] if frame and frame is not self._caller else ""
+
+    def call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
+        """Runs the function under this tracer, and gives the tensors that it returns."""
+        self._caller = inspect.currentframe()
+        try:
+            with Exits(self), self:
+                return tensors_in(function(*arguments))
+        finally:
+            self._caller = None
+            if self.problem:
+                raise self.problem from None
 
     def release(self, tensor: Tensor) -> None:
         """Records that Python code has seen a tensor's values, and may do anything with them."""
@@ -213,7 +234,7 @@ class Exits(TorchFunctionMode):
             with _disable_current_modes():
                 return func(*args, **kwargs or {})
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
-            tracer.tape.text = _expression()
+            tracer.tape.text = tracer.expression()
             if func is not Tensor.tolist and _is_real(args[0]) and tracer.memory.follows(args[0]):
                 tracer.problem = CannotFollow(f"a computation outside torch in `{tracer.tape.text}`")
                 raise tracer.problem
@@ -245,11 +266,3 @@ def _real_view(tensor: Tensor) -> Tensor:
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
-
-
-def _expression() -> str:
-    """Gives the expression that is being evaluated in the innermost code that is not torch's or ours."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return expression_of(frame)[:120] if frame else "the reference"

@@ -277,7 +277,9 @@ class _Formula:
             for name, size in signature.shapes(sizes).items()
         }
         integers = signature.typical_integers(sizes)
-        if self._definition._as_torch(list((operands | integers).values()), numerics):  # which needs real values
+        if self._definition._as_torch(
+            list((operands | integers).values()), numerics
+        ):  # which needs real values
             operands = Ordinary()(signature, sizes, numerics, np.random.default_rng(0))
         return self.trace(list((operands | integers).values()), numerics)
 

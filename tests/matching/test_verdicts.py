@@ -1,0 +1,115 @@
+"""`assert_matches` passes sound kernels and fails faulty ones, with no tolerance given."""
+
+from functools import partial
+
+import pytest
+import torch
+from matching.references import PAIRS, llama_norm, randn
+
+from kernelproof.testing import assert_matches
+
+FAULTS = [(name, fault) for name, pair in PAIRS.items() for fault in pair.faults]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def failure(name, fault, **keywords):
+    pair = PAIRS[name]
+    with pytest.raises(AssertionError, match=r"^fail: ") as caught:
+        assert_matches(partial(pair.kernel, fault), pair.reference, pair.example(), **keywords)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_sound_kernel_passes_and_the_arguments_stay_as_they_were(name):
+    pair = PAIRS[name]
+    args = pair.example()
+    tensors = [each.view(-1).view(torch.uint8) for each in args if torch.is_tensor(each)]
+    before = [each.clone() for each in tensors]
+    assert_matches(partial(pair.kernel, None), pair.reference, args)
+    assert all(map(torch.equal, tensors, before))
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_reference_matches_itself_with_every_rounding_required(name):
+    pair = PAIRS[name]
+    assert_matches(pair.reference, pair.reference, pair.example(), strict=True)
+
+
+@pytest.mark.parametrize(("name", "fault"), FAULTS)
+def test_a_fault_is_caught(name, fault):
+    assert "repeat: add case=" in failure(name, fault)
+
+
+def test_a_sound_kernel_passes_that_assert_close_fails():
+    pair = PAIRS["mlp"]
+    args = pair.example()
+    with pytest.raises(AssertionError):
+        torch.testing.assert_close(pair.kernel(None, *args), pair.reference(*args))
+    assert_matches(partial(pair.kernel, None), pair.reference, args)
+
+
+@pytest.mark.parametrize("fault", ["truncates", "no epsilon", "squares in fp16", "variance in bf16"])
+def test_a_fault_is_caught_that_a_loose_tolerance_hides(fault):
+    pair = PAIRS["norm"]
+    args = pair.example()
+    torch.testing.assert_close(pair.kernel(fault, *args), pair.reference(*args), rtol=1e-2, atol=1e-2)
+    assert "envelope" in failure("norm", fault)
+
+
+def test_strict_requires_the_roundings_that_a_kernel_may_otherwise_skip():
+    assert "is not rounded" in failure("norm", None, strict=True)
+
+
+def test_strict_requires_a_true_division():
+    args = randn(64, 64, dtype=torch.float32), torch.tensor(0.3)
+    assert_matches(lambda x, scale: x * (1 / scale), lambda x, scale: x / scale, args)
+    with pytest.raises(AssertionError, match="multiplies by a reciprocal"):
+        assert_matches(lambda x, scale: x * (1 / scale), lambda x, scale: x / scale, args, strict=True)
+
+
+def test_a_cast_to_fp8_is_part_of_the_meaning():
+    def reference(x):
+        return x.clamp(-448, 448).to(torch.float8_e4m3fn).to(x.dtype)
+
+    with pytest.raises(AssertionError, match="outside the envelope"):
+        assert_matches(lambda x: x.clamp(-448, 448), reference, (randn(4, 32),))
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "words"),
+    [
+        ("norm", "tail", "`h.pow(2).mean(-1, keepdim=True)` misses its last term"),
+        ("norm", "no epsilon", "+ eps` leaves out `1e-05`"),
+        ("norm", "fixed epsilon", "ignores a float argument"),
+        ("add and norm", "no write", "residual"),
+        ("linear", "tail", "misses its last term"),
+        ("linear", "sums in fp16", "less precise"),
+        ("fp8 quantizer", "high floor", "look for a clamp"),
+    ],
+)
+def test_a_failure_names_the_likely_fault(name, fault, words):
+    lines = failure(name, fault).splitlines()
+    assert any(words in line for line in lines if line.startswith(("matches: ", "Likely fault: ")))
+
+
+def test_a_failure_shows_the_worst_element_and_repeats_with_its_case():
+    text = failure("norm", "squares in fp16")
+    case = text.split("add case='")[1].split("'")[0]
+    worst = next(line for line in text.splitlines() if "worst: result[" in line)
+    torch.manual_seed(0)
+    again = failure("norm", "squares in fp16", case=case)
+    assert "1 of 1 cases" in again and worst in again
+
+
+def test_a_kernel_that_remembers_its_weights_fails():
+    kept = {}
+
+    def kernel(x, weight, eps):
+        return llama_norm(x, kept.setdefault(weight.shape, weight.clone()), eps)
+
+    with pytest.raises(AssertionError, match=r"^fail"):
+        assert_matches(kernel, llama_norm, (randn(4, 32), randn(32), 1e-5))
