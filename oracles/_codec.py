@@ -17,7 +17,10 @@ def encode(x: np.ndarray, fmt: str = "e4m3", saturate: bool = True) -> np.ndarra
     With `saturate`, values past the format's range, infinities too, become its largest value. Without,
     they become infinity in E5M2 and NaN in the other formats.
     """
-    row = get_format(fmt)
+    return encode_as(x, get_format(fmt), saturate)
+
+
+def encode_as(x: np.ndarray, row: Format, saturate: bool = True) -> np.ndarray:
     x = np.asarray(x)
     if x.dtype.kind == "f" and not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder())
@@ -66,4 +69,4 @@ def _table(fmt: Format, saturate: bool, source: np.dtype) -> np.ndarray:
         codes[codes > fmt.max_code] = fmt.nan_code
     codes[np.isnan(magnitude)] = fmt.nan_code
     negative = (patterns >= 0x8000) & (fmt.has_negative_zero | (codes != 0))
-    return (codes | negative * 0x80).astype(np.uint8)
+    return (codes | negative * fmt.sign).astype(np.uint8)

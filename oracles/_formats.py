@@ -1,4 +1,4 @@
-"""The 8-bit float formats, as rows of data."""
+"""The float formats of 8 bits and fewer, as rows of data."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +22,7 @@ class Format:
     nan_code: int
     has_infinity: bool  # the code after max_code
     has_negative_zero: bool
+    sign: int = 0x80  # the bit that holds it
 
     @cached_property
     def magnitudes(self) -> np.ndarray:
@@ -36,12 +37,12 @@ class Format:
 
     @cached_property
     def values(self) -> np.ndarray:
-        """The float64 value of each of the 256 codes."""
-        half = np.full(128, np.nan)
+        """The float64 value of each of the 256 bytes."""
+        half = np.full(self.sign, np.nan)
         half[: self.max_code + 1] = self.magnitudes[:-1]
         if self.has_infinity:
             half[self.max_code + 1] = np.inf
-        values = np.concatenate([half, -half])
+        values = np.resize([half, -half], 256)
         if not self.has_negative_zero:
             values[0x80] = np.nan
         values.flags.writeable = False
@@ -56,6 +57,13 @@ FORMATS = {
         Format("e5m2", np.dtype(ml_dtypes.float8_e5m2), 2, 15, 0x7B, 0x7E, True, True),
     )
 }
+
+
+# The elements of MXFP4 and NVFP4. No contract has it as its FP8 format, and a NaN becomes zero.
+E2M1 = Format("e2m1", np.dtype(ml_dtypes.float4_e2m1fn), 1, 1, 0x7, 0x0, False, True, sign=0x8)
+# The scales of the MX formats: byte b is 2^(b - 127), and the last is NaN.
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+E8M0_VALUES = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan)
 
 
 def get_format(name: str) -> Format:

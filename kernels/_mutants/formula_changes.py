@@ -130,6 +130,8 @@ def _unnegated(tape: Any, step: Any) -> Any:
 
 
 def _is_power_of_two(step: Any) -> bool:
+    if _name(step) == "float8_e8m0fnu":
+        return True
     return step.op == "constant" and not step.shape and abs(frexp(step.detail)[0]) == 0.5
 
 
@@ -139,6 +141,15 @@ def _of_operand(step: Any) -> Iterator[Fault]:
         least, other = torch.finfo(fp8).smallest_normal, 0.5 if fp8 == torch.float8_e4m3fn else 2
         yield "format", "is read with the other of OCP and FNUZ", _after(lambda x: x * other)
         yield "format", "has its subnormals flushed", _after(lambda x: x * (x.abs() >= least))
+    elif _name(step) == "float4_e2m1fn":
+        yield (
+            "format",
+            "has its nibbles swapped",
+            _after(lambda x: x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)),
+        )
+        yield "format", "has its subnormals flushed", _after(lambda x: x * (x.abs() >= 1))
+    elif _name(step) == "float8_e8m0fnu":
+        yield "scale", "is read with a bias of 128", _after(lambda x: x / 2)
     elif _name(step) == "float32" and step.shape:
         yield "scale", "is held in bf16", _after(_BF16)
     for axis in {0, len(step.shape) - 1} if prod(step.shape) > 1 else ():

@@ -24,6 +24,16 @@ def compute(step: Any, *inputs: torch.Tensor) -> torch.Tensor:
     return _WITH_DETAIL[step.op](step, *inputs)
 
 
+def _operand(step: Any, x: torch.Tensor) -> torch.Tensor:
+    if step.dtype.name == "float4_e2m1fn":
+        nibbles = torch.stack([x.long() & 15, x.long() >> 4], -1).flatten(-2)
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=x.device)
+        return torch.cat([magnitudes, -magnitudes])[nibbles]
+    if step.dtype.name == "float8_e8m0fnu":
+        return (x.int() << 23).clamp(min=1 << 22).view(torch.float32).where(x < 255, torch.nan)
+    return x if step.is_fp8 else x.float()
+
+
 def _round(step: Any, x: torch.Tensor) -> torch.Tensor:
     return (x.clamp(-step.detail, step.detail) if step.detail else x).to(torch_dtype(step.dtype)).float()
 
@@ -53,7 +63,7 @@ def _put(step: Any, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 
 _WITH_DETAIL: dict[str, Any] = {
-    "operand": lambda step, x: x if step.is_fp8 else x.float(),
+    "operand": _operand,
     "constant": lambda step, x: x,
     "index": lambda step, x: _movable(x)[_key(step)].view(x.dtype),
     "reshape": lambda step, x: x.reshape(step.shape),

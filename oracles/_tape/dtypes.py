@@ -2,17 +2,19 @@
 
 import numpy as np
 
-from .._codec import encode
-from .._formats import BF16, F16, F32, F64, FORMATS, Format
+from .._codec import encode_as
+from .._formats import BF16, E2M1, E8M0, E8M0_VALUES, F16, F32, F64, FORMATS, Format
 from .._rounding import bits, round_to
 
 WIDE = {"bf16": BF16, "f16": F16, "f32": F32}
+IN_BYTES = {"fp4": E2M1.dtype, "e8m0": E8M0}  # a kernel gets these as uint8
 _FP8 = {each.dtype: each for each in FORMATS.values()}
+_CODED = _FP8 | {E2M1.dtype: E2M1}
 
 
 def dtype_named(name: str, fmt: Format) -> np.dtype:
     """Gives the dtype of a declaration, in which `fp8` stands for the contract's format."""
-    return fmt.dtype if name == "fp8" else WIDE.get(name) or np.dtype(name)
+    return fmt.dtype if name == "fp8" else (WIDE | IN_BYTES).get(name) or np.dtype(name)
 
 
 def name_of(dtype: np.dtype) -> str:
@@ -24,7 +26,7 @@ def is_fp8(dtype: np.dtype | None) -> bool:
 
 
 def format_of(dtype: np.dtype) -> Format | None:
-    return _FP8.get(dtype)
+    return _CODED.get(dtype)
 
 
 def is_wide(dtype: np.dtype | None) -> bool:
@@ -38,11 +40,15 @@ def is_integer(dtype: np.dtype | None) -> bool:
 
 
 def widen(array: np.ndarray) -> np.ndarray:
-    return np.asarray(_FP8[array.dtype].values[bits(array)]) if is_fp8(array.dtype) else array.astype(F64)
+    if fmt := format_of(array.dtype):
+        return np.asarray(fmt.values[bits(array)])
+    return np.asarray(E8M0_VALUES[bits(array)]) if array.dtype == E8M0 else array.astype(F64)
 
 
 def narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Rounds float64 values once. FP8 saturates, and an integer type takes NaN for zero."""
-    if is_fp8(dtype):
-        return encode(values, _FP8[dtype].name).view(dtype)
+    """Rounds float64 values once. FP8 and FP4 saturate, E8M0 rounds up, and an integer takes NaN for zero."""
+    if fmt := format_of(dtype):
+        return encode_as(values, fmt).view(dtype)
+    if dtype == E8M0:
+        return np.searchsorted(E8M0_VALUES, np.minimum(values, 2.0**127)).astype(np.uint8).view(dtype)
     return round_to(values, dtype) if is_wide(dtype) else np.nan_to_num(values).astype(dtype)

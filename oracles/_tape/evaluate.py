@@ -12,6 +12,7 @@ from .._formats import F32, F64
 from .._rounding import bits
 from . import bounds, rational, stored
 from .bands import bands
+from .block_formats import unpacked
 from .bounds import Bounds
 from .dtypes import is_fp8, is_integer, is_wide, narrow, widen
 from .kinds import At
@@ -73,13 +74,14 @@ def exact_value(tape: Tape, operands: Sequence[Any], index: int) -> np.ndarray:
 
 def ranges(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> Iterator[Bounds]:
     """Yields the range of each step in turn."""
-    return map(_widened, _walk(tape, operands, accumulator, {}), tape.steps)
+    return map(_widened, _walk(tape, unpacked(tape, operands), accumulator, {}), tape.steps)
 
 
 def _by_bands(
     tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: Given
 ) -> Iterator[tuple[slice, Tape, list[Held]]]:
     """Yields some rows, the tape that gives them, and its outputs."""
+    operands = unpacked(tape, operands)
     for rows, band, cut in bands(with_packed_weights(tape)):
         own = [x[rows] if i in cut and band.steps[i].op == "operand" else x for i, x in enumerate(operands)]
         theirs = {index: each[rows] if cut and each is not None else each for index, each in given.items()}

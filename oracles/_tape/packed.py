@@ -23,7 +23,7 @@ class Packed:
 
     @classmethod
     def in_blocks(cls, codes: np.ndarray, scale: np.ndarray, height: int, width: int) -> "Packed":
-        scale = scale.reshape(-1, codes.shape[1] // width)
+        scale = (scale if scale.itemsize > 2 else widen(scale)).reshape(-1, codes.shape[1] // width)
         return cls(codes, scale if height == 1 else scale[np.arange(len(codes)) // height])
 
     @property

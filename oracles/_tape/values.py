@@ -319,7 +319,9 @@ def dequantize(codes: Value, scale: Value) -> Value:
     """Each code times the scale of its block, not rounded."""
     codes, scale = _values(codes, scale)
     if scale._block is None or len(scale._block) != len(codes.shape):
-        raise TypeError("dequantize takes an FP8 operand, and the operand that is declared as its scales")
+        raise TypeError(
+            "dequantize takes an FP8 or FP4 operand, and the operand that is declared as its scales"
+        )
     shape = tuple(size if each else 1 for size, each in zip(codes.shape, scale._block, strict=True))
     return codes * scale._recorder.add(
         "spread", [scale], shape, scale._step.dtype, (codes.shape, scale._block), scale._step.text

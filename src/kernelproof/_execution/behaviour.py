@@ -105,12 +105,13 @@ def _nearly(arguments: Arguments) -> Arguments:
 
 
 def _operands(calls: Calls) -> list[list[str]]:
-    """The inputs that can change while others stay. Index tensors are valid only together."""
+    """The inputs that can change while others stay. Indices are valid only together, but bytes are codes."""
     own = calls.job.arguments
     inputs = [name for name in own if name not in calls.job.in_place]
-    floats = [name for name in inputs if isinstance(own[name], float) or holds_floats(own[name])]
+    codes = [name for name in inputs if isinstance(own[name], np.ndarray) and own[name].dtype == np.uint8]
+    floats = [name for name in inputs if isinstance(own[name], float) or holds_floats(own[name])] + codes
     groups = [[name] for name in floats] + [[name for name in inputs if name not in floats]]
-    return [names for names in groups if names and len(own) > 1]
+    return [names for names in groups if 0 < len(names) < len(own)]
 
 
 def _change_one_operand(calls: Calls, placed: Placed, other: Arguments) -> None:

@@ -1,6 +1,7 @@
 """From a formula and its operands to an operation."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -11,7 +12,8 @@ import numpy as np
 from kernelproof._errors import InputError
 from kernelproof.oracles._envelope import ACCUMULATORS
 from kernelproof.oracles._formats import get_format
-from kernelproof.oracles._tape.dtypes import dtype_named, is_fp8, is_integer, narrow, widen
+from kernelproof.oracles._tape.block_formats import from_bytes
+from kernelproof.oracles._tape.dtypes import IN_BYTES, dtype_named, is_fp8, is_integer, narrow, widen
 from kernelproof.oracles._tape.evaluate import exact_results
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.values import record
@@ -49,7 +51,13 @@ def operation(
 ) -> Callable[[Callable[..., Any]], "Definition"]:
     """Makes an operation of a formula. Further keywords are the keys of its contract, `shapes` among them."""
     written = (in_place,) if isinstance(in_place, str) else tuple(in_place)
-    signature = Signature(dict(operands), multiple_of or {}, written)
+    steps = dict(multiple_of or {})
+    for name, each in operands.items():
+        if isinstance(each, Operand) and each.dtype == "fp4":
+            if name in written or not (isinstance(last := each.dims[-1], str) or last % 2 == 0):
+                raise ValueError(f"{name}: an fp4 operand has an even last dimension, and is only read")
+            steps |= {last: math.lcm(steps.get(last, 1), 2)} if isinstance(last, str) else {}
+    signature = Signature(dict(operands), steps, written)
     return partial(Definition, signature, tuple(variants), tuple(harmless), contract)
 
 
@@ -80,10 +88,10 @@ class Definition:
         for name, each in operands.items():
             scaled = operands.get(each.of)
             if each.role == "scales" and not (
-                scaled and (scaled.dtype, len(scaled.dims)) == ("fp8", len(each.block))
+                scaled and scaled.is_coded and len(scaled.dims) == len(each.block)
             ):
                 raise ValueError(
-                    f"{name}: {each.of!r} must be an fp8 operand of {len(each.block)} dimensions"
+                    f"{name}: {each.of!r} must be an fp8 or fp4 operand of {len(each.block)} dimensions"
                 )
         if unknown := set(self._signature.multiple_of) - set(self._signature.dims):
             raise ValueError(f"multiple_of: no operand has the dimension {unknown.pop()!r}")
@@ -143,7 +151,7 @@ class Definition:
             shape_model(signature),
             partial(reference.from_bank, signature),
             partial(_expect, formula),
-            tuple(probes),
+            tuple(replace(each, build=partial(self._for_kernel, each.build)) for each in probes),
             partial(reference.quantization, signature, formula) if packed else None,
             in_place=tuple(name for name in signature.operands if name in signature.in_place),
             variants=self._variants,
@@ -177,6 +185,9 @@ class Definition:
             "swept": None,
         }
         return replace(derived, **own | fields)
+
+    def _for_kernel(self, build: Callable[..., Arguments], *arguments: Any) -> Arguments:
+        return self._signature.for_kernel(build(*arguments))
 
     def _build(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         return build(self._signature, sizes_of(shape), numerics, rng)
@@ -221,6 +232,8 @@ class Definition:
 
     def _record(self, operands: Sequence[Any], numerics: Numerics, ieee: bool = False) -> Tape:
         arrays = (each if isinstance(each, np.ndarray) else np.array(each, np.float32) for each in operands)
+        declared = (IN_BYTES.get(each.dtype) for each in self._signature.operands.values())
+        arrays = (from_bytes(x, dtype) for x, dtype in zip(arrays, declared, strict=True))
         keys = tuple((x.shape, x.dtype, x.tobytes() if is_integer(x.dtype) else None) for x in arrays)
         return self._trace_once(keys, numerics, ieee)
 

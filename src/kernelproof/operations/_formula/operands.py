@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw, Sample
-from kernelproof.oracles._formats import F32, F64, Format
-from kernelproof.oracles._tape.dtypes import WIDE, dtype_named, narrow
+from kernelproof.oracles._formats import E2M1, F32, F64, Format
+from kernelproof.oracles._tape.block_formats import to_bytes
+from kernelproof.oracles._tape.dtypes import IN_BYTES, WIDE, dtype_named, narrow, widen
 from kernelproof.oracles._tape.moves import spread
 from kernelproof.oracles._tape.values import Block
 
@@ -36,6 +38,10 @@ class Operand:
     def is_integer(self) -> bool:
         return self.role in ("indices", "mask")
 
+    @property
+    def is_coded(self) -> bool:
+        return self.dtype in ("fp8", "fp4")
+
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[each] if isinstance(each, str) else each for each in self.dims)
 
@@ -50,11 +56,13 @@ def weights(*dims: str | int, dtype: str = "bf16") -> Operand:
     return _tensor("weights", dims, dtype)
 
 
-def scales(of: str, block: Block) -> Operand:
-    """Float32, one for each block of an FP8 operand. A side of None spans its axis, which is dropped."""
+def scales(of: str, block: Block, dtype: str = "f32") -> Operand:
+    """One for each block of an FP8 or FP4 operand. A side of None spans its axis, which is dropped."""
+    if dtype not in (*WIDE, "e8m0"):
+        raise ValueError(f"the dtype of scales is one of {', '.join(WIDE)} and e8m0, not {dtype!r}")
     if not all(each is None or (isinstance(each, int) and each > 0) for each in block):
         raise ValueError(f"the sides of a block are positive integers or None, not {block}")
-    return Operand("scales", of=of, block=tuple(block))
+    return Operand("scales", dtype=dtype, of=of, block=tuple(block))
 
 
 def number(least: float, most: float) -> Operand:
@@ -87,8 +95,8 @@ def mask(*dims: str | int) -> Operand:
 
 
 def _tensor(role: Any, dims: tuple[str | int, ...], dtype: str) -> Operand:
-    if dtype not in (*WIDE, "fp8"):
-        raise ValueError(f"dtype is one of {', '.join(WIDE)} and fp8, not {dtype!r}")
+    if dtype not in (*WIDE, "fp8", "fp4"):
+        raise ValueError(f"dtype is one of {', '.join(WIDE)}, fp8 and fp4, not {dtype!r}")
     return Operand(role, _checked(role, dims), dtype)
 
 
@@ -157,13 +165,20 @@ class Signature:
         real = dict(real)
         for name, each in self.operands.items():
             if each.role == "scales" and name not in real:
-                real[name] = _amax_scales(real[each.of], each.block, fmt)
+                largest = E2M1.max if self.operands[each.of].dtype == "fp4" else fmt.max
+                real[name] = _amax_scales(real[each.of], each.block, largest, dtype_named(each.dtype, fmt))
                 real[each.of] = real[each.of] / spread(real[name], real[each.of].shape, each.block)
         return {
             name: narrow(np.asarray(real[name], F64), dtype_named(each.dtype, fmt))
             if each.role != "number"
             else float(F32.type(real[name]))
             for name, each in self.operands.items()
+        }
+
+    def for_kernel(self, arguments: Arguments) -> Arguments:
+        """Gives the arguments with FP4 and E8M0 as bytes."""
+        return {
+            name: to_bytes(x) if self.operands[name].dtype in IN_BYTES else x for name, x in arguments.items()
         }
 
     def from_bank(self, bank: Bank, draw: Draw, given: Sizes, fmt: Format) -> Filled:
@@ -187,9 +202,11 @@ class Signature:
             elif each.role == "weights":
                 real[name] = np.roll(np.resize(sample.rms_weight(), shape), len(real)).astype(F64)
         arguments = self.arguments(real, fmt)
-        unquantized = {name: real[name] for name, each in self.operands.items() if each.dtype == "fp8"}
+        unquantized = {name: real[name] for name, each in self.operands.items() if each.is_coded}
         unquantized |= {key: np.ones_like(arguments[key]) for key, each in self.operands.items() if each.of}
-        return Filled(arguments, sample.provenance, sample.weight, unquantized=arguments | unquantized)
+        return Filled(
+            self.for_kernel(arguments), sample.provenance, sample.weight, unquantized=arguments | unquantized
+        )
 
     def _sample(self, bank: Bank, draw: Draw, given: Sizes) -> tuple[Sample, Sizes]:
         if not self.matrices:
@@ -218,9 +235,11 @@ def ordinary_number(operand: Operand, rng: np.random.Generator) -> float:
     return min(max(float(f"{least * (most / least) ** rng.random():.1e}"), least), most)
 
 
-def _amax_scales(x: np.ndarray, block: Block, fmt: Format) -> np.ndarray:
+def _amax_scales(x: np.ndarray, block: Block, largest: float, dtype: np.dtype) -> np.ndarray:
     amax = np.abs(x)
     for axis, side in enumerate(block):
         amax = np.maximum.reduceat(amax, np.arange(0, x.shape[axis], side or x.shape[axis]), axis)
     amax = amax.reshape([size for size, side in zip(amax.shape, block, strict=True) if side] or [1])
-    return np.where(amax > 0, amax / fmt.max, 1.0).astype(F32)
+    limits = ml_dtypes.finfo(dtype)
+    scale = np.where(amax > 0, amax / largest, 1.0).clip(float(limits.smallest_subnormal), float(limits.max))
+    return widen(narrow(scale, dtype))

@@ -45,7 +45,7 @@ class Integers:
                 )
             else:
                 real[name] = values.choose(pool, shapes[name], rng)
-                if name in signature.matrices and each.dtype != "fp8":
+                if name in signature.matrices and not each.is_coded:
                     real[name] *= unit
                 if each.role == "activations" and shapes[name][-1] == k and terms < k:
                     real[name] *= rng.random(shapes[name]) < terms / k
@@ -62,7 +62,7 @@ def _peaks_at_the_ends(signature: Signature, sizes: Sizes, numerics: Numerics, r
     for name, each in signature.tensors.items():
         if each.role == "activations" or not multiplied:
             rows = widen(arguments[name]).reshape(-1, arguments[name].shape[-1])
-            if each.dtype != "fp8":
+            if not each.is_coded:
                 rows[-2::-2] *= rng.uniform(0.5, 1, rows[-2::-2].shape)
             peak = np.abs(rows).max()
             rows[:, -1], rows[-3::-4, 0], rows[-1, -1] = 2 * peak, -3 * peak, 4 * peak

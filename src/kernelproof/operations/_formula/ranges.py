@@ -41,7 +41,7 @@ class TinyAmax:
         real = _widened(Ordinary(_falling_rows)(signature, sizes, numerics, rng), tape)
         amax, declared = tape.amaxes[0], list(signature.operands.values())
         tensors = [i for i in sorted(tape.sources(amax)) if i < len(real) and real[i].ndim]
-        tensors = [i for i in tensors if declared[i].dtype != "fp8"]
+        tensors = [i for i in tensors if not declared[i].is_coded]
         for knobs in ([i for i in tensors if declared[i].role == "activations"], tensors):
             # The amax goes as some power of the operands: the second, for a gated unit.
             near, far = (value_of(tape, _scaled(real, knobs, -each), amax).max() for each in (30, 40))

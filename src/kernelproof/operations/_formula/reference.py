@@ -14,7 +14,8 @@ from kernelproof._errors import InputError
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._rounding import bits
-from kernelproof.oracles._tape.dtypes import is_integer, name_of, widen
+from kernelproof.oracles._tape.block_formats import from_bytes
+from kernelproof.oracles._tape.dtypes import IN_BYTES, is_integer, name_of, widen
 from kernelproof.oracles._tape.evaluate import Given, Output, evaluate
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.moves import spread
@@ -126,7 +127,9 @@ def quantization(
     name, arguments = signature.matrices[0], operands.arguments
     codes, scale = arguments[name], np.ones(1, np.float32)
     if scales := signature.scales_of(name):
-        scale = spread(arguments[scales], codes.shape, signature.operands[scales].block)
+        declared = signature.operands[scales]
+        stored = from_bytes(arguments[scales], IN_BYTES.get(declared.dtype))
+        scale = spread(widen(stored).astype(np.float32), codes.shape, declared.block)
     rows = len(operands.original)
     each_scale = np.broadcast_to(scale, (*codes.shape[:-1], scale.shape[-1])).reshape(rows, -1)
     tape = formula.trace(list(arguments.values()), numerics)
