@@ -93,7 +93,7 @@ def test_the_even_element_is_in_the_low_nibble():
 
 def test_a_row_of_fp4_codes_fills_whole_bytes(tmp_path):
     with pytest.raises(ValueError, match="x: an fp4 operand has an even last dimension"):
-        kp.operation({"x": kp.activations("m", 3, dtype="fp4")})
+        kp.operation({"x": kp.activations("m", 3, dtype="fp4")})(lambda x: x)
     source = (
         GEMM.format(codes="fp4", scales="e8m0").replace('multiple_of={"k": 32},', "").replace("256", "33")
     )

@@ -85,7 +85,7 @@ def test_calling_an_operation_gives_what_it_writes_and_leaves_its_operands():
 def test_a_write_must_be_declared():
     @kp.operation({"x": X})
     def negate(x):
-        x[...] = -x
+        x[...] = kp.f32(-x)
 
     with pytest.raises(TypeError, match=r"declare it with in_place=\['x'\]"):
         negate(np.float32([[1]]))
