@@ -149,3 +149,19 @@ def test_a_damaged_or_newer_file_is_bad_input(tmp_path, damage, cause):
     damage(save(tmp_path, operands()))
     with pytest.raises(ValueError, match=cause):
         assert_contract(gemm, "gemm_row", calls=tmp_path)
+
+
+def test_an_operation_of_ones_own_judges_calls_at_sizes_that_it_does_not_list(tmp_path):
+    operation = """
+        import kernelproof.formula as kp
+
+        @kp.operation({"x": kp.activations("m", "k"), "w": kp.weights("k")}, shapes=[{"m": 1, "k": 8}])
+        def weighted(x, w):
+            return kp.bf16(x * w)
+    """
+    write(tmp_path, own=operation)
+    source, x = f"{tmp_path}/own.py:weighted", operands(11, 1, 13)["x"]
+    save(tmp_path, {"x": x, "w": x[0]})
+    assert_contract(torch.mul, source, calls=tmp_path)
+    with pytest.raises(AssertionError, match="outside the envelope"):
+        assert_contract(torch.add, source, calls=tmp_path)

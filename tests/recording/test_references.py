@@ -113,3 +113,12 @@ def test_a_reference_that_cannot_judge_a_call_is_bad_input(tmp_path, text, cause
     save(tmp_path, {"x": torch.rand(2, 3)})
     with pytest.raises(ValueError, match=cause):
         assert_contract(lambda x: x, reference(tmp_path, text), calls=tmp_path)
+
+
+@pytest.mark.parametrize("kernel", [lambda x, *, by: x * by, lambda t, factor: t * factor])
+def test_a_kernel_may_take_a_keyword_as_the_program_did_and_lack_a_default(tmp_path, kernel):
+    save(tmp_path, {"x": torch.randn(8), "by": 3, "dim": -1})
+    source = reference(tmp_path, "def reference(x, by=2, dim=-1, *, fast=False): return x * by")
+    assert_contract(kernel, source, calls=tmp_path)
+    with pytest.raises(AssertionError, match="TypeError"):
+        assert_contract(lambda x: x * 3, source, calls=tmp_path)

@@ -13,10 +13,10 @@ import torch
 from kernelproof._errors import InputError
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
-from kernelproof._recording.binding import bind
+from kernelproof._recording.binding import bind, refitting
 from kernelproof._recording.reading import Call, Dtype, call_files, read_call
 from kernelproof._running.recorded import case_of, fitting, provenance_of
-from kernelproof.operations._operation import Operands
+from kernelproof.operations._operation import Adapter, Operands
 
 from .contract import contract_for
 from .example import Example, mapped
@@ -29,14 +29,17 @@ def reference_cases(source: str, reference: Callable[..., Any], place: str) -> t
     @lru_cache(2)  # the case that runs, and the next
     def traced(path: Path) -> tuple[Contract, Operands]:
         with fitting(call := read_call(path), name):
-            example = _example(call, reference)
+            example, refit = _example(call, reference)
             contract = contract_for(name, partial(example.call, reference), example.arguments)
-        provenance, through = provenance_of(example.arguments), example.adapter(contract)
+        provenance, through = (
+            provenance_of(example.arguments),
+            partial(_both, example.adapter(contract), refit),
+        )
         return replace(contract, source=source), Operands(example.arguments, provenance, through=through)
 
     def case_at(path: Path) -> Case:
         with fitting(call := read_call(path), name):
-            case = case_of(path, _example(call, reference).arguments, None, lambda: traced(path)[1])
+            case = case_of(path, _example(call, reference)[0].arguments, None, lambda: traced(path)[1])
         return replace(case, contract=lambda: traced(path)[0])
 
     cases = sorted(map(case_at, call_files(Path(place))), key=lambda case: case.shape.elements())
@@ -45,8 +48,11 @@ def reference_cases(source: str, reference: Callable[..., Any], place: str) -> t
     return first(), cases
 
 
-def _example(call: Call, reference: Callable[..., Any]) -> Example:
-    """Gives the call as the reference takes it. A tensor that was passed twice is one operand."""
+def _example(call: Call, reference: Callable[..., Any]) -> tuple[Example, Adapter]:
+    """Gives the call as the reference takes it, and what makes a kernel take it too.
+
+    A tensor that was passed twice is one operand.
+    """
     tensors: dict[int, torch.Tensor] = {}
 
     def in_torch(value: Any, name: str) -> Any:
@@ -56,7 +62,11 @@ def _example(call: Call, reference: Callable[..., Any]) -> Example:
 
     bound = bind(call, _signature(reference))
     args, kwargs = mapped(in_torch, (bound.args, bound.kwargs), "")
-    return Example.of(reference, args, kwargs)
+    return Example.of(reference, args, kwargs), refitting(bound)
+
+
+def _both(outer: Adapter, inner: Adapter, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    return outer(inner(kernel))
 
 
 def _signature(reference: Callable[..., Any]) -> inspect.Signature:

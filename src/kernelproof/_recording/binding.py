@@ -1,8 +1,12 @@
 """Matching the arguments of a recorded call to the parameters of an operation or a reference."""
 
+from collections.abc import Callable
+from functools import partial, wraps
 from inspect import BoundArguments, Parameter, Signature
 from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from .reading import Argument, Call, Unsaved
 
@@ -59,3 +63,37 @@ def _bound(
 
 def _is_object(argument: Argument) -> bool:
     return isinstance(argument.value, SimpleNamespace)
+
+
+def refitting(bound: BoundArguments) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Gives what makes a kernel take a reference's arguments. It can be sent to a worker.
+
+    The kernel may take some by keyword only, and may lack a parameter that was left at its default.
+    """
+    parameters = bound.signature.parameters
+    at_default = [
+        name
+        for name, value in bound.arguments.items()
+        if not isinstance(value, np.ndarray) and repr(value) == repr(parameters[name].default)
+    ]
+    positional = [name for name, each in parameters.items() if each.kind < Parameter.VAR_POSITIONAL]
+    return partial(_refitted, positional, at_default)
+
+
+def _refitted(names: list[str], at_default: list[str], kernel: Callable[..., Any]) -> Callable[..., Any]:
+    try:
+        parameters = Signature.from_callable(kernel).parameters
+    except ValueError:  # a function in C has no signature
+        return kernel
+    kinds = [each.kind for each in parameters.values()]
+    if Parameter.VAR_POSITIONAL in kinds:
+        return kernel
+    room = sum(kind < Parameter.VAR_POSITIONAL for kind in kinds)
+
+    @wraps(kernel)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kwargs |= dict(zip(names[room:], args[room:], strict=False))
+        kwargs = {name: each for name, each in kwargs.items() if name in parameters or name not in at_default}
+        return kernel(*args[:room], *args[max(room, len(names)) :], **kwargs)
+
+    return call

@@ -28,6 +28,9 @@ class Argument(NamedTuple):
 class Dtype(str):
     """The name of a torch dtype that was an argument."""
 
+    def __repr__(self) -> str:
+        return f"torch.{self}"
+
 
 @dataclass(frozen=True)
 class Unsaved:
