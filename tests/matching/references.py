@@ -117,11 +117,24 @@ def quantize(x):
 def quantize_kernel(fault, x):
     groups = x.float().view(len(x), -1, 32)
     amax = (groups if fault == "no magnitude" else groups.abs()).amax(-1, keepdim=True)
-    scale = amax.clamp(min=1e-4 if fault == "high floor" else 1e-10) * (1 / 448)
+    scale = amax.clamp(min={"high floor": 1e-4, "floor of 1e-9": 1e-9}.get(fault, 1e-10)) * (1 / 448)
     scale = scale.bfloat16().float() if fault == "scale in bf16" else scale
     y = (groups * (1 / scale)).clamp(-448, 448)
     y = {"rounds twice": y.bfloat16(), "flushes": y * (y.abs() >= 2**-6)}.get(fault, y)
     return y.to(FP8).view(x.shape), scale.squeeze(-1)
+
+
+def quantize_rows(x):
+    scale = x.float().abs().amax(-1, keepdim=True) / 448
+    return (x.float() / scale).clamp(-448, 448).to(FP8), scale[:, 0]
+
+
+def quantize_rows_kernel(fault, x):
+    amax = x.float().abs().amax(-1, keepdim=True)
+    scale = (amax / 448).clamp(min=1e-12 if fault == "floor of 1e-12" else 2**-126)
+    y = x.float() * (448 / amax).where(amax > 0, 1) if fault == "overflows at a tiny amax" else x.float() / scale
+    y = y * (1 + 2**-23) if fault == "ties go away from zero" else y
+    return y.clamp(-448, 448).to(FP8), scale[:, 0]
 
 
 def quantize_int8(x):
@@ -156,7 +169,8 @@ def scaled_product_example():
 def scaled_product_kernel(fault, x, w, x_scale, w_scale):
     w = w.float() * (w.float().abs() >= 2**-6) if fault == "flushes" else w.float()
     scale = x_scale[:, None] * (w_scale.bfloat16() if fault == "scale in bf16" else w_scale)
-    return (x.float() @ w.T * scale).to(BF16)
+    total = x.float() @ w.T
+    return ((total.bfloat16() if fault == "rounds before the scales" else total) * scale).to(BF16)
 
 
 def mlp(x, gate, up, down):
@@ -311,7 +325,13 @@ PAIRS = {
         quantize,
         lambda: (torch.rand(6, 128).to(BF16),),
         quantize_kernel,
-        ["no magnitude", "high floor", "scale in bf16", "rounds twice", "flushes"],
+        ["no magnitude", "high floor", "floor of 1e-9", "scale in bf16", "rounds twice", "flushes"],
+    ),
+    "row quantizer": Pair(
+        quantize_rows,
+        lambda: (randn(6, 128),),
+        quantize_rows_kernel,
+        ["floor of 1e-12", "overflows at a tiny amax", "ties go away from zero"],
     ),
     "int8 quantizer": Pair(quantize_int8, lambda: (randn(6, 80),), quantize_int8_kernel, ["truncates"]),
     "linear": Pair(
@@ -321,7 +341,7 @@ PAIRS = {
         ["tail", "sums in fp16", "rounds before the bias"],
     ),
     "scaled product": Pair(
-        scaled_product, scaled_product_example, scaled_product_kernel, ["flushes", "scale in bf16"]
+        scaled_product, scaled_product_example, scaled_product_kernel, ["flushes", "scale in bf16", "rounds before the scales"]
     ),
     "mlp": Pair(
         mlp,

@@ -5,15 +5,16 @@ A float tensor keeps its zeros, its infinities, its repeated slices and, unless 
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import ml_dtypes
 import numpy as np
 
 from kernelproof.operations._formula.operands import Operand, Signature
-from kernelproof.operations._formula.probes import PROBES
+from kernelproof.operations._formula.probes import PROBES, Ordinary
 from kernelproof.operations._operation import Arguments, Numerics, Probe
 from kernelproof.oracles._formats import F16
 from kernelproof.oracles._rounding import bits
@@ -25,7 +26,9 @@ from .example import NUMBERS, laid_out
 EXAMPLE, OTHER_NUMBERS = "example", "other-numbers"
 _MASKS_FROM = -1e4
 _EXACT = ("integers", "rounding-ties", "peaks-at-the-ends")  # whose scales are powers of two
-_RANGE = {"tiny": -24, "huge": 18}  # binades from 1, which are past both ends of float16
+_WHOLE_RANGE = ("one-hot", "few-terms", "any-magnitude", "large-input")  # whose FP8 codes reach the largest
+_RANGE = {"tiny": (-56, -12), "huge": (20, 9)}  # binades from 1, and those for float16
+_VANISHING = -123  # where largest / amax overflows
 _MOST_RANGED = 8  # operands that get probes of their own range
 Rng = np.random.Generator
 
@@ -61,7 +64,7 @@ class _Tensor:
 
 class Probes:
     def __init__(self, example: Arguments, tape: Tape) -> None:
-        self._example = example
+        self._example, self._takes_amax = example, bool(tape.scales)
         floats = {
             name: each
             for name, each in example.items()
@@ -90,10 +93,16 @@ class Probes:
         yield Probe(EXAMPLE, lambda shape, numerics, rng: dict(self._example))
         for name in PROBES if self._signature.operands else ():
             yield _probe(name, partial(self._derived, name))
-        for name in list(self._tensors)[:_MOST_RANGED]:
-            for word, exponent in () if is_fp8(self._tensors[name].example.dtype) else _RANGE.items():
-                label = "".join(each if each.isalnum() else "-" for each in name).strip("-")
-                yield _probe(f"{word}-values-of-{label}", partial(self._ranged, name, exponent))
+        if self._signature.matrices:
+            yield _probe("few-terms", partial(self._derived, "few-terms"))
+        ranged = [name for name, each in self._tensors.items() if not is_fp8(each.example.dtype)]
+        for name in ranged[:_MOST_RANGED]:
+            label, is_f16 = re.sub(r"\W+", "-", name).strip("-"), self._tensors[name].example.dtype == F16
+            for word, exponents in _RANGE.items():
+                yield _probe(f"{word}-values-of-{label}", partial(self._ranged, name, exponents[is_f16]))
+            if self._takes_amax and not is_f16 and not self._tensors[name].is_scale:
+                probe = _probe(f"tiny-amax-from-{label}", partial(self._ranged, name, _VANISHING))
+                yield replace(probe, underflows=True)
         if any(self._example.get(NUMBERS, ())):
             yield _probe(OTHER_NUMBERS, self._other_numbers)
 
@@ -102,7 +111,8 @@ class Probes:
 
     def _values(self, probe: str, numerics: Numerics, rng: Rng) -> dict[str, np.ndarray]:
         """Gives float64 values for every tensor. FP8 codes are stretched over their range."""
-        found = PROBES[probe][0](self._signature, {}, numerics, rng) if self._signature.operands else {}
+        build = Ordinary(_few_terms) if probe == "few-terms" else PROBES[probe][0]
+        found = build(self._signature, {}, numerics, rng) if self._signature.operands else {}
         values = {name: widen(each) for name, each in found.items()}
         for name, each in self._tensors.items():
             shape = each.example.shape
@@ -111,7 +121,10 @@ class Probes:
                 values[name] = exact if probe in _EXACT else each.size * 2.0 ** rng.uniform(-1.5, 1.5, shape)
             elif is_fp8(each.example.dtype) and (largest := np.abs(values[name]).max()):
                 limit = float(ml_dtypes.finfo(each.example.dtype).max)
-                values[name] *= 2.0 ** math.floor(math.log2(min(limit, 8 * each.size) / largest))
+                limit = 2 * limit if probe in _WHOLE_RANGE else min(limit, 8 * each.size)
+                values[name] *= 2.0 ** math.floor(math.log2(limit / largest))
+                if probe == "one-hot" and name in self._signature.matrices:
+                    values[name] *= 2.0 ** rng.integers(-18, 1, shape)
         return values
 
     def _arguments(self, values: dict[str, np.ndarray]) -> Arguments:
@@ -121,9 +134,8 @@ class Probes:
         return self._arguments(self._values(probe, numerics, rng))
 
     def _ranged(self, name: str, exponent: int, numerics: Numerics, rng: Rng) -> Arguments:
-        """One operand is far smaller or larger than usual. Float16 has less room."""
+        """One operand is far smaller or larger than usual."""
         values = self._values("ordinary-values", numerics, rng)
-        exponent = exponent // 2 if self._tensors[name].example.dtype == F16 else exponent
         values[name] = values[name] * 2.0 ** (exponent - math.frexp(np.abs(values[name]).mean())[1])
         return self._arguments(values)
 
@@ -133,6 +145,12 @@ class Probes:
         for name in (each for each in self._signature.operands if not is_fp8(self._example[each].dtype)):
             values[name] *= 2.0**-4 if self._signature.operands[name].role == "activations" else 1
         return self._arguments(values) | {NUMBERS: tuple(0.75 * each for each in self._example[NUMBERS])}
+
+
+def _few_terms(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
+    """A short sum has a narrow range, in which one more rounding shows."""
+    if operand.role == "activations":
+        rows *= rng.random(rows.shape).argsort() < 2
 
 
 def _probe(name: str, build: Callable[[Numerics, Rng], Arguments]) -> Probe:

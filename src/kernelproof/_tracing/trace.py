@@ -11,7 +11,7 @@ import torch
 
 from kernelproof._emulated_gpu import emulating
 from kernelproof._execution.buffers import to_numpy, to_torch
-from kernelproof.oracles._formats import Format
+from kernelproof.oracles._formats import F32, Format
 from kernelproof.oracles._tape.dtypes import is_fp8, is_wide
 from kernelproof.oracles._tape.model import Step, Tape
 from kernelproof.oracles._tape.values import Value
@@ -75,7 +75,7 @@ def _trace(
     tensors = [each.detach().cpu() for each in (*results, *(given[i] for i in in_place))]  # type: ignore[union-attr]
     outputs = [_output(tracer, each)._index for each in tensors]
     traced = Tape(tuple(tape.steps), tuple(outputs), tape.fmt, in_place=tuple(in_place))
-    return Traced(_without_dead_steps(traced, len(operands)), list(map(to_numpy, tensors)))
+    return Traced(_tidied(_with_scales_shared(traced), len(operands)), list(map(to_numpy, tensors)))
 
 
 def _output(tracer: Tracer, tensor: torch.Tensor) -> Value:
@@ -100,8 +100,27 @@ def _is_only_step(value: Value, tensor: torch.Tensor) -> bool:
     return value._step.detail.name == str(tensor.dtype).removeprefix("torch.")
 
 
-def _without_dead_steps(tape: Tape, operands: int) -> Tape:
-    places = {old: new for new, old in enumerate(sorted(tape.live.union(range(operands))))}
+def _with_scales_shared(tape: Tape) -> Tape:
+    """Has a quantizer's codes follow from the float32 scale that it returns, and so from a kernel's own."""
+    steps = list(tape.steps)
+    for index in tape.scales:
+        source = tape.origin(steps[index].inputs[0])
+        if steps[index].op == "round" and steps[index].dtype == F32 and steps[source].dtype is None:
+            # The step's number goes to its rounding, which all its readers then have.
+            steps.append(steps[source])
+            steps[source] = replace(steps[index], inputs=(len(steps) - 1,), shape=steps[source].shape)
+            steps[index] = replace(steps[index], op="reshape", detail=None)
+    return replace(tape, steps=tuple(steps))
+
+
+def _tidied(tape: Tape, operands: int) -> Tape:
+    """Keeps the operands and the steps that an output needs, each after its inputs."""
+    places, waiting = {each: each for each in range(operands)}, sorted(tape.outputs, reverse=True)
+    while waiting:
+        if missing := [each for each in tape.steps[waiting[-1]].inputs if each not in places]:
+            waiting += sorted(missing, reverse=True)
+        else:
+            places.setdefault(waiting.pop(), len(places))
 
     def renumbered(step: Step) -> Step:
         return replace(step, inputs=tuple(places[each] for each in step.inputs))
