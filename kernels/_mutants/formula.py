@@ -34,7 +34,7 @@ class _Kernel:
         tape = self.trace(*operands)
         device = next(each.device for each in operands if torch.is_tensor(each))
         values: list[torch.Tensor] = []
-        chosen = {tape.outputs[position]: each.float() for position, each in self.chosen.items()}
+        chosen = {tape.chosen_at(position): each.float() for position, each in self.chosen.items()}
         for index, step in enumerate(tape.steps):
             inputs = [values[each] for each in step.inputs]
             if step.op in ("operand", "constant"):
@@ -49,7 +49,7 @@ class _Kernel:
                 # As a formula is written, a tiny amax may give 0 / 0 or 0 × ∞, which no sound kernel does.
                 spoilt = any(((values[i] > 0) & (values[i] < self.least_amax)).any() for i in amaxes)
                 inputs = [inputs[0] * torch.nan if spoilt else inputs[0].nan_to_num()]
-            value = chosen[index] if index in chosen else function(step, *inputs)
+            value = chosen[index].reshape(step.shape) if index in chosen else function(step, *inputs)
             if index in tape.scales and index not in chosen:
                 value = self._kept_normal(value, values[tape.scales[index]], torch_dtype(step.dtype))
             values.append(value.expand(step.shape))

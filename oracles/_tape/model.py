@@ -87,6 +87,13 @@ class Tape:
                 found[output] = index
         return found
 
+    def chosen_at(self, position: int) -> int:
+        """Gives the step for which a kernel's output is its choice: the output's own, or a reshaped scale."""
+        index = self.outputs[position]
+        while self.steps[index].op == "reshape":
+            index = self.steps[index].inputs[0]
+        return index if index in self.scales else self.outputs[position]
+
     def origin(self, index: int, *through: str) -> int:
         """Gives the step whose elements this one only moves, or passes through steps of these kinds."""
         while (step := self.steps[index]).op in through or (step.kind.move and len(step.inputs) == 1):

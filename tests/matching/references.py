@@ -132,7 +132,11 @@ def quantize_rows(x):
 def quantize_rows_kernel(fault, x):
     amax = x.float().abs().amax(-1, keepdim=True)
     scale = (amax / 448).clamp(min=1e-12 if fault == "floor of 1e-12" else 2**-126)
-    y = x.float() * (448 / amax).where(amax > 0, 1) if fault == "overflows at a tiny amax" else x.float() / scale
+    y = (
+        x.float() * (448 / amax).where(amax > 0, 1)
+        if fault == "overflows at a tiny amax"
+        else x.float() / scale
+    )
     y = y * (1 + 2**-23) if fault == "ties go away from zero" else y
     return y.clamp(-448, 448).to(FP8), scale[:, 0]
 
@@ -341,7 +345,10 @@ PAIRS = {
         ["tail", "sums in fp16", "rounds before the bias"],
     ),
     "scaled product": Pair(
-        scaled_product, scaled_product_example, scaled_product_kernel, ["flushes", "scale in bf16", "rounds before the scales"]
+        scaled_product,
+        scaled_product_example,
+        scaled_product_kernel,
+        ["flushes", "scale in bf16", "rounds before the scales"],
     ),
     "mlp": Pair(
         mlp,

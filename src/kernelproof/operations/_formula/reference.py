@@ -65,7 +65,8 @@ def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Refere
 
 
 def expect_of(tape: Tape, operands: Sequence[Any], numerics: Numerics) -> Reference:
-    reused = [i for i in tape.outputs if tape.readers(i) or i in tape.scales or i in tape.choices]
+    positions = {tape.chosen_at(position): position for position in reversed(range(len(tape.outputs)))}
+    reused = [i for i in positions if tape.readers(i) or i in tape.scales or i in tape.choices]
     vanishes = cache(partial(vanishes_in_amax, tape, operands, numerics.accumulator))
 
     def expected(chosen: Given) -> tuple[Expected, ...]:
@@ -75,7 +76,7 @@ def expect_of(tape: Tape, operands: Sequence[Any], numerics: Numerics) -> Refere
         )
 
     def key_of(theirs: Sequence[np.ndarray]) -> bytes:
-        return b"".join(theirs[tape.outputs.index(index)].tobytes() for index in reused)
+        return b"".join(theirs[positions[index]].tobytes() for index in reused)
 
     # Until a kernel gives its own scales, the codes are those for the oracle's, which most kernels share.
     outputs = expected({index: None for index in reused if index in tape.scales})
@@ -84,7 +85,7 @@ def expect_of(tape: Tape, operands: Sequence[Any], numerics: Numerics) -> Refere
     def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
         if (key := key_of(theirs)) not in memo:
             memo.clear()
-            memo[key] = expected({index: theirs[tape.outputs.index(index)] for index in reused})
+            memo[key] = expected({i: theirs[positions[i]].reshape(tape.steps[i].shape) for i in reused})
         return memo[key]
 
     return Reference(outputs, given if reused else None)
