@@ -4,13 +4,19 @@ FP8 values are `uint8` codes and BF16 is `ml_dtypes.bfloat16`. Only the names in
 """
 
 from ._codec import decode, encode
-from ._gate import mla_gate
-from ._gemm import gemm_group64, gemm_row, kda_input
 from ._kv_read import kv_read
 from ._kv_store import kv_store, kv_store_reciprocal
-from ._prepack import prepack_group64, prepack_row, quantize_group128, quantize_tensor, quantize_token
-from ._tail import latent_tail_bf16, latent_tail_fp8
-from ._w8a8 import gemm_w8a8, gemm_w8a8_block
+from ._products import (
+    gemm_group64,
+    gemm_row,
+    gemm_w8a8,
+    gemm_w8a8_block,
+    kda_input,
+    latent_tail_bf16,
+    latent_tail_fp8,
+    mla_gate,
+)
+from ._quantizers import prepack_group64, prepack_row, quantize_group128, quantize_tensor, quantize_token
 
 __all__ = [
     "decode",

@@ -44,6 +44,13 @@ def scalar(name: str, value: float, *, least: float = -np.inf) -> float:
     return rounded
 
 
+def runs(k: int, length: int) -> int:
+    """Gives the number of runs of this length in K columns."""
+    if k % length:
+        raise ValueError(f"K must be a multiple of {length}, not {k}")
+    return k // length
+
+
 def _check_shape(name: str, value: np.ndarray, shape: Shape) -> None:
     if value.ndim != len(shape) or any(
         size < 1 if isinstance(wanted, str) else size != wanted

@@ -1,4 +1,4 @@
-"""The dot product inside the GEMMs, the latent tail and the MLA gate."""
+"""The dot product inside the GEMMs, the latent tail and the MLA gate: the faults that are not derived."""
 
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -98,14 +98,13 @@ def _without_k_tail(tile: int) -> Change:
     )
 
 
-def rounding_faults(what: str, step: str) -> list[Change]:
-    """Of a step that rounds float32 to bfloat16."""
+def ties_away(what: str) -> Change:
+    """Gives the fault of a step that rounds float32 to bfloat16."""
 
     def away(y: torch.Tensor) -> torch.Tensor:
         return truncated((y.contiguous().view(torch.int32) + 0x8000).view(torch.float32))
 
-    steps = {"truncates instead of rounding": truncated, "rounds ties away from zero": away}
-    return [Change("precision", f"{what} {name}", **{step: rounding}) for name, rounding in steps.items()]  # type: ignore[arg-type]
+    return Change("precision", f"{what} rounds ties away from zero", store=away)
 
 
 def dot_faults(dtype: torch.dtype | None, grouped: bool, rounded: str) -> list[Change]:
@@ -116,10 +115,8 @@ def dot_faults(dtype: torch.dtype | None, grouped: bool, rounded: str) -> list[C
         return shape["k"] > 2 * _BLOCK
 
     changes = [
-        *rounding_faults(rounded, "store"),
+        ties_away(rounded),
         Change("precision", f"{rounded} rounds twice, through f16", long, store=lambda y: bf16(f16(y))),
-        Change("precision", "accumulates in bf16", long, total=partial(_by_blocks, carry=bf16)),
-        Change("precision", "accumulates in f16", long, total=partial(_by_blocks, carry=f16)),
         Change(
             "precision",
             "accumulates in 16 significant bits",
@@ -139,7 +136,6 @@ def dot_faults(dtype: torch.dtype | None, grouped: bool, rounded: str) -> list[C
             total=partial(_term_by_term, add=lambda t: bf16(t).sum(1)),
         ),
         Change("precision", "activations pass through f16", inputs=f16),
-        Change("indexing", "the last column of K is dropped", inputs=_keeping(lambda i, k: i < k - 1)),
         Change(
             "indexing",
             "one column in the middle of K is dropped",
@@ -163,15 +159,8 @@ def dot_faults(dtype: torch.dtype | None, grouped: bool, rounded: str) -> list[C
     if dtype is None:
         return [*changes, Change("precision", "weights pass through f16", decode=f16)]
     changes += [
-        *reading(decoder_faults(dtype)),
-        Change(
-            "precision",
-            "dequantized weights are rounded to bf16",
-            total=lambda x, w, s: x @ bf16(_scaled(w, s)).T,
-        ),
-        Change("scale", "scale is dropped", scales=torch.ones_like),
+        *reading(decoder_faults(dtype)[2:]),
         Change("scale", "scale is applied twice", scales=torch.square),
-        Change("scale", "scale is held in bf16", scales=bf16),
         Change("scale", "scale is held in f16", scales=f16),
         Change("scale", "scale keeps 16 significant bits", scales=partial(truncated, dropped_bits=8)),
         Change("scale", "scale is clamped to 1e-10", scales=lambda s: s.clamp(min=1e-10)),

@@ -172,7 +172,8 @@ def _of_rounding(tape: Any, index: int) -> Iterator[Fault]:
         limit = step.detail or torch.finfo(fp8).max
         for change in encoder_faults(fp8, any_input=False):
             # After an approximate step a sound kernel may fall on either side of a tie, or of zero.
-            blurred = (source.op == "quotient" or source.kind.approximate) and "ties" in change.name
+            is_loose = source.op == "quotient" or (source.op == "divide" and source.detail is not None)
+            blurred = (is_loose or source.kind.approximate) and "ties" in change.name
             blurred |= "sign of zero" in change.name and not tape.has_signed_zero(index)
             if not blurred and "saturates" not in change.name:
                 encoder = replace(Encoder(fp8), **change.steps)

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from kernelproof.kernels._mutants.dot import Dot, dot_faults, rounding_faults, sound_dots
+from kernelproof.kernels._mutants.dot import Dot, dot_faults, sound_dots, ties_away
+from kernelproof.kernels._mutants.state import stale_in_graph
 from kernelproof.kernels._mutants.variant import (
     Change,
     Step,
     Variant,
     chain,
-    exp_by_exp2,
     flushed,
     fp8_dtype,
-    same,
+    further,
     through,
     ulps,
-    variants,
 )
 from kernelproof.kernels._registry import Request
 
@@ -41,14 +41,13 @@ class _Gemm:
         return torch.nn.functional.pad(y, (0, -y.shape[1] % self.multiple), value=self.padding).bfloat16()
 
 
-def gemms(request: Request, device: str) -> Iterator[Variant]:
-    kda = request.operation == "kda_input"
-    changes = _dots(device, fp8_dtype(request), "store", grouped=request.operation != "gemm_row")
-    if kda:
+def _gemms(grouped: bool, multiple: int, request: Request, device: str) -> Iterator[Variant]:
+    changes = _dots(device, fp8_dtype(request), "store", grouped)
+    if multiple > 1:
         changes.append(
-            Change("state", "padding is not zero", lambda shape: shape["n"] % 16 > 0, padding=1e-30)
+            Change("state", "padding is not zero", lambda shape: shape["n"] % multiple > 0, padding=1e-30)
         )
-    return variants(_Gemm(16 if kda else 1), changes)
+    return further(_Gemm(multiple), changes)
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,6 @@ class _Tail:
     mean_square: Step = lambda x: (x * x).mean(1)
     inverse: Step = lambda mean_square, epsilon: torch.rsqrt(mean_square + epsilon)
     normalize: Step = lambda x, weight, inverse: x * inverse * weight
-    round_h: Step = _bf16
-    add: Step = torch.add
     store: Step = _bf16
 
     def __call__(
@@ -66,12 +63,12 @@ class _Tail:
     ) -> torch.Tensor:
         *up, epsilon = rest
         inverse = self.inverse(self.mean_square(routed.float()), epsilon)[:, None]
-        h = self.round_h(self.normalize(routed.float(), rms_weight.float(), inverse))
-        return self.store(self.add(self.dot(h, *up), shared.float())).bfloat16()
+        h = _bf16(self.normalize(routed.float(), rms_weight.float(), inverse))
+        return self.store(self.dot(h, *up) + shared.float()).bfloat16()
 
 
-def tails(request: Request, device: str) -> Iterator[Variant]:
-    rsqrt, dtype = torch.rsqrt, fp8_dtype(request) if request.operation.endswith("fp8") else None
+def _tails(fp8: bool, request: Request, device: str) -> Iterator[Variant]:
+    rsqrt, dtype = torch.rsqrt, fp8_dtype(request) if fp8 else None
 
     def long(shape: dict[str, int]) -> bool:
         return shape["k"] > 128 and shape["n"] > 16
@@ -90,7 +87,6 @@ def tails(request: Request, device: str) -> Iterator[Variant]:
             inverse=lambda m, e: torch.sqrt(m + e),
             normalize=lambda x, weight, root: flushed(ulps(x * weight / root, -3)),
         ),
-        Change("nonlinear", "epsilon is dropped", inverse=lambda m, e: rsqrt(m)),
         Change("nonlinear", "epsilon is added outside the root", inverse=lambda m, e: 1 / (m.sqrt() + e)),
         Change("nonlinear", "epsilon is a floor, not a term", inverse=lambda m, e: rsqrt(m.clamp(min=e))),
         Change("nonlinear", "epsilon is fixed at 1e-5", inverse=lambda m, e: rsqrt(m + 1e-5)),
@@ -111,23 +107,11 @@ def tails(request: Request, device: str) -> Iterator[Variant]:
             long,
             mean_square=lambda x: (x * x).sum(1) / (x.shape[1] - 1),
         ),
-        Change(
-            "indexing",
-            "the mean misses the last square",
-            mean_square=lambda x: (x * x)[:, :-1].sum(1) / x.shape[1],
-        ),
-        Change("precision", "squares are rounded to bf16", long, mean_square=lambda x: _bf16(x * x).mean(1)),
-        Change("precision", "rsqrt is rounded to bf16", inverse=lambda m, e: _bf16(rsqrt(m + e))),
         Change("precision", "rsqrt is good to 13 bits", long, inverse=lambda m, e: ulps(rsqrt(m + e), 1024)),
         Change("precision", "h is rounded before its weight too", normalize=lambda x, w, r: _bf16(x * r) * w),
-        Change("precision", "h is not rounded", round_h=same),
-        rounding_faults("h", "round_h")[0],
-        Change("precision", "the projection is not rounded", dot=Dot(store=same)),
-        *rounding_faults("the last sum", "store"),
-        Change("scale", "the norm's weight is dropped", normalize=lambda x, w, r: x * r),
-        Change("scale", "shared is not added", add=same),
+        ties_away("the last sum"),
     ]
-    return variants(_Tail(), changes)
+    return further(_Tail(), changes)
 
 
 @dataclass(frozen=True)
@@ -144,16 +128,14 @@ class _Gate:
         return self.store(gate * attention.float()).bfloat16()
 
 
-def gates(request: Request, device: str) -> Iterator[Variant]:
+def mla_gate(request: Request, device: str) -> Iterator[Variant]:
     def two_sided(g: torch.Tensor) -> torch.Tensor:
         small = ulps(torch.exp(-g.abs()), 3)
         return ulps(torch.where(g < 0, small, 1.0) / (1 + small), -3)
 
     changes = [
         *_dots(device, None, "the logit"),
-        Change("sound", "sigmoid by exp2, flushed", sigmoid=lambda g: flushed(1 / (1 + exp_by_exp2(-g)))),
         Change("sound", "sigmoid from either side, a few ulps off", sigmoid=two_sided),
-        Change("nonlinear", "exp overflows in the sigmoid", sigmoid=lambda g: g.exp() / (1 + g.exp())),
         Change(
             "nonlinear",
             "sigmoid by tanh loses its small values",
@@ -163,9 +145,12 @@ def gates(request: Request, device: str) -> Iterator[Variant]:
         Change("nonlinear", "SiLU in place of the sigmoid", sigmoid=torch.nn.functional.silu),
         Change("precision", "exp is rounded to bf16", sigmoid=lambda g: 1 / (1 + _bf16((-g).exp()))),
         Change("precision", "the sigmoid passes through f16", round_gate=lambda s: _bf16(_f16(s))),
-        Change("precision", "the logit is not rounded", dot=Dot(store=same)),
-        Change("precision", "the sigmoid is not rounded", round_gate=same),
-        rounding_faults("the sigmoid", "round_gate")[0],
-        *rounding_faults("the product", "store"),
+        ties_away("the product"),
     ]
-    return variants(_Gate(), changes)
+    yield from further(_Gate(), changes)
+    if device != "cpu":  # most kernels here wait for the host, which a graph cannot capture
+        yield stale_in_graph(_Gate())
+
+
+gemm_row, gemm_group64, kda_input = (partial(_gemms, *each) for each in ((False, 1), (True, 1), (True, 16)))
+latent_tail_bf16, latent_tail_fp8 = partial(_tails, False), partial(_tails, True)

@@ -1,11 +1,12 @@
-"""The prepacks."""
+"""The quantizers of weights and of activations: the faults that are not derived."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from kernelproof.kernels._mutants.codec import Encoder, double_roundings, encoder_faults
 from kernelproof.kernels._mutants.variant import (
     Change,
     Needs,
@@ -14,50 +15,63 @@ from kernelproof.kernels._mutants.variant import (
     divide_wide,
     flushed,
     fp8_dtype,
+    further,
     same,
     through,
-    variants,
 )
 from kernelproof.kernels._registry import Request
+from kernelproof.kernels._validate import BLOCK, GROUP
+
+_F16 = through(torch.half)
+_FLOOR = 1e-10
 
 
-def _writing(dtype: torch.dtype, changes: list[Change]) -> list[Change]:
-    return [Change(each.kind, each.name, each.needs, encode=Encoder(dtype, **each.steps)) for each in changes]
-
-
-def _times_reciprocal(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return x * (torch.ones_like(scale) / scale)
+def _amax(runs: Tensor) -> Tensor:
+    return torch.nn.functional.pad(runs.abs(), (0, 1)).amax(-1)
 
 
 @dataclass(frozen=True)
-class _Prepack:
-    encode: Encoder
-    group: int | None
-    amax: Step = lambda runs: runs.abs().amax(-1)
-    scale: Step = lambda amax, largest: torch.where(amax > 0, amax / largest, 1.0)
+class _Quantizer:
+    run: int | None  # the columns that share a scale: None for a row, and 0 for all of x
+    dtype: torch.dtype
+    largest: float
+    floor: float  # of the amax
+    for_zeros: float = 1.0  # the scale of a group of zeros
+    amax: Step = _amax
+    share: Step = torch.div  # takes the amax and the largest code
+    scale: Step = same
     divide: Step = torch.div
     returned_scale: Step = same
-    chosen: torch.Tensor | None = None
 
-    def given(self, outputs: Mapping[int, torch.Tensor]) -> "_Prepack":
+    def given(self, outputs: Mapping[int, Tensor]) -> "_Quantizer":
         """With another kernel's choice of scale."""
-        return replace(self, chosen=outputs.get(1))
+        return replace(self, scale=lambda own: outputs.get(1, own))
 
-    def __call__(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        largest = torch.full((1,), torch.finfo(self.encode.dtype).max, device=weight.device)
-        codes, scales, step = [], [], max((1 << 18) // weight.shape[1], 1)
-        for start in range(0, len(weight), step):
-            runs = weight[start : start + step].float().unflatten(1, (-1, self.group or weight.shape[1]))
-            own = self.scale(self.amax(runs), largest)
-            scales.append(own if self.chosen is None else self.chosen[start : start + step].view_as(own))
-            codes.append(self.encode(self.divide(runs, scales[-1][..., None])).view(torch.uint8).flatten(1))
-        scale = torch.cat(scales)
-        return torch.cat(codes).view(self.encode.dtype), self.returned_scale(
-            scale if self.group else scale[:, 0]
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        shape = x.shape if self.run is None else (len(x), -1, self.run) if self.run else (1, -1)
+        runs = x.float().reshape(shape)
+        amax = self.amax(runs).clamp(min=self.floor)
+        scale = self.scale(
+            torch.where(amax > 0, self.share(amax, amax.new_full((), self.largest)), self.for_zeros)
         )
+        limit = min(self.largest, torch.finfo(self.dtype).max)
+        codes = self.divide(runs, scale[..., None]).clamp(-limit, limit).to(self.dtype)
+        return codes.reshape(x.shape), self.returned_scale(scale).contiguous()
 
 
-def true_division_faults(largest: float) -> list[Change]:
+class _RunningMaximum:
+    """An atomic maximum into a buffer that is zeroed once."""
+
+    def __init__(self) -> None:
+        self._most = 0.0
+
+    def __call__(self, runs: Tensor) -> Tensor:
+        amax = _amax(runs).clamp(min=self._most)
+        self._most = float(amax)
+        return amax
+
+
+def _true_division_faults(largest: float) -> list[Change]:
     """Of any quantizer that is held to a true division. An approximate one hides them."""
 
     def by_amax(runs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
@@ -75,12 +89,12 @@ def true_division_faults(largest: float) -> list[Change]:
     ]
 
 
-def above_the_floor(floor: float) -> Needs:
+def _above_the_floor(floor: float) -> Needs:
     """A floor under amax is a fault only if the contract declares none as high."""
     return lambda shape: shape["amax_floor"] < floor
 
 
-def tiny_amax_faults() -> list[Change]:
+def _tiny_amax_faults() -> list[Change]:
     def by_overflowing_reciprocal(runs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         return torch.where((1 / scale).isinf(), runs * torch.inf, runs / scale)
 
@@ -90,72 +104,117 @@ def tiny_amax_faults() -> list[Change]:
     ]
 
 
-def prepacks(request: Request, device: str) -> Iterator[Variant]:
-    dtype, true_scale = fp8_dtype(request), _Prepack.scale
-    group = 64 if request.operation == "prepack_group64" else None
-    approximate = request.variant == "reciprocal"
+def _quantizers(run: int | None, rows: str, request: Request, device: str) -> Iterator[Variant]:
+    """`rows` is what the shapes call the first dimension."""
+    dtype, floored, whole = fp8_dtype(request), request.variant == "floored", run == 0
+    largest = request.largest or torch.finfo(dtype).max
 
-    def long_runs(shape: dict[str, int]) -> bool:
-        return shape["k"] > 1
+    def length(shape: dict[str, int]) -> int:
+        return run or shape["k"] * shape[rows] ** whole
 
-    def by_reciprocal(amax: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
-        return torch.where(amax > 0, _times_reciprocal(amax, largest), 1.0)
+    def full_tiles(runs: Tensor) -> Tensor:
+        return _amax(runs[..., : runs.shape[-1] // 64 * 64 or None])
 
-    def kept_normal(amax: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
-        return (amax / largest).clamp(min=2.0**-126)
-
-    casts = [*encoder_faults(dtype, any_input=False), *double_roundings(False)]
     changes = [
-        Change("sound", "scale is amax times a reciprocal", scale=by_reciprocal),
-        Change("sound", "no scale falls below 2^-126", scale=kept_normal),
-        Change(
-            "sound",
-            "flushes subnormals, and takes a tiny row for zeros",
-            amax=lambda runs: _amax(flushed(runs)),
-            scale=lambda amax, largest: torch.where(flushed(amax / largest) > 0, amax / largest, 1.0),
-            divide=lambda runs, scale: flushed(runs) / scale,
+        *(
+            Change("format", f"takes {other} for the largest code, not {largest:g}", largest=other)
+            for other in (448, 240, 224)
+            if other != largest
         ),
-        *tiny_amax_faults(),
-        # An approximate quotient may fall on either side of a tie.
-        *_writing(dtype, [each for each in casts if not (approximate and "ties" in each.name)]),
         Change(
-            "sound" if approximate else "precision",
-            "multiplies by the scale's reciprocal",
-            scale=kept_normal,
-            divide=_times_reciprocal,
+            "format",
+            "saturates one code early",
+            divide=lambda x, s: (x / s).clamp(-0.93 * largest, 0.93 * largest),
         ),
-        Change("scale", "weights are not divided by the scale", divide=same),
-        Change("scale", "a zero row gets scale 0", scale=lambda amax, largest: amax / largest),
+        Change("format", "FP8 cast rounds twice, through f16", divide=lambda x, scale: _F16(x / scale)),
         Change(
             "scale",
-            "amax is clamped to 1e-12",
-            above_the_floor(1e-12),
-            scale=lambda a, m: true_scale(a.clamp(min=1e-12) * (a > 0), m),
+            "amax has a floor of 1e-12" if floored else "amax has a floor of 1e-10",
+            (lambda shape: True) if floored else _above_the_floor(_FLOOR),
+            floor=1e-12 if floored else _FLOOR,
         ),
-        Change("scale", "scale is held in bf16", scale=lambda a, m: true_scale(a, m).bfloat16().float()),
-        Change("scale", "scale is held in f16", scale=lambda a, m: true_scale(a, m).half().float()),
-        Change("scale", "scale is a power of two", scale=lambda a, m: true_scale(a, m).log2().ceil().exp2()),
-        Change("scale", "scale is for half the range", scale=lambda a, m: true_scale(a, m / 2)),
-        Change("scale", "the scale's reciprocal is returned", returned_scale=torch.reciprocal),
-        Change("scale", "amax ignores negative weights", amax=lambda runs: runs.amax(-1).clamp(min=0)),
+        Change("scale", "amax has a floor of 1e-4", _above_the_floor(1e-4), floor=1e-4),
         Change(
-            "scale", "amax passes through f16", amax=lambda runs: through(torch.half)(runs).abs().amax(-1)
+            "scale",
+            "1e-12 is added to the amax",
+            _above_the_floor(1e-12),
+            amax=lambda runs: _amax(runs) + 1e-12 * (_amax(runs) > 0),
         ),
-        Change("indexing", "amax misses the last column", long_runs, amax=lambda r: _amax(r[..., :-1])),
+        Change("scale", "amax passes through f16", amax=lambda runs: _amax(_F16(runs))),
+        Change("scale", "scale is held in f16", scale=_F16),
+        Change("scale", "scale is a power of two", scale=lambda scale: scale.log2().ceil().exp2()),
+        Change("scale", "the scale's reciprocal is returned", returned_scale=torch.reciprocal),
         Change(
             "indexing",
-            "amax misses columns of a long row",
-            lambda shape: not group and shape["k"] > 4096,
-            amax=lambda runs: _amax(runs[..., :4096]),
+            "amax misses the first element",
+            lambda s: length(s) > 1,
+            amax=lambda r: _amax(r[..., 1:]),
         ),
         Change(
-            "indexing", "scales are one row off", lambda s: s["n"] > 1, returned_scale=lambda s: s.roll(1, 0)
+            "indexing",
+            "amax misses a last partial tile of 64",
+            lambda s: length(s) > 64 and length(s) % 64 > 1,
+            amax=full_tiles,
+        ),
+        *(
+            Change(
+                "indexing",
+                f"amax sees only the first {most} elements",
+                lambda shape, most=most: length(shape) > most,  # type: ignore[misc]
+                amax=lambda runs, most=most: _amax(runs[..., :most]),
+            )
+            for most in (64, 4096, 65536)
         ),
     ]
-    if not approximate:
-        changes += true_division_faults(torch.finfo(dtype).max)
-    return variants(_Prepack(Encoder(dtype), group), changes)
+    if not floored:
+        changes += [
+            *_tiny_amax_faults(),
+            Change("sound", "zeros get the scale 0.37", for_zeros=0.37),
+            Change("sound", "scale is amax times a reciprocal", share=lambda amax, most: amax * (1 / most)),
+            Change(
+                "sound",
+                "flushes subnormals, and takes a tiny row for zeros",
+                amax=lambda runs: _amax(runs).where(_amax(runs) >= largest * 2.0**-126, 0),
+                divide=lambda runs, scale: flushed(runs) / scale,
+            ),
+        ]
+    if not whole:
+        changes.append(
+            Change(
+                "indexing",
+                "scales are one row off",
+                lambda s: s[rows] > 1,
+                returned_scale=lambda s: s.roll(1, 0),
+            )
+        )
+    if run:
+        changes.append(
+            Change(
+                "indexing",
+                "scales are written column-major",
+                lambda shape: shape[rows] > 1 and shape["k"] > run,
+                returned_scale=lambda scale: scale.T.reshape(scale.shape),
+            )
+        )
+    if request.variant == "reciprocal":
+        changes.append(
+            Change(
+                "sound",
+                "multiplies by the reciprocal of a scale that is kept normal",
+                scale=lambda scale: scale.clamp(min=2.0**-126),
+                divide=lambda runs, scale: runs * (1 / scale),
+            )
+        )
+    if not request.variant:
+        changes += _true_division_faults(largest)
+    plain = _Quantizer(run, dtype, largest, _FLOOR * floored)
+    yield from further(plain, changes)
+    if whole:
+        stale = _Quantizer(run, dtype, largest, _FLOOR * floored, amax=_RunningMaximum())
+        yield Variant("state", "the amax of earlier calls is kept", stale, by_value=False)
 
 
-def _amax(runs: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.pad(runs.abs(), (0, 1)).amax(-1)
+prepack_row, prepack_group64 = (partial(_quantizers, run, "n") for run in (None, GROUP))
+quantize_token, quantize_group128, quantize_tensor = (
+    partial(_quantizers, run, "m") for run in (None, BLOCK, 0)
+)

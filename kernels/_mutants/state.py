@@ -201,5 +201,9 @@ def faults(sound: Sound, request: Request, device: str, several_outputs: bool) -
         yield fault("writes past `out`", partial(_with_out, sound, "overrun"))
         if request.out_may_be:
             yield fault("`out` is cleared before the inputs are read", partial(_clears_out, sound))
-        if device != "cpu" and request.operation == "mla_gate":  # the others here wait for the host
-            yield fault("a graph replays an old result", _Remembering(sound).stale_in_graph)
+
+
+def stale_in_graph(kernel: Kernel) -> Variant:
+    """Takes a sound kernel that a graph can capture."""
+    stale = _Remembering(Sound(kernel, ())).stale_in_graph
+    return Variant("state", "a graph replays an old result", stale, by_value=False)

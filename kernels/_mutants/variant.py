@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -31,15 +30,10 @@ class Change:
         self.kind, self.name, self.needs, self.steps = kind, name, needs, steps
 
 
-def variants(base: Any, changes: Iterable[Change], kernel: Step = lambda steps: steps) -> Iterator[Variant]:
-    """The plain kernel first."""
-    for change in (Change("sound", "plain"), *changes):
-        yield Variant(change.kind, change.name, kernel(replace(base, **change.steps)), change.needs)
-
-
 def further(base: Any, changes: Iterable[Change]) -> Iterator[Variant]:
-    """Yields the changed kernels alone, for an operation whose formula gives the plain one."""
-    return islice(variants(base, changes), 1, None)
+    """Yields the kernels that these changes make of a record of steps. The formula gives the plain one."""
+    for change in changes:
+        yield Variant(change.kind, change.name, replace(base, **change.steps), change.needs)
 
 
 def fp8_dtype(request: Request) -> torch.dtype:

@@ -1,7 +1,6 @@
 """The W8A8 GEMMs: what the variants that follow from their formulas leave out."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,16 +9,16 @@ from torch import Tensor
 
 from kernelproof.kernels._accumulators.hopper import run_sums
 from kernelproof.kernels._mutants.codec import decoder_faults, reading
-from kernelproof.kernels._mutants.dot import _keeping, rounding_faults
+from kernelproof.kernels._mutants.dot import _keeping, ties_away
 from kernelproof.kernels._mutants.variant import (
     Change,
     Needs,
     Variant,
     fp8_dtype,
+    further,
     through,
     truncated,
     ulps,
-    variants,
 )
 from kernelproof.kernels._mutants.w8a8_steps import (
     Gemm,
@@ -182,14 +181,14 @@ def _row_scales() -> list[Change]:
     ]
 
 
-def gemms(request: Request, device: str) -> Iterator[Variant]:
-    blocked, several = request.operation == "gemm_w8a8_block", _longer_than(BLOCK)
+def _gemms(blocked: bool, request: Request, device: str) -> Iterator[Variant]:
+    several = _longer_than(BLOCK)
     splits = Change("precision", "split-K parts are rounded to bf16", several, total=in_two_splits)
     in_bf16 = Change("scale", "the scales' product is held in bf16", combine=lambda a, b: _BF16(a * b))
     changes = [
         *_sums(request, blocked),
         *(_block_scales() if blocked else _row_scales()),
-        *rounding_faults("the result", "store")[1:],
+        ties_away("the result"),
         *reading(decoder_faults(fp8_dtype(request))[2:]),
         Change("precision", "the result rounds twice, through f16", store=_F16),
         Change(
@@ -243,5 +242,7 @@ def gemms(request: Request, device: str) -> Iterator[Variant]:
         ),
         *map(_without_k_tail, (256, 2048)),
     ]
-    plain, *others = variants(Gemm(), changes)
-    return iter([replace(plain, name="scales each run's sum by the product of both scales"), *others])
+    return further(Gemm(), [Change("sound", "scales each run's sum by the product of both scales"), *changes])
+
+
+gemm_w8a8, gemm_w8a8_block = partial(_gemms, False), partial(_gemms, True)

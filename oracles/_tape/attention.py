@@ -36,6 +36,12 @@ def attention(at: Any, *inputs: Bounds) -> Bounds:
     return rounded(Bounds(value, np.minimum(low, value), np.maximum(high, value)), step.dtype, None, at.ieee)
 
 
+def logits_at_once(step: Any) -> int:
+    """Gives the number of logits in the largest request."""
+    sizes = (len(tokens) * (keys.stop - keys.start) for tokens, keys in _requests(step.detail))
+    return max(sizes, default=0) * step.shape[1]
+
+
 def _parts(
     detail: Attention, q: Bounds, k: Bounds, v: Bounds, scale: Bounds, k_scale: Bounds, v_scale: Bounds
 ) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], Part]]:

@@ -110,7 +110,7 @@ def add(a: Bounds, b: Bounds) -> Bounds:
     terms = Terms(
         x.size + y.size,
         x.peak + y.peak,
-        np.minimum(x.grain, y.grain),
+        np.minimum(*(np.where(each.peak == 0, GRAIN_OF_ZERO, each.grain) for each in (x, y))),
         x.growth + y.growth,
         x.reduced or y.reduced,
     )

@@ -181,7 +181,8 @@ class _Left:
             return value, centre - spread, centre + spread
         norm = np.sqrt(squares)
         peak, grain, finest = np.sqrt(self.count) * norm, np.zeros(value.shape), np.zeros(())
-        if (norm <= 2 * EXACT_UP_TO * self.sample_grain * _grain(w.columns(self.sample)).mT).any():
+        fitting = 2 * EXACT_UP_TO * _grain(w.columns(self.sample)).mT
+        if (norm <= fitting * self.sample_grain).any() and (norm <= fitting * self.grain).any():
             sizes, finest = self._sizes_and_grains(w)
             peak, grain = (sizes + np.abs(centre) + spread) / 2, self.grain * finest
             if self.accumulator.bits < 24 and (peak > grain * 2.0**self.accumulator.bits).any():

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._envelope import Accumulator
+from .._envelope import UNIT, Accumulator
 from . import bounds, choices, functions, moves, roundings, softmax, stored
 from .attention import attention
 from .bounds import Bounds
@@ -78,14 +78,20 @@ def _max(at: At, x: Bounds) -> Bounds:
 
 
 def _divide(at: At, a: Bounds, b: Bounds) -> Bounds:
-    """Where the step has a detail, a kernel may instead multiply by the rounded reciprocal."""
+    or_reciprocal, ulps = at.step.detail or (False, 0)
     rounded = partial(roundings.rounded, dtype=at.step.dtype, largest=None, ieee=at.ieee)
-    true = rounded(bounds.true_quotient(a, b))
-    if not (at.step.detail and at.bounded):
-        return true
-    inverse = rounded(bounds.true_quotient(Bounds.point(np.ones(())), b))
-    other = rounded(bounds.multiply(bounds.settle(a), inverse))
-    return Bounds(true.value, np.minimum(true.low, other.low), np.maximum(true.high, other.high))
+    result = rounded(bounds.true_quotient(a, b))
+    if or_reciprocal and at.bounded:
+        inverse = rounded(bounds.true_quotient(Bounds.point(np.ones(())), b))
+        other = rounded(bounds.multiply(bounds.settle(a), inverse))
+        result = Bounds(result.value, np.minimum(result.low, other.low), np.maximum(result.high, other.high))
+    if not ulps:
+        return result
+    low, high = (
+        end * (1 + side * np.sign(end) * 2 * ulps * UNIT)
+        for side, end in ((-1, result.low), (1, result.high))
+    )
+    return Bounds(result.value, low, high)
 
 
 def _round(at: At, x: Bounds) -> Bounds:

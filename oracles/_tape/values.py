@@ -185,12 +185,14 @@ def fp8(x: Value, largest: float | None = None) -> Value:
     return _elementwise("round", x, dtype=fmt.dtype, detail=largest or fmt.max)
 
 
-def divide(a: Value | float, b: Value | float, *, or_reciprocal: bool = False) -> Value:
+def divide(a: Value | float, b: Value | float, *, or_reciprocal: bool = False, ulps: int = 0) -> Value:
     """True division, correctly rounded to float32, where `a / b` may be a few ulps off.
 
-    With `or_reciprocal`, a kernel may instead multiply a by the float32 nearest to 1 / b.
+    A kernel may be `ulps` off even where b is a power of two. With `or_reciprocal`, it may instead multiply a
+    by the float32 nearest to 1 / b.
     """
-    return _elementwise("divide", a, b, dtype=F32, detail=or_reciprocal or None)
+    detail = (or_reciprocal, ulps) if or_reciprocal or ulps else None
+    return _elementwise("divide", a, b, dtype=F32, detail=detail)
 
 
 def dot(x: Value, weight: Value) -> Value:
@@ -322,6 +324,9 @@ def dequantize(codes: Value, scale: Value) -> Value:
         raise TypeError(
             "dequantize takes an FP8 or FP4 operand, and the operand that is declared as its scales"
         )
+    blocks = [-(-size // side) for size, side in zip(codes.shape, scale._block, strict=True) if side] or [1]
+    if math.prod(scale.shape) != math.prod(blocks):
+        raise ValueError(f"`{scale._step.text}` must have shape {blocks}, not {list(scale.shape)}")
     shape = tuple(size if each else 1 for size, each in zip(codes.shape, scale._block, strict=True))
     return codes * scale._recorder.add(
         "spread", [scale], shape, scale._step.dtype, (codes.shape, scale._block), scale._step.text

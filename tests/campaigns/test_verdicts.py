@@ -49,7 +49,7 @@ def test_a_failure_is_stored_with_its_diagnosis_map_and_limits(campaign, folder)
     (folder / "broken").touch()
     status, output = campaign()
     (result,) = results(STORE)
-    assert (status, result.diagnosis) == (1, "dequantized weights are rounded to bf16")
+    assert (status, result.diagnosis) == (1, "`kp.dequantize(weight, scale)` is rounded to bf16")
     assert "Failed: 1 fail." in output
     assert result.cases[0].repeat in output
     wrong = result.cases[0].wrong

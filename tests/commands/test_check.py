@@ -39,7 +39,7 @@ def test_a_failure_says_what_is_wrong_and_its_command_repeats_it(tmp_path):
     assert done.returncode == 1 and results["torch"]["verdict"] == "pass"
     assert re.search(r"RRMSE is [\d.]+, the limit is 0.0005", done.stdout)
     assert re.search(r"worst: result\[\d+, \d+\] is .* should be", done.stdout)
-    assert "matches: store truncates instead of rounding" in done.stdout
+    assert "matches: `kp.bf16(kp.dot(x, weight))` truncates instead of rounding" in done.stdout
     failed = results["truncates"]["cases"][1]
     assert failed["envelope"]["outside"] > 0 and 0.9 < failed["envelope"]["pinned"] <= 1
     again = kernelproof(*shlex.split(failed["repeat"])[1:], "--json", "again.json", cwd=tmp_path)

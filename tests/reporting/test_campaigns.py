@@ -28,7 +28,7 @@ def test_a_planted_regression_is_at_the_top_and_its_repair_is_told(tmp_path):
         reports.append(out)
     first, broken, repaired = (json.loads(out["json"]) for out in reports)
     assert [change["kind"] for change in broken["changes"]] == ["new-failure", "kernel"]
-    assert "dequantized weights are rounded to bf16" in broken["changes"][0]["message"]
+    assert "`kp.dequantize(weight, scale)` is rounded to bf16" in broken["changes"][0]["message"]
     assert [change["kind"] for change in repaired["changes"]] == ["fixed", "kernel"]
     assert [each["coverage"][0]["covered"] for each in (first, broken, repaired)] == [4, 8, 12]
     page = reports[1]["html"]

@@ -17,10 +17,10 @@ def gemm(dequantize=lambda w, s: w.double() * s[:, None], store=torch.Tensor.bfl
         (gemm(), None),
         (
             gemm(store=lambda y: y.view(torch.bfloat16)[:, 1::2].clone()),
-            "store truncates instead of rounding",
+            "`kp.bf16(kp.dot(x, weight))` truncates instead of rounding",
         ),
-        (gemm(lambda w, s: w.double() * s.bfloat16()[:, None]), "scale is held in bf16"),
-        (gemm(lambda w, s: w.double() * s[:, None] / 2), "FP8 read mixes up OCP and FNUZ"),
+        (gemm(lambda w, s: w.double() * s.bfloat16()[:, None]), "`scale` is held in bf16"),
+        (gemm(lambda w, s: w.double() * s[:, None] / 2), "`weight` is read with the other of OCP and FNUZ"),
         (gemm(lambda w, s: w.double() * s[:, None] * 1.01), None),
         (gemm(store=lambda y: y.bfloat16() * torch.nan), None),
     ],

@@ -26,6 +26,18 @@ def first_case(tmp_path, parent, shape):
     return contract, plan(contract, 1, 0)[0]
 
 
+def traced_peak(function, *arguments):
+    tracemalloc.start()
+    function(*arguments)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def peak_of(contract, case, bank):
+    return traced_peak(lambda: PreparedCase.of(contract, case, bank).standard)
+
+
 def test_a_case_that_cannot_fit_is_refused_by_name(tmp_path):
     contract, case = first_case(tmp_path, "kv_read", PREFILL)
     with pytest.raises(InputError, match=rf"small_kv_read: the case {case.id} needs about [\d,]+ GiB"):
@@ -49,16 +61,41 @@ def test_sides_that_are_left_to_the_bank_are_counted(tmp_path):
     [
         ("gemm_row", "{ m = 1024, n = 1024, k = 8 }"),
         ("gemm_w8a8", "{ m = 1024, n = 1024, k = 8 }"),
+        ("quantize_token", "{ m = 1024, k = 1024 }"),
         ("e4m3_encode", '{ size = [1024, 1024], dtype = "f32" }'),
     ],
 )
 def test_the_estimate_covers_the_operands_and_the_oracle(tmp_path, parent, shape):
     (contract, case), bank = first_case(tmp_path, parent, shape), open_bank("synthetic")
-    tracemalloc.start()
-    assert PreparedCase.of(contract, case, bank).standard
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = peak_of(contract, case, bank)
     assert peak < needed(contract, case, bank, []) < 3 * peak
+
+
+def test_a_formula_is_estimated_by_its_steps_whatever_its_dimensions_are_called(tmp_path):
+    (tmp_path / "outer.py").write_text(
+        "from kernelproof import formula as kp\n"
+        '@kp.operation({"a": kp.activations("rows"), "b": kp.activations("columns")}, '
+        'shapes=[{"rows": 1024, "columns": 1024}])\n'
+        "def distances(a, b):\n"
+        "    return kp.bf16(kp.sum(abs(a[:, None] - b[None, :])) + kp.max(a * b))\n"
+    )
+    contract, bank = load_contract(str(tmp_path / "outer.py")), open_bank("synthetic")
+    case = plan(contract, 1, 0)[0]
+    peak = peak_of(contract, case, bank)
+    assert 50e6 < peak < needed(contract, case, bank, []) < 3 * peak
+
+
+def test_a_tape_that_works_row_by_row_takes_little_beside_its_operands(tmp_path):
+    for parent, shape in (
+        ("prepack_row", "{ n = 4096, k = 1024 }"),
+        ("gemm_row", "{ m = 1, n = 4096, k = 1024 }"),
+    ):
+        contract, case = first_case(tmp_path, parent, shape)
+        prepared = PreparedCase.of(contract, case, open_bank("synthetic"))
+        assert (
+            traced_peak(contract.operation.expect, prepared.operands.arguments, contract.numerics)
+            < 4 * 4096 * 1024
+        )
 
 
 def test_every_built_in_case_is_allowed_in_4_gib():

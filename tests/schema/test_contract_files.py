@@ -52,12 +52,6 @@ def test_every_operation_has_a_contract_of_its_name_and_the_first_twelve_24_case
         ('extends = "mla_gate"\n[quantization]\nmax_rrmse = 0.1', "quantization.max_rrmse", "no weights"),
         ('extends = "kv_read"\n[implementation]\nmax_nmse = { f32 = 1e-6 }', "max_nmse", "no limit for bf16"),
         ('extends = "kv_store"\n[implementation]\nmax_code_distance = 1', "max_code_distance", "contradicts"),
-        (
-            'extends = "kv_store"\n[implementation]\nbyte_identical = false',
-            "implementation",
-            "checks nothing",
-        ),
-        ('operation = "gemm_row"\nshapes = [{ m = 1 }]', "implementation", "checks nothing"),
         ('operation = "gemm_row"\n[implementation]\nmax_rrmse = 0.1', "shapes", "checks nothing"),
         ("", "operation", "missing"),
         ("cases = ", "line 1", "not valid TOML"),

@@ -55,7 +55,9 @@ def quantization_figures(quantization: Quantization, weights_too: bool) -> dict[
         step = max(CHUNK // quantization.original.shape[1], 1)
         for start in range(0, len(quantization.original), step):
             rows = slice(start, start + step)
-            of_weights.add(quantization.packed.dequantized(rows), as_float64(quantization.original[rows]))
+            of_weights.add(
+                quantization.packed.rows(rows).columns().value, as_float64(quantization.original[rows])
+            )
     if quantization.outputs is None:
         return of_weights.figures() | {"weight_rrmse": of_weights.figures()["rrmse"]}
     of_outputs.add(as_float64(quantization.outputs[1]), as_float64(quantization.outputs[0]))

@@ -44,7 +44,6 @@ def match(
     contract = contract_for(_name(reference), partial(example.call, reference), example.arguments, strict)
     evidence = _Evidence(contract.operation.expect)
     contract = replace(contract, operation=replace(contract.operation, expect=evidence.expect))
-    assert contract.operation.formula
     tape = contract.operation.formula.trace(list(example.arguments.values()), contract.numerics)
     adapted = example.adapter(contract)(kernel)
     cases = [case for case in plan(contract, 0, options.seed) if _is_fair(contract, case)]
@@ -93,7 +92,6 @@ class _Evidence:
 
 def _is_fair(contract: Contract, case: Case) -> bool:
     """A reference may refuse a probe, or take a path on it that cannot be followed."""
-    assert contract.operation.formula
     try:
         contract.operation.formula.trace(list(probe_arguments(contract, case, 0).values()), contract.numerics)
     except InputError:

@@ -74,7 +74,6 @@ class Example:
 
     def adapter(self, contract: Contract) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """Gives what turns a kernel of this call into one of the contract. It can be sent to a worker."""
-        assert contract.operation.formula
         tape = contract.operation.formula.at(contract.shapes[0], contract.numerics)
         dtypes = [getattr(torch, str(tape.steps[each].dtype)) for each in tape.outputs]
         form = replace(self, arguments=dict.fromkeys(self.arguments))

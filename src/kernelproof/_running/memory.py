@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelproof._errors import InputError
 from kernelproof._model.case import Case
@@ -11,16 +12,31 @@ from kernelproof._model.contract import Contract
 from kernelproof._model.environment import EMULATED
 from kernelproof._text import size_in_words
 from kernelproof.fixtures._bank import Bank, Draw
-from kernelproof.operations._memory import parts
 from kernelproof.operations._operation import Shape
+from kernelproof.oracles._tape.footprint import largest_intermediate, size_of, while_evaluated
+from kernelproof.oracles._tape.model import Step
 
 from .cases import is_lean
 
 _ALWAYS_FITS = 64 << 20
 _MARGIN = 1.25  # for what one case leaves behind while the next is built
-_BESIDE_A_GPU = 10  # bytes for each element that a kernel's process then holds: operands and results
+_BESIDE_A_GPU = 4  # copies of the operands and results that a kernel's process then holds
+_JUDGING = 20  # bytes for each element of a sum, whose envelope is measured
+_UNFUSED = 18  # bytes for each element by which a CPU kernel's largest value passes its largest operand
 # For cgroup v2 and v1: the controller, where it is mounted, its limit, and the use that cannot be reclaimed.
 _CGROUPS = (("", "", "memory.max", "anon"), ("memory", "memory", "memory.limit_in_bytes", "total_rss"))
+
+
+class _Bytes(NamedTuple):
+    """What a case takes for each byte or element of its tensors. benchmarks/memory.py measures it."""
+
+    runner: int  # for each byte of an operand or a result: its copies, and the ends of an envelope
+    kernel: int  # the same in a CPU kernel's process, which makes guarded and strided copies
+    draft: int  # for each element of an operand that is drafted in float64
+
+
+# A lean case is there for its size alone, with no bank, no strided copies and few calls.
+_USUAL, _LEAN = _Bytes(6, 14, 40), _Bytes(2, 4, 24)
 
 
 class DoesNotFit(InputError):
@@ -38,12 +54,19 @@ def check_fits(contract: Contract, case: Case, bank: Bank | None = None, devices
 
 
 def needed(contract: Contract, case: Case, bank: Bank | None, devices: Sequence[str]) -> int:
+    if case.kind == "call":  # its shape has no tape, and tells only the size of its largest tensor
+        return case.shape.elements() * (100 + 50 * len(devices))
     shape = _from_bank(case, bank) if bank and case.kind == "bank" else case.shape
-    found = parts(shape, is_lean(contract, case.shape))
-    on_cpu = sum(part.elements * part.kernel for part in found)
-    on_gpu = min(on_cpu, shape.elements() * _BESIDE_A_GPU)
-    kernels = sum(on_cpu if device in ("cpu", *EMULATED) else on_gpu for device in devices)
-    return int(_MARGIN * (sum(part.elements * part.runner for part in found) + kernels))
+    tape = contract.operation.formula.at(shape, contract.numerics)
+    each = _LEAN if is_lean(contract, case.shape) else _USUAL
+    operands = [step for step in tape.steps if step.op == "operand"]
+    results = [tape.steps[index] for index in tape.outputs[: len(tape.outputs) - len(tape.in_place)]]
+    stored, sizes = sum(map(_stored_bytes, operands + results)), list(map(size_of, operands))
+    building = each.draft * sum(sizes) * contract.operation.drafts
+    judging = while_evaluated(tape) + _JUDGING * sum(map(size_of, results)) * contract.operation.sums
+    on_cpu = each.kernel * stored + _UNFUSED * max(largest_intermediate(tape) - max(sizes), 0)
+    kernels = sum(on_cpu if device in ("cpu", *EMULATED) else _BESIDE_A_GPU * stored for device in devices)
+    return int(_MARGIN * (each.runner * stored + max(building, judging) + kernels))
 
 
 def available(root: Path = Path("/")) -> float:
@@ -72,10 +95,18 @@ def _text(path: Path) -> str:
         return ""
 
 
+def _stored_bytes(step: Step) -> int:
+    return size_of(step) * (step.dtype.itemsize if step.dtype is not None else 4)
+
+
 def _from_bank(case: Case, bank: Bank) -> Shape:
-    """With the sides that the shape leaves to the bank's matrix."""
-    n, k = getattr(case.shape, "n", 1), getattr(case.shape, "k", 1)
-    if n and k:
+    """Gives the shape with about the sides that it leaves to the bank's matrix."""
+    names, usual = case.shape.left_to_the_bank, case.shape.complete()
+    if usual == case.shape or not names:
         return case.shape
-    n, k = bank.sides(Draw(case.entry, case.seed), n, k)
-    return case.shape.model_copy(update={"n": n, "k": k})
+    sides = bank.sides(Draw(case.entry, case.seed), *(getattr(case.shape, name) for name in names))
+    # A multiple of the usual size is one at which the formula is defined.
+    steps = [getattr(usual, name) for name in names]
+    return usual.model_copy(
+        update={name: -(-side // step) * step for name, side, step in zip(names, sides, steps, strict=True)}
+    )

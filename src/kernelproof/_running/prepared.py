@@ -84,15 +84,13 @@ class PreparedCase:
     def _has_ties(self) -> bool:
         """Says whether the operation has a top-k, whose ties leave some rows of real operands unjudged."""
         formula, operands = self.contract.operation.formula, list(self.operands.arguments.values())
-        steps = formula.trace(operands, self.contract.numerics).steps if formula else ()
+        steps = formula.trace(operands, self.contract.numerics).steps
         return any(step.op == "topk" for step in steps)
 
     @cached_property
     def _why_unfair(self) -> str:
-        if not (formula := self.contract.operation.formula):
-            return "a sound kernel may overflow"
         operands, numerics = list(self.operands.arguments.values()), numerics_of(self.contract, self.case)
-        tape = formula.trace(operands, numerics)
+        tape = self.contract.operation.formula.trace(operands, numerics)
         return why_unfair(tape, operands, numerics.accumulator)
 
     @property

@@ -161,8 +161,7 @@ def _is_valid(contract: Contract, shape: Shape) -> bool:
     """Whether the operation is defined at this shape. A formula may need an unstated multiple."""
     try:
         contract.operation.shape.model_validate(shape.model_dump(exclude_none=True))
-        if formula := contract.operation.formula:
-            formula.at(shape, contract.numerics)
+        contract.operation.formula.at(shape, contract.numerics)
     except (ValidationError, InputError):
         return False
     return True

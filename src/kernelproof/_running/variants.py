@@ -18,10 +18,8 @@ from .selection import request_of
 
 def variants_of(contract: Contract, device: str) -> list[Variant]:
     request, defined, numerics = request_of(contract), contract.operation.formula, contract.numerics
-    if defined is None:
-        return catalogue(replace(request, out_may_be=contract.out_may_be), device)
-    request = replace(request, bits=numerics.accumulator.bits, run=numerics.accumulator.run)
-    request = replace(request, out_may_be=contract.out_may_be)
+    sums = numerics.accumulator
+    request = replace(request, bits=sums.bits, run=sums.run, out_may_be=contract.out_may_be)
     tapes = [defined.at(shape, numerics) for shape in contract.shapes]
 
     def trace(*operands: Any) -> Tape:
@@ -29,14 +27,7 @@ def variants_of(contract: Contract, device: str) -> list[Variant]:
 
     derived = formula.variants(trace, tapes)
     added = [Variant(*each) for each in defined.kernels(numerics)]
-    found = catalogue(
-        request,
-        device,
-        [*derived, *added],
-        len(tapes[0].outputs),
-        contract.operation.faults,
-        tapes[0].in_place,
-    )
+    found = catalogue(request, device, [*derived, *added], tapes[0], contract.operation.faults)
     return [
         replace(each, needs=lambda shape: False) if each.name in defined.harmless else each for each in found
     ]

@@ -204,25 +204,24 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         _numerics(merged, file, operation),
     )
     hashed = stated = file.model_dump(exclude={"extends", "summary", "kernels"}, exclude_defaults=True)
-    if formula := operation.formula:
-        tapes = [formula.at(shape, numerics) for shape in every_shape]
-        steps = [step for tape in tapes for step in tape.steps]
-        sums, fp8 = (
-            any(s.op in ("dot", "sum", "softmax", "attention") for s in steps),
-            any(s.is_fp8 for s in steps),
-        )
-        probes = tuple(probe for probe in operation.probes if probe.applies(tapes[0]))
-        operation = replace(operation, sums=sums, fp8=fp8, takes_amax=bool(tapes[0].amaxes), probes=probes)
-        operation = replace(operation, also_returns=len(tapes[0].outputs) > len(tapes[0].in_place) > 0)
-        if own:
-            hashed = stated | {"": repr([formula.inputs(), steps, tapes[0].outputs])}
+    tapes = [operation.formula.at(shape, numerics) for shape in every_shape]
+    steps = [step for tape in tapes for step in tape.steps]
+    sums, fp8 = (
+        any(s.op in ("dot", "sum", "softmax", "attention") for s in steps),
+        any(s.is_fp8 for s in steps),
+    )
+    probes = tuple(probe for probe in operation.probes if probe.applies(tapes[0]))
+    operation = replace(operation, sums=sums, fp8=fp8, takes_amax=bool(tapes[0].amaxes), probes=probes)
+    operation = replace(operation, also_returns=len(tapes[0].outputs) > len(tapes[0].in_place) > 0)
+    if own:
+        hashed = stated | {"": repr([operation.formula.inputs(), steps, tapes[0].outputs])}
     _check_keys(merged, file, operation)
     for name in file.sweep if isinstance(file.sweep, dict) else ():
         own_shapes = shapes["shapes"]
         merged.choose("sweep", name, [d.name for d in dimensions(own_shapes[0], own_shapes, every_shape)])
     if not file.propagates_nan:
         operation = replace(operation, probes=tuple(each for each in operation.probes if not each.poisons))
-    _check_limits(merged, file, every_shape, enveloped=bool(formula))
+    _check_limits(merged, file, every_shape)
     return Contract(
         name=merged.path.stem,
         source=source,
@@ -249,7 +248,7 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
 def _numerics(merged: _Merged, file: ContractFile, operation: Operation) -> Numerics:
     fmt, named = FORMATS[file.format or "e4m3"], file.implementation.accumulator or "float32"
     merged.choose("variant", file.variant, operation.variants)
-    if file.largest and not (operation.formula and "largest" in operation.formula.settings):
+    if file.largest and "largest" not in operation.formula.settings:
         merged.refuse("largest", f"{operation.name} has no such setting")
     if file.largest and file.largest not in fmt.values:
         merged.refuse("largest", f"{file.largest:g} is no value of {fmt.name}, whose largest is {fmt.max:g}")
@@ -291,7 +290,7 @@ def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> No
             merged.refuse(f"quantization.{key}", f"{operation.name} quantizes no weights")
 
 
-def _check_limits(merged: _Merged, file: ContractFile, shapes: list[Shape], enveloped: bool) -> None:
+def _check_limits(merged: _Merged, file: ContractFile, shapes: list[Shape]) -> None:
     dtypes = {shape.input_dtype for shape in shapes}
     for section in ("implementation", "quantization"):
         for key, table in merged.content.get(section, {}).items():
@@ -305,9 +304,5 @@ def _check_limits(merged: _Merged, file: ContractFile, shapes: list[Shape], enve
                 merged.refuse(f"{section}.{key}", f"has no limit for {dtype}")
     limits = file.implementation
     stated = limits.limits(shapes[0].input_dtype)
-    if not (enveloped or stated or limits.byte_identical or limits.accumulator):
-        merged.refuse(
-            "implementation", "no limit, byte_identical or accumulator, so the contract checks nothing"
-        )
     if limits.byte_identical and stated.get("max_code_distance"):
         merged.refuse("implementation.max_code_distance", "contradicts byte_identical; set that to false")

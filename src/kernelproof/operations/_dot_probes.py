@@ -8,15 +8,16 @@ import numpy as np
 
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._exact_dot import bf16_ties, exact_dot
-from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._formats import BF16, F32, F64
+from kernelproof.oracles._tape.dtypes import widen
+from kernelproof.oracles._tape.packed import Packed
 
 from ._operation import Arguments, Numerics, Probe
 from ._packing import Packing
 from ._shapes import FixedProduct
 
 # An operation's arguments for float64 x, whose tokens differ only in sign, and weights.
-Embed = Callable[[np.ndarray, Weights, np.random.Generator], Arguments]
+Embed = Callable[[np.ndarray, Packed, np.random.Generator], Arguments]
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _exact(
     x, weights = exact_dot(
         (m, n, k), packing.groups(k), fmt, targets, rng, weight_unit=weight_unit, ramp=kind.ramp
     )
-    if fmt:
+    if weights.scale is not None:
         rows = np.ldexp(sum_unit / kind.x_unit / kind.weight_unit, rng.integers(-3, 4, (n, 1)))
         weights = replace(weights, scale=(weights.scale * rows).astype(F32))
     if kind.zeros:
@@ -90,13 +91,13 @@ def _exact(
     return embed(x * kind.x_unit, weights, rng)
 
 
-def _spread_exponents(x: np.ndarray, weights: Weights, rng: np.random.Generator) -> None:
+def _spread_exponents(x: np.ndarray, weights: Packed, rng: np.random.Generator) -> None:
     """Keeps each term, but makes its factors differ hugely in size from one run of 64 columns to the next.
 
     Within a run, and under row scales, nothing can make up for a huge input, so a few meet zero weights.
     """
     k = x.shape[1]
-    by_row = weights.fmt and weights.scale.shape[1] == 1
+    by_row = weights.scale is not None and weights.scale.shape[1] == 1
     columns = np.minimum(rng.integers(k, size=2) | (0 if by_row else 64), k - 1)
     weights.data[:, columns] = 0
     x[:, columns] *= 2.0**40 if by_row or (columns & 64).all() else 1
@@ -104,42 +105,44 @@ def _spread_exponents(x: np.ndarray, weights: Weights, rng: np.random.Generator)
         return
     factors = np.ldexp(F32.type(1), np.where(np.arange(-(-k // 64)) % 2, 60, -60))
     x /= factors.repeat(64)[:k]
-    if weights.fmt:
+    if weights.scale is not None:
         weights.scale[...] *= factors
     else:
         weights.data[...] *= factors.repeat(64)[:k].astype(BF16)
 
 
-def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: np.random.Generator) -> Weights:
+def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: np.random.Generator) -> Packed:
     """Every finite code, under scales with full mantissas from far apart in float32's range."""
     fmt = packing.fmt(numerics)
     if fmt is None:
         pool = values.spread((256,), -20, 20, rng) * values.signs((256,), rng)
-        return Weights.plain("weight", values.choose(pool.astype(BF16), (n, k), rng), k)
+        return Packed(values.choose(pool.astype(BF16), (n, k), rng))
     scale = values.spread((n, packing.groups(k)), -40, 30, rng).astype(F32)
-    return Weights(values.choose(values.finite_codes(fmt), (n, k), rng), scale, fmt)
+    return Packed(values.choose(values.finite_codes(fmt), (n, k), rng).view(fmt.dtype), scale)
 
 
-def aim_beside_ties(x: np.ndarray, weights: Weights, rng: np.random.Generator) -> None:
+def aim_beside_ties(x: np.ndarray, weights: Packed, rng: np.random.Generator) -> None:
     """Moves scales so that one-hot products lie 2^-20 from a bfloat16 tie, where a narrow scale shows."""
-    if weights.fmt is None:
+    if weights.scale is None:
         return
     rows = np.arange(len(weights.data))
     magnitudes = np.abs(x.astype(F64))
     columns, hot = magnitudes.argmax(axis=1)[rows % len(x)], magnitudes.max(axis=1)[rows % len(x)]
     groups = columns // (x.shape[1] // weights.scale.shape[1])
-    sizes = hot * weights.fmt.values[weights.data[rows, columns]] * weights.scale[rows, groups]
+    sizes = hot * widen(weights.data[rows, columns]) * weights.scale[rows, groups]
     steps = np.frexp(np.abs(sizes))[0].clip(min=0.5) * 256
     aim = (np.floor(steps) + 0.5) / steps * (1 + values.signs(rows.shape, rng) * 2.0**-20)
     weights.scale[rows, groups] = weights.scale[rows, groups] * aim
 
 
-def one_hot(m: int, weights: Weights, rng: np.random.Generator) -> np.ndarray:
+def one_hot(m: int, weights: Packed, rng: np.random.Generator) -> np.ndarray:
     """Tokens that each read back one column, which is made to hold every code."""
     n, k = weights.data.shape
     columns = rng.integers(k, size=m)
     if weights.fmt:
-        weights.data[:, columns] = values.fill(values.finite_codes(weights.fmt), (m, n), rng).T
+        weights.data[:, columns] = values.fill(values.finite_codes(weights.fmt), (m, n), rng).T.view(
+            weights.fmt.dtype
+        )
     x = np.zeros((m, k))
     x[np.arange(m), columns] = (
         (values.spread((m,), -4, 4, rng) * values.signs((m,), rng)).astype(BF16).astype(F64)

@@ -7,12 +7,13 @@ import numpy as np
 
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw
-from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._formats import BF16
-from kernelproof.oracles._gate import gate_envelope
+from kernelproof.oracles._products import gated
+from kernelproof.oracles._tape.packed import Packed
 
+from . import _formula as kp
 from ._dot_probes import any_weights, exact_probes
-from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Reference
+from ._operation import Arguments, Numerics, Operands, Probe
 from ._packing import PLAIN
 from ._shapes import FixedProduct
 
@@ -24,13 +25,7 @@ def _from_bank(bank: Bank, draw: Draw, shape: FixedProduct, numerics: Numerics) 
     return Operands(arguments, sample.provenance)
 
 
-def _expect(arguments: Arguments, numerics: Numerics) -> Reference:
-    hidden, weight, attention = arguments.values()
-    envelope = gate_envelope(hidden, PLAIN.weights(weight, None, numerics), attention, numerics.accumulator)
-    return Reference((Expected.within("result", ("row", "column"), envelope),))
-
-
-def _embed(x: np.ndarray, weights: Weights, rng: np.random.Generator, reach: int = 4) -> Arguments:
+def _embed(x: np.ndarray, weights: Packed, rng: np.random.Generator, reach: int = 4) -> Arguments:
     size = len(x), len(weights.data)
     attention = values.spread(size, -reach, reach, rng) * values.signs(size, rng)
     return {"hidden": x.astype(BF16), "gate_weight": weights.data, "attention": attention.astype(BF16)}
@@ -68,21 +63,26 @@ def _sigmoid(
     return _embed(x, weights, rng, reach=60 if logits is _extremes else 4)
 
 
+_OPERANDS = {
+    "hidden": kp.activations("m", "k"),
+    "gate_weight": kp.weights("n", "k"),
+    "attention": kp.activations("m", "n"),
+}
+_PROBES = (
+    *exact_probes(PLAIN, _embed, logits=True),
+    Probe("sigmoid-sweep", partial(_sigmoid, _sweep), exact=True),
+    Probe("sigmoid-extremes", partial(_sigmoid, _extremes), exact=True),
+    Probe("sigmoid-near-ties", partial(_sigmoid, _near_ties), exact=True),
+)
+
 OPERATIONS = (
-    Operation(
-        "mla_gate",
-        FixedProduct,
-        _from_bank,
-        _expect,
-        (
-            *exact_probes(PLAIN, _embed, logits=True),
-            Probe("sigmoid-sweep", partial(_sigmoid, _sweep), exact=True),
-            Probe("sigmoid-extremes", partial(_sigmoid, _extremes), exact=True),
-            Probe("sigmoid-near-ties", partial(_sigmoid, _near_ties), exact=True),
-        ),
-        sums=True,
-        fp8=False,
+    kp.operation(_OPERANDS)(gated)._built_in(
+        _PROBES,
+        name="mla_gate",
+        shape=FixedProduct,
+        from_bank=_from_bank,
         zeroable={"hidden": (0, 1), "gate_weight": (0, 1)},
         like_result=("attention",),
+        faults="fused:mla_gate",
     ),
 )

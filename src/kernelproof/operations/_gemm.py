@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelproof.fixtures import _values as values
-from kernelproof.fixtures._bank import Bank, Draw, project
-from kernelproof.oracles._dot import Weights
+from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._formats import BF16
-from kernelproof.oracles._gemm import gemm_envelope, pad_columns
+from kernelproof.oracles._products import gemm, padded_gemm
+from kernelproof.oracles._tape.packed import Packed
 
+from . import _formula as kp
 from ._dot_probes import aim_beside_ties, any_weights, exact_probes, one_hot
-from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Quantization, Reference
+from ._operation import Arguments, Numerics, Operands, Operation, Probe
 from ._packing import GROUP64, ROW, Packing
 from ._shapes import FixedGroupedProduct, FixedProduct, GroupedProduct, Product
 
@@ -29,12 +30,13 @@ class _Gemm:
             *([Probe("far-apart-scales", self.far_apart)] if self.packing.group else []),
             *([] if self.kda else [Probe("ordinary-values", self.ordinary, everywhere=True)]),
         )
-        zeroable = {"hidden" if self.kda else "x": (0, 1), "weight": (0, 1)}
-        return Operation(
-            name, shape, self.from_bank, self.expect, probes, self.quantization, sums=True, zeroable=zeroable
+        tokens = "hidden" if self.kda else "x"
+        define = kp.operation({tokens: kp.activations("m", "k"), **self.packing.declared()})
+        return define(padded_gemm if self.kda else gemm)._built_in(
+            probes, name=name, shape=shape, from_bank=self.from_bank, faults=f"fused:{name}"
         )
 
-    def arguments(self, x: np.ndarray, weights: Weights, rng: np.random.Generator) -> Arguments:
+    def arguments(self, x: np.ndarray, weights: Packed, rng: np.random.Generator) -> Arguments:
         return {"hidden" if self.kda else "x": x.astype(BF16), **self.packing.arguments(weights)}
 
     def from_bank(self, bank: Bank, draw: Draw, shape: Product, numerics: Numerics) -> Operands:
@@ -48,19 +50,6 @@ class _Gemm:
             sample.activations(shape.m, rng), self.packing.pack(sample.weight, numerics), rng
         )
         return Operands(arguments, sample.provenance, sample.weight)
-
-    def expect(self, arguments: Arguments, numerics: Numerics) -> Reference:
-        x, weight, scale = arguments.values()
-        envelope = gemm_envelope(x, self.packing.weights(weight, scale, numerics), numerics.accumulator)
-        ends = [envelope.value, envelope.low, envelope.high]
-        ends = [pad_columns(end) for end in ends] if self.kda else ends
-        return Reference((Expected("result", ("row", "column"), *ends),))
-
-    def quantization(self, operands: Operands, reference: Reference, numerics: Numerics) -> Quantization:
-        x, weight, scale = operands.arguments.values()
-        assert operands.original is not None
-        outputs = project(x, operands.original), reference.outputs[0].value[:, : len(weight)]
-        return Quantization(operands.original, self.packing.weights(weight, scale, numerics), outputs)
 
     def every_code(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
@@ -83,6 +72,7 @@ class _Gemm:
     def far_apart(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         """The ratio of two neighbouring scales may be past float32's range, though no term is."""
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
+        assert weights.scale is not None
         exponents = rng.choice([-72, 64], weights.scale.shape)
         weights.scale[...] = np.ldexp(rng.uniform(1, 2, weights.scale.shape), exponents)
         large = (exponents > 0).repeat(shape.k // exponents.shape[1], axis=1)

@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from kernelproof.fixtures._bank import Bank, Draw, Provenance
-from kernelproof.oracles._dot import Weights
-from kernelproof.oracles._envelope import Accumulator, Envelope
+from kernelproof.oracles._envelope import Accumulator
 from kernelproof.oracles._formats import Format
 from kernelproof.oracles._tape.model import Tape
+from kernelproof.oracles._tape.packed import Packed
 
 Size = Annotated[int, Field(ge=1, le=1 << 20)]
 Arguments = dict[str, Any]  # arrays and floats in the order of the signature; FP8 arrays carry their dtype
@@ -52,6 +52,11 @@ class Shape(BaseModel):
     def token_counts(self) -> tuple[str, ...]:
         """The names of the dimensions that count tokens."""
         return ("m",)
+
+    @property
+    def left_to_the_bank(self) -> tuple[str, ...]:
+        """The names of the rows and columns of a matrix, if the shape need not give their sizes."""
+        return ()
 
     def complete(self) -> "Shape":
         """With a size for each dimension that was left to the bank."""
@@ -101,10 +106,6 @@ class Expected:
     signed_zero: bool = True  # of FP8 codes; a wider zero inside an envelope may always have either sign
     unfair: np.ndarray | None = None  # elements that are not judged, since a sound kernel may overflow there
 
-    @classmethod
-    def within(cls, name: str, axes: tuple[str, ...], envelope: Envelope) -> "Expected":
-        return cls(name, axes, envelope.value, envelope.low, envelope.high)
-
     def adopting(self, theirs: np.ndarray) -> "Expected":
         """With a kernel's own element as the reference wherever that is another sound value."""
         if self.low is None or self.high is None:
@@ -129,7 +130,7 @@ class Quantization:
     """What packing the weights lost, oracle against oracle."""
 
     original: np.ndarray
-    packed: Weights
+    packed: Packed
     outputs: tuple[np.ndarray, np.ndarray] | None = None  # from the original weights, and from the packed
 
 
@@ -147,7 +148,7 @@ class Probe:
 
 
 class Formula(Protocol):
-    """Of an operation that is defined by one."""
+    """Gives the tapes that define an operation."""
 
     settings: set[str]  # the keys of a contract that it reads
     harmless: tuple[str, ...]  # the mutants that its author says are no faults
@@ -172,10 +173,12 @@ class Operation:
     expect: Callable[[Arguments, Numerics], Reference]
     # The first runs at every shape and carries the behaviour checks; the others run once for each dtype.
     probes: tuple[Probe, ...]
+    formula: Formula = field(kw_only=True)
     quantization: Callable[[Operands, Reference, Numerics], Quantization] | None = None
     in_place: tuple[str, ...] = ()
     also_returns: bool = False  # it has results beside those operands, and they come first among its outputs
     keeps_strides: bool = False  # a kernel gets every case's arrays with their strides, and not contiguous
+    drafts: bool = True  # its operands are drafted whole in float64, as derived ones are
     sums: bool = False  # it has an accumulator
     fp8: bool = True  # it has an FP8 format
     takes_amax: bool = False  # it computes a scale from the largest magnitude of a group
@@ -184,7 +187,6 @@ class Operation:
     zeroable: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # By the word that the refusal must hold: how to turn sound arguments into ones to be refused.
     refusals: Mapping[str, Callable[[Arguments], Arguments]] = field(default_factory=dict)
-    formula: Formula | None = None
     like_result: tuple[str, ...] = ()  # the operands of its shape and dtype, which could serve as `out`
     swept: str | None = None  # the name of the probe that the sweep runs, if that is not the first
     for_behaviour: Probe | None = None  # gives the operands of the behaviour checks in place of the first

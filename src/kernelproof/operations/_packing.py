@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelproof import oracles
-from kernelproof.oracles._dot import GROUP, Weights
 from kernelproof.oracles._formats import Format
-from kernelproof.oracles._rounding import bits
+from kernelproof.oracles._quantizers import GROUP
+from kernelproof.oracles._tape.packed import Packed
 
+from . import _formula as kp
+from ._formula.operands import Operand
 from ._operation import Arguments, Numerics
 
 
@@ -24,24 +26,22 @@ class Packing:
     def groups(self, k: int) -> int:
         return k // self.group if self.group else 1
 
-    def pack(self, weight: np.ndarray, numerics: Numerics) -> Weights:
+    def declared(self, weight: str = "weight", scale: str = "scale") -> dict[str, Operand]:
         if self.prepack is None:
-            return Weights.plain("weight", weight, weight.shape[1])
+            return {weight: kp.weights("n", "k")}
+        return {weight: kp.weights("n", "k", dtype="fp8"), scale: kp.scales(weight, (1, self.group))}
+
+    def pack(self, weight: np.ndarray, numerics: Numerics) -> Packed:
+        if self.prepack is None:
+            return Packed(weight)
         codes, scale = self.prepack(weight, fmt=numerics.fmt.name)
-        return Weights(codes, scale.reshape(len(codes), -1), numerics.fmt)
+        return Packed(codes.view(numerics.fmt.dtype), scale.reshape(len(codes), -1))
 
-    def arguments(self, weights: Weights, weight: str = "weight", scale: str = "scale") -> Arguments:
-        """The weights as a kernel takes them."""
-        if weights.fmt is None:
+    def arguments(self, weights: Packed, weight: str = "weight", scale: str = "scale") -> Arguments:
+        """Gives the weights as a kernel takes them."""
+        if weights.scale is None:
             return {weight: weights.data}
-        scales = weights.scale if self.group else weights.scale[:, 0].copy()
-        return {weight: weights.data.view(weights.fmt.dtype), scale: scales}
-
-    def weights(self, data: np.ndarray, scale: np.ndarray | None, numerics: Numerics) -> Weights:
-        """The reverse of `arguments`."""
-        if scale is None:
-            return Weights.plain("weight", data, data.shape[1])
-        return Weights(bits(data), scale.reshape(len(data), -1), numerics.fmt)
+        return {weight: weights.data, scale: weights.scale if self.group else weights.scale[:, 0].copy()}
 
 
 PLAIN = Packing(None)

@@ -8,25 +8,17 @@ import numpy as np
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles import encode
-from kernelproof.oracles._dot import GROUP, Weights
-from kernelproof.oracles._envelope import Envelope
-from kernelproof.oracles._formats import BF16, F32, Format
-from kernelproof.oracles._prepack import (
-    codes_for,
-    flushable_codes,
-    is_subnormal,
-    reciprocal_codes_envelope,
-    scale_envelope,
-)
-from kernelproof.oracles._rounding import bits
+from kernelproof.oracles._formats import BF16, F32, Format, get_format
+from kernelproof.oracles._quantizers import GROUP, packed
+from kernelproof.oracles._tape.packed import Packed
 
-from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Quantization, Reference
+from . import _formula as kp
+from ._formula.reference import Result
+from ._operation import Arguments, Numerics, Operands, Operation, Probe, Quantization, Reference
 from ._shapes import GroupedMatrix, Matrix
 
-_AXES = ("row", "column")
 # A probe fills [runs, length], where a run is the row or group that shares a scale.
 _Filler = Callable[[int, int, Format, np.random.Generator], np.ndarray]
-_NEAR_SUBNORMAL = 2.0**-110  # under a larger scale, a subnormal weight has the code of zero anyway
 _MOST_RUNS = 8191  # a larger probe repeats, with this odd period
 
 
@@ -35,42 +27,9 @@ def _from_bank(group: int | None, bank: Bank, draw: Draw, shape: Matrix, numeric
     return Operands({"weight": sample.weight}, sample.provenance)
 
 
-def _expect(group: int | None, arguments: Arguments, numerics: Numerics) -> Reference:
-    weight, fmt = arguments["weight"], numerics.fmt
-    reciprocal = numerics.variant == "reciprocal"
-    scales = scale_envelope(weight, group or weight.shape[1], fmt.name, reciprocal, numerics.amax_floor)
-    ends = (end if group else end[:, 0] for end in (scales.value, scales.low, scales.high))
-    scale = Expected("scale", ("row", "group") if group else ("row",), *ends)
-
-    def codes(chosen: np.ndarray) -> Expected:
-        flushable = chosen.min() < _NEAR_SUBNORMAL and is_subnormal(weight).any()
-        if reciprocal:
-            near = reciprocal_codes_envelope(weight, chosen, fmt.name)
-        else:
-            exact = codes_for(weight, chosen, fmt.name)
-            if not flushable:
-                return Expected("codes", _AXES, exact.view(fmt.dtype))
-            near = Envelope(exact, exact, exact)
-        near = flushable_codes(near, weight, fmt.name) if flushable else near
-        return Expected("codes", _AXES, *(end.view(fmt.dtype) for end in (near.value, near.low, near.high)))
-
-    outputs = codes(scales.value), scale
-
-    def given(returned: list[np.ndarray]) -> tuple[Expected, ...]:
-        """A sound scale is the reference, and the codes must be exact for it."""
-        theirs = returned[1].reshape(scales.value.shape)
-        chosen = np.where((scales.low <= theirs) & (theirs <= scales.high), theirs, scales.value)
-        if np.array_equal(chosen, scales.value):
-            return outputs[0].adopting(returned[0]), scale
-        return codes(chosen).adopting(returned[0]), scale.adopting(returned[1])
-
-    return Reference(outputs, given)
-
-
 def _quantization(operands: Operands, reference: Reference, numerics: Numerics) -> Quantization:
     codes, scale = (output.value for output in reference.outputs)
-    packed = Weights(bits(codes), scale.reshape(len(codes), -1), numerics.fmt)
-    return Quantization(operands.arguments["weight"], packed)
+    return Quantization(operands.arguments["weight"], Packed(codes, scale.reshape(len(codes), -1)))
 
 
 def _amax_positions(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
@@ -155,7 +114,7 @@ def _probe(
     return {"weight": np.resize(fill(runs, length, numerics.fmt, rng).astype(BF16), (shape.n, shape.k))}
 
 
-_FILLERS: dict[str, _Filler] = {
+FILLERS: dict[str, _Filler] = {
     "amax-positions": _amax_positions,
     "ties": _ties,
     "near-ties": _near_ties,
@@ -165,25 +124,33 @@ _FILLERS: dict[str, _Filler] = {
     "zero-rows-ties-and-range": _mixed,
 }
 
-OPERATIONS = tuple(
-    Operation(
-        name,
-        shape,
-        partial(_from_bank, group),
-        partial(_expect, group),
-        tuple(
-            Probe(
-                kind,
-                partial(_probe, fill, group),
-                everywhere=fill is _mixed,
-                underflows=fill in (_tiny, _mixed),
-            )
-            for kind, fill in _FILLERS.items()
-        ),
+
+def _operation(name: str, shape: type[Matrix], group: int | None) -> Operation:
+    @kp.operation({"weight": kp.weights("n", "k")}, variants=["reciprocal"])
+    def prepack(weight: kp.Value, *, fmt: str, variant: str | None) -> tuple[kp.Value, kp.Value]:
+        return packed(weight, group, get_format(fmt).max, approximate=bool(variant))
+
+    probes = [
+        Probe(
+            kind, partial(_probe, fill, group), everywhere=fill is _mixed, underflows=fill in (_tiny, _mixed)
+        )
+        for kind, fill in FILLERS.items()
+    ]
+    return prepack._built_in(
+        probes,
+        [
+            Result("codes", bitwise=True, enveloped=("reciprocal",)),
+            Result("scale", ("row", "group") if group else ()),
+        ],
+        name=name,
+        shape=shape,
+        from_bank=partial(_from_bank, group),
         quantization=_quantization,
-        variants=("reciprocal",),
-        zeroable={"weight": (0, 1)},
-        takes_amax=True,
+        faults=f"quantizers:{name}",
     )
-    for name, shape, group in (("prepack_row", Matrix, None), ("prepack_group64", GroupedMatrix, GROUP))
+
+
+OPERATIONS = (
+    _operation("prepack_row", Matrix, None),
+    _operation("prepack_group64", GroupedMatrix, GROUP),
 )

@@ -9,14 +9,20 @@ from ._operation import Shape, Size
 GroupedSize = Annotated[Size, Field(multiple_of=64)]
 
 
-class Matrix(Shape):
+class _WithWeights(Shape):
     """Without `n` or `k`, a bank case takes its matrix's own."""
 
+    @property
+    def left_to_the_bank(self) -> tuple[str, ...]:
+        return "n", "k"
+
+    def complete(self) -> Shape:
+        return self.model_copy(update={"n": 272, "k": 320} | self.model_dump(exclude_none=True))
+
+
+class Matrix(_WithWeights):
     n: Size | None = None
     k: Size | None = None
-
-    def complete(self) -> "Matrix":
-        return self.model_copy(update={"n": self.n or 272, "k": self.k or 320})
 
     def elements(self) -> int:
         return (self.n or 1) * (self.k or 1)
@@ -26,7 +32,7 @@ class GroupedMatrix(Matrix):
     k: GroupedSize | None = None
 
 
-class Product(Shape):
+class Product(_WithWeights):
     m: Size
     n: Size | None = None
     k: Size | None = None
@@ -34,9 +40,6 @@ class Product(Shape):
     @property
     def batched(self) -> bool:
         return self.m > 1
-
-    def complete(self) -> "Product":
-        return self.model_copy(update={"n": self.n or 272, "k": self.k or 320})
 
     def elements(self) -> int:
         sides = sorted((self.m, self.n or 1, self.k or 1))

@@ -5,15 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from kernelproof import oracles
 from kernelproof.fixtures import _values as values
 from kernelproof.fixtures._bank import Bank, Draw
-from kernelproof.oracles._dot import Weights, float64_sums
 from kernelproof.oracles._formats import BF16, F32
-from kernelproof.oracles._tail import normalize, tail_envelope
+from kernelproof.oracles._products import fp8_tail, normalize, tail
+from kernelproof.oracles._tape.packed import Packed
 
+from . import _formula as kp
 from ._dot_probes import aim_beside_ties, any_weights, exact_probes, long_ties, one_hot
-from ._operation import Arguments, Expected, Numerics, Operands, Operation, Probe, Quantization, Reference
+from ._operation import Arguments, Numerics, Operands, Operation, Probe
 from ._packing import PLAIN, ROW, Packing
 from ._shapes import FixedProduct
 
@@ -43,23 +43,26 @@ class _Tail:
             Probe("routed-with-an-offset", self.offset, exact=True),
             *(Probe(f"norm-beside-ties-{i}", partial(self.beside_ties, i), exact=True) for i in range(4)),
         )
-        quantization = self.quantization if fp8 else None
-        return Operation(
-            name,
-            FixedProduct,
-            self.from_bank,
-            self.expect,
+        operands = {
+            "routed": kp.activations("m", "k"),
+            "shared": kp.activations("m", "n"),
+            "rms_weight": kp.weights("k"),
+            **self.packing.declared("up_weight", "up_scale"),
+            "epsilon": kp.number(2.0**-126, 2.0**100),
+        }
+        return kp.operation(operands)(fp8_tail if fp8 else tail)._built_in(
             probes,
-            quantization,
-            sums=True,
-            fp8=fp8,
+            name=name,
+            shape=FixedProduct,
+            from_bank=self.from_bank,
+            faults=f"fused:{name}",
             # To zero a column of `routed` would change its norm, on which the exact probes rest.
             zeroable={"routed": (0,), "shared": (0, 1), "rms_weight": (0,), "up_weight": (0, 1)},
             like_result=("shared",),
         )
 
     def arguments(
-        self, routed: np.ndarray, shared: np.ndarray, rms_weight: np.ndarray, weights: Weights, epsilon: float
+        self, routed: np.ndarray, shared: np.ndarray, rms_weight: np.ndarray, weights: Packed, epsilon: float
     ) -> Arguments:
         return {
             "routed": routed.astype(BF16),
@@ -68,9 +71,6 @@ class _Tail:
             **self.packing.arguments(weights, "up_weight", "up_scale"),
             "epsilon": float(epsilon),
         }
-
-    def weights(self, arguments: Arguments, numerics: Numerics) -> Weights:
-        return self.packing.weights(arguments["up_weight"], arguments.get("up_scale"), numerics)
 
     def from_bank(self, bank: Bank, draw: Draw, shape: FixedProduct, numerics: Numerics) -> Operands:
         sample, rng = bank.kimi("tail", draw, shape.n, shape.k), draw.rng(1)
@@ -84,20 +84,7 @@ class _Tail:
         arguments = self.arguments(routed, shared, rms_weight, weights, epsilon)
         return Operands(arguments, sample.provenance, sample.weight)
 
-    def expect(self, arguments: Arguments, numerics: Numerics) -> Reference:
-        routed, shared, rms_weight, *_, epsilon = arguments.values()
-        weights = self.weights(arguments, numerics)
-        envelope = tail_envelope(routed, shared, rms_weight, weights, epsilon, numerics.accumulator)
-        return Reference((Expected.within("result", ("row", "column"), envelope),))
-
-    def quantization(self, operands: Operands, reference: Reference, numerics: Numerics) -> Quantization:
-        routed, shared, rms_weight, *_, epsilon = operands.arguments.values()
-        assert operands.original is not None
-        unpacked = oracles.latent_tail_bf16(routed, shared, rms_weight, operands.original, epsilon)
-        weights = self.weights(operands.arguments, numerics)
-        return Quantization(operands.original, weights, (unpacked, reference.outputs[0].value))
-
-    def embed(self, x: np.ndarray, weights: Weights, rng: np.random.Generator) -> Arguments:
+    def embed(self, x: np.ndarray, weights: Packed, rng: np.random.Generator) -> Arguments:
         """Make h equal x: `routed` has its signs, at one power of two, and `rms_weight` its sizes."""
         signs = values.signs(x.shape[1:], rng)
         routed = np.sign(x) * signs * np.ldexp(1.0, rng.integers(4, 9, (len(x), 1)))
@@ -105,9 +92,9 @@ class _Tail:
         shared = rng.integers(-16, 17, size) * (rng.random(size) < 0.5)
         return self.arguments(routed, shared, np.abs(x[0]) * signs, weights, 1e-6)
 
-    def outweigh(self, x: np.ndarray, weights: Weights, rng: np.random.Generator) -> Arguments:
+    def outweigh(self, x: np.ndarray, weights: Packed, rng: np.random.Generator) -> Arguments:
         """Most of `shared` is large enough to push a sum's last bit out of float32, if the two meet there."""
-        sums = float64_sums(x, weights)
+        sums = weights.products(x)[0]
         return self.embed(x, weights, rng) | {
             "shared": (sums * rng.choice([0, 6, 11], sums.shape)).astype(BF16)
         }
@@ -161,12 +148,12 @@ class _Tail:
         weights, epsilon = self.selecting(columns, shape, numerics), variance - np.mean(routed**2)
         return self.arguments(routed, np.zeros((shape.m, shape.n)), rms_weight, weights, epsilon)
 
-    def selecting(self, columns: np.ndarray, shape: FixedProduct, numerics: Numerics) -> Weights:
+    def selecting(self, columns: np.ndarray, shape: FixedProduct, numerics: Numerics) -> Packed:
         """Each row holds a single 1, in these columns by turns."""
         n, fmt = shape.n, self.packing.fmt(numerics)
-        data = np.zeros((n, shape.k), np.uint8 if fmt else BF16)
-        data[np.arange(n), np.resize(columns, n)] = oracles.encode(np.ones(1), fmt.name) if fmt else 1
-        return Weights(data, np.ones((n, 1), F32), fmt)
+        data = np.zeros((n, shape.k), fmt.dtype if fmt else BF16)
+        data[np.arange(n), np.resize(columns, n)] = 1
+        return Packed(data, np.ones((n, 1), F32) if fmt else None)
 
 
 OPERATIONS = (_Tail(PLAIN).operation("latent_tail_bf16"), _Tail(ROW).operation("latent_tail_fp8"))

@@ -1,6 +1,9 @@
 """W8A8 GEMMs and the dynamic quantizers of their activations, defined as a user's operation is."""
 
-from kernelproof.oracles._prepack import BLOCK
+from dataclasses import replace
+
+from kernelproof.oracles._products import w8a8
+from kernelproof.oracles._quantizers import BLOCK, quantized
 
 from . import _formula as kp
 from . import _w8a8_probes as probes
@@ -11,14 +14,9 @@ _TOKENS = {"x": kp.activations("m", "k")}
 _VARIANTS = ["reciprocal", "floored"]  # both divide approximately
 
 
-def _gemm(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> Value:
-    x, weight = kp.dequantize(x, x_scale), kp.dequantize(weight, weight_scale)
-    return kp.bf16(kp.dot(x, weight))
-
-
 @kp.operation(_CODES | {"x_scale": kp.scales("x", (1, None)), "weight_scale": kp.scales("weight", (1, None))})
 def gemm_w8a8(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> Value:
-    return _gemm(x, weight, x_scale, weight_scale)
+    return w8a8(x, weight, x_scale, weight_scale)
 
 
 @kp.operation(
@@ -26,32 +24,22 @@ def gemm_w8a8(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> V
     multiple_of={"k": BLOCK},
 )
 def gemm_w8a8_block(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> Value:
-    return _gemm(x, weight, x_scale, weight_scale)
-
-
-def _quantize(x: Value, groups: Value, largest: float, variant: str | None) -> tuple[Value, Value]:
-    amax = kp.max(abs(groups))
-    if variant == "floored":
-        scale = kp.f32(kp.maximum(amax, 1e-10) / largest)
-    else:
-        scale = kp.f32(kp.where(amax > 0, amax / largest, 1))
-    quotient = groups / scale[..., None] if variant else kp.divide(groups, scale[..., None])
-    return kp.fp8(quotient, largest).reshape(*x.shape), scale
+    return w8a8(x, weight, x_scale, weight_scale)
 
 
 @kp.operation(_TOKENS, variants=_VARIANTS)
 def quantize_token(x: Value, *, largest: float, variant: str | None) -> tuple[Value, Value]:
-    return _quantize(x, x, largest, variant)
+    return quantized(x, None, largest, variant)
 
 
 @kp.operation(_TOKENS, variants=_VARIANTS, multiple_of={"k": BLOCK})
 def quantize_group128(x: Value, *, largest: float, variant: str | None) -> tuple[Value, Value]:
-    return _quantize(x, x.reshape(x.shape[0], -1, BLOCK), largest, variant)
+    return quantized(x, BLOCK, largest, variant)
 
 
 @kp.operation(_TOKENS, variants=_VARIANTS)
 def quantize_tensor(x: Value, *, largest: float, variant: str | None) -> tuple[Value, Value]:
-    return _quantize(x, x.reshape(1, -1), largest, variant)
+    return quantized(x, 0, largest, variant)
 
 
 for _product in (gemm_w8a8, gemm_w8a8_block):
@@ -67,7 +55,12 @@ for _quantizer, _length in ((quantize_token, None), (quantize_group128, BLOCK), 
     for _probe in (_runs.ties, _runs.near_ties, _runs.range, probes.amax_first, probes.all_zeros):
         _quantizer.probe(_probe)
 
+_FAULTS = {
+    "w8a8": (gemm_w8a8, gemm_w8a8_block),
+    "quantizers": (quantize_token, quantize_group128, quantize_tensor),
+}
 OPERATIONS = tuple(
-    each._operation
-    for each in (gemm_w8a8, gemm_w8a8_block, quantize_token, quantize_group128, quantize_tensor)
+    replace(each._operation, faults=f"{module}:{each.__name__}")
+    for module in _FAULTS
+    for each in _FAULTS[module]
 )

@@ -6,7 +6,7 @@ import numpy as np
 
 from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import F32, get_format
-from kernelproof.oracles._prepack import BLOCK
+from kernelproof.oracles._quantizers import BLOCK
 
 from . import _prepack
 from ._operation import Arguments
@@ -115,7 +115,7 @@ class Quantizer:
         x, row = operands["x"], get_format(fmt)
         length = x.shape[1] if self._length is None else self._length or x.size
         up_to_largest = replace(row, max_code=int(np.searchsorted(row.magnitudes, largest)))
-        return {"x": _prepack._FILLERS[kind](x.size // length, length, up_to_largest, rng).reshape(x.shape)}
+        return {"x": _prepack.FILLERS[kind](x.size // length, length, up_to_largest, rng).reshape(x.shape)}
 
     def amax_positions(self, operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
         return self._filled("amax-positions", operands, rng, fmt, largest)

@@ -183,6 +183,7 @@ class Definition:
             else partial(reference.expect, formula),
             "formula": formula,
             "swept": None,
+            "drafts": False,
         }
         return replace(derived, **own | fields)
 

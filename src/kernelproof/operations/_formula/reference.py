@@ -12,13 +12,13 @@ import numpy as np
 
 from kernelproof._errors import InputError
 from kernelproof.fixtures._bank import Bank, Draw
-from kernelproof.oracles._dot import Weights
 from kernelproof.oracles._rounding import bits
 from kernelproof.oracles._tape.block_formats import from_bytes
 from kernelproof.oracles._tape.dtypes import IN_BYTES, is_integer, name_of, widen
-from kernelproof.oracles._tape.evaluate import Given, Output, evaluate
+from kernelproof.oracles._tape.evaluate import Given, Output, evaluate, exact_results
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.moves import spread
+from kernelproof.oracles._tape.packed import Packed
 from kernelproof.oracles._tape.unjudged import vanishes_in_amax
 
 from .._operation import Arguments, Expected, Formula, Numerics, Operands, Quantization, Reference, Shape
@@ -123,23 +123,23 @@ def _named(variant: str | None, result: Result, expected: Expected) -> Expected:
 def quantization(
     signature: Signature, formula: Formula, operands: Operands, reference: Reference, numerics: Numerics
 ) -> Quantization:
-    """Of the weights: the first matrix's. Of the first output: with no operand quantized."""
-    assert isinstance(operands, Filled) and operands.original is not None
+    """Compares the first matrix with its original, and the first output with that of unquantized operands."""
+    assert operands.original is not None
     name, arguments = signature.matrices[0], operands.arguments
-    codes, scale = arguments[name], np.ones(1, np.float32)
+    codes, rows = arguments[name], len(operands.original)
+    packed, unquantized = Packed(codes.reshape(rows, -1)), {name: operands.original.reshape(codes.shape)}
     if scales := signature.scales_of(name):
-        declared = signature.operands[scales]
-        stored = from_bytes(arguments[scales], IN_BYTES.get(declared.dtype))
-        scale = spread(widen(stored).astype(np.float32), codes.shape, declared.block)
-    rows = len(operands.original)
-    each_scale = np.broadcast_to(scale, (*codes.shape[:-1], scale.shape[-1])).reshape(rows, -1)
+        declared, k = signature.operands[scales], codes.shape[-1]
+        *sides, width = declared.block
+        runs, width = (k, width) if width and k % width else (k // (width or k), 1)
+        stored = widen(from_bytes(arguments[scales], IN_BYTES.get(declared.dtype)))
+        scale = spread(stored, (*codes.shape[:-1], runs), (*sides, width))
+        packed = replace(packed, scale=np.broadcast_to(scale, (*codes.shape[:-1], runs)).reshape(rows, runs))
+        unquantized[scales] = np.ones_like(arguments[scales])
+    unquantized = operands.unquantized if isinstance(operands, Filled) else arguments | unquantized
     tape = formula.trace(list(arguments.values()), numerics)
-    unquantized = evaluate(tape, list(operands.unquantized.values()), numerics.accumulator)[0].envelope.value
-    return Quantization(
-        operands.original,
-        Weights(bits(codes).reshape(rows, -1), each_scale, numerics.fmt),
-        (unquantized, reference.outputs[0].value),
-    )
+    outputs = exact_results(tape, list(unquantized.values()))[0], reference.outputs[0].value
+    return Quantization(operands.original, packed, outputs)
 
 
 def _any_number(expected: Expected, tape: Tape) -> Expected:

@@ -37,6 +37,10 @@ class _Named(Shape):
         firsts = (each.dims[0] for each in batches)
         return tuple(name for name in firsts if isinstance(name, str) and name not in fixed)
 
+    @property
+    def left_to_the_bank(self) -> tuple[str, ...]:
+        return self.signature.left_to_the_bank
+
     def complete(self) -> Shape:
         sizes = {}
         for name, usual in zip(self.signature.left_to_the_bank, _USUAL, strict=False):
