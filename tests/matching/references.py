@@ -190,7 +190,7 @@ def mlp_kernel(fault, x, gate, up, down):
 
 def flash(fault, q, k, v, visible):
     """Online softmax over tiles of 8 keys, with 16-bit weights."""
-    top, total, y = torch.full((*q.shape[:-1], 1), -1e30), 0, 0
+    top, total, y = torch.full((*q.shape[:-1], 1), 0.0 if fault == "maximum from zero" else -3e38), 0, 0
     for start in range(0, k.shape[-2], 8):
         part = slice(start, start + 8)
         logits = q.float() @ k[..., part, :].float().mT * (q.shape[-1] ** -0.5 / math.log(2))
@@ -260,6 +260,10 @@ def write_cache_kernel(fault, cache, new, slots, scale):
     limit = 240 if fault == "saturates early" else 448
     codes = (new.float() * (1 / scale)).clamp(-limit, limit).to(FP8)
     cache.view(torch.uint8).view(-1, 16)[slots[real]] = codes.view(torch.uint8)[real]
+
+
+def static_quantize_kernel(fault, x, scale):
+    return (x.float() * (1 / scale) * (1 + 2**-23 * bool(fault))).clamp(-448, 448).to(FP8)
 
 
 def route(logits):
@@ -365,9 +369,17 @@ PAIRS = {
     "written out attention": Pair(
         written_out_attention, partial(_attention_example, F16), attention_kernel, _ATTENTION_FAULTS
     ),
-    "paged attention": Pair(paged, paged_example, paged_kernel, ["one key too many", "no maximum"]),
+    "paged attention": Pair(
+        paged, paged_example, paged_kernel, ["one key too many", "no maximum", "maximum from zero"]
+    ),
     "cache write": Pair(
         write_cache, write_cache_example, write_cache_kernel, ["writes the padding", "saturates early"]
+    ),
+    "static quantizer": Pair(
+        lambda x, scale: (x.float() / scale).clamp(-448, 448).to(FP8),
+        lambda: (randn(6, 64), 0.0123),
+        static_quantize_kernel,
+        ["ties go away from zero"],
     ),
     "routing": Pair(
         route, lambda: (torch.randn(9, 16),), route_kernel, ["logits in bf16", "repeats an expert in a tie"]

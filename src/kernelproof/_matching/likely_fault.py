@@ -52,7 +52,7 @@ def _words(result: Result, answer: Answer) -> str | None:
     if 0 < len(suspects) <= _MOST_NAMED:
         return " or ".join(suspects)
     failed = [case.id for case in result.cases if case.findings]
-    if all(OTHER_NUMBERS in each for each in failed):
+    if all(OTHER_NUMBERS in each for each in failed) and not any("ties" in each for each in failed[:1]):
         return "it ignores a float argument, and has the example's value built in"
     words = _from_the_errors(answer)
     if words and all(any(word in each for word in _OF_RANGE) for each in failed):

@@ -64,7 +64,7 @@ class _Tensor:
 
 class Probes:
     def __init__(self, example: Arguments, tape: Tape) -> None:
-        self._example, self._takes_amax = example, bool(tape.scales)
+        self._example, self._tape = example, tape
         floats = {
             name: each
             for name, each in example.items()
@@ -87,6 +87,11 @@ class Probes:
             if (x := each.example).ndim and not each.is_scale
         }
         self._signature = Signature(declared, {})
+        self._activations = [
+            name
+            for name, x in declared.items()
+            if x.role == "activations" and not is_fp8(example[name].dtype)
+        ]
 
     def __iter__(self) -> Iterator[Probe]:
         """The first is the example itself."""
@@ -95,16 +100,19 @@ class Probes:
             yield _probe(name, partial(self._derived, name))
         if self._signature.matrices:
             yield _probe("few-terms", partial(self._derived, "few-terms"))
+            yield _probe("large-negative-products", self._large_negative_products)
         ranged = [name for name, each in self._tensors.items() if not is_fp8(each.example.dtype)]
         for name in ranged[:_MOST_RANGED]:
             label, is_f16 = re.sub(r"\W+", "-", name).strip("-"), self._tensors[name].example.dtype == F16
             for word, exponents in _RANGE.items():
                 yield _probe(f"{word}-values-of-{label}", partial(self._ranged, name, exponents[is_f16]))
-            if self._takes_amax and not is_f16 and not self._tensors[name].is_scale:
+            if self._tape.scales and not is_f16 and not self._tensors[name].is_scale:
                 probe = _probe(f"tiny-amax-from-{label}", partial(self._ranged, name, _VANISHING))
                 yield replace(probe, underflows=True)
         if any(self._example.get(NUMBERS, ())):
             yield _probe(OTHER_NUMBERS, self._other_numbers)
+            if self._tape.casts:
+                yield _probe(f"ties-with-{OTHER_NUMBERS}", self._ties_with_numbers)
 
     def ordinary(self) -> Probe:
         return _probe("ordinary-values", partial(self._derived, "ordinary-values"))
@@ -139,11 +147,23 @@ class Probes:
         values[name] = values[name] * 2.0 ** (exponent - math.frexp(np.abs(values[name]).mean())[1])
         return self._arguments(values)
 
+    def _large_negative_products(self, numerics: Numerics, rng: Rng) -> Arguments:
+        """Every logit lies far below zero, where a running maximum must not start."""
+        values = self._values("one-sign", numerics, rng)
+        return self._arguments(values | {name: values[name] * 2.0**8 for name in self._activations})
+
+    def _ties_with_numbers(self, numerics: Numerics, rng: Rng) -> Arguments:
+        """A quotient is on a tie for every kernel only if its divisor is a power of two."""
+        powers = (
+            math.copysign(2.0 ** (math.frexp(x)[1] - 1), x) if 0 < abs(x) < 8 else x
+            for x in self._example[NUMBERS]
+        )
+        return self._derived("few-bits", numerics, rng) | {NUMBERS: tuple(powers)}
+
     def _other_numbers(self, numerics: Numerics, rng: Rng) -> Arguments:
         """Shows a kernel that ignores a number. Rows of every size let even an epsilon matter."""
         values = self._values("unequal-rows", numerics, rng)
-        for name in (each for each in self._signature.operands if not is_fp8(self._example[each].dtype)):
-            values[name] *= 2.0**-4 if self._signature.operands[name].role == "activations" else 1
+        values |= {name: values[name] * 2.0**-4 for name in self._activations}
         return self._arguments(values) | {NUMBERS: tuple(0.75 * each for each in self._example[NUMBERS])}
 
 
