@@ -36,9 +36,6 @@ class Request:
     variant: str | None
     lineage: tuple[str, ...]  # the built-in contracts that it is or extends
     largest: float | None = None  # of a quantizer's codes, where that is not the format's
-    bits: int = 24  # of the accumulator, which only the catalogue of mutants is told
-    run: int | None = None
-    out_may_be: str | None = None  # told to the catalogue alone, too
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ from pkgutil import resolve_name
 from typing import Any
 
 from kernelproof.kernels._mutants import state
-from kernelproof.kernels._mutants.variant import Variant
-from kernelproof.kernels._registry import Request
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Variant
 
 
 def catalogue(
-    request: Request, device: str, derived: Iterable[Variant], tape: Any, faults: str | None
+    request: CatalogueRequest, device: str, derived: Iterable[Variant], tape: Any, faults: str | None
 ) -> list[Variant]:
     """`derived` follow from the formula, the plain kernel first. `faults` names a function with more."""
     plain, *others = derived

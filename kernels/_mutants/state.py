@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kernelproof.kernels._mutants.variant import ZEROS, Variant
-from kernelproof.kernels._registry import Kernel, Request
+from kernelproof.kernels._mutants.variant import ZEROS, CatalogueRequest, Variant
+from kernelproof.kernels._registry import Kernel
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ def _strided(shape: dict[str, Any]) -> bool:
     return not shape["layouts"] or bool({"padded", "stepped", "transposed"} & set(shape["layouts"]))
 
 
-def faults(sound: Sound, request: Request, device: str, several_outputs: bool) -> Iterator[Variant]:
+def faults(sound: Sound, request: CatalogueRequest, device: str, several_outputs: bool) -> Iterator[Variant]:
     def fault(name: str, kernel: Kernel) -> Variant:
         return Variant("state", name, kernel, by_value=False)
 

@@ -36,6 +36,15 @@ def further(base: Any, changes: Iterable[Change]) -> Iterator[Variant]:
         yield Variant(change.kind, change.name, replace(base, **change.steps), change.needs)
 
 
+@dataclass(frozen=True, kw_only=True)
+class CatalogueRequest(Request):
+    """What a contract asks of a kernel, with the keys that only the catalogue is told."""
+
+    bits: int  # of the accumulator
+    run: int | None
+    out_may_be: str | None
+
+
 def fp8_dtype(request: Request) -> torch.dtype:
     return torch.float8_e4m3fnuz if request.fmt == "e4m3fnuz" else torch.float8_e4m3fn
 

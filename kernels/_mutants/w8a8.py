@@ -11,6 +11,7 @@ from kernelproof.kernels._accumulators.hopper import run_sums
 from kernelproof.kernels._mutants.codec import decoder_faults, reading
 from kernelproof.kernels._mutants.dot import _keeping, ties_away
 from kernelproof.kernels._mutants.variant import (
+    CatalogueRequest,
     Change,
     Needs,
     Variant,
@@ -28,7 +29,6 @@ from kernelproof.kernels._mutants.w8a8_steps import (
     picking,
     rescaling,
 )
-from kernelproof.kernels._registry import Request
 from kernelproof.kernels._validate import BLOCK
 
 _BF16, _F16 = through(torch.bfloat16), through(torch.half)
@@ -60,7 +60,7 @@ def _without_k_tail(tile: int) -> Change:
     )
 
 
-def _sums(request: Request, blocked: bool) -> list[Change]:
+def _sums(request: CatalogueRequest, blocked: bool) -> list[Change]:
     """Which of these are sound depends on the contract's accumulator."""
     on_units = partial(run_sums, least_normal=torch.finfo(fp8_dtype(request)).smallest_normal)
     coarse, long = request.bits < 24, _longer_than(4 * BLOCK)
@@ -181,7 +181,7 @@ def _row_scales() -> list[Change]:
     ]
 
 
-def _gemms(blocked: bool, request: Request, device: str) -> Iterator[Variant]:
+def _gemms(blocked: bool, request: CatalogueRequest, device: str) -> Iterator[Variant]:
     several = _longer_than(BLOCK)
     splits = Change("precision", "split-K parts are rounded to bf16", several, total=in_two_splits)
     in_bf16 = Change("scale", "the scales' product is held in bf16", combine=lambda a, b: _BF16(a * b))

@@ -105,4 +105,5 @@ def test_a_read_past_the_scales_is_known_and_few_cases_do_not_call_it_mended():
     assert not notices_of(contract, result, Options()) and result.known
     result.cases[0] = replace(result.cases[0], verdict="pass", findings=[], known=False)
     assert "now passes" in notices_of(contract, result, Options())[0]
-    assert not notices_of(replace(contract, unasked=True), result, Options())
+    (notice,) = notices_of(replace(contract, unasked=True), result, Options())
+    assert "a few cases at one shape" in notice

@@ -9,7 +9,7 @@ import torch
 from kernelproof._execution.buffers import to_numpy
 from kernelproof._model.contract import Contract
 from kernelproof.kernels._mutants import catalogue, formula
-from kernelproof.kernels._mutants.variant import Variant
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Variant
 from kernelproof.operations._formula.definition import hollow
 from kernelproof.oracles._tape.model import Tape
 
@@ -17,9 +17,9 @@ from .selection import request_of
 
 
 def variants_of(contract: Contract, device: str) -> list[Variant]:
-    request, defined, numerics = request_of(contract), contract.operation.formula, contract.numerics
-    sums = numerics.accumulator
-    request = replace(request, bits=sums.bits, run=sums.run, out_may_be=contract.out_may_be)
+    defined, numerics = contract.operation.formula, contract.numerics
+    asked, sums = vars(request_of(contract)), numerics.accumulator
+    request = CatalogueRequest(**asked, bits=sums.bits, run=sums.run, out_may_be=contract.out_may_be)
     tapes = [defined.at(shape, numerics) for shape in contract.shapes]
 
     def trace(*operands: Any) -> Tape:
