@@ -1,13 +1,13 @@
 """W8A8 GEMMs and the dynamic quantizers of their activations, defined as a user's operation is."""
 
-from dataclasses import replace
-
 from kernelproof.oracles._products import w8a8
 from kernelproof.oracles._quantizers import BLOCK, quantized
 
 from . import _formula as kp
 from . import _w8a8_probes as probes
 from ._formula import Value
+from ._formula.definition import Definition
+from ._operation import Operation
 
 _CODES = {"x": kp.activations("m", "k", dtype="fp8"), "weight": kp.weights("n", "k", dtype="fp8")}
 _TOKENS = {"x": kp.activations("m", "k")}
@@ -55,12 +55,15 @@ for _quantizer, _length in ((quantize_token, None), (quantize_group128, BLOCK), 
     for _probe in (_runs.ties, _runs.near_ties, _runs.range, probes.amax_first, probes.all_zeros):
         _quantizer.probe(_probe)
 
-_FAULTS = {
-    "w8a8": (gemm_w8a8, gemm_w8a8_block),
-    "quantizers": (quantize_token, quantize_group128, quantize_tensor),
-}
-OPERATIONS = tuple(
-    replace(each._operation, faults=f"{module}:{each.__name__}")
-    for module in _FAULTS
-    for each in _FAULTS[module]
+
+def _operation(definition: Definition, module: str) -> Operation:
+    """The probes that are added here cover each operand's range already."""
+    derived = definition._operation
+    kept = [probe for probe in derived.probes if not probe.name.startswith("range-")]
+    return definition._built_in(kept, faults=f"{module}:{derived.name}", swept=derived.swept, drafts=True)
+
+
+OPERATIONS = (
+    *(_operation(each, "w8a8") for each in (gemm_w8a8, gemm_w8a8_block)),
+    *(_operation(each, "quantizers") for each in (quantize_token, quantize_group128, quantize_tensor)),
 )

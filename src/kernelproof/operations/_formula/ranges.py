@@ -1,15 +1,16 @@
-"""The probes that scale operands until an amax is tiny, or until a cast to FP8 saturates."""
+"""The probes that scale operands to the ends of their range, to a tiny amax, or until a cast saturates."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from kernelproof.oracles._formats import F64
+from kernelproof.oracles._formats import F16, F64
 from kernelproof.oracles._tape.dtypes import widen
 from kernelproof.oracles._tape.model import Tape
 
 from .._operation import Arguments, Numerics
+from .balance import balanced
 from .operands import Operand, Signature, Sizes
 from .probes import Ordinary, Rng
 from .ties import value_of
@@ -20,6 +21,28 @@ _TINY_EXPONENTS = (112, 120, 123, 126, 127, 130, 133, 141, 149)
 _EVERYWHERE = (123, 130)
 # Multiples of the largest code. Some round to the code past it, and some overflow float16.
 _OVERFLOWS = np.array([0.5, 0.98, 1.02, 1.05, 1.09, 1.2, 2, 40, 300, 1e6, 1e24])
+# Below the usual clamps of 1e-10 and 1e-12, and past float16 even for a scale. A square still fits float32.
+_ENDS, _ENDS_OF_F16 = {"low": -48, "high": 36}, {"low": -12, "high": 10}
+
+
+@dataclass(frozen=True)
+class Extreme:
+    """One operand is scaled by a power of two. Where a sum or a function would hide it, so are others."""
+
+    operand: int
+    exponent: int
+    everywhere = False
+
+    def applies(self, tape: Tape) -> bool:
+        return self.operand in tape.live
+
+    def __call__(
+        self, tape: Tape, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
+    ) -> Arguments:
+        real = _widened(Ordinary()(signature, sizes, numerics, rng), tape)
+        others = [i for i in _scalable(signature) if i != self.operand and tape.steps[i].dtype != F16]
+        exponents = balanced(tape, self.operand, self.exponent, others)
+        return _arguments(signature, [x * 2.0 ** exponents.get(i, 0) for i, x in enumerate(real)], tape)
 
 
 @dataclass(frozen=True)
@@ -84,13 +107,25 @@ class Saturating:
         return [index for index in tape.casts if self.operand in tape.sources(index)]
 
 
-def range_probes(signature: Signature) -> dict[str, TinyAmax | Saturating]:
+def range_probes(signature: Signature) -> dict[str, Extreme | TinyAmax | Saturating]:
+    declared = list(signature.operands.items())
+    extreme = {
+        f"range-{end}-{declared[i][0].replace('_', '-')}": Extreme(i, exponent)
+        for i in _scalable(signature)
+        for end, exponent in (_ENDS_OF_F16 if declared[i][1].dtype == "f16" else _ENDS).items()
+    }
     saturating = {
         f"saturating-{name.replace('_', '-')}": Saturating(i)
         for i, (name, each) in enumerate(signature.operands.items())
         if each.role != "number"
     }
-    return {**{f"tiny-amax-{each}": TinyAmax(each) for each in _TINY_EXPONENTS}, **saturating}
+    return {**extreme, **{f"tiny-amax-{each}": TinyAmax(each) for each in _TINY_EXPONENTS}, **saturating}
+
+
+def _scalable(signature: Signature) -> list[int]:
+    """Gives the positions of the float tensors. Codes have every size anyway, and a number has ends."""
+    declared = enumerate(signature.operands.values())
+    return [i for i, each in declared if not (each.is_coded or each.is_integer or each.role == "number")]
 
 
 def _falling_rows(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
