@@ -25,11 +25,11 @@ def compute(step: Any, *inputs: torch.Tensor) -> torch.Tensor:
 
 
 def _operand(step: Any, x: torch.Tensor) -> torch.Tensor:
-    if step.dtype.name == "float4_e2m1fn":
+    if str(step.dtype) == "float4_e2m1fn":
         nibbles = torch.stack([x.long() & 15, x.long() >> 4], -1).flatten(-2)
         magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=x.device)
         return torch.cat([magnitudes, -magnitudes])[nibbles]
-    if step.dtype.name == "float8_e8m0fnu":
+    if str(step.dtype) == "float8_e8m0fnu":
         return (x.int() << 23).clamp(min=1 << 22).view(torch.float32).where(x < 255, torch.nan)
     return x if step.is_fp8 else x.float()
 

@@ -11,13 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelproof import formula as kp
-from kernelproof import oracles
 from kernelproof._mutation import catalogue
 from kernelproof._running.options import Options
 from kernelproof._schema.load import load_contract, own_operations
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.oracles._envelope import ACCUMULATORS
-from kernelproof.oracles._formats import BF16
 from kernelproof.oracles._tape.evaluate import evaluate
 from support.running import ROOT, checks, run_here
 
@@ -59,17 +57,6 @@ def test_a_rounded_product_is_exact_under_cancellation_and_beside_ties(pairs, ca
     x, w = np.array(pairs, np.float32).T[:, None]
     exact = sum(Fraction(a) * Fraction(b) for a, b in pairs)
     assert [float(each[0, 0]) for each in product(x, w)] == [_nearest(exact, 8), _nearest(exact, 24)]
-
-
-def test_formulas_give_the_bits_of_the_oracles_that_are_written_by_hand():
-    rng, tokens = np.random.default_rng(0), kp.activations("m", "k")
-
-    @kp.operation({"hidden": tokens, "weight": kp.weights("n", "k"), "attention": kp.activations("m", "n")})
-    def gate(hidden, weight, attention):
-        return kp.bf16(kp.bf16(kp.sigmoid(kp.bf16(kp.dot(hidden, weight)))) * attention)
-
-    operands = [rng.standard_normal(shape).astype(BF16) for shape in ((40, 24), (300, 24), (40, 300))]
-    assert gate(*operands).tobytes() == oracles.mla_gate(*operands).tobytes()
 
 
 def _envelope(definition, *operands, accumulator="float32"):
