@@ -5,10 +5,13 @@ Each takes the arguments of its schema, with 16-bit floats widened to float32.
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from .recorder import CannotFollow
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
@@ -56,6 +59,30 @@ def _plus_product(c: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: fl
     return a @ b * alpha + c * beta if beta else a @ b * alpha
 
 
+def _product_along(x: Tensor, dim: int | None = None, *_: Any, **__: Any) -> Tensor:
+    return reduce(torch.mul, (x.flatten() if dim is None else x).unbind(dim or 0))
+
+
+def _convolution(
+    x: Tensor, weight: Tensor, bias: Any, strides: Any, padding: Any, dilation: Any, *rest: Any
+) -> Tensor:
+    transposed, _, groups = rest
+    if transposed:
+        raise CannotFollow("a transposed convolution")
+    x, rank = torch.constant_pad_nd(x, [each for each in reversed(padding) for _ in range(2)]), x.dim() - 2
+    for axis in range(rank):
+        x = x.unfold(2 + axis, (weight.shape[2 + axis] - 1) * dilation[axis] + 1, strides[axis])
+        x = x[..., :: dilation[axis]]
+    windows = x.unflatten(1, (groups, -1)).flatten(3, 2 + rank).transpose(2, 3).flatten(3)
+    result = (weight.unflatten(0, (groups, -1)).flatten(2) @ windows.mT).flatten(1, 2)
+    return result if bias is None else result + bias[:, None]
+
+
+def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    mask = mask.expand(x.shape)
+    return x.index_put((mask,), source.flatten()[: int(mask.sum())])
+
+
 def complex_product(a: Tensor, b: Any) -> Tensor:
     (p, q), (r, s) = (torch.view_as_real(each).unbind(-1) for each in (a, b))
     return torch.view_as_complex(torch.stack([p * r - q * s, p * s + q * r], -1))
@@ -81,6 +108,12 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "polar": lambda size, angle: torch.view_as_complex(
         torch.stack([size * angle.cos(), size * angle.sin()], -1)
     ),
+    "fmax": torch.maximum,
+    "fmin": torch.minimum,
+    "erfc": lambda x: 1 - x.erf(),
+    "prod": _product_along,
+    "masked_scatter": _masked_scatter,
+    "convolution": _convolution,
     "dot": lambda a, b: a[None] @ b[:, None],
     "mv": lambda a, b: a @ b[:, None],
     "addmm": _plus_product,

@@ -31,6 +31,7 @@ _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new
 # These give the same for every sound kernel.
 _CERTAIN = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "isnan")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OF_BITS = ("frexp", "fmod", "nextafter")  # which are exact, and jump
 _CLOSE = 2.0**-20  # how near to torch's own a value must be to leave the tape as a Python number
 
 
@@ -135,6 +136,10 @@ class Tracer(TorchDispatchMode):
         values: Any = NotImplemented
         if any(each.is_complex() for each in (*inputs, *call.results)):
             values = self._taken_apart(call.operator, name, args, kwargs)
+        elif name in _OF_BITS:
+            values = [self._computed_by_torch(call, each, inputs) for each in call.results]
+        elif name == "sum" and not inputs[0].numel():
+            values = self.tape.constant(0)
         elif name in OPERATORS:
             values = OPERATORS[name](call, *args, **kwargs)
         elif operator := EXACT.get(name) or (ARITHMETIC.get(name) if is_real else None):
@@ -199,7 +204,7 @@ class Tracer(TorchDispatchMode):
         return [self.memory.read(_real_view(each)) for each in _tensors(parts)]
 
     def _computed_by_torch(self, call: Call, result: Tensor, inputs: list[Tensor]) -> Value:
-        """Gives integers as torch has them, wherever every sound kernel has the same inputs for them."""
+        """Gives a result as torch has it, wherever every sound kernel has the same inputs for it."""
         tape, followed = self.tape, list(filter(self._follows, inputs))
         conditions = list(map(call.is_as_traced, followed))
         if not (is_pointwise := Tag.pointwise in call.operator.tags or "shift" in str(call.operator)):
