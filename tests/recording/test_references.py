@@ -71,7 +71,7 @@ def test_a_reference_may_take_attributes_by_name_and_a_fault_is_named(tmp_path):
         tmp_path, textwrap.dedent(inspect.getsource(norm)).replace("def norm", "def reference")
     )
     module = SimpleNamespace(weight=torch.linspace(1, 2, 64).bfloat16(), eps=1e-2, unused=torch.ones(1))
-    save(tmp_path, {"self": module, "hidden": torch.randn(9, 64).bfloat16()})
+    save(tmp_path, {"self": module, "hidden": torch.arange(576.0).sin().view(9, 64).bfloat16()})
     assert_contract(norm, source, calls=tmp_path)
     with pytest.raises(AssertionError, match=r"(?s)matches: .*outside the envelope"):
         assert_contract(lambda x, weight, eps: norm(x, weight, 0), source, calls=tmp_path)
