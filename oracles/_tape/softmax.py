@@ -33,17 +33,30 @@ def softmax(logits: Bounds, mask: float | None) -> Bounds:
     # maximum costs one more exponential.
     rounding = 2 * UNIT * (np.nan_to_num(x.magnitude, nan=np.nan, posinf=0) + np.abs(top))
     error = rounding + FEW_ULPS * (4 + np.sqrt(count) / 4)
-    shift = (x.high + error).max(axis=-1, keepdims=True)
-    least, most = np.exp(x.low - error - shift), np.exp(x.high + error - shift)
-    others_least, others_most = (np.maximum(each.sum(-1, keepdims=True) - each, 0) for each in (least, most))
-    low = np.where(least == 0, 0.0, least / (least + others_most))
-    high = np.where(most == 0, 0.0, most / (most + others_least))
+    least, most = x.low - error, x.high + error
+    low, high = _share(least, most), _share(most, least)
     # The largest weight need not be 1 before it is rounded, while the total has it unrounded.
     slack = np.minimum(rounding, _BF16_UNIT) + 2 * FEW_ULPS
     slack = slack + 2 * ACCUMULATORS["float32"].radius(count, np.ones(()), np.zeros(()))
     weights = np.exp(x.value - top)
     result = in_float32(weights / weights.sum(axis=-1, keepdims=True), low * (1 - slack), high * (1 + slack))
     return result.unjudged(np.abs(top) > abs(mask) / 4) if mask else result
+
+
+def _share(own: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Gives each element's weight if its logit is `own`, and the rest of its row has those of `others`.
+
+    Each sum is taken beside its own largest term, as the two ends of a logit may be far apart.
+    """
+    is_top = np.arange(own.shape[-1]) == others.argmax(axis=-1, keepdims=True)
+    rest = np.where(is_top, -np.inf, others)
+    top, second = (each.max(axis=-1, keepdims=True).clip(np.finfo(float).min) for each in (others, rest))
+    terms = np.exp(others - top)
+    totals = np.where(
+        is_top, np.exp(rest - second).sum(-1, keepdims=True), terms.sum(-1, keepdims=True) - terms
+    )
+    odds = np.exp(np.where(is_top, second, top) - own + np.log(totals))
+    return np.where(own == -np.inf, 0.0, 1 / (1 + odds))
 
 
 def weighted_sum(
