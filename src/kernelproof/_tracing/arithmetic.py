@@ -43,13 +43,16 @@ def _divide(tape: TorchRecorder, a: Any, b: Any, rounding_mode: str | None = Non
 def _power(tape: TorchRecorder, base: Any, exponent: Any) -> Value:
     if not isinstance(base, Value):
         return tape.step("exp2", exponent if base == 2 else exponent * tape.number(math.log2(base)))
-    if isinstance(exponent, Value) or exponent not in (-2, -1, -0.5, 0.5, 1, 2, 3, 4):
-        return tape.step("exp2", tape.step("log2", base) * _value(tape, exponent))
-    if abs(exponent) == 0.5:
+    if not isinstance(exponent, Value) and abs(exponent) == 0.5:
         return tape.step("sqrt" if exponent > 0 else "rsqrt", base)
-    power = base if abs(exponent) == 1 else base * base
-    power = power * (base if exponent == 3 else power) if exponent > 2 else power
-    return 1 / power if exponent < 0 else power
+    if isinstance(exponent, Value) or exponent % 1 != 0:
+        return tape.step("exp2", tape.step("log2", base) * _value(tape, exponent))
+    if exponent < 0:
+        return 1 / _power(tape, base, -exponent)
+    if exponent < 2:
+        return base if exponent else tape.constant(1)
+    half = _power(tape, base, exponent // 2)
+    return half * half * base if exponent % 2 else half * half
 
 
 def _minimum(tape: TorchRecorder, a: Any, b: Any) -> Value:

@@ -6,6 +6,7 @@ Each takes the arguments of its schema, with 16-bit floats widened to float32.
 import math
 from collections.abc import Callable
 from functools import reduce
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -83,11 +84,28 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return x.index_put((mask,), source.flatten()[: int(mask.sum())])
 
 
-def complex_product(a: Tensor, b: Any) -> Tensor:
+def _search(steps: Tensor, x: Any, *, right: bool = False, side: str | None = None, **_: Any) -> Tensor:
+    steps, x = steps if steps.dim() == 1 else steps[..., None, :], torch.as_tensor(x)[..., None]
+    return (x >= steps if right or side == "right" else x > steps).sum(-1)
+
+
+def _fraction_and_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
+    exponent = torch.where(x == 0, 0.5, x.abs()).log2().floor() + 1
+    return x * (-exponent).exp2(), exponent
+
+
+def _complex_copy(a: Tensor, **_: Any) -> Tensor:
+    """A copy is how torch resolves a conjugate."""
+    real, imaginary = torch.view_as_real(a.conj() if a.is_conj() else a).unbind(-1)
+    return torch.view_as_complex(torch.stack([real, -imaginary if a.is_conj() else imaginary], -1))
+
+
+def _complex_product(a: Tensor, b: Any) -> Tensor:
     (p, q), (r, s) = (torch.view_as_real(each).unbind(-1) for each in (a, b))
     return torch.view_as_complex(torch.stack([p * r - q * s, p * s + q * r], -1))
 
 
+COMPLEX: dict[str, Callable[..., Any]] = {"mul": _complex_product, "clone": _complex_copy}
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "mean": _mean,
     "var_mean": _variance_and_mean,
@@ -103,6 +121,13 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "sign": lambda x: (x > 0).float() - (x < 0).float(),
     "sgn": lambda x: x.sign(),
     "isinf": lambda x: x.abs() == math.inf,
+    "isposinf": lambda x: x == math.inf,
+    "isneginf": lambda x: x == -math.inf,
+    "count_nonzero": lambda x, dim=None: (x != 0).sum(dim),
+    "frexp": _fraction_and_exponent,
+    "cumprod": lambda x, dim, **_: torch.stack(list(accumulate(x.unbind(dim), torch.mul)), dim),
+    "searchsorted": _search,
+    "bucketize": lambda x, steps, **kwargs: _search(steps, x, **kwargs),
     "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
     "remainder": lambda a, b: a - torch.div(a, b, rounding_mode="floor") * b,
     "polar": lambda size, angle: torch.view_as_complex(

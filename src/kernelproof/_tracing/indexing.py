@@ -194,6 +194,14 @@ def _extreme(largest: bool, call: Call, x: torch.Tensor, dim: Any = None, keepdi
     return values if dim is None else (values, _topk(call, x, 1, dim, largest)[1])
 
 
+def _sign_bit(call: Call, x: torch.Tensor) -> Value:
+    """The sign of a zero is the one that torch has."""
+    tape, value = call.tape, call.read(x)
+    return EXACT["where"](
+        tape, EXACT["eq"](tape, value, 0), call.read(call.results[0]), EXACT["lt"](tape, value, 0)
+    )
+
+
 def _product(call: Call, a: torch.Tensor, b: torch.Tensor) -> Value:
     if not a.numel():
         return call.tape.constant(0)
@@ -212,6 +220,7 @@ OPERATORS: dict[str, Operator] = {
     "gather": _gather,
     "scatter": partial(_scatter, False),
     "scatter_add": partial(_scatter, True),
+    "signbit": _sign_bit,
     "topk": _topk,
     "sort": _sort,
     "max": partial(_extreme, True),

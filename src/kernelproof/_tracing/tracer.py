@@ -19,19 +19,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernelproof._execution.buffers import to_numpy
 from kernelproof.oracles._tape.values import Value, expression_of
 
-from .arithmetic import ARITHMETIC, EXACT
-from .decompositions import DECOMPOSITIONS, complex_product
+from .arithmetic import ARITHMETIC, EXACT, along
+from .decompositions import COMPLEX, DECOMPOSITIONS
 from .indexing import OPERATORS, Call
 from .memory import Memory, storage_of, whole_storage
-from .recorder import CannotFollow, TorchRecorder, Trait, expanded, numpy_dtype, reshaped
+from .recorder import CannotFollow, TorchRecorder, Trait, expanded, numpy_dtype
 from .results import tensors_in
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided")
 # These give the same for every sound kernel.
 _CERTAIN = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "isnan")
+_REDUCING = ("sum", "any", "all")  # along the axes in their second argument
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OF_BITS = ("frexp", "fmod", "nextafter")  # which are exact, and jump
+_OF_BITS = ("fmod", "nextafter")  # which are exact, and jump
 _CLOSE = 2.0**-20  # how near to torch's own a value must be to leave the tape as a Python number
 
 
@@ -119,7 +120,7 @@ class Tracer(TorchDispatchMode):
         results, followed = _tensors(result), list(filter(self._follows, inputs))
         if name in _UNINITIALIZED:
             self._leave_unjudged(result)
-        elif name in _CERTAIN or not inputs:
+        elif name in _CERTAIN or not inputs or (name in ("eq", "ne") and args[0] is args[1]):
             pass
         elif not any(each.numel() for each in results):
             for each in followed if not results or Tag.dynamic_output_shape in func.tags else ():
@@ -148,7 +149,8 @@ class Tracer(TorchDispatchMode):
         elif is_real or (name in DECOMPOSITIONS and any(map(_is_real, inputs))):
             values = self._taken_apart(call.operator, name, args, kwargs)
         else:
-            values = [self._computed_by_torch(call, each, inputs) for each in call.results]
+            dims = args[1] if name in _REDUCING and len(args) > 1 else None
+            values = [self._computed_by_torch(call, each, inputs, dims) for each in call.results]
         if values is NotImplemented:
             raise CannotFollow(f"the operator {call.operator}")
         for tensor, value in zip(map(_real_view, call.results), tree_leaves(values), strict=True):
@@ -188,8 +190,8 @@ class Tracer(TorchDispatchMode):
     def _taken_apart(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         decomposition: Callable[..., Any] | None = DECOMPOSITIONS.get(name) or decomposition_table.get(func)
         if any(each.is_complex() for each in _tensors(args)):
-            both = name == "mul" and all(torch.is_tensor(each) and each.is_complex() for each in args)
-            decomposition = complex_product if both else None
+            are_complex = all(torch.is_tensor(each) and each.is_complex() for each in args)
+            decomposition = COMPLEX.get(name) if are_complex else None
         if decomposition is None or func in self._open:
             return NotImplemented
         self._open.append(func)
@@ -203,12 +205,13 @@ class Tracer(TorchDispatchMode):
             self.tape.depth -= 1
         return [self.memory.read(_real_view(each)) for each in _tensors(parts)]
 
-    def _computed_by_torch(self, call: Call, result: Tensor, inputs: list[Tensor]) -> Value:
+    def _computed_by_torch(self, call: Call, result: Tensor, inputs: list[Tensor], dims: Any = None) -> Value:
         """Gives a result as torch has it, wherever every sound kernel has the same inputs for it."""
         tape, followed = self.tape, list(filter(self._follows, inputs))
         conditions = list(map(call.is_as_traced, followed))
         if not (is_pointwise := Tag.pointwise in call.operator.tags or "shift" in str(call.operator)):
-            conditions = [tape.all(reshaped(each, (-1,))) for each in conditions]
+            conditions = [tape.all(along(each, dims)) for each in conditions]
+            conditions = [expanded(each, tuple(result.shape)) for each in conditions]
         value = reduce(tape.provided, conditions, call.read(result))
         if not is_pointwise and Trait.TOP_K in tape.traits(value):
             tape.mark(value, Trait.COUNT)
