@@ -9,7 +9,7 @@ from kernelproof._errors import InputError
 from kernelproof._measuring import calibrate
 from kernelproof._measuring.calibrate import LENGTHS, MARGIN, Measurement
 from kernelproof._model.environment import Environment
-from kernelproof._running.runner import _uncalibrated
+from kernelproof._running.notices import _uncalibrated
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _accumulators, _torch
