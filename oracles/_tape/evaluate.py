@@ -233,9 +233,9 @@ def _output(held: Held, tape: Tape, index: int) -> Output:
     step, written = tape.steps[index], tape.written(index)
     assert step.dtype is not None
     if isinstance(held, Envelope) and (written is not None or tape.ieee or not is_wide(held.value.dtype)):
-        unfair = np.zeros(step.shape, bool)
+        unfair = np.array(False)
         if not (is_integer(step.dtype) or (tape.ieee and held.low is held.high)):
-            at = ... if written is None else written
+            at, unfair = ... if written is None else written, np.zeros(step.shape, bool)
             value = np.isnan(held.value[at])
             ends = value if held.low is held.high else np.isnan(held.low[at]) | np.isnan(held.high[at])
             unfair[at] = ends & ~(tape.ieee & value)
@@ -268,7 +268,8 @@ class _Gathered:
         value, low, high = map(bits, (band.envelope.value, band.envelope.low, band.envelope.high))
         self._is_exact &= band.envelope.low is band.envelope.high
         self._arrays = self._arrays or [np.empty(self._shape, band.envelope.value.dtype)]
-        if len(self._arrays) == 1 and not (np.array_equal(low, value) and np.array_equal(high, value)):
+        agree = self._is_exact or (np.array_equal(low, value) and np.array_equal(high, value))
+        if len(self._arrays) == 1 and not agree:
             self._arrays += [self._arrays[0].copy(), self._arrays[0].copy()]
         for whole, part in zip(self._arrays, (value, low, high), strict=False):
             bits(whole)[rows] = part
