@@ -88,10 +88,12 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
             yield "precision", "accumulates in bf16", _in_tiles(16, _BF16)
             yield "precision", "accumulates in fp16", _in_tiles(16, through(torch.float16))
     elif step.op in ("add", "multiply", "quotient", "divide"):
+        # A reciprocal without its divisor is the fault of the product that leaves it out.
+        is_reciprocal = step.op == "divide" and inputs[0].op == "constant" and inputs[0].text == "1"
         for position in (0, 1) if step.op in ("add", "multiply") else (1,):
-            if not inputs[position].is_fp8:
+            if not inputs[position].is_fp8 and not is_reciprocal:
                 kept = _instead(lambda *both, position=position: both[1 - position])
-                yield "scale", f"leaves out `{_unnegated(tape, inputs[position]).text}`", kept
+                yield "scale", f"leaves out {_named_inputs(tape, step, position)}", kept
     elif step.op == "absolute":
         yield "nonlinear", "keeps the sign", _instead(lambda x: x)
     elif step.op == "where":
@@ -122,6 +124,13 @@ def _name(step: Any) -> str:
 
 def _rounds_to(step: Any) -> str:
     return step.detail.name if step.op == "may_round" else _name(step) if step.op == "round" else ""
+
+
+def _named_inputs(tape: Any, step: Any, position: int) -> str:
+    """A mutant changes every step of one expression, so in a loop it is one fault of several inputs."""
+    alike = (each for each in tape.steps if each.text == step.text and each.op == step.op)
+    texts = dict.fromkeys(_unnegated(tape, tape.steps[each.inputs[position]]).text for each in alike)
+    return " and ".join(f"`{text}`" for text in texts)
 
 
 def _unnegated(tape: Any, step: Any) -> Any:

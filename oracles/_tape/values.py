@@ -259,7 +259,7 @@ def attention(
     fmt = q._recorder.fmt if allows else None
     freedoms = Freedoms(None if held == F32 else held, fmt, allows == "fp8-queries-and-weights")
     detail = Attention(*_windows(visible, q.shape[0], k.shape[0]), freedoms)
-    return q._recorder.add("attention", inputs, (*q.shape[:2], v.shape[2]), result, detail)
+    return q._recorder.add("attention", inputs, (*q.shape[:2], v.shape[2]), result, detail, "attention")
 
 
 def topk(x: Value, k: int, *, ordered: bool = True) -> Value:

@@ -1,5 +1,6 @@
 """The KV variants allow what they name, and no more."""
 
+import re
 from functools import partial
 
 import pytest
@@ -97,3 +98,14 @@ def test_the_finite_store_leaves_only_infinities_open(tmp_path, variant, nan_abo
         _torch.kv_store(k, v, k_cache, v_cache, slots, 1.0, 1.0)
 
     assert run_here(small_contract(tmp_path, "kv_store", f'variant = "{variant}"'), kernel).verdict == verdict
+
+
+@pytest.mark.parametrize("variant", [None, "reciprocal", "approximate"])
+def test_a_store_without_its_scales_is_named_in_each_variant(tmp_path, variant):
+    def kernel(k, v, k_cache, v_cache, slots, k_scale, v_scale):
+        _torch.kv_store(k, v, k_cache, v_cache, slots, 1.0, 1.0)
+
+    keys = f'variant = "{variant}"' if variant else ""
+    assert re.search(
+        "leaves out .*scale", run_here(small_contract(tmp_path, "kv_store", keys), kernel).diagnosis
+    )

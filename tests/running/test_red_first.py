@@ -31,7 +31,7 @@ def test_the_kv_read_without_a_scale_fails_the_f32_and_the_bf16_gate(scale):
         1e-6,
         1e-4,
     }
-    assert result.diagnosis == f"{scale[0].upper()}'s scale is dropped"
+    assert result.diagnosis == f"`attention` drops {scale[0].upper()}'s scale"
 
 
 @pytest.mark.parametrize("name", ["k", "v"])
