@@ -164,9 +164,9 @@ def _result(at: At, tape: Tape, operands: Sequence[Any], known: dict[int, Held])
         ):
             return move_stored(partial(step.kind.move, step), *(_stored(each, dtype) for each in inputs))
         return move_bounds(partial(step.kind.move, step), *widened)
-    if step.kind.stored and (array := _as_stored(inputs[0])) is not None:
+    if step.kind.stored and (own := _as_stored(inputs[0])) is not None:
         others = (_widened(known[each], tape.steps[each]) for each in step.inputs[1:])
-        if (found := step.kind.stored(at, array, *others)) is not None:
+        if (found := step.kind.stored(at, own, *others)) is not None:
             return Envelope(found, found, found)
     assert step.kind.rule
     if step.op == "dot" and (weights := _as_packed(inputs[1])):

@@ -68,12 +68,11 @@ class Packed:
         step = max(_CHUNK // k, min(tokens, 256))
         for start in range(0, n, step):
             rows = slice(start, start + step)
-            values, scale = _decoded(self.data[rows]), None
-            if self.scale is not None:
-                scale = self.scale[rows].astype(F64)
-                runs = values.reshape(*scale.shape, -1)
-                if not by_runs:
-                    runs *= scale[..., None]
+            values = _decoded(self.data[rows])
+            scale = np.ones((len(values), 1)) if self.scale is None else self.scale[rows].astype(F64)
+            runs = values.reshape(*scale.shape, -1)
+            if self.scale is not None and not by_runs:
+                runs *= scale[..., None]
             sums[..., rows] = _by_runs(x, runs, scale) if by_runs else x @ values.T
             if squares is not None:
                 values *= values
