@@ -6,11 +6,13 @@ import ml_dtypes
 import numpy as np
 
 from .._envelope import ACCUMULATORS, FEW_ULPS, UNIT, Accumulator
+from .._rounding import bits, round_to
 from .bounds import Bounds, in_float32, settle
 from .dot import dot
 from .packed import Packed
 
 _BF16_UNIT = 2.0**-8
+_OF_FLOAT32 = 2.0**-13  # the most by which the float32 errors of equal logits set their weights apart
 _HIDDEN = 3e4
 
 
@@ -64,15 +66,40 @@ def weighted_sum(
 ) -> Bounds:
     """Gives weights · valuesᵀ, where a kernel may round the weights to `dtype` before or after normalizing.
 
-    This is the worst case, because equal logits round together.
+    The errors add up as a random walk does, except that nearly equal weights round together. In a row whose
+    weights are all equal, they are one factor of the result.
     """
     p, limits = settle(weights), ml_dtypes.finfo(dtype)
+    values = values.columns() if isinstance(values, Packed) else values
     total = p.magnitude.sum(axis=-1, keepdims=True)
     # A weight that is 1 has nothing to round.
     share = np.minimum(float(limits.eps) / 2, np.maximum(np.abs(1 - p.low), np.abs(1 - p.high)))
     underflow = np.minimum(p.magnitude, float(limits.smallest_subnormal) / 2 * np.maximum(total, 1))
-    rounding = np.maximum(p.magnitude * share, underflow)
-    sums = dot(Bounds(p.value, p.low - rounding, p.high + rounding), values, accumulator)
-    # The total may be that of the rounded weights.
-    slack = rounding.sum(axis=-1, keepdims=True) / np.where(total > 0, total, 1) * np.abs(sums.value)
+    rounding, centre, width = (
+        np.maximum(p.magnitude * share, underflow),
+        (p.low + p.high) / 2,
+        (p.high - p.low) / 2,
+    )
+    sums = dot(Bounds(p.value, centre, centre), values, accumulator)
+    worst = (rounding + width) @ values.magnitude.mT
+    variances = _alike(p.magnitude, dtype) * ((4 * rounding) ** 2 + (6 * width) ** 2)  # six deviations each
+    apart = np.minimum(worst, np.sqrt(variances @ (values.magnitude**2).mT))
+    is_flat = _is_flat(p.value) & _is_flat(p.low) & _is_flat(p.high)
+    apart = np.where(is_flat, np.minimum(width, _OF_FLOAT32 * p.magnitude) @ values.magnitude.mT, apart)
+    # What all weights share, as when the total is that of the rounded ones, is a factor of the result.
+    shared = (rounding + width).sum(-1, keepdims=True)
+    slack = apart + shared / np.where(total > 0, total, 1) * sums.magnitude
     return replace(sums, low=sums.low - slack, high=sums.high + slack)
+
+
+def _is_flat(weights: np.ndarray) -> np.ndarray:
+    return ((weights == weights.max(axis=-1, keepdims=True)) | (weights == 0)).all(axis=-1, keepdims=True)
+
+
+def _alike(weights: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Gives for each weight how many of its row round to the same value."""
+    rows = np.arange(weights.size).reshape(weights.shape) // weights.shape[-1]
+    _, groups, counts = np.unique(
+        rows << 16 | bits(round_to(weights, dtype)), return_inverse=True, return_counts=True
+    )
+    return counts[groups].reshape(weights.shape)

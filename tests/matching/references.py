@@ -62,6 +62,7 @@ def layer_norm_kernel(fault, x, weight, bias):
     mean = h.mean(-1, keepdim=True)
     variance = {
         "unbiased": h.var(-1, keepdim=True),
+        "one pass": (h * h).mean(-1, keepdim=True) - mean * mean,
         "mean in bf16": (h - mean.bfloat16()).square().mean(-1, keepdim=True),
     }.get(fault, (h - mean).square().mean(-1, keepdim=True))
     mean = mean.bfloat16() if fault == "mean in bf16" else mean
@@ -141,6 +142,16 @@ def quantize_rows_kernel(fault, x):
     return y.clamp(-448, 448).to(FP8), scale[:, 0]
 
 
+def quantize_fp4(x, last_threshold=5.0):
+    groups = x.float().view(-1, 16)
+    bits = (groups.abs().amax(-1, keepdim=True).clamp(min=1e-4) / 6).view(torch.int32)
+    exponents = (bits >> 23) + (bits & 0x7FFFFF).bool().int()
+    y = groups / (exponents << 23).view(torch.float32)
+    thresholds = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, last_threshold], device=x.device)
+    codes = (torch.bucketize(y.abs() * 1.1, thresholds) + 8 * (y < 0)).to(torch.uint8)
+    return codes[:, ::2] | codes[:, 1::2] << 4, exponents.to(torch.uint8)
+
+
 def quantize_int8(x):
     scale = x.float().abs().max(dim=-1, keepdim=True).values / 127
     return (x / scale).round().clamp(-128, 127).to(torch.int8), scale
@@ -195,12 +206,13 @@ def flash(fault, q, k, v, visible):
         part = slice(start, start + 8)
         logits = q.float() @ k[..., part, :].float().mT * (q.shape[-1] ** -0.5 / math.log(2))
         logits = logits.to(q.dtype).float() if fault == "logits in 16 bits" else logits
-        logits = logits.masked_fill(~visible[:, part], -math.inf)
+        logits = logits.masked_fill(~visible[:, part], -1e4 if fault == "finite mask" else -math.inf)
         new = torch.zeros_like(top) if fault == "no maximum" else top.maximum(logits.amax(-1, keepdim=True))
         p, shrink, top = (logits - new).exp2(), (top - new).exp2(), new
         total = total * shrink + p.sum(-1, keepdim=True)
         p = p.to(FP8 if fault == "weights in fp8" else q.dtype)
         y = y * shrink + p.float() @ v[..., part, :].float()
+        y = y.to(q.dtype).float() if fault == "sums in 16 bits" else y
     return (y / total).to(q.dtype)
 
 
@@ -303,7 +315,7 @@ def _attention_example(dtype=BF16):
     return [randn(1, 2, 27, 32, dtype=dtype) for _ in range(3)]
 
 
-_ATTENTION_FAULTS = ["logits in 16 bits", "no maximum", "weights in fp8", "misses a key"]
+_ATTENTION_FAULTS = ["logits in 16 bits", "no maximum", "weights in fp8", "misses a key", "sums in 16 bits"]
 _NORM_FAULTS = ["tail", "squares in fp16", "variance in bf16", "truncates", "changes its input"]
 PAIRS = {
     "norm": Pair(
@@ -322,7 +334,7 @@ PAIRS = {
         lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
         lambda: (randn(6, 300), randn(300), randn(300)),
         layer_norm_kernel,
-        ["unbiased", "mean in bf16"],
+        ["unbiased", "mean in bf16", "one pass"],
     ),
     "rope": Pair(rope, rope_example, rope_kernel, ["through fp16"]),
     "complex rope": Pair(
@@ -340,6 +352,12 @@ PAIRS = {
         lambda: (randn(6, 128),),
         quantize_rows_kernel,
         ["floor of 1e-12", "overflows at a tiny amax", "ties go away from zero"],
+    ),
+    "fp4 quantizer": Pair(
+        quantize_fp4,
+        lambda: (randn(6, 128),),
+        lambda fault, x: quantize_fp4(x, 5.1 if fault else 5.0),
+        ["wrong threshold"],
     ),
     "int8 quantizer": Pair(quantize_int8, lambda: (randn(6, 80),), quantize_int8_kernel, ["truncates"]),
     "linear": Pair(
@@ -370,7 +388,10 @@ PAIRS = {
         written_out_attention, partial(_attention_example, F16), attention_kernel, _ATTENTION_FAULTS
     ),
     "paged attention": Pair(
-        paged, paged_example, paged_kernel, ["one key too many", "no maximum", "maximum from zero"]
+        paged,
+        paged_example,
+        paged_kernel,
+        ["one key too many", "no maximum", "maximum from zero", "finite mask"],
     ),
     "cache write": Pair(
         write_cache, write_cache_example, write_cache_kernel, ["writes the padding", "saturates early"]

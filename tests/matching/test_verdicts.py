@@ -113,3 +113,18 @@ def test_a_kernel_that_remembers_its_weights_fails():
 
     with pytest.raises(AssertionError, match=r"^fail"):
         assert_matches(kernel, llama_norm, (randn(4, 32), randn(32), 1e-5))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_epsilon_that_is_built_in_shows_however_small_it_is(dtype):
+    args = randn(1, 64, dtype=dtype), randn(64, dtype=dtype), 1e-8
+    with pytest.raises(AssertionError, match="ignores a float argument"):
+        assert_matches(lambda x, weight, eps: llama_norm(x, weight, 1e-8), llama_norm, args)
+
+
+def test_probes_of_zeros_and_integers_alone_are_no_evidence():
+    def reference(x):
+        return torch.bincount((x * 10.1).clamp(0, 9).long().flatten(), minlength=10)
+
+    with pytest.raises(AssertionError, match="cannot be judged"):
+        assert_matches(reference, reference, (randn(40, 320),))

@@ -8,6 +8,14 @@ from kernelproof.oracles._tape.dtypes import widen
 LEAST_HELD = 0.5  # the share of each output that a pass on a user's own operands must rest on
 
 
+def judged_share(expected: Expected) -> float:
+    """Gives the share of an output's elements that are judged, of those that the reference defines."""
+    if expected.unfair is None:
+        return 1.0
+    defined = ~np.isnan(widen(expected.value))
+    return float((defined & ~expected.unfair).sum() / max(defined.sum(), 1))
+
+
 def held_share(expected: Expected) -> float:
     """Gives the share of an output's elements that are held to a tenth of its typical size."""
     if not expected.value.size or expected.low is None or expected.high is None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelproof._checks.evidence import LEAST_HELD, held_share
+from kernelproof._checks.evidence import LEAST_HELD, held_share, judged_share
 from kernelproof._errors import InputError
 from kernelproof._execution.backends import in_this_process
 from kernelproof._model.case import Case
@@ -26,6 +26,8 @@ from .contract import contract_for
 from .example import Example
 from .likely_fault import likely_fault, most_telling
 from .probes import EXAMPLE, OTHER_NUMBERS
+
+_ORDINARY = (EXAMPLE, "ordinary-values", "unequal-rows", "")  # the last is the case of repeated calls
 
 
 def match(
@@ -44,7 +46,6 @@ def match(
     contract = contract_for(_name(reference), partial(example.call, reference), example.arguments, strict)
     evidence = _Evidence(contract.operation.expect)
     contract = replace(contract, operation=replace(contract.operation, expect=evidence.expect))
-    tape = contract.operation.formula.trace(list(example.arguments.values()), contract.numerics)
     adapted = example.adapter(contract)(kernel)
     cases = [case for case in plan(contract, 0, options.seed) if _is_fair(contract, case)]
     with Runner(replace(options, bank=SYNTHETIC), in_this_process({name: adapted})) as runner:
@@ -56,18 +57,13 @@ def match(
     result.cases = [each for each in result.cases if not (each.waived or _balks_at_other_numbers(each))]
     for each in result.cases:
         each.repeat = f"add case={each.id!r} to this call"
-    if (
-        not result.count("fail", "error")
-        and (is_void or not result.reason)
-        and (lacking := evidence.lacking())
-    ):
-        operands, accumulator = list(example.arguments.values()), contract.numerics.accumulator
-        cause = (
-            why_unfair(tape, operands, accumulator)
-            if evidence.has_unfair
-            else "it is too sensitive to rounding"
-        )
-        result.reason = f"most of {lacking} cannot be judged: {cause}"
+    if not result.count("fail", "error") and (is_void or not result.reason):
+        if names := evidence.unjudged(runner.cases(contract, cases)):
+            tape = contract.operation.formula.at(contract.shapes[0], contract.numerics)
+            cause = why_unfair(tape, list(example.arguments.values()), contract.numerics.accumulator)
+            result.reason = f"most of {' and '.join(sorted(names))} cannot be judged: {cause}"
+        elif names := evidence.loose():
+            result.reason = f"{' and '.join(sorted(names))} cannot be judged: rounding may change most of it"
     return result, runner.notices
 
 
@@ -76,18 +72,25 @@ class _Evidence:
     """Keeps a kernel from passing where the envelope would hold nearly anything."""
 
     plain: Callable[[Arguments, Numerics], Reference]
-    shares: dict[str, float] = field(default_factory=dict)  # by output: the most that any case has held
-    has_unfair: bool = False
+    # For each case in turn and each output's name: the shares that are judged, and that are held tightly.
+    shares: list[dict[str, tuple[float, float]]] = field(default_factory=list)
 
     def expect(self, arguments: Arguments, numerics: Numerics) -> Reference:
         reference = self.plain(arguments, numerics)
-        self.has_unfair |= not self.shares and any(each.unfair is not None for each in reference.outputs)
-        for each in reference.outputs:
-            self.shares[each.name] = max(self.shares.get(each.name, 0), held_share(each))
+        self.shares.append({each.name: (judged_share(each), held_share(each)) for each in reference.outputs})
         return reference
 
-    def lacking(self) -> str:
-        return " and ".join(name for name, share in self.shares.items() if share < LEAST_HELD)
+    def unjudged(self, cases: Sequence[Case]) -> set[str]:
+        """Gives the outputs of which little is judged on ordinary values, whatever the other probes show."""
+        ordinary = [each for case, each in zip(cases, self.shares, strict=False) if case.name in _ORDINARY]
+        return _below_the_least(ordinary or self.shares, 0)
+
+    def loose(self) -> set[str]:
+        return _below_the_least(self.shares, 1)
+
+
+def _below_the_least(shares: list[dict[str, tuple[float, float]]], which: int) -> set[str]:
+    return {name for each in shares[:1] for name in each if max(x[name][which] for x in shares) < LEAST_HELD}
 
 
 def _is_fair(contract: Contract, case: Case) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from kernelproof.operations._formula.operands import Operand, Signature
 from kernelproof.operations._formula.probes import PROBES, Ordinary
 from kernelproof.operations._operation import Arguments, Numerics, Probe
-from kernelproof.oracles._formats import F16
+from kernelproof.oracles._formats import BF16, F16
 from kernelproof.oracles._rounding import bits
 from kernelproof.oracles._tape.dtypes import is_fp8, is_wide, narrow, widen
 from kernelproof.oracles._tape.model import Tape
@@ -98,6 +98,8 @@ class Probes:
         yield Probe(EXAMPLE, lambda shape, numerics, rng: dict(self._example))
         for name in PROBES if self._signature.operands else ():
             yield _probe(name, partial(self._derived, name))
+        if self._activations:
+            yield _probe("large-offset", self._offset)
         if self._signature.matrices:
             yield _probe("few-terms", partial(self._derived, "few-terms"))
             yield _probe("large-negative-products", self._large_negative_products)
@@ -111,6 +113,7 @@ class Probes:
                 yield replace(probe, underflows=True)
         if any(self._example.get(NUMBERS, ())):
             yield _probe(OTHER_NUMBERS, self._other_numbers)
+            yield _probe(f"tiny-input-with-{OTHER_NUMBERS}", partial(self._other_numbers, is_tiny=True))
             if self._tape.casts:
                 yield _probe(f"ties-with-{OTHER_NUMBERS}", self._ties_with_numbers)
 
@@ -150,7 +153,7 @@ class Probes:
     def _large_negative_products(self, numerics: Numerics, rng: Rng) -> Arguments:
         """Every logit lies far below zero, where a running maximum must not start."""
         values = self._values("one-sign", numerics, rng)
-        return self._arguments(values | {name: values[name] * 2.0**8 for name in self._activations})
+        return self._arguments(values | {name: values[name] * 2.0**17 for name in self._activations})
 
     def _ties_with_numbers(self, numerics: Numerics, rng: Rng) -> Arguments:
         """A quotient is on a tie for every kernel only if its divisor is a power of two."""
@@ -160,10 +163,18 @@ class Probes:
         )
         return self._derived("few-bits", numerics, rng) | {NUMBERS: tuple(powers)}
 
-    def _other_numbers(self, numerics: Numerics, rng: Rng) -> Arguments:
-        """Shows a kernel that ignores a number. Rows of every size let even an epsilon matter."""
-        values = self._values("unequal-rows", numerics, rng)
-        values |= {name: values[name] * 2.0**-4 for name in self._activations}
+    def _offset(self, numerics: Numerics, rng: Rng) -> Arguments:
+        """Rows lie so far from zero that a variance from their moments cancels."""
+        values = self._values("ordinary-values", numerics, rng)
+        for name in self._activations:
+            values[name] = values[name] / 4 + (170 if self._example[name].dtype == BF16 else 1300)
+        return self._arguments(values)
+
+    def _other_numbers(self, numerics: Numerics, rng: Rng, is_tiny: bool = False) -> Arguments:
+        """Shows a kernel that ignores a number. An epsilon matters only beside tiny values."""
+        values = self._values("ordinary-values", numerics, rng)
+        for name in self._activations if is_tiny else ():
+            values[name] = values[name] * 2.0 ** (-16 if self._example[name].dtype == F16 else -30)
         return self._arguments(values) | {NUMBERS: tuple(0.75 * each for each in self._example[NUMBERS])}
 
 

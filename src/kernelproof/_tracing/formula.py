@@ -86,7 +86,7 @@ class TorchFormula:
                 "operators give, as when other code writes to a tensor"
             )
         low_end, high_end = np.where(x < low, own, expected.low), np.where(x > high, own, expected.high)
-        broken = judged & ~np.isfinite(x) & (outside == 0) & np.isfinite(low + high)
+        broken = judged & ~np.isfinite(x) & np.isfinite(low) & np.isfinite(high)
         unfair = ~judged | broken
         return replace(expected, low=low_end, high=high_end, unfair=unfair if unfair.any() else None)
 

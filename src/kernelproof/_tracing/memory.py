@@ -12,10 +12,11 @@ import numpy as np
 import torch
 
 from kernelproof._execution.buffers import to_numpy
-from kernelproof.oracles._tape.values import Value
+from kernelproof.oracles._tape.values import Value, maximum, minimum
 
 from .recorder import TorchRecorder, reshaped
 
+_LOW_BITS = 1 << 12
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset
 
 
@@ -73,7 +74,13 @@ class Memory:
         if contents.tensor.dtype == tensor.dtype:
             return contents
         recorder, old, new = self._recorder, whole_storage(contents.tensor), whole_storage(tensor)
-        known = recorder.is_as_traced(recorder.rounded(self._flat(contents), old.dtype), old)
+        value = recorder.rounded(self._flat(contents), old.dtype)
+        known = recorder.is_as_traced(value, old)
+        if old.dtype == torch.float32:  # tricks with bits read the upper ones, and whether any other is set
+            below = to_numpy(old).view(np.uint32) & ~np.uint32(_LOW_BITS - 1)
+            ends = np.sort([below.view(np.float32), (below + _LOW_BITS).view(np.float32)], axis=0)
+            inside = minimum(value > recorder.constant(ends[0]), value < recorder.constant(ends[1]))
+            known = maximum(known, inside)
         if old.numel() > new.numel():
             known = recorder.all(reshaped(known[: old.numel() // new.numel() * new.numel()], (len(new), -1)))
         elif old.numel() < new.numel():
