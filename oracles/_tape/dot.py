@@ -29,6 +29,7 @@ class Summing:
     scattered: bool = False
     weights: np.dtype | None = None  # x holds a softmax's weights, which may be rounded to this dtype
     rounds: np.dtype | None = None  # to which both factors may be rounded first
+    prescale: float | None = None  # x is multiplied by this and then rounded so, for certain
 
 
 @dataclass(frozen=True)

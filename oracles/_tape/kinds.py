@@ -60,7 +60,10 @@ def _dot(at: At, x: Bounds, w: Bounds | Packed) -> Bounds:
     if not at.bounded:
         return exact_dot(x, w)
     if summing and summing.rounds is not None:
-        x = roundings.perhaps_rounded(x, summing.rounds)
+        if summing.prescale:
+            x = roundings.rounded_under_a_scale(x, summing.prescale, summing.rounds)
+        else:
+            x = roundings.perhaps_rounded(x, summing.rounds)
         w = roundings.perhaps_rounded(w.columns() if isinstance(w, Packed) else w, summing.rounds)
     if summing and summing.weights is not None:
         return softmax.weighted_sum(x, w, at.accumulator, summing.weights)

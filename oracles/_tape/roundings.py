@@ -6,7 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .bounds import Bounds, in_float32, settle
+from .._envelope import FEW_ULPS
+from .bounds import Bounds, in_float32, multiply, quotient, settle
 from .dtypes import is_fp8, narrow, widen
 
 
@@ -45,6 +46,12 @@ def perhaps_rounded(a: Bounds, dtype: np.dtype) -> Bounds:
     if np.array_equal(made.low, a.low) and np.array_equal(made.high, a.high):
         return a
     return replace(a, low=np.minimum(a.low, made.low), high=np.maximum(a.high, made.high), exactly=None)
+
+
+def rounded_under_a_scale(a: Bounds, scale: float, dtype: np.dtype) -> Bounds:
+    """Multiplies by a number that a kernel has to a few ulps, rounds, and divides by it again."""
+    factor = about(Bounds.point(np.array(scale)), FEW_ULPS)
+    return quotient(rounded(multiply(a, factor), dtype, None), factor)
 
 
 def about(a: Bounds, share: float) -> Bounds:

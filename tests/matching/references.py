@@ -160,7 +160,7 @@ def quantize_int8(x):
 def quantize_int8_kernel(fault, x):
     scale = x.float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
     y = x.float() * (1 / scale)
-    return (y if fault else y.round()).to(torch.int8), scale
+    return {"truncates": y, "ties go up": (y + 0.5).floor()}.get(fault, y.round()).to(torch.int8), scale
 
 
 def product_kernel(fault, x, w, bias):
@@ -359,7 +359,9 @@ PAIRS = {
         lambda fault, x: quantize_fp4(x, 5.1 if fault else 5.0),
         ["wrong threshold"],
     ),
-    "int8 quantizer": Pair(quantize_int8, lambda: (randn(6, 80),), quantize_int8_kernel, ["truncates"]),
+    "int8 quantizer": Pair(
+        quantize_int8, lambda: (randn(6, 80),), quantize_int8_kernel, ["truncates", "ties go up"]
+    ),
     "linear": Pair(
         F.linear,
         lambda: (randn(5, 200), randn(24, 200), randn(24)),

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from matching.references import PAIRS, llama_norm, randn
+from matching.references import PAIRS, causal, llama_norm, randn
 
 from kernelproof.testing import assert_matches
 
@@ -128,3 +128,53 @@ def test_probes_of_zeros_and_integers_alone_are_no_evidence():
 
     with pytest.raises(AssertionError, match="cannot be judged"):
         assert_matches(reference, reference, (randn(40, 320),))
+
+
+@pytest.mark.parametrize("name", ["sdpa", "written out attention"])
+@pytest.mark.parametrize("factor", [1, 1.4426950408889634])
+def test_attention_may_round_its_query_after_scaling_it(name, factor):
+    def kernel(q, k, v):
+        scale = factor * q.shape[-1] ** -0.5
+        logits = (q.float() * scale).to(q.dtype).float() @ k.float().mT / factor
+        return (logits.masked_fill(~causal(27, 27), -torch.inf).softmax(-1) @ v.float()).to(q.dtype)
+
+    assert_matches(kernel, PAIRS[name].reference, PAIRS[name].example())
+
+
+@pytest.mark.parametrize("rank", [3, 4])
+@pytest.mark.parametrize("style", ["sdpa", "nan_to_num"])
+def test_a_row_that_sees_no_key_must_give_what_the_reference_does(style, rank):
+    def attention(q, k, v, mask, mend=lambda weights: weights):
+        logits = (q.float() @ k.float().mT / 4).masked_fill(~mask, -torch.inf)
+        return (mend(logits.softmax(-1)) @ v.float()).to(q.dtype)
+
+    mended = partial(attention, mend=torch.nan_to_num)
+    reference = torch.nn.functional.scaled_dot_product_attention if style == "sdpa" else mended
+    args = *(randn(*[1] * (rank - 2), 7, 16) for _ in range(3)), torch.ones(7, 7).tril(-2).bool()
+    assert_matches(mended, reference, args, case="probe-example-seed0")
+    with pytest.raises(AssertionError, match="is nan"):
+        assert_matches(attention, reference, args, case="probe-example-seed0")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference", "numbers"),
+    [
+        (lambda x, limit: x.clamp(max=7.0), lambda x, limit: x.clamp(max=limit), [7.0]),
+        (lambda x, a, b: (x * b, x * a), lambda x, a, b: (x * a, x * b), [1.0, 1.0]),
+        (lambda x, offset: x * x, lambda x, offset: x * (x + offset), [0.0]),
+    ],
+)
+def test_a_float_that_is_ignored_or_mixed_up_shows(kernel, reference, numbers):
+    with pytest.raises(AssertionError, match=r"fail probe-[\w-]*other-numbers"):
+        assert_matches(kernel, reference, (randn(4, 16), *numbers))
+
+
+def test_the_logarithm_of_an_empty_sum_is_judged():
+    args = randn(4, 16), torch.ones(4, 16).tril(-1).bool()
+
+    def reference(x, mask):
+        return x.float().masked_fill(~mask, -torch.inf).logsumexp(-1)
+
+    assert_matches(reference, reference, args)
+    with pytest.raises(AssertionError, match="should be -inf"):
+        assert_matches(lambda *args: reference(*args).nan_to_num(neginf=0), reference, args)

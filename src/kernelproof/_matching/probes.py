@@ -28,6 +28,8 @@ _MASKS_FROM = -1e4
 _EXACT = ("integers", "rounding-ties", "peaks-at-the-ends")  # whose scales are powers of two
 _WHOLE_RANGE = ("one-hot", "few-terms", "any-magnitude", "large-input")  # whose FP8 codes reach the largest
 _RANGE = {"tiny": (-56, -12), "huge": (20, 9)}  # binades from 1, and those for float16
+_BESIDE_NUMBERS = {"": (0, 0), "tiny-input-with-": (-30, -16), "large-input-with-": (6, 5)}
+_FACTORS = (0.75, 0.6, 0.85, 0.55, 0.7)  # of the floats in turn, so that two equal ones come apart
 _VANISHING = -123  # where largest / amax overflows
 _MOST_RANGED = 8  # operands that get probes of their own range
 Rng = np.random.Generator
@@ -111,11 +113,20 @@ class Probes:
             if self._tape.scales and not is_f16 and not self._tensors[name].is_scale:
                 probe = _probe(f"tiny-amax-from-{label}", partial(self._ranged, name, _VANISHING))
                 yield replace(probe, underflows=True)
-        if any(self._example.get(NUMBERS, ())):
-            yield _probe(OTHER_NUMBERS, self._other_numbers)
-            yield _probe(f"tiny-input-with-{OTHER_NUMBERS}", partial(self._other_numbers, is_tiny=True))
-            if self._tape.casts:
-                yield _probe(f"ties-with-{OTHER_NUMBERS}", self._ties_with_numbers)
+        if any(step.op == "nearest" for step in self._tape.steps):
+            yield _probe("ties-of-integers", self._ties_of_integers)
+        yield from self._of_numbers(self._example.get(NUMBERS, ()))
+
+    def _of_numbers(self, numbers: tuple[float, ...]) -> Iterator[Probe]:
+        """These show a float that is ignored, even an epsilon or a cap."""
+        others = tuple(each * _FACTORS[i % len(_FACTORS)] for i, each in enumerate(numbers))
+        for prefix, exponents in _BESIDE_NUMBERS.items() if any(numbers) else ():
+            yield _probe(prefix + OTHER_NUMBERS, partial(self._with_numbers, others, exponents))
+        if not all(numbers):
+            others = tuple(each or 0.25 for each in numbers)
+            yield _probe(f"{OTHER_NUMBERS}-for-zeros", partial(self._with_numbers, others, (0, 0)))
+        if any(numbers) and self._tape.casts:
+            yield _probe(f"ties-with-{OTHER_NUMBERS}", self._ties_with_numbers)
 
     def ordinary(self) -> Probe:
         return _probe("ordinary-values", partial(self._derived, "ordinary-values"))
@@ -170,12 +181,21 @@ class Probes:
             values[name] = values[name] / 4 + (170 if self._example[name].dtype == BF16 else 1300)
         return self._arguments(values)
 
-    def _other_numbers(self, numerics: Numerics, rng: Rng, is_tiny: bool = False) -> Arguments:
-        """Shows a kernel that ignores a number. An epsilon matters only beside tiny values."""
+    def _ties_of_integers(self, numerics: Numerics, rng: Rng) -> Arguments:
+        """Halves under an amax of 127, whose scale is 1."""
+        values = self._values("integers", numerics, rng)
+        for name in self._activations:
+            values[name] = rng.integers(-254, 255, values[name].shape) / 2
+            values[name][..., ::8] = 127
+        return self._arguments(values)
+
+    def _with_numbers(
+        self, numbers: tuple[float, ...], exponents: tuple[int, int], numerics: Numerics, rng: Rng
+    ) -> Arguments:
         values = self._values("ordinary-values", numerics, rng)
-        for name in self._activations if is_tiny else ():
-            values[name] = values[name] * 2.0 ** (-16 if self._example[name].dtype == F16 else -30)
-        return self._arguments(values) | {NUMBERS: tuple(0.75 * each for each in self._example[NUMBERS])}
+        for name in self._activations:
+            values[name] = values[name] * 2.0 ** exponents[self._example[name].dtype == F16]
+        return self._arguments(values) | {NUMBERS: numbers}
 
 
 def _few_terms(rows: np.ndarray, operand: Operand, rng: Rng) -> None:

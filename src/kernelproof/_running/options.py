@@ -27,8 +27,10 @@ class Options:
     calls: str | None = None  # a folder of recorded calls, which take the place of all other cases
 
     def __post_init__(self) -> None:
-        if self.seed < 0 or not 0 <= (self.cases or 0) <= MOST_CASES:
-            raise InputError(f"--seed must be at least 0, and --cases from 0 to {MOST_CASES}")
+        if self.seed < 0:
+            raise InputError(f"--seed must be at least 0, not {self.seed}")
+        if not 0 <= (self.cases or 0) <= MOST_CASES:
+            raise InputError(f"--cases must be from 0 to {MOST_CASES}, not {self.cases}")
         if not 0 < self.timeout < 1e7:
             raise InputError("--timeout must be a positive number of seconds, below 1e7")
         if self.device == "":  # as an unset variable of a shell gives

@@ -155,5 +155,4 @@ ARITHMETIC: dict[str, Operator] = _BY_TORCH_NAME | {
     "sum": _sum,
     "cumsum": _cumulative_sum,
     "_softmax": _softmax,
-    "_safe_softmax": _softmax,
 }

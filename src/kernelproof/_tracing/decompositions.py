@@ -34,7 +34,21 @@ def _norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, *
 
 def _logsumexp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     top = x.amax(dim, True)
-    return (x - top).exp().sum(dim, True).log() + top
+    return ((x - top).exp().sum(dim, True).log() + top).masked_fill(top == -math.inf, -math.inf)
+
+
+def _safe_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
+    """A row that is all masked gives zeros."""
+    weights = x.softmax(dim)
+    return weights.masked_fill(weights.isnan(), 0) if weights.isnan().any() else weights
+
+
+def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
+    """The dtype's largest value, which stands for an infinity by default, is left unjudged."""
+    x = x.masked_fill(x.isnan(), nan or 0)
+    for infinity, value in ((math.inf, posinf), (-math.inf, neginf)):
+        x = x.masked_fill(x == infinity, math.nan if value is None else value)
+    return x
 
 
 def _attention(
@@ -46,7 +60,7 @@ def _attention(
         logits = logits.masked_fill(torch.ones(logits.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
     if rest.get("attn_mask") is not None:
         logits = logits + rest["attn_mask"]
-    return logits.softmax(-1) @ v, _logsumexp(logits, -1)
+    return _safe_softmax(logits, -1) @ v, _logsumexp(logits, -1)
 
 
 def _scaled_product(
@@ -136,6 +150,8 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "fmax": torch.maximum,
     "fmin": torch.minimum,
     "erfc": lambda x: 1 - x.erf(),
+    "_safe_softmax": _safe_softmax,
+    "nan_to_num": _nan_to_num,
     "prod": _product_along,
     "masked_scatter": _masked_scatter,
     "convolution": _convolution,

@@ -3,10 +3,13 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from kernelproof._checks.elements import compare
 from kernelproof._errors import InputError
 from kernelproof.operations._formula import reference
 from kernelproof.operations._operation import Arguments, Expected, Numerics, Reference
@@ -15,6 +18,7 @@ from kernelproof.oracles._tape.dtypes import is_integer, widen
 from kernelproof.oracles._tape.model import Tape
 
 from .recorder import CannotFollow
+from .scaled_queries import with_scaled_queries
 from .trace import Traced, trace
 
 _MOST_KEPT = 1 << 26  # bytes of the traces that are kept for the next use
@@ -43,16 +47,25 @@ class TorchFormula:
         scratch = [old is not None and _is_scratch(tape, i) for i, old in enumerate(before)]
         with_own = plain.given(traced.outputs) if plain.given else plain.outputs
         outputs = tuple(map(self._holding, with_own, traced.outputs, before))
+        other_ways = [
+            cache(partial(reference.expect_of, each, operands, numerics))
+            for each in with_scaled_queries(tape)
+        ]
 
         def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
             is_same = all(map(_same_bits, theirs, traced.outputs))
             found = list(plain.given(theirs) if plain.given and not is_same else outputs)
-            for i, old in enumerate(before):
-                if old is not None and scratch[i] and _same_bits(theirs[i], old):
-                    found[i] = Expected(found[i].name, found[i].axes, theirs[i])
+            for way in chain([found], (list(each().outputs) for each in other_ways)):
+                for i, old in enumerate(before):
+                    if old is not None and scratch[i] and _same_bits(theirs[i], old):
+                        way[i] = Expected(way[i].name, way[i].axes, theirs[i])
+                if not other_ways or not any(
+                    compare(*each, 0, None).wrong.any() for each in zip(way, theirs, strict=True)
+                ):
+                    return tuple(way)
             return tuple(found)
 
-        return Reference(outputs, given if plain.given or any(scratch) else None)
+        return Reference(outputs, given if plain.given or any(scratch) or other_ways else None)
 
     def _traced(self, operands: Sequence[Any], numerics: Numerics) -> Traced:
         if (key := _digest(operands, numerics)) not in self._kept:
