@@ -74,6 +74,7 @@ _WITH_DETAIL: dict[str, Any] = {
     "put": _put,
     "where": lambda step, condition, a, b: torch.where(condition > 0, a, b),
     "provided": lambda step, x, condition: x,
+    **dict.fromkeys(("reinterpret", "integer"), lambda step, usual, *_: usual),
     "gather": lambda step, x, index: x.gather(-1, index.long()),
     "scatter": lambda step, target, index, source: target.scatter(-1, index.long(), source),
     "topk": lambda step, x: x.topk(step.shape[-1]).indices.float(),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._envelope import UNIT, Accumulator
-from . import bounds, choices, functions, moves, roundings, softmax, stored
+from . import bit_patterns, bounds, choices, functions, moves, roundings, softmax, stored
 from .attention import attention
 from .bounds import Bounds
 from .dot import dot, exact_dot, total
@@ -127,6 +127,11 @@ KINDS: dict[str, Kind] = {
     "cast": Kind(lambda at, x: roundings.as_integer(x, at.step.dtype), elementwise=True),
     # A number that a kernel may compute for itself, and so miss by the share in the detail.
     "about": Kind(lambda at, x: roundings.about(x, at.step.detail), elementwise=True),
+    # Bit patterns. The first input is the result that a reference has computed.
+    "reinterpret": Kind(
+        lambda at, usual, x: bit_patterns.reinterpreted(usual, x, *at.step.detail), elementwise=True
+    ),
+    "integer": Kind(lambda at, usual, a, b: bit_patterns.combined(a, b, *at.step.detail), elementwise=True),
     # Arithmetic.
     "add": _elementwise(bounds.add, "add", inexact=True, loses_zero_sign=True),
     "multiply": _elementwise(bounds.multiply, "mul", inexact=True),

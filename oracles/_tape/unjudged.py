@@ -37,7 +37,7 @@ def why_unfair(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) ->
         earlier = step.inputs
     if not step.inputs:
         return f"`{step.text}` is not finite"
-    if step.op in ("topk", "provided", "scatter"):
+    if step.op in ("topk", "provided", "scatter", "reinterpret", "integer"):
         return f"`{step.text}` depends on a value or a tie on which sound kernels differ"
     last = settled[step.inputs[-1]]
     root, divides = step.op in ("sqrt", "rsqrt"), step.op in ("rsqrt", "quotient", "divide")

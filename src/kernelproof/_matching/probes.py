@@ -31,6 +31,7 @@ _RANGE = {"tiny": (-56, -12), "huge": (20, 9)}  # binades from 1, and those for 
 _BESIDE_NUMBERS = {"": (0, 0), "tiny-input-with-": (-30, -16), "large-input-with-": (6, 5)}
 _FACTORS = (0.75, 0.6, 0.85, 0.55, 0.7)  # of the floats in turn, so that two equal ones come apart
 _VANISHING = -123  # where largest / amax overflows
+_VAST = 56  # which shows a clamp on a scale, and whose square float32 still holds
 _MOST_RANGED = 8  # operands that get probes of their own range
 Rng = np.random.Generator
 
@@ -110,6 +111,8 @@ class Probes:
             label, is_f16 = re.sub(r"\W+", "-", name).strip("-"), self._tensors[name].example.dtype == F16
             for word, exponents in _RANGE.items():
                 yield _probe(f"{word}-values-of-{label}", partial(self._ranged, name, exponents[is_f16]))
+            if self._tape.amaxes and not is_f16 and not self._tensors[name].is_scale:
+                yield _probe(f"vast-amax-from-{label}", partial(self._ranged, name, _VAST))
             if self._tape.scales and not is_f16 and not self._tensors[name].is_scale:
                 probe = _probe(f"tiny-amax-from-{label}", partial(self._ranged, name, _VANISHING))
                 yield replace(probe, underflows=True)

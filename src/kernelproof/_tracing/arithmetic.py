@@ -156,3 +156,10 @@ ARITHMETIC: dict[str, Operator] = _BY_TORCH_NAME | {
     "cumsum": _cumulative_sum,
     "_softmax": _softmax,
 }
+# On integers that come from the bits of floats, by the names that NumPy has for them.
+ON_BITS = {
+    **{name: name for name in ("add", "bitwise_and", "bitwise_or", "bitwise_xor")},
+    **dict.fromkeys(("__lshift__", "bitwise_left_shift"), "left_shift"),
+    **dict.fromkeys(("__rshift__", "bitwise_right_shift"), "right_shift"),
+    "sub": "subtract",
+}

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from kernelproof._execution.buffers import to_numpy
-from kernelproof.oracles._tape.values import Value, maximum, minimum
+from kernelproof.oracles._tape.values import Value
 
-from .recorder import TorchRecorder, reshaped
+from .recorder import TorchRecorder, numpy_dtype, reshaped
 
-_LOW_BITS = 1 << 12
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset
+# In any other pair of dtypes, bits are known only where every sound kernel has the same value.
+_FLOATS_AND_BITS = ({torch.float32, torch.int32}, {torch.bfloat16, torch.int16}, {torch.float16, torch.int16})
 
 
 @dataclass
@@ -69,23 +70,22 @@ class Memory:
         return contents.flat
 
     def _as(self, tensor: torch.Tensor) -> _Contents:
-        """Gives the storage's contents in this tensor's dtype. Bits are known only where values are."""
+        """Gives the storage's contents in this tensor's dtype."""
         contents = self._contents[storage_of(tensor)]
         if contents.tensor.dtype == tensor.dtype:
             return contents
         recorder, old, new = self._recorder, whole_storage(contents.tensor), whole_storage(tensor)
-        value = recorder.rounded(self._flat(contents), old.dtype)
+        value, traced = recorder.rounded(self._flat(contents), old.dtype), recorder.constant(to_numpy(new))
+        if {old.dtype, new.dtype} in _FLOATS_AND_BITS:
+            dtypes = numpy_dtype(old.dtype), numpy_dtype(new.dtype)
+            bits = recorder.step("reinterpret", traced, value, dtype=dtypes[1], detail=dtypes)
+            return _Contents(new, _layout(new), bits)
         known = recorder.is_as_traced(value, old)
-        if old.dtype == torch.float32:  # tricks with bits read the upper ones, and whether any other is set
-            below = to_numpy(old).view(np.uint32) & ~np.uint32(_LOW_BITS - 1)
-            ends = np.sort([below.view(np.float32), (below + _LOW_BITS).view(np.float32)], axis=0)
-            inside = minimum(value > recorder.constant(ends[0]), value < recorder.constant(ends[1]))
-            known = maximum(known, inside)
         if old.numel() > new.numel():
             known = recorder.all(reshaped(known[: old.numel() // new.numel() * new.numel()], (len(new), -1)))
         elif old.numel() < new.numel():
             known = known[np.arange(new.numel()) * old.numel() // new.numel()]
-        return _Contents(new, _layout(new), recorder.provided(recorder.constant(to_numpy(new)), known))
+        return _Contents(new, _layout(new), recorder.provided(traced, known))
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -34,6 +34,7 @@ class Trait(Flag):
     OPTIONAL_ROUNDING = auto()
     TOP_K = auto()
     COUNT = auto()  # of what a top-k chose
+    BITS = auto()  # of a float
     # These last only while the value is moved, scaled, masked or rounded.
     FP8 = auto()
     SOFTMAX = auto()
@@ -181,6 +182,7 @@ def _own_traits(step: Step, steps: list[Step]) -> Trait:
         Trait.F16: dtype is not None and dtype == F16,
         Trait.OPTIONAL_ROUNDING: step.op == "may_round",
         Trait.TOP_K: step.op == "topk",
+        Trait.BITS: step.op == "reinterpret",
         Trait.FP8: step.is_fp8,
         Trait.SOFTMAX: step.op == "softmax" or is_weight,
     }

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kernelproof._execution.buffers import to_numpy
 from kernelproof.oracles._tape.values import Value, expression_of
 
-from .arithmetic import ARITHMETIC, EXACT, along
+from .arithmetic import ARITHMETIC, EXACT, ON_BITS, along
 from .decompositions import COMPLEX, DECOMPOSITIONS
 from .indexing import OPERATORS, Call
 from .memory import Memory, storage_of, whole_storage
@@ -148,6 +148,10 @@ class Tracer(TorchDispatchMode):
             values = operator(self.tape, *map(read, _with_scalars(name, args)), **kwargs)
         elif is_real or (name in DECOMPOSITIONS and any(map(_is_real, inputs))):
             values = self._taken_apart(call.operator, name, args, kwargs)
+        elif name in ON_BITS and not kwargs and self._are_bits(inputs, call.results[0]):
+            dtype = numpy_dtype(call.results[0].dtype)
+            parts = (call.read(torch.as_tensor(each)) for each in (call.results[0], *args))
+            values = self.tape.step("integer", *parts, dtype=dtype, detail=(ON_BITS[name], dtype))
         else:
             dims = args[1] if name in _REDUCING and len(args) > 1 else None
             values = [self._computed_by_torch(call, each, inputs, dims) for each in call.results]
@@ -158,6 +162,10 @@ class Tracer(TorchDispatchMode):
                 self.memory.assign(
                     tensor, expanded(self.tape.stored(value, tensor.dtype), tuple(tensor.shape))
                 )
+
+    def _are_bits(self, inputs: list[Tensor], result: Tensor) -> bool:
+        traits = (self.tape.traits(self.memory.read(each)) for each in filter(self._follows, inputs))
+        return result.dtype not in (torch.bool, torch.int64) and any(Trait.BITS in each for each in traits)
 
     def _operand(self, known: dict[int, Value], func: Any, argument: Any) -> Any:
         if not torch.is_tensor(argument):
