@@ -12,7 +12,8 @@ _LEAST, _MOST, _SECONDS = 4, 300, 1.0
 
 def repeat(run: Callable[[str], list[np.ndarray]], deterministic: bool, twice: bool = False) -> str | None:
     """Says which call differed from the first, if that is a fault."""
-    first, deadline = run("call 1 of many"), time.monotonic() + _SECONDS
+    seconds = _SECONDS if deterministic else _SECONDS / 4  # then only a gross difference can show
+    first, deadline = run("call 1 of many"), time.monotonic() + seconds
     for count in range(2, 3 if twice else _MOST + 1):
         again = run(f"call {count} of many")
         if deterministic and not identical(first, again):
