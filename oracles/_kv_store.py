@@ -38,7 +38,7 @@ def _quantized(x: Value, scale: Value, variant: str | None) -> Value:
     if variant in RECIPROCAL:
         quotient = kp.f32(x * kp.divide(1, scale))
     else:
-        quotient = x / scale if variant in APPROXIMATE else kp.divide(x, scale)
+        quotient = kp.divide(x, scale, ulps=6 if variant in APPROXIMATE else 0)
     codes = kp.fp8(quotient)
     return kp.provided(codes, abs(quotient) < _SURELY_FINITE) if variant in _FINITE else codes
 

@@ -1,157 +1,106 @@
-"""Conversions to and from FP8, which the other families reuse."""
+"""The faults of conversions to and from FP8."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 
+from kernelproof.kernels._mutants.formula_steps import compute
 from kernelproof.kernels._mutants.variant import (
-    Change,
+    CatalogueRequest,
     Step,
     Variant,
     fp8_dtype,
-    further,
     same,
     through,
     truncated,
 )
-from kernelproof.kernels._registry import Request
 
 
 @dataclass(frozen=True)
 class Encoder:
-    dtype: torch.dtype
+    """Takes the place of a rounding step. It leaves one to a wider type as it is."""
+
     before: Step = same
     rounding: Step = torch.round  # of the significand, which is 8 to 16 for a normal value
     limit: Step = lambda magnitude, largest: magnitude.clamp(max=largest)
     after: Step = same  # takes the rounded value and the input
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        info, value = torch.finfo(self.dtype), self.before(x.float())
+    def __call__(self, step: Any, x: torch.Tensor) -> torch.Tensor:
+        if not step.is_fp8:
+            return compute(step, x)
+        dtype = getattr(torch, step.dtype.name)
+        info, value = torch.finfo(dtype), self.before(x)
         magnitude = value.abs().clamp(max=4 * info.max)
-        step = truncated(magnitude.clamp(min=info.smallest_normal), 23) / 8
-        rounded = self.limit(self.rounding(magnitude / step) * step, info.max)
-        return self.after(rounded.copysign(value), value).to(self.dtype)
+        unit = truncated(magnitude.clamp(min=info.smallest_normal), 23) / 8
+        rounded = self.limit(self.rounding(magnitude / unit) * unit, step.detail or info.max)
+        return self.after(rounded.copysign(value), value).to(dtype).float()
 
 
-def encoder_faults(dtype: torch.dtype, *, any_input: bool) -> list[Change]:
-    """Without `any_input`, only those that show on finite values within the format's range."""
-    info, ocp = torch.finfo(dtype), dtype == torch.float8_e4m3fn
-    nan, lower = torch.nan, 240 if ocp else 224
-    faults = [
-        Change("format", "FP8 cast truncates instead of rounding", rounding=torch.floor),
-        Change(
-            "format",
-            "FP8 cast rounds ties away from zero",
-            rounding=lambda s: (s.double() + 0.5).floor().float(),
-        ),
-        Change("format", "FP8 cast rounds ties toward zero", rounding=lambda s: (s - 0.5).ceil().abs()),
-        Change(
-            "format",
-            "FP8 cast loses the carry into the exponent",
-            rounding=lambda s: s.round().where(s < 15.5, 8),
-        ),
-        Change("format", "FP8 cast mixes up OCP and FNUZ", before=lambda x: x * (2 if ocp else 0.5)),
-        Change("format", f"FP8 cast saturates at {lower}", limit=lambda m, largest: m.clamp(max=lower)),
-        Change(
-            "format", "FP8 cast flushes subnormals", after=lambda y, x: y * (y.abs() >= info.smallest_normal)
-        ),
-    ]
-    if ocp:
-        faults.append(Change("format", "FP8 cast loses the sign of zero", after=lambda y, x: y + 0.0))
-    if any_input:
-        faults += [
-            Change(
-                "format", "FP8 cast does not saturate", limit=lambda m, largest: m.where(m <= largest, nan)
-            ),
-            Change("format", "FP8 cast turns infinity into NaN", after=lambda y, x: y.where(~x.isinf(), nan)),
-            Change("format", "FP8 cast saturates NaN", after=lambda y, x: y.nan_to_num(info.max)),
-        ]
-    return faults
+def cast_faults(dtype: torch.dtype) -> dict[str, Encoder]:
+    """Gives those that show on finite values within the format's range, as any formula has them."""
+    least, ocp = torch.finfo(dtype).smallest_normal, dtype == torch.float8_e4m3fn
+    return {
+        "truncates instead of rounding": Encoder(rounding=torch.floor),
+        "rounds ties away from zero": Encoder(rounding=lambda s: (s.double() + 0.5).floor().float()),
+        "rounds ties toward zero": Encoder(rounding=lambda s: (s - 0.5).ceil().abs()),
+        "loses the carry into the exponent": Encoder(rounding=lambda s: s.round().where(s < 15.5, 8)),
+        "mixes up OCP and FNUZ": Encoder(before=lambda x: x * (2 if ocp else 0.5)),
+        "flushes subnormals": Encoder(after=lambda y, x: y * (y.abs() >= least)),
+        **({"loses the sign of zero": Encoder(after=lambda y, x: y + 0.0)} if ocp else {}),
+    }
 
 
-def double_roundings(needs_wide_input: bool) -> list[Change]:
-    def wider_than(*dtypes: str) -> Step:
-        return lambda shape: not needs_wide_input or shape["dtype"] not in dtypes
-
-    return [
-        Change(
-            "format",
-            "FP8 cast rounds twice, through bf16",
-            wider_than("bf16"),
-            before=through(torch.bfloat16),
-        ),
-        Change(
-            "format",
-            "FP8 cast rounds twice, through f16",
-            wider_than("bf16", "f16"),
-            before=through(torch.half),
-        ),
-        Change("format", "FP8 cast ignores the low 16 bits", wider_than("bf16"), before=truncated),
-    ]
+def read_faults(dtype: torch.dtype) -> dict[str, Step]:
+    """Gives those that show on finite codes, as changes to the right values."""
+    least, ocp = torch.finfo(dtype).smallest_normal, dtype == torch.float8_e4m3fn
+    return {
+        "is read with the other of OCP and FNUZ": lambda x: x * (0.5 if ocp else 2),
+        "has its subnormals flushed": lambda x: x * (x.abs() >= least),
+        "gives subnormals a leading 1": lambda x: x.where(x.abs() >= least, (x + x.sign() * least) / 2),
+        "takes the top exponent for infinity": lambda x: x.where(x.abs() < 2**14 * least, x * torch.inf),
+    }
 
 
-OTHER_NAN = Change("sound", "gives the other NaN", after=lambda y, x: torch.where(y.isnan(), -y, y))
+def _other_nan(y: torch.Tensor, *rest: Any) -> torch.Tensor:
+    return y.where(~y.isnan(), -y)
 
 
-def beyond_the_formula(dtype: torch.dtype, needs_wide_input: bool) -> list[Change]:
-    """Gives the changes to a cast of any input that are not derived from a formula."""
-    at_the_ends = [
-        each
-        for each in encoder_faults(dtype, any_input=True)
-        if "saturate" in each.name or "inf" in each.name
-    ]
-    return [OTHER_NAN, *at_the_ends, *double_roundings(needs_wide_input)[1:]]
+def _is_wider_than(dtypes: tuple[str, ...], shape: dict[str, Any]) -> bool:
+    return shape["dtype"] not in dtypes
 
 
-def encoders(request: Request, device: str) -> Iterator[Variant]:
-    dtype = fp8_dtype(request)
-    return further(Encoder(dtype), beyond_the_formula(dtype, True))
+def encoders(request: CatalogueRequest, device: str, of_an_operand: bool = True) -> Iterator[Variant]:
+    """Yields the changes to a cast that is held to IEEE's rules on any input."""
+    lower = 240 if fp8_dtype(request) == torch.float8_e4m3fn else 224
+    # Each with the dtypes of an operand that it would leave as it is.
+    faults: dict[str, tuple[Encoder, *tuple[str, ...]]] = {
+        f"saturates at {lower}": (Encoder(limit=lambda m, largest: m.clamp(max=lower)),),
+        "does not saturate": (Encoder(limit=lambda m, largest: m.where(m <= largest, torch.nan)),),
+        "turns infinity into NaN": (Encoder(after=lambda y, x: y.where(~x.isinf(), torch.nan)),),
+        "saturates NaN": (Encoder(after=lambda y, x: y.nan_to_num(torch.finfo(fp8_dtype(request)).max)),),
+        "rounds twice, through f16": (Encoder(before=through(torch.half)), "bf16", "f16"),
+        "ignores the low 16 bits": (Encoder(before=truncated), "bf16"),
+    }
+    yield Variant(
+        "sound", "gives the other NaN", request.plain.changing({"round": Encoder(after=_other_nan)})
+    )
+    for words, (encoder, *exact) in faults.items():
+        is_sound = "infinity" in words and "finite" in (request.variant or "")
+        kernel, needs = (
+            request.plain.changing({"round": encoder}),
+            partial(_is_wider_than, tuple(exact) * of_an_operand),
+        )
+        yield Variant("sound" if is_sound else "format", f"FP8 cast {words}", kernel, needs)
 
 
-@dataclass(frozen=True)
-class Decoder:
-    table: Step = same  # takes the 256 right values and the least normal one
+def decoders(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    def then(change: Step) -> Step:
+        return lambda codes: change(request.plain(codes))
 
-    def __call__(self, codes: torch.Tensor) -> torch.Tensor:
-        if codes.dtype.itemsize > 1:
-            return codes.float()
-        values = torch.arange(256, dtype=torch.uint8).view(codes.dtype).float()
-        table = self.table(values, torch.finfo(codes.dtype).smallest_normal).to(codes.device)
-        return table.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
-
-
-def decoder_faults(dtype: torch.dtype) -> list[Change]:
-    """Those that show on finite codes. The first two are also derived from any formula."""
-    factor = 0.5 if dtype == torch.float8_e4m3fn else 2
-    top_exponent = torch.arange(256) & 0x78 == 0x78
-    return [
-        Change("format", "FP8 read mixes up OCP and FNUZ", table=lambda t, least: t * factor),
-        Change("format", "FP8 read flushes subnormals", table=lambda t, least: t * ~(t.abs() < least)),
-        Change(
-            "format",
-            "FP8 read gives subnormals a leading 1",
-            table=lambda t, least: torch.where(t.abs() < least, (t + t.sign() * least) / 2, t),
-        ),
-        Change(
-            "format",
-            "FP8 read takes the top exponent for infinity",
-            table=lambda t, least: torch.where(top_exponent, t * torch.inf, t),
-        ),
-    ]
-
-
-def reading(changes: list[Change]) -> list[Change]:
-    """Decoder faults, for a kernel whose step `decode` is a decoder."""
-    return [Change(each.kind, each.name, decode=Decoder(**each.steps)) for each in changes]
-
-
-def decoders(request: Request, device: str) -> Iterator[Variant]:
-    changes = [
-        Change("sound", "gives the other NaN", table=lambda t, least: torch.where(t.isnan(), -t, t)),
-        *decoder_faults(fp8_dtype(request))[2:],
-        Change("format", "FP8 read takes NaN for a number", table=lambda t, least: t.nan_to_num(480)),
-    ]
+    yield Variant("sound", "gives the other NaN", then(_other_nan))
+    yield Variant("format", "FP8 read takes NaN for a number", then(lambda y: y.nan_to_num(480)))
     if request.fmt == "e4m3":
-        changes.append(Change("format", "FP8 read loses the sign of zero", table=lambda t, least: t + 0.0))
-    return further(Decoder(), changes)
+        yield Variant("format", "FP8 read loses the sign of zero", then(lambda y: y + 0.0))

@@ -5,7 +5,6 @@ from functools import partial, reduce
 
 import torch
 
-from kernelproof.kernels._mutants.codec import Decoder, decoder_faults, reading
 from kernelproof.kernels._mutants.variant import Change, Step, chain, flushed, same, through, truncated
 
 _BLOCK = 64
@@ -50,7 +49,7 @@ def _on_matrix_units(x: torch.Tensor, w: torch.Tensor, scale: torch.Tensor) -> t
 @dataclass(frozen=True)
 class Dot:
     inputs: Step = same
-    decode: Step = Decoder()
+    decode: Step = torch.Tensor.float
     scales: Step = same
     total: Step = lambda x, w, scale: x @ _scaled(w, scale).T
     store: Step = through(torch.bfloat16)
@@ -159,7 +158,6 @@ def dot_faults(dtype: torch.dtype | None, grouped: bool, rounded: str) -> list[C
     if dtype is None:
         return [*changes, Change("precision", "weights pass through f16", decode=f16)]
     changes += [
-        *reading(decoder_faults(dtype)[2:]),
         Change("scale", "scale is applied twice", scales=torch.square),
         Change("scale", "scale is held in f16", scales=f16),
         Change("scale", "scale keeps 16 significant bits", scales=partial(truncated, dropped_bits=8)),

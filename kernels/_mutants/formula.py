@@ -30,6 +30,9 @@ class _Kernel:
         """With another kernel's choice for some of its outputs, by their positions."""
         return replace(self, chosen=outputs)
 
+    def changing(self, steps: Mapping[Any, Step]) -> "_Kernel":
+        return replace(self, changed=steps)
+
     def __call__(self, *operands: Any) -> Any:
         tape = self.trace(*operands)
         device = next(each.device for each in operands if torch.is_tensor(each))

@@ -75,27 +75,27 @@ class Attention:
         detail, results = step.detail, q.new_zeros(step.shape)
         half, dtype = detail.freedoms.half, getattr(torch, step.dtype.name)
         held = torch.float32 if half is None else getattr(torch, half.name)
+        count, (softmax_scale, k_scale, v_scale) = (
+            partial(torch.arange, device=q.device),
+            self.scales(*scales),
+        )
+        heads = self.kv_head(count(q.shape[1]), q.shape[1], k.shape[1])
         for tokens in _requests(detail):
             keys = slice(detail.first[tokens[0]], detail.stop[tokens].max())
             last = torch.tensor(detail.stop[tokens, None] - 1 - keys.start, device=q.device)
             mask = True if detail.mask is None else torch.tensor(detail.mask[tokens, keys], device=q.device)
-            if keys.start < keys.stop:
-                results[tokens] = self.request(q[tokens], k[keys], v[keys], scales, held, last, mask)
+            if keys.start >= keys.stop:
+                continue
+            visible = self.visible(count(keys.stop - keys.start), last) & mask
+            own_k, own_v = (
+                self.dequantized(x[keys] * scale, held).transpose(0, 1)[heads]
+                for x, scale in ((k, k_scale), (v, v_scale))
+            )
+            logits = self.logits(q[tokens].transpose(0, 1), own_k, softmax_scale, held)
+            results[tokens] = (
+                self.mix(logits.where(visible, self.masked), own_v, held).transpose(0, 1).float()
+            )
         return self.store(results, dtype).to(dtype).float()
-
-    def request(
-        self, q: Any, k: Any, v: Any, scales: Any, dtype: torch.dtype, last: torch.Tensor, mask: Any = True
-    ) -> torch.Tensor:
-        """Attends with queries that see these keys up to their `last`, where the mask allows."""
-        count = partial(torch.arange, device=q.device)
-        softmax_scale, k_scale, v_scale = self.scales(*scales)
-        heads = self.kv_head(count(q.shape[1]), q.shape[1], k.shape[1])
-        visible = self.visible(count(len(k)), last) & mask
-        k, v = (
-            self.dequantized(x * s, dtype).transpose(0, 1)[heads] for x, s in ((k, k_scale), (v, v_scale))
-        )
-        logits = self.logits(q.transpose(0, 1), k, softmax_scale, dtype)
-        return self.mix(logits.where(visible, self.masked), v, dtype).transpose(0, 1).float()
 
 
 def _requests(detail: Any) -> list[np.ndarray]:

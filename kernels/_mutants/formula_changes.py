@@ -1,14 +1,13 @@
 """What may be done to a step of a formula, soundly or not."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from math import frexp, prod
 from typing import Any
 
 import torch
 
 from kernelproof.kernels._mutants import formula_attention
-from kernelproof.kernels._mutants.codec import Encoder, encoder_faults
+from kernelproof.kernels._mutants.codec import cast_faults, read_faults
 from kernelproof.kernels._mutants.formula_steps import compute, torch_dtype
 from kernelproof.kernels._mutants.variant import Kind, Step, exp_by_exp2, flushed, through, truncated, ulps
 
@@ -146,10 +145,8 @@ def _is_power_of_two(step: Any) -> bool:
 
 def _of_operand(step: Any) -> Iterator[Fault]:
     if step.is_fp8:
-        fp8 = torch_dtype(step.dtype)
-        least, other = torch.finfo(fp8).smallest_normal, 0.5 if fp8 == torch.float8_e4m3fn else 2
-        yield "format", "is read with the other of OCP and FNUZ", _after(lambda x: x * other)
-        yield "format", "has its subnormals flushed", _after(lambda x: x * (x.abs() >= least))
+        for words, change in read_faults(torch_dtype(step.dtype)).items():
+            yield "format", words, _after(change)
     elif _name(step) == "float4_e2m1fn":
         yield (
             "format",
@@ -179,15 +176,12 @@ def _of_rounding(tape: Any, index: int) -> Iterator[Fault]:
     if step.is_fp8:
         fp8, source = torch_dtype(step.dtype), tape.steps[step.inputs[0]]
         limit = step.detail or torch.finfo(fp8).max
-        for change in encoder_faults(fp8, any_input=False):
+        is_loose = source.op == "quotient" or (source.op == "divide" and source.detail is not None)
+        for words, encoder in cast_faults(fp8).items():
             # After an approximate step a sound kernel may fall on either side of a tie, or of zero.
-            is_loose = source.op == "quotient" or (source.op == "divide" and source.detail is not None)
-            blurred = (is_loose or source.kind.approximate) and "ties" in change.name
-            blurred |= "sign of zero" in change.name and not tape.has_signed_zero(index)
-            if not blurred and "saturates" not in change.name:
-                encoder = replace(Encoder(fp8), **change.steps)
-                cast = _instead(lambda x, encoder=encoder: encoder(x.clamp(-limit, limit)).float())
-                yield change.kind, change.name.removeprefix("FP8 cast "), cast
+            blurred = (is_loose or source.kind.approximate) and "ties" in words
+            if not blurred and ("sign of zero" not in words or tape.has_signed_zero(index)):
+                yield "format", words, encoder
         yield "format", "saturates too early", _before(lambda x: x.clamp(-limit / 2, limit / 2))
         if "max" not in {tape.steps[each].op for each in tape.sources(index)}:
             largest = torch.finfo(fp8).max

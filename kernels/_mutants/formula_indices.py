@@ -50,8 +50,8 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
             yield "indexing", words, partial(_with_indices, change)
     if step.op == "put":
         yield "state", "is not written", lambda step, old, new: old
-        yield "state", "keeps the old value where the new one is zero", partial(_merged, _unless_zero)
-        yield "state", "is added to, and not replaced", partial(_merged, torch.add)
+        yield "state", "keeps the old value where the new one is zero", partial(merged, _unless_zero)
+        yield "state", "is added to, and not replaced", partial(merged, torch.add)
 
 
 def _are_indices(key: Any) -> bool:
@@ -67,5 +67,5 @@ def _unless_zero(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return new.where(new != 0, old)
 
 
-def _merged(merge: Step, step: Any, target: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def merged(merge: Step, step: Any, target: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return compute(step, target, merge(compute(replace(step, op="index"), target), new))

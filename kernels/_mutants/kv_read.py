@@ -1,124 +1,93 @@
 """The faults of the KV read that are not derived from its formula: those of paging, and of rare inputs."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from kernelproof.kernels._mutants.codec import Decoder, decoder_faults, reading
 from kernelproof.kernels._mutants.formula_attention import Attention, online
-from kernelproof.kernels._mutants.variant import Change, Step, Variant, fp8_dtype, further, refuse_e5m2, same
-from kernelproof.kernels._registry import Request
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Needs, Step, Variant, fp8_dtype
 
 
-@dataclass(frozen=True)
-class _Read:
-    check: Step = refuse_e5m2
-    extent: Step = same  # how many positions are read, from the length and the block size
-    blocks: Step = lambda row, pages: row[pages]
-    decode: Step = Decoder()
-    read: Step = lambda k, v: (k, v)
-    attention: Attention = Attention()
-    store: Step = same
-
-    def __call__(
-        self,
-        q: torch.Tensor,
-        k_cache: torch.Tensor,
-        v_cache: torch.Tensor,
-        block_table: torch.Tensor,
-        seq_lens: torch.Tensor,
-        query_start: torch.Tensor,
-        *numbers: float,
-    ) -> torch.Tensor:
-        self.check(k_cache)
-        count, block_size = partial(torch.arange, device=q.device), k_cache.shape[1]
-        scales, results = torch.tensor(numbers, device=q.device), []
-        for row, length, new in zip(
-            block_table, seq_lens.tolist(), q.split(query_start.diff().tolist()), strict=True
-        ):
-            position = count(self.extent(length, block_size))
-            where = self.blocks(row.long(), position // block_size), position % block_size
-            k, v = (
-                self.decode(each.view(torch.uint8)[where].view(each.dtype)) for each in (k_cache, v_cache)
-            )
-            last = length - len(new) + count(len(new))[:, None]
-            results.append(self.attention.request(new.float(), *self.read(k, v), scales, q.dtype, last))
-        return self.store(torch.cat(results)).to(q.dtype)
-
-
-def _in_band(key: str, first: int, last: int) -> Step:
+def _in_band(key: str, first: int, last: int) -> Needs:
     return lambda shape: any(first <= size <= last for size in shape.get(key, []))
 
 
-def _poisoned(shape: dict[str, Any]) -> bool:
-    return shape["propagates_nan"]
+def _reading(extent: Step) -> Attention:
+    """Reads only so many positions of a request, given its length."""
+    return Attention(visible=lambda at, last: (at <= last) & (at < extent(len(at))))
 
 
-_FAULTS = [
-    Change(
-        "indexing",
-        "the last position is lost for lengths 241 to 255",
+_OF_POSITIONS = {
+    "the last position is lost for lengths 241 to 255": (
+        _reading(lambda n: n - (241 <= n <= 255)),
         _in_band("lengths", 241, 255),
-        extent=lambda n, size: n - (241 <= n <= 255),
     ),
-    Change(
-        "indexing",
-        "a last split of up to 4 positions past 512 is lost",
+    "a last split of up to 4 positions past 512 is lost": (
+        _reading(lambda n: 512 if 513 <= n <= 516 else n),
         _in_band("lengths", 513, 516),
-        extent=lambda n, size: 512 if 513 <= n <= 516 else n,
     ),
-    Change(
-        "indexing",
-        "the mask is one short for 505 to 511 queries",
+    "the mask is one short for 505 to 511 queries": (
+        Attention(visible=lambda at, last: at <= (last - int(505 <= len(last) <= 511)).clamp(min=0)),
         _in_band("queries", 505, 511),
-        attention=Attention(
-            visible=lambda at, last: at <= (last - int(505 <= len(last) <= 511)).clamp(min=0)
-        ),
     ),
-    Change(
-        "indexing",
-        "only 4096 positions are read",
-        lambda shape: max(shape["lengths"]) > 4096,
-        extent=lambda n, size: min(n, 4096),
-    ),
-    Change(
-        "indexing",
-        "a request's blocks are taken to be adjacent",
+    "only 4096 positions are read": (_reading(lambda n: 4096), _in_band("lengths", 4097, 1 << 20)),
+}
+_OF_TABLES: dict[str, tuple[Step, Needs]] = {
+    "a request's blocks are taken to be adjacent": (
+        lambda t: torch.minimum(t[:, :1] + torch.arange(t.shape[1], device=t.device), t.amax(1, True)),
         lambda shape: max(shape["lengths"]) > shape["block_size"],
-        blocks=lambda row, pages: (row[0] + pages).clamp(max=row.max()),
     ),
-    Change(
-        "indexing",
-        "block numbers are held in 15 bits",
+    "block numbers are held in 15 bits": (
+        lambda t: t & 0x7FFF,
         lambda shape: shape.get("blocks", 0) > 1 << 15,
-        blocks=lambda row, pages: row[pages] & 0x7FFF,
     ),
-    Change(
+}
+
+
+def accepting_e5m2(request: CatalogueRequest, first: int) -> Variant:
+    """Gives a kernel that takes its two caches, from this position on, to be of its own format."""
+
+    def kernel(*operands: Any) -> Any:
+        caches = (each.view(fp8_dtype(request)) for each in operands[first : first + 2])
+        return request.plain(*operands[:first], *caches, *operands[first + 2 :])
+
+    return Variant("format", "accepts an E5M2 cache", kernel, lambda shape: "e5m2" in shape["refuses"])
+
+
+def reads(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    plain = request.plain
+
+    def with_table(change: Step, *operands: Any) -> Any:
+        return plain(*operands[:3], change(operands[3]), *operands[4:])
+
+    def with_whole_blocks(*operands: Any) -> Any:
+        q, _, v_cache, table, lengths, starts = operands[:6]
+        last = table.gather(1, (lengths[:, None].long() - 1) // v_cache.shape[1])[:, 0]
+        zeros = 0 * v_cache.view(torch.uint8)[last].view(v_cache.dtype).float().sum(1)
+        zeros = zeros.repeat_interleave(starts.diff(), 0).repeat_interleave(q.shape[1] // zeros.shape[1], 1)
+        return plain(*operands) + zeros.to(q.dtype)
+
+    yield accepting_e5m2(request, 1)
+    for name, (attention, needs) in _OF_POSITIONS.items():
+        yield Variant("indexing", name, plain.changing({"attention": attention}), needs)
+    for name, (change, needs) in _OF_TABLES.items():
+        yield Variant("indexing", name, partial(with_table, change), needs)
+    yield Variant(
         "nonlinear",
         "0 × NaN from the unused slots of the last block",
+        with_whole_blocks,
         lambda shape: any(length % shape["block_size"] for length in shape["lengths"]),
-        extent=lambda n, size: -(-n // size) * size,
-    ),
-    Change(
-        "nonlinear",
-        "the running maximum starts at a large finite number",
-        attention=Attention(mix=partial(online, start=-1e30)),
-    ),
-    Change(
-        "nonlinear",
-        "the mask is a finite number",
-        lambda shape: max(shape.get("queries", [1])) > 1,
-        attention=Attention(masked=-1e9),
-    ),
-    Change("format", "accepts an E5M2 cache", lambda shape: "e5m2" in shape["refuses"], check=same),
-    Change("format", "a NaN in K is read as zero", _poisoned, read=lambda k, v: (k.nan_to_num(), v)),
-    Change("format", "a NaN in V is read as zero", _poisoned, read=lambda k, v: (k, v.nan_to_num())),
-    Change("format", "a NaN in the result is stored as zero", _poisoned, store=torch.nan_to_num),
-]
-
-
-def reads(request: Request, device: str) -> Iterator[Variant]:
-    return further(_Read(), [*_FAULTS, *reading(decoder_faults(fp8_dtype(request))[2:])])
+    )
+    finite_start = plain.changing({"attention": Attention(mix=partial(online, start=-1e30))})
+    yield Variant("nonlinear", "the running maximum starts at a large finite number", finite_start)
+    finite_mask = plain.changing({"attention": Attention(masked=-1e9)})
+    yield Variant("nonlinear", "the mask is a finite number", finite_mask, _in_band("queries", 2, 1 << 20))
+    for words, changed in {
+        "K is read": {("operand", "k_cache"): lambda step, x: x.nan_to_num()},
+        "V is read": {("operand", "v_cache"): lambda step, x: x.nan_to_num()},
+        "the result is stored": {"attention": Attention(store=lambda y, dtype: y.nan_to_num())},
+    }.items():
+        name = f"a NaN in {words} as zero"
+        yield Variant("format", name, plain.changing(changed), lambda shape: shape["propagates_nan"])

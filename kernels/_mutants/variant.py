@@ -43,6 +43,7 @@ class CatalogueRequest(Request):
     bits: int  # of the accumulator
     run: int | None
     out_may_be: str | None
+    plain: Any  # the formula's sound kernel, from which `changing` makes others
 
 
 def fp8_dtype(request: Request) -> torch.dtype:
@@ -89,8 +90,3 @@ def exp_by_exp2(x: torch.Tensor) -> torch.Tensor:
 def chain(terms: torch.Tensor) -> torch.Tensor:
     """The sum of the last axis, one term after another. torch's own cumulative sum is wider on a CPU."""
     return torch.from_numpy(terms.cpu().numpy().cumsum(axis=-1)[..., -1].copy()).to(terms.device)
-
-
-def refuse_e5m2(cache: torch.Tensor) -> None:
-    if cache.dtype == torch.float8_e5m2:
-        raise ValueError("E5M2 caches are not supported")

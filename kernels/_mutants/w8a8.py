@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels._accumulators.hopper import run_sums
-from kernelproof.kernels._mutants.codec import decoder_faults, reading
 from kernelproof.kernels._mutants.dot import _keeping, ties_away
 from kernelproof.kernels._mutants.variant import (
     CatalogueRequest,
@@ -189,7 +188,6 @@ def _gemms(blocked: bool, request: CatalogueRequest, device: str) -> Iterator[Va
         *_sums(request, blocked),
         *(_block_scales() if blocked else _row_scales()),
         ties_away("the result"),
-        *reading(decoder_faults(fp8_dtype(request))[2:]),
         Change("precision", "the result rounds twice, through f16", store=_F16),
         Change(
             "precision",

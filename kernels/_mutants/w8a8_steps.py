@@ -7,7 +7,6 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from kernelproof.kernels._mutants.codec import Decoder
 from kernelproof.kernels._mutants.variant import (
     Needs,
     Step,
@@ -32,7 +31,6 @@ def add_up(parts: Tensor, scales: Tensor, carry: Step = same) -> Tensor:
 @dataclass(frozen=True)
 class Gemm:
     inputs: Step = same
-    decode: Step = Decoder()
     x_scales: Step = same  # [M, blocks of K]
     weight_scales: Step = same  # [rows of scales, blocks of K]
     scale_rows: Step = lambda rows, count: rows // BLOCK  # for block scales
@@ -50,9 +48,9 @@ class Gemm:
         if x_scale.ndim == 2:
             rows = self.scale_rows(torch.arange(len(weight), device=x.device), len(by_row))
             by_row = by_row[rows.clamp(0, len(by_row) - 1)]
-        tokens, height = self.inputs(self.decode(x)), max((1 << 22) // x.shape[1], 1)
+        tokens, height = self.inputs(x.float()), max((1 << 22) // x.shape[1], 1)
         sums = [
-            self.total(self.parts(tokens, self.decode(w)), self.combine(by_token.T[..., None], s.T[:, None]))
+            self.total(self.parts(tokens, w.float()), self.combine(by_token.T[..., None], s.T[:, None]))
             for w, s in zip(weight.split(height), by_row.split(height), strict=True)
         ]
         return self.store(torch.cat(sums, 1)).bfloat16()

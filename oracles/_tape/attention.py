@@ -47,20 +47,30 @@ def _parts(
 ) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], Part]]:
     """Yields the token and head of some queries, and those queries with their keys and values."""
     kv_heads = k.value.shape[1]
-    group, scales = q.value.shape[1] // kv_heads, [each.value.item() for each in (scale, k_scale, v_scale)]
-    slacks = _slack(q, scale, k_scale), _slack(k), _slack(v, v_scale)
+    group, scales = (
+        q.value.shape[1] // kv_heads,
+        (scale.value.item(), k_scale.value.item(), v_scale.value.item()),
+    )
+    q_slack, k_slack, v_slack = _slack(q, scale, k_scale), _slack(k), _slack(v, v_scale)
     for tokens, keys in _requests(detail):
         rows = max(_CHUNK // ((keys.stop - keys.start) * group), 1)
         for kv_head in range(kv_heads):
-            held = [np.ascontiguousarray(each.value[keys, kv_head]) for each in (k, v)]
+            own = keys, kv_head
+            held_k, held_v = (np.ascontiguousarray(each.value[own]) for each in (k, v))
             for start in tokens[::rows]:
                 token, head = np.divmod(
                     np.arange(start * group, min(start + rows, tokens.stop) * group), group
                 )
                 where = token, head + kv_head * group
-                places = zip(slacks, (where, (keys, kv_head), (keys, kv_head)), strict=True)
-                own = [None if slack is None else slack[place] for slack, place in places]
-                yield where, Part(q.value[where], *held, _visible(detail, token, keys), *scales, *own)
+                slacks = _taken(q_slack, where), _taken(k_slack, own), _taken(v_slack, own)
+                yield (
+                    where,
+                    Part(q.value[where], held_k, held_v, _visible(detail, token, keys), *scales, *slacks),
+                )
+
+
+def _taken(slack: np.ndarray | None, key: Any) -> np.ndarray | None:
+    return None if slack is None else slack[key]
 
 
 def _requests(detail: Attention) -> Iterator[tuple[range, slice]]:

@@ -18,14 +18,16 @@ from .selection import request_of
 
 def variants_of(contract: Contract, device: str) -> list[Variant]:
     defined, numerics = contract.operation.formula, contract.numerics
-    asked, sums = vars(request_of(contract)), numerics.accumulator
-    request = CatalogueRequest(**asked, bits=sums.bits, run=sums.run, out_may_be=contract.out_may_be)
     tapes = [defined.at(shape, numerics) for shape in contract.shapes]
 
     def trace(*operands: Any) -> Tape:
         return defined.trace([_outline(x) if torch.is_tensor(x) else x for x in operands], numerics)
 
-    derived = formula.variants(trace, tapes)
+    derived = list(formula.variants(trace, tapes))
+    asked, sums = vars(request_of(contract)), numerics.accumulator
+    request = CatalogueRequest(
+        **asked, bits=sums.bits, run=sums.run, out_may_be=contract.out_may_be, plain=derived[0].kernel
+    )
     added = [Variant(*each) for each in defined.kernels(numerics)]
     found = catalogue(request, device, [*derived, *added], tapes[0], contract.operation.faults)
     return [

@@ -53,13 +53,13 @@ def check_indices(tape: Tape) -> None:
 
 
 def _consecutive(x: np.ndarray, operand: "Operand", limit: int) -> None:
-    x.flat = True if operand.role == "mask" else np.arange(x.size) % limit
+    x.flat[:] = True if operand.role == "mask" else np.arange(x.size) % limit
 
 
 def _falling(x: np.ndarray, operand: "Operand", limit: int) -> None:
     """Of a mask, only the last element of each row is set."""
     places = np.arange(x.size)
-    x.flat = (places + 1) % x.shape[-1] == 0 if operand.role == "mask" else limit - 1 - places % limit
+    x.flat[:] = (places + 1) % x.shape[-1] == 0 if operand.role == "mask" else limit - 1 - places % limit
 
 
 def _equal(x: np.ndarray, operand: "Operand", limit: int) -> None:
