@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -52,18 +51,19 @@ class TorchFormula:
             for each in with_scaled_queries(tape)
         ]
 
+        def sparing_scratch(way: Sequence[Expected], theirs: list[np.ndarray]) -> tuple[Expected, ...]:
+            return tuple(
+                Expected(each.name, each.axes, got) if may_stay and _same_bits(got, old) else each
+                for each, got, old, may_stay in zip(way, theirs, before, scratch, strict=True)
+            )
+
         def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
             is_same = all(map(_same_bits, theirs, traced.outputs))
-            found = list(plain.given(theirs) if plain.given and not is_same else outputs)
-            for way in chain([found], (list(each().outputs) for each in other_ways)):
-                for i, old in enumerate(before):
-                    if old is not None and scratch[i] and _same_bits(theirs[i], old):
-                        way[i] = Expected(way[i].name, way[i].axes, theirs[i])
-                if not other_ways or not any(
-                    compare(*each, 0, None).wrong.any() for each in zip(way, theirs, strict=True)
-                ):
-                    return tuple(way)
-            return tuple(found)
+            found = sparing_scratch(plain.given(theirs) if plain.given and not is_same else outputs, theirs)
+            if not other_ways or _holds(found, theirs):
+                return found
+            ways = (sparing_scratch(each().outputs, theirs) for each in other_ways)
+            return next((each for each in ways if _holds(each, theirs)), found)
 
         return Reference(outputs, given if plain.given or any(scratch) or other_ways else None)
 
@@ -81,7 +81,7 @@ class TorchFormula:
         return self._kept[key]
 
     def _holding(self, expected: Expected, own: np.ndarray, before: np.ndarray | None) -> Expected:
-        """An operand's NaN that the reference leaves alone is judged too."""
+        """Widens an envelope to hold torch's own result. A NaN that is left alone in an operand is judged."""
         if before is not None and expected.unfair is not None:
             left = (bits(own) == bits(before)) & np.isnan(widen(before)) & np.isnan(widen(expected.value))
             expected = replace(expected, unfair=expected.unfair & ~left)
@@ -121,7 +121,13 @@ def _is_scratch(tape: Tape, position: int) -> bool:
     return len(tensors) == 1 and goes_on and bool(computed & tape.sources(*returned))
 
 
-def _same_bits(one: np.ndarray, other: np.ndarray) -> bool:
+def _holds(expected: Sequence[Expected], outputs: list[np.ndarray]) -> bool:
+    return not any(
+        compare(each, got, 0, None).wrong.any() for each, got in zip(expected, outputs, strict=True)
+    )
+
+
+def _same_bits(one: np.ndarray, other: Any) -> bool:
     return np.array_equal(bits(one), bits(other))
 
 

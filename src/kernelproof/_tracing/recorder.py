@@ -72,7 +72,8 @@ class TorchRecorder(Recorder):
         own, target = value._step.dtype, numpy_dtype(dtype)
         if not (self.is_lenient and is_wide(target)) or (own is not None and own == target):
             return self.rounded(value, dtype)
-        if target == F32 and not (own is not None and (own == F64 or own.itemsize > 2 > is_wide(own))):
+        is_finer = own is not None and own != F32 and own.itemsize >= 4  # float64, or long integers
+        if target == F32 and not is_finer:  # the steps that compute allow for float32's roundings already
             return value
         return self.step("may_round", value, detail=target)
 

@@ -17,7 +17,7 @@ from kernelproof.oracles._tape.model import Step, Tape
 from kernelproof.oracles._tape.values import Value
 
 from .memory import storage_of
-from .recorder import CannotFollow, TorchRecorder
+from .recorder import CannotFollow, TorchRecorder, numpy_dtype
 from .tracer import Tracer
 
 
@@ -86,18 +86,14 @@ def _output(tracer: Tracer, tensor: torch.Tensor) -> Value:
     step = value._step
     while step.kind.move:
         step = tape.steps[step.inputs[-1]]
-    tape.text = step.text
-    if value._step.op == "may_round":  # so that a fault of this rounding is named after its expression
-        value = Value(tape, value._step.inputs[0]) if _is_only_step(value, tensor) else value
+    tape.text = step.text  # of the expression that computed it
+    if value._step.op == "may_round" and value._step.detail == numpy_dtype(tensor.dtype):
+        value = Value(tape, value._step.inputs[0])  # a result's own rounding is required
     value = tape.rounded(value, tensor.dtype)
     if tape.guards and tensor.numel():
         tape.guards[:] = [reduce(tape.provided, tape.guards)]
         value = tape.provided(value, tape.guards[0])
     return value
-
-
-def _is_only_step(value: Value, tensor: torch.Tensor) -> bool:
-    return value._step.detail.name == str(tensor.dtype).removeprefix("torch.")
 
 
 def _with_scales_shared(tape: Tape) -> Tape:
