@@ -1,7 +1,8 @@
 """The operations around a matrix product: their formulas, and the oracles that call those on arrays."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,8 +14,17 @@ from ._tape import values as kp
 from ._tape.oracle import results_of
 from ._tape.values import Block, Value
 
-BY_ROW: Block = (1, None)
-BY_GROUP: Block = (1, GROUP)
+
+class _Codes(NamedTuple):
+    dims: str
+
+
+class _Scales(NamedTuple):
+    rows: str
+    block: Block
+
+
+_CODES, _BY_ROW, _BY_GROUP = _Codes("NK"), _Scales("N", (1, None)), _Scales("N", (1, GROUP))
 
 
 def gemm(x: Value, weight: Value, scale: Value) -> Value:
@@ -60,49 +70,40 @@ def gated(hidden: Value, gate_weight: Value, attention: Value) -> Value:
 
 def gemm_row(x: np.ndarray, weight: np.ndarray, scale: np.ndarray, *, fmt: str = "e4m3") -> np.ndarray:
     """bf16(x · dequantᵀ) for a `prepack_row` pair."""
-    x = check.array("x", x, ("M", "K"), BF16)
-    return _result(gemm, fmt, {"scale": BY_ROW}, x=x, **_pair(x, fmt, BY_ROW, weight=weight, scale=scale))
+    return _result(gemm, (x, weight, scale), ("MK", _CODES, _BY_ROW), fmt)
 
 
 def gemm_group64(x: np.ndarray, weight: np.ndarray, scale: np.ndarray, *, fmt: str = "e4m3") -> np.ndarray:
     """bf16(x · dequantᵀ) for a `prepack_group64` pair."""
-    x = check.array("x", x, ("M", "K"), BF16)
-    return _result(gemm, fmt, {"scale": BY_GROUP}, x=x, **_pair(x, fmt, BY_GROUP, weight=weight, scale=scale))
+    return _result(gemm, (x, weight, scale), ("MK", _CODES, _BY_GROUP), fmt)
 
 
 def kda_input(hidden: np.ndarray, weight: np.ndarray, scale: np.ndarray, *, fmt: str = "e4m3") -> np.ndarray:
     """`gemm_group64`, with N padded by zeros to a multiple of 16."""
-    hidden = check.array("hidden", hidden, ("M", "K"), BF16)
-    pair = _pair(hidden, fmt, BY_GROUP, weight=weight, scale=scale)
-    return _result(padded_gemm, fmt, {"scale": BY_GROUP}, hidden=hidden, **pair)
+    return _result(padded_gemm, (hidden, weight, scale), ("MK", _CODES, _BY_GROUP), fmt)
 
 
 def gemm_w8a8(
     x: np.ndarray, weight: np.ndarray, x_scale: np.ndarray, weight_scale: np.ndarray, *, fmt: str = "e4m3"
 ) -> np.ndarray:
     """bf16(dequant(x) · dequant(weight)ᵀ), with scales [M] for the tokens and [N] for the channels."""
-    return _w8a8(x, weight, x_scale, weight_scale, fmt, {"x_scale": BY_ROW, "weight_scale": BY_ROW})
+    layouts = _Codes("MK"), _CODES, _Scales("M", (1, None)), _BY_ROW
+    return _result(w8a8, (x, weight, x_scale, weight_scale), layouts, fmt)
 
 
 def gemm_w8a8_block(
     x: np.ndarray, weight: np.ndarray, x_scale: np.ndarray, weight_scale: np.ndarray, *, fmt: str = "e4m3"
 ) -> np.ndarray:
     """The same, with scales [M, K / 128] for the tokens and [⌈N / 128⌉, K / 128] for the weights."""
-    return _w8a8(
-        x, weight, x_scale, weight_scale, fmt, {"x_scale": (1, BLOCK), "weight_scale": (BLOCK, BLOCK)}
-    )
+    layouts = _Codes("MK"), _CODES, _Scales("M", (1, BLOCK)), _Scales("N", (BLOCK, BLOCK))
+    return _result(w8a8, (x, weight, x_scale, weight_scale), layouts, fmt)
 
 
 def latent_tail_bf16(
     routed: np.ndarray, shared: np.ndarray, rms_weight: np.ndarray, up_weight: np.ndarray, epsilon: float
 ) -> np.ndarray:
     """bf16(bf16(h · up_weightᵀ) + shared), where h = bf16(routed × rms_weight × rsqrt(mean(routed²) + ε))."""
-    routed, rms_weight, epsilon = _norm_operands(routed, rms_weight, epsilon)
-    up_weight = check.array("up_weight", up_weight, ("N", routed.shape[1]), BF16)
-    shared = check.array("shared", shared, (len(routed), len(up_weight)), BF16)
-    return _result(
-        tail, routed=routed, shared=shared, rms_weight=rms_weight, up_weight=up_weight, epsilon=epsilon
-    )
+    return _result(tail, (routed, shared, rms_weight, up_weight, epsilon), ("MK", "MN", "K", "NK", ""))
 
 
 def latent_tail_fp8(
@@ -116,70 +117,50 @@ def latent_tail_fp8(
     fmt: str = "e4m3",
 ) -> np.ndarray:
     """`latent_tail_bf16` for a `prepack_row` pair."""
-    routed, rms_weight, epsilon = _norm_operands(routed, rms_weight, epsilon)
-    pair = _pair(routed, fmt, BY_ROW, up_weight=up_weight, up_scale=up_scale)
-    shared = check.array("shared", shared, (len(routed), len(up_weight)), BF16)
-    first = {"routed": routed, "shared": shared, "rms_weight": rms_weight}
-    return _result(fp8_tail, fmt, {"up_scale": BY_ROW}, **first, **pair, epsilon=epsilon)
+    operands = routed, shared, rms_weight, up_weight, up_scale, epsilon
+    return _result(fp8_tail, operands, ("MK", "MN", "K", _CODES, _BY_ROW, ""), fmt)
 
 
 def mla_gate(hidden: np.ndarray, gate_weight: np.ndarray, attention: np.ndarray) -> np.ndarray:
     """bf16(bf16(sigmoid(bf16(hidden · gate_weightᵀ))) × attention)."""
-    hidden = check.array("hidden", hidden, ("M", "K"), BF16)
-    gate_weight = check.array("gate_weight", gate_weight, ("N", hidden.shape[1]), BF16)
-    attention = check.array("attention", attention, (len(hidden), len(gate_weight)), BF16)
-    return _result(gated, hidden=hidden, gate_weight=gate_weight, attention=attention)
+    return _result(gated, (hidden, gate_weight, attention), ("MK", "NK", "MN"))
 
 
 def normalize(routed: np.ndarray, rms_weight: np.ndarray, epsilon: float) -> np.ndarray:
     """Gives the tail's h, from which banks derive operands that are the same on every machine."""
-    routed, rms_weight, epsilon = _norm_operands(routed, rms_weight, epsilon)
-    return _result(rms_norm, routed=routed, rms_weight=rms_weight, epsilon=epsilon)
+    return _result(rms_norm, (routed, rms_weight, epsilon), ("MK", "K", ""))
 
 
 def project(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """Gives bf16(x · weightᵀ), for the same use."""
-    weight = check.array("weight", weight, ("N", x.shape[1]), BF16)
-    return _result(lambda x, weight: kp.bf16(kp.dot(x, weight)), x=x, weight=weight)
+    return _result(lambda x, weight: kp.bf16(kp.dot(x, weight)), (x, weight), ("MK", "NK"))
 
 
 def _result(
     formula: Callable[..., Value],
+    given: Sequence[Any],
+    layouts: Sequence[str | _Codes | _Scales],
     fmt: str = "e4m3",
-    blocks: Mapping[str, Block] | None = None,
-    **operands: Any,
 ) -> np.ndarray:
-    return results_of(formula, get_format(fmt), blocks, **operands)[0]
-
-
-def _pair(x: np.ndarray, fmt: str, block: Block, /, **pair: np.ndarray) -> dict[str, np.ndarray]:
-    """Checks the codes that are to meet x, and then their scales."""
-    (name, codes), (scale_name, scale) = pair.items()
-    row, (height, width) = get_format(fmt), block
-    codes = check.codes(name, codes, row, ("N", x.shape[1])).view(row.dtype)
-    shape = (-(-len(codes) // (height or 1)), *([check.runs(x.shape[1], width)] if width else []))
-    return {name: codes, scale_name: check.array(scale_name, scale, shape, F32)}
-
-
-def _w8a8(
-    x: np.ndarray,
-    weight: np.ndarray,
-    x_scale: np.ndarray,
-    weight_scale: np.ndarray,
-    fmt: str,
-    blocks: Mapping[str, Block],
-) -> np.ndarray:
-    x = check.codes("x", x, get_format(fmt), ("M", "K"))
-    x, x_scale = _pair(x, fmt, blocks["x_scale"], x=x, x_scale=x_scale).values()
-    weight, weight_scale = _pair(
-        x, fmt, blocks["weight_scale"], weight=weight, weight_scale=weight_scale
-    ).values()
-    return _result(w8a8, fmt, blocks, x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
-
-
-def _norm_operands(
-    routed: np.ndarray, rms_weight: np.ndarray, epsilon: float
-) -> tuple[np.ndarray, np.ndarray, float]:
-    routed = check.array("routed", routed, ("M", "K"), BF16)
-    rms_weight = check.array("rms_weight", rms_weight, (routed.shape[1],), BF16)
-    return routed, rms_weight, check.scalar("epsilon", epsilon, least=TINY)
+    """Checks each operand by its layout. A string has the dimensions of a bfloat16 tensor, or is a number."""
+    row, names = get_format(fmt), inspect.signature(formula).parameters
+    operands, sizes, blocks = dict(zip(names, given, strict=True)), dict[str, int](), {}
+    # The matrices that are multiplied come first, so that they tell the sizes which the others must have.
+    for name, layout in sorted(zip(names, layouts, strict=True), key=lambda each: each[1] == "MN"):
+        if isinstance(layout, _Scales):
+            (height, width), blocks[name] = layout.block, layout.block
+            shape = (
+                -(-sizes[layout.rows] // (height or 1)),
+                *([check.runs(sizes["K"], width)] if width else []),
+            )
+            operands[name] = check.array(name, operands[name], shape, F32)
+        elif not (dims := layout.dims if isinstance(layout, _Codes) else layout):
+            operands[name] = check.scalar(name, operands[name], least=TINY)
+        else:
+            wanted = tuple(sizes.get(dim, dim) for dim in dims)
+            if isinstance(layout, _Codes):
+                operands[name] = check.codes(name, operands[name], row, wanted).view(row.dtype)
+            else:
+                operands[name] = check.array(name, operands[name], wanted, BF16)
+            sizes.update(zip(dims, operands[name].shape, strict=True))
+    return results_of(formula, row, blocks, **operands)[0]

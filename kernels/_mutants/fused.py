@@ -7,52 +7,51 @@ from typing import Any
 
 import torch
 
-from kernelproof.kernels._mutants.dot import Dot, dot_faults, sound_dots, ties_away
+from kernelproof.kernels._mutants.gemm_steps import Gemm
+from kernelproof.kernels._mutants.gemms import Scales, of_bf16_activations, ties_away
 from kernelproof.kernels._mutants.state import stale_in_graph
 from kernelproof.kernels._mutants.variant import (
+    CatalogueRequest,
     Change,
     Step,
     Variant,
     chain,
     flushed,
-    fp8_dtype,
     further,
     through,
     ulps,
 )
-from kernelproof.kernels._registry import Request
 
 _bf16, _f16 = through(torch.bfloat16), through(torch.half)
 
 
-def _dots(device: str, dtype: torch.dtype | None, rounded: str, grouped: bool = False) -> list[Change]:
-    changes = [*sound_dots(device), *dot_faults(dtype, grouped, rounded)]
-    return [Change(each.kind, each.name, each.needs, dot=Dot(**each.steps)) for each in changes]
+def _dots(device: str, rounded: str, scales: Scales) -> list[Change]:
+    changes = of_bf16_activations(device, rounded, scales)
+    return [Change(each.kind, each.name, each.needs, dot=Gemm(**each.steps)) for each in changes]
+
+
+def _gemms(scales: Scales, request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    return further(Gemm(), of_bf16_activations(device, "store", scales))
 
 
 @dataclass(frozen=True)
-class _Gemm:
-    multiple: int
-    dot: Dot = Dot()
+class _Padded:
+    dot: Gemm = Gemm()
     padding: float = 0.0
 
-    def __call__(self, x: torch.Tensor, weight: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        y = self.dot(x, weight, scale)
-        return torch.nn.functional.pad(y, (0, -y.shape[1] % self.multiple), value=self.padding).bfloat16()
+    def __call__(self, *operands: torch.Tensor) -> torch.Tensor:
+        y = self.dot(*operands)
+        return torch.nn.functional.pad(y, (0, -y.shape[1] % 16), value=self.padding)
 
 
-def _gemms(grouped: bool, multiple: int, request: Request, device: str) -> Iterator[Variant]:
-    changes = _dots(device, fp8_dtype(request), "store", grouped)
-    if multiple > 1:
-        changes.append(
-            Change("state", "padding is not zero", lambda shape: shape["n"] % multiple > 0, padding=1e-30)
-        )
-    return further(_Gemm(multiple), changes)
+def kda_input(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    unclean = Change("state", "padding is not zero", lambda shape: shape["n"] % 16 > 0, padding=1e-30)
+    return further(_Padded(), [*_dots(device, "store", "groups"), unclean])
 
 
 @dataclass(frozen=True)
 class _Tail:
-    dot: Dot = Dot()
+    dot: Gemm = Gemm()
     mean_square: Step = lambda x: (x * x).mean(1)
     inverse: Step = lambda mean_square, epsilon: torch.rsqrt(mean_square + epsilon)
     normalize: Step = lambda x, weight, inverse: x * inverse * weight
@@ -64,17 +63,17 @@ class _Tail:
         *up, epsilon = rest
         inverse = self.inverse(self.mean_square(routed.float()), epsilon)[:, None]
         h = _bf16(self.normalize(routed.float(), rms_weight.float(), inverse))
-        return self.store(self.dot(h, *up) + shared.float()).bfloat16()
+        return self.store(self.dot(h, *up).float() + shared).bfloat16()
 
 
-def _tails(fp8: bool, request: Request, device: str) -> Iterator[Variant]:
-    rsqrt, dtype = torch.rsqrt, fp8_dtype(request) if fp8 else None
+def _tails(scales: Scales, request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    rsqrt = torch.rsqrt
 
     def long(shape: dict[str, int]) -> bool:
         return shape["k"] > 128 and shape["n"] > 16
 
     changes = [
-        *_dots(device, dtype, "the projection"),
+        *_dots(device, "the projection", scales),
         Change(
             "sound",
             "sums the squares one after another, and rsqrt is 3 ulps high",
@@ -116,7 +115,7 @@ def _tails(fp8: bool, request: Request, device: str) -> Iterator[Variant]:
 
 @dataclass(frozen=True)
 class _Gate:
-    dot: Dot = Dot()
+    dot: Gemm = Gemm()
     sigmoid: Step = torch.sigmoid
     round_gate: Step = _bf16
     store: Step = _bf16
@@ -124,17 +123,17 @@ class _Gate:
     def __call__(
         self, hidden: torch.Tensor, gate_weight: torch.Tensor, attention: torch.Tensor
     ) -> torch.Tensor:
-        gate = self.round_gate(self.sigmoid(self.dot(hidden, gate_weight)))
+        gate = self.round_gate(self.sigmoid(self.dot(hidden, gate_weight).float()))
         return self.store(gate * attention.float()).bfloat16()
 
 
-def mla_gate(request: Request, device: str) -> Iterator[Variant]:
+def mla_gate(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     def two_sided(g: torch.Tensor) -> torch.Tensor:
         small = ulps(torch.exp(-g.abs()), 3)
         return ulps(torch.where(g < 0, small, 1.0) / (1 + small), -3)
 
     changes = [
-        *_dots(device, None, "the logit"),
+        *_dots(device, "the logit", None),
         Change("sound", "sigmoid from either side, a few ulps off", sigmoid=two_sided),
         Change(
             "nonlinear",
@@ -152,5 +151,5 @@ def mla_gate(request: Request, device: str) -> Iterator[Variant]:
         yield stale_in_graph(_Gate())
 
 
-gemm_row, gemm_group64, kda_input = (partial(_gemms, *each) for each in ((False, 1), (True, 1), (True, 16)))
-latent_tail_bf16, latent_tail_fp8 = partial(_tails, False), partial(_tails, True)
+gemm_row, gemm_group64 = partial(_gemms, "rows"), partial(_gemms, "groups")
+latent_tail_bf16, latent_tail_fp8 = partial(_tails, None), partial(_tails, "rows")

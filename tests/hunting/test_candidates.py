@@ -9,7 +9,6 @@ from kernelproof._running.selection import request_of
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
 from kernelproof.operations import OPERATIONS
-from kernelproof.operations._shapes import FixedProduct
 
 FEW = settings(
     max_examples=25, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -24,7 +23,7 @@ def written(folder, text):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_every_candidate_is_fair_to_a_sound_kernel(operation, tmp_path):
     contract = load_contract(operation)
-    if isinstance(contract.shapes[0], FixedProduct):
+    if operation in ("kda_input", "latent_tail_bf16", "latent_tail_fp8", "mla_gate"):
         contract = written(tmp_path, f'extends = "{operation}"\nshapes = [{{ m = 2, n = 37, k = 192 }}]')
     executor, shapes = LocalExecutor(getattr(_torch, operation), "cpu"), set()
     executor.load(request_of(contract))

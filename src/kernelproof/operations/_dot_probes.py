@@ -13,8 +13,7 @@ from kernelproof.oracles._tape.dtypes import widen
 from kernelproof.oracles._tape.packed import Packed
 
 from ._operation import Arguments, Numerics, Probe
-from ._packing import Packing
-from ._shapes import FixedProduct
+from ._packing import Packing, Product
 
 # An operation's arguments for float64 x, whose tokens differ only in sign, and weights.
 Embed = Callable[[np.ndarray, Packed, np.random.Generator], Arguments]
@@ -65,7 +64,7 @@ def _exact(
     packing: Packing,
     embed: Embed,
     logits: bool,
-    shape: FixedProduct,
+    shape: Product,
     numerics: Numerics,
     rng: np.random.Generator,
 ) -> Arguments:

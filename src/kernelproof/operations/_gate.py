@@ -14,11 +14,10 @@ from kernelproof.oracles._tape.packed import Packed
 from . import _formula as kp
 from ._dot_probes import any_weights, exact_probes
 from ._operation import Arguments, Numerics, Operands, Probe
-from ._packing import PLAIN
-from ._shapes import FixedProduct
+from ._packing import PLAIN, Product
 
 
-def _from_bank(bank: Bank, draw: Draw, shape: FixedProduct, numerics: Numerics) -> Operands:
+def _from_bank(bank: Bank, draw: Draw, shape: Product, numerics: Numerics) -> Operands:
     sample, rng = bank.kimi("gate", draw, shape.n, shape.k), draw.rng(1)
     hidden = sample.activations(shape.m, rng)
     arguments = {"hidden": hidden, "gate_weight": sample.weight, "attention": sample.beside(hidden, rng)}
@@ -52,7 +51,7 @@ def _near_ties(count: int) -> np.ndarray:
 
 
 def _sigmoid(
-    logits: Callable[[int], np.ndarray], shape: FixedProduct, numerics: Numerics, rng: np.random.Generator
+    logits: Callable[[int], np.ndarray], shape: Product, numerics: Numerics, rng: np.random.Generator
 ) -> Arguments:
     """A one-hot input reads the logits from a column of the weights."""
     weights = any_weights(PLAIN, shape.n, shape.k, numerics, rng)
@@ -76,13 +75,14 @@ _PROBES = (
 )
 
 OPERATIONS = (
-    kp.operation(_OPERANDS)(gated)._built_in(
+    PLAIN.product(
+        gated,
+        _OPERANDS,
         _PROBES,
+        kimi=True,
         name="mla_gate",
-        shape=FixedProduct,
         from_bank=_from_bank,
         zeroable={"hidden": (0, 1), "gate_weight": (0, 1)},
         like_result=("attention",),
-        faults="fused:mla_gate",
     ),
 )

@@ -13,8 +13,7 @@ from kernelproof.oracles._tape.packed import Packed
 from . import _formula as kp
 from ._dot_probes import aim_beside_ties, any_weights, exact_probes, one_hot
 from ._operation import Arguments, Numerics, Operands, Operation, Probe
-from ._packing import GROUP64, ROW, Packing
-from ._shapes import FixedGroupedProduct, FixedProduct, GroupedProduct, Product
+from ._packing import GROUP64, ROW, Packing, Product
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class _Gemm:
     packing: Packing
     kda: bool = False
 
-    def operation(self, name: str, shape: type[Product]) -> Operation:
+    def operation(self, name: str) -> Operation:
         probes = (
             *exact_probes(self.packing, self.arguments),
             Probe("every-code-one-hot", self.every_code),
@@ -30,18 +29,15 @@ class _Gemm:
             *([Probe("far-apart-scales", self.far_apart)] if self.packing.group else []),
             *([] if self.kda else [Probe("ordinary-values", self.ordinary, everywhere=True)]),
         )
-        tokens = "hidden" if self.kda else "x"
-        define = kp.operation({tokens: kp.activations("m", "k"), **self.packing.declared()})
-        return define(padded_gemm if self.kda else gemm)._built_in(
-            probes, name=name, shape=shape, from_bank=self.from_bank, faults=f"fused:{name}"
-        )
+        operands = {"hidden" if self.kda else "x": kp.activations("m", "k"), **self.packing.declared()}
+        formula = padded_gemm if self.kda else gemm
+        return self.packing.product(formula, operands, probes, self.kda, name=name, from_bank=self.from_bank)
 
     def arguments(self, x: np.ndarray, weights: Packed, rng: np.random.Generator) -> Arguments:
         return {"hidden" if self.kda else "x": x.astype(BF16), **self.packing.arguments(weights)}
 
     def from_bank(self, bank: Bank, draw: Draw, shape: Product, numerics: Numerics) -> Operands:
         if self.kda:
-            assert shape.n and shape.k
             sample = bank.kimi("kda", draw, shape.n, shape.k)
         else:
             sample = bank.matrix(draw, shape.n, shape.k, self.packing.group or 1)
@@ -51,13 +47,13 @@ class _Gemm:
         )
         return Operands(arguments, sample.provenance, sample.weight)
 
-    def every_code(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def every_code(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         x = one_hot(shape.m, weights, rng)
         aim_beside_ties(x, weights, rng)
         return self.arguments(x, weights, rng)
 
-    def ordinary(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def ordinary(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         """Full mantissas show a narrow type on a path that only some shapes take.
 
         A huge input, which meets zero weights, shows one of narrow range even if each token is scaled.
@@ -69,7 +65,7 @@ class _Gemm:
             x[:, column], weight[:, column] = x[:, column] * 2.0**40, 0
         return self.arguments(x, self.packing.pack(weight, numerics), rng)
 
-    def far_apart(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def far_apart(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         """The ratio of two neighbouring scales may be past float32's range, though no term is."""
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         assert weights.scale is not None
@@ -79,13 +75,13 @@ class _Gemm:
         weights.data[1::2][large[1::2]] = 0  # so that in these rows the small groups make the result
         return self.arguments(rng.standard_normal((shape.m, shape.k)), weights, rng)
 
-    def zero_input(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def zero_input(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         return self.arguments(np.zeros((shape.m, shape.k)), weights, rng)
 
 
 OPERATIONS = (
-    _Gemm(ROW).operation("gemm_row", Product),
-    _Gemm(GROUP64).operation("gemm_group64", GroupedProduct),
-    _Gemm(GROUP64, kda=True).operation("kda_input", FixedGroupedProduct),
+    _Gemm(ROW).operation("gemm_row"),
+    _Gemm(GROUP64).operation("gemm_group64"),
+    _Gemm(GROUP64, kda=True).operation("kda_input"),
 )

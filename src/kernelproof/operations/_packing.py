@@ -1,7 +1,8 @@
 """How an operation holds its weight matrix: as bfloat16, or as FP8 codes with scales."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +13,14 @@ from kernelproof.oracles._tape.packed import Packed
 
 from . import _formula as kp
 from ._formula.operands import Operand
-from ._operation import Arguments, Numerics
+from ._formula.shapes import shape_model
+from ._operation import Arguments, Numerics, Operation, Probe
+
+
+class Product(Protocol):
+    m: int
+    n: int
+    k: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,19 @@ class Packing:
         if self.prepack is None:
             return {weight: kp.weights("n", "k")}
         return {weight: kp.weights("n", "k", dtype="fp8"), scale: kp.scales(weight, (1, self.group))}
+
+    def product(
+        self,
+        formula: Callable[..., Any],
+        operands: dict[str, Operand],
+        probes: Sequence[Probe],
+        kimi: bool,
+        **fields: Any,
+    ) -> Operation:
+        """Gives an operation around a product with these weights. Kimi-K3's have no size left to the bank."""
+        definition = kp.operation(operands, multiple_of={"k": self.group or 1})(formula)
+        shape = shape_model(definition._signature, "mnk", required=kimi)
+        return definition._built_in(probes, shape=shape, faults=f"fused:{fields['name']}", **fields)
 
     def pack(self, weight: np.ndarray, numerics: Numerics) -> Packed:
         if self.prepack is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -15,14 +16,13 @@ from kernelproof.oracles._tape.packed import Packed
 from . import _formula as kp
 from ._formula.reference import Result
 from ._operation import Arguments, Numerics, Operands, Operation, Probe, Quantization, Reference
-from ._shapes import GroupedMatrix, Matrix
 
 # A probe fills [runs, length], where a run is the row or group that shares a scale.
 _Filler = Callable[[int, int, Format, np.random.Generator], np.ndarray]
 _MOST_RUNS = 8191  # a larger probe repeats, with this odd period
 
 
-def _from_bank(group: int | None, bank: Bank, draw: Draw, shape: Matrix, numerics: Numerics) -> Operands:
+def _from_bank(group: int | None, bank: Bank, draw: Draw, shape: Any, numerics: Numerics) -> Operands:
     sample = bank.matrix(draw, shape.n, shape.k, group or 1)
     return Operands({"weight": sample.weight}, sample.provenance)
 
@@ -106,9 +106,8 @@ def _mixed(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.
 
 
 def _probe(
-    fill: _Filler, group: int | None, shape: Matrix, numerics: Numerics, rng: np.random.Generator
+    fill: _Filler, group: int | None, shape: Any, numerics: Numerics, rng: np.random.Generator
 ) -> Arguments:
-    assert shape.n and shape.k
     length = group or shape.k
     runs = min(shape.n * shape.k // length, _MOST_RUNS, max((1 << 22) // length, 4) - 1)
     return {"weight": np.resize(fill(runs, length, numerics.fmt, rng).astype(BF16), (shape.n, shape.k))}
@@ -125,8 +124,8 @@ FILLERS: dict[str, _Filler] = {
 }
 
 
-def _operation(name: str, shape: type[Matrix], group: int | None) -> Operation:
-    @kp.operation({"weight": kp.weights("n", "k")}, variants=["reciprocal"])
+def _operation(name: str, group: int | None) -> Operation:
+    @kp.operation({"weight": kp.weights("n", "k")}, multiple_of={"k": group or 1}, variants=["reciprocal"])
     def prepack(weight: kp.Value, *, fmt: str, variant: str | None) -> tuple[kp.Value, kp.Value]:
         return packed(weight, group, get_format(fmt).max, approximate=bool(variant))
 
@@ -143,7 +142,6 @@ def _operation(name: str, shape: type[Matrix], group: int | None) -> Operation:
             Result("scale", ("row", "group") if group else ()),
         ],
         name=name,
-        shape=shape,
         from_bank=partial(_from_bank, group),
         quantization=_quantization,
         faults=f"quantizers:{name}",
@@ -151,6 +149,6 @@ def _operation(name: str, shape: type[Matrix], group: int | None) -> Operation:
 
 
 OPERATIONS = (
-    _operation("prepack_row", Matrix, None),
-    _operation("prepack_group64", GroupedMatrix, GROUP),
+    _operation("prepack_row", None),
+    _operation("prepack_group64", GROUP),
 )

@@ -14,8 +14,7 @@ from kernelproof.oracles._tape.packed import Packed
 from . import _formula as kp
 from ._dot_probes import aim_beside_ties, any_weights, exact_probes, long_ties, one_hot
 from ._operation import Arguments, Numerics, Operands, Operation, Probe
-from ._packing import PLAIN, ROW, Packing
-from ._shapes import FixedProduct
+from ._packing import PLAIN, ROW, Packing, Product
 
 # Probes of the norm: the size of `routed`, and epsilon.
 _NORMS = {
@@ -50,12 +49,13 @@ class _Tail:
             **self.packing.declared("up_weight", "up_scale"),
             "epsilon": kp.number(2.0**-126, 2.0**100),
         }
-        return kp.operation(operands)(fp8_tail if fp8 else tail)._built_in(
+        return self.packing.product(
+            fp8_tail if fp8 else tail,
+            operands,
             probes,
+            kimi=True,
             name=name,
-            shape=FixedProduct,
             from_bank=self.from_bank,
-            faults=f"fused:{name}",
             # To zero a column of `routed` would change its norm, on which the exact probes rest.
             zeroable={"routed": (0,), "shared": (0, 1), "rms_weight": (0,), "up_weight": (0, 1)},
             like_result=("shared",),
@@ -72,7 +72,7 @@ class _Tail:
             "epsilon": float(epsilon),
         }
 
-    def from_bank(self, bank: Bank, draw: Draw, shape: FixedProduct, numerics: Numerics) -> Operands:
+    def from_bank(self, bank: Bank, draw: Draw, shape: Product, numerics: Numerics) -> Operands:
         sample, rng = bank.kimi("tail", draw, shape.n, shape.k), draw.rng(1)
         routed, rms_weight, epsilon = (
             sample.activations(shape.m, rng),
@@ -99,14 +99,14 @@ class _Tail:
             "shared": (sums * rng.choice([0, 6, 11], sums.shape)).astype(BF16)
         }
 
-    def every_code(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def every_code(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         routed, rms_weight = one_hot(shape.m, weights, rng), values.spread((shape.k,), -2, 1, rng)
         aim_beside_ties(normalize(routed.astype(BF16), rms_weight.astype(BF16), 1e-5), weights, rng)
         return self.arguments(routed, np.zeros((shape.m, shape.n)), rms_weight, weights, 1e-5)
 
     def read_back(
-        self, size: float, epsilon: float, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator
+        self, size: float, epsilon: float, shape: Product, numerics: Numerics, rng: np.random.Generator
     ) -> Arguments:
         """The result is h itself."""
         m, n, k = shape.m, shape.n, shape.k
@@ -116,7 +116,7 @@ class _Tail:
         shared = np.zeros((m, n)) if size else values.spread((m, n), -4, 4, rng)
         return self.arguments(routed, shared, values.spread((k,), -2, 1, rng), weights, epsilon)
 
-    def offset(self, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def offset(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         """The mean of `routed` is far from zero and beside a bf16 tie, for a norm built on moments."""
         arguments = self.read_back(1.0, 1e-6, shape, numerics, rng)
         routed = 4.4 + rng.uniform(-1.5, 1.5, (shape.m, shape.k))
@@ -124,7 +124,7 @@ class _Tail:
         return arguments | {"routed": (routed * values.signs((shape.m, 1), rng)).astype(BF16)}
 
     def beside_ties(
-        self, part: int, shape: FixedProduct, numerics: Numerics, rng: np.random.Generator
+        self, part: int, shape: Product, numerics: Numerics, rng: np.random.Generator
     ) -> Arguments:
         """A few elements of h lie just beyond a sound norm's reach of a tie, so that a rough norm flips them.
 
@@ -148,7 +148,7 @@ class _Tail:
         weights, epsilon = self.selecting(columns, shape, numerics), variance - np.mean(routed**2)
         return self.arguments(routed, np.zeros((shape.m, shape.n)), rms_weight, weights, epsilon)
 
-    def selecting(self, columns: np.ndarray, shape: FixedProduct, numerics: Numerics) -> Packed:
+    def selecting(self, columns: np.ndarray, shape: Product, numerics: Numerics) -> Packed:
         """Each row holds a single 1, in these columns by turns."""
         n, fmt = shape.n, self.packing.fmt(numerics)
         data = np.zeros((n, shape.k), fmt.dtype if fmt else BF16)

@@ -1,5 +1,6 @@
 """Probes of the W8A8 GEMMs and the quantizers. Each takes ordinary operands and returns those to replace."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -105,29 +106,17 @@ def far_apart_scales(operands: Arguments, rng: Rng) -> Arguments:
     return _with_scales(operands, x_scale, np.ldexp(rng.uniform(1, 2, weight_shape), exponents))
 
 
-class Quantizer:
-    """The prepacks' probes, for runs of `length` that share a scale: a row if None, and all of x if 0."""
+def in_runs(kind: str, run: int | None) -> Callable[..., Arguments]:
+    """Gives a probe of the prepacks, for runs that share a scale: a row if None, and all of x if 0."""
 
-    def __init__(self, length: int | None) -> None:
-        self._length = length
-
-    def _filled(self, kind: str, operands: Arguments, rng: Rng, fmt: str, largest: float) -> Arguments:
+    def probe(operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
         x, row = operands["x"], get_format(fmt)
-        length = x.shape[1] if self._length is None else self._length or x.size
+        length = x.shape[1] if run is None else run or x.size
         up_to_largest = replace(row, max_code=int(np.searchsorted(row.magnitudes, largest)))
         return {"x": _prepack.FILLERS[kind](x.size // length, length, up_to_largest, rng).reshape(x.shape)}
 
-    def amax_positions(self, operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
-        return self._filled("amax-positions", operands, rng, fmt, largest)
-
-    def ties(self, operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
-        return self._filled("ties", operands, rng, fmt, largest)
-
-    def near_ties(self, operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
-        return self._filled("near-ties", operands, rng, fmt, largest)
-
-    def range(self, operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
-        return self._filled("range", operands, rng, fmt, largest)
+    probe.__name__ = kind
+    return probe
 
 
 def amax_first(operands: Arguments, rng: Rng) -> Arguments:

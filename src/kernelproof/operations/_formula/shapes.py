@@ -1,6 +1,7 @@
 """The entries of `shapes` for an operation that a formula defines."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, create_model, model_validator
@@ -49,21 +50,31 @@ class _Named(Shape):
         return self.model_copy(update=sizes)
 
     def elements(self) -> int:
-        shapes = [each.shape(sizes_of(self.complete())) for each in self.signature.tensors.values()]
-        products = [math.prod(shapes[0][:-1]) * each[-2] for each in shapes[1:] if len(each) > 1]
-        return max([*map(math.prod, shapes), *(products if self.signature.matrices else ())])
+        shapes = {
+            name: each.shape(sizes_of(self.complete())) for name, each in self.signature.tensors.items()
+        }
+        first, *others = shapes
+        products = [
+            math.prod(shapes[first][:-1]) * shapes[each][-2]
+            for each in others
+            if each in self.signature.matrices
+        ]
+        return max([*map(math.prod, shapes.values()), *products])
 
     def terms(self) -> int:
         return math.prod(sizes_of(self.complete()).values()) if self.signature.matrices else self.elements()
 
 
-def shape_model(signature: Signature) -> type[Shape]:
+def shape_model(signature: Signature, order: Sequence[str] = (), required: bool = False) -> type[Shape]:
+    """`order` is that of the dimensions in a case's id. With `required`, none may be left to the bank."""
     fields: dict[str, Any] = {}
-    for name in signature.dims:
+    for name in order or signature.dims:
         if hasattr(_Named, name) or name in ("signature", "dtype") or name.startswith("_"):
             raise ValueError(f"a dimension cannot be named {name!r}")
         size: Any = Annotated[Size, Field(multiple_of=signature.multiple_of.get(name, 1))]
-        fields[name] = (size | None, None) if name in signature.left_to_the_bank else (size, ...)
+        fields[name] = (
+            (size | None, None) if name in signature.left_to_the_bank and not required else (size, ...)
+        )
     model = create_model("Shape", __base__=_Named, **fields)
     model.signature = signature
     return model

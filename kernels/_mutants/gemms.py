@@ -1,0 +1,264 @@
+"""The matrix products: the faults that are not derived from their formulas."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from kernelproof.kernels._accumulators.hopper import run_sums
+from kernelproof.kernels._mutants import gemm_steps as steps
+from kernelproof.kernels._mutants.gemm_steps import Gemm, add_up, block_sums, keeping, picking
+from kernelproof.kernels._mutants.variant import (
+    CatalogueRequest,
+    Change,
+    Needs,
+    Variant,
+    chain,
+    flushed,
+    fp8_dtype,
+    further,
+    through,
+    truncated,
+    ulps,
+)
+from kernelproof.kernels._validate import BLOCK, GROUP
+
+Scales = Literal["rows", "groups"] | None  # what shares a scale of the weights
+_BF16, _F16 = through(torch.bfloat16), through(torch.half)
+_IN_16_BITS = partial(add_up, carry=partial(truncated, dropped_bits=8))
+
+
+def _tf32(x: Tensor) -> Tensor:
+    """To 11 significant bits, with ties away from zero."""
+    return truncated(ulps(x, 1 << 12), 13)
+
+
+def _past(size: int, dimension: str = "k") -> Needs:
+    return lambda shape: shape[dimension] > size
+
+
+def _on_a_path(when: str, only: Needs, change: Change) -> Change:
+    def needs(shape: dict[str, int]) -> bool:
+        return only(shape) and change.needs(shape)
+
+    return Change(change.kind, f"{change.name}, {when}", needs, only=only, **change.steps)
+
+
+def _without_k_tail(tile: int) -> Change:
+    return Change(
+        "indexing",
+        f"K past the last full tile of {tile} is dropped",
+        lambda shape: shape["k"] > tile and shape["k"] % tile > 0,
+        inputs=keeping(lambda i, k: (i < k - k % tile) | (k < tile)),
+    )
+
+
+def ties_away(what: str) -> Change:
+    """Gives the fault of a step `store`, which rounds float32 to bfloat16."""
+
+    def away(y: Tensor) -> Tensor:
+        return truncated((y.contiguous().view(torch.int32) + 0x8000).view(torch.float32))
+
+    return Change("precision", f"{what} rounds ties away from zero", store=away)
+
+
+def _of_any_product(rounded: str, run: int) -> list[Change]:
+    """`rounded` is what the operation calls the rounding of its sum."""
+    long = _past(BLOCK)
+    return [
+        Change("sound", "scales the sum of each run"),
+        ties_away(rounded),
+        Change("precision", f"{rounded} rounds twice, through f16", long, store=_F16),
+        Change(
+            "precision", f"sums of {run} are rounded to bf16", long, parts=lambda *a: _BF16(block_sums(*a))
+        ),
+        Change("precision", "split-K parts are rounded to bf16", long, total=steps.in_two_splits),
+        Change(
+            "indexing",
+            "one column in the middle of K is dropped",
+            long,
+            inputs=keeping(lambda i, k: i != k // 3),
+        ),
+        Change(
+            "indexing",
+            "rows past the 16th repeat it",
+            _past(16, "m"),
+            inputs=picking(0, lambda i: i.clamp(max=15)),
+        ),
+        *map(_without_k_tail, (16, 32, 64, 128, 256, 2048)),
+    ]
+
+
+def _of_scales(scale: str, step: str) -> list[Change]:
+    """`scale` names the operand, and `step` the step, that some of these faults are in."""
+    misread: dict[str, Any] = {
+        "is applied twice": {step: torch.square},
+        "is clamped to 1e-10": {step: lambda s: s.clamp(min=1e-10)},
+    }
+    return [
+        *(Change("scale", f"{scale} {words}", **how) for words, how in misread.items()),
+        Change("scale", "each run's scale is held in f16", combine=lambda a, b: _F16(a * b)),
+        Change(
+            "scale", "scales keep 16 significant bits", combine=lambda a, b: truncated(a, 8) * truncated(b, 8)
+        ),
+    ]
+
+
+def _along_k(scale: str, step: str, run: int, has_rows: Needs) -> list[Change]:
+    """Gives the faults of scales that change from one run of K to the next."""
+    several = _past(run)
+    misread = {
+        "is the first block's throughout": (several, picking(1, torch.zeros_like)),
+        "is that of the block before along K": (several, picking(1, lambda i: (i - 1).clamp(min=0))),
+        f"serves a K tile of {2 * run}": (several, picking(1, lambda i: i & ~1)),
+        "is read as transposed": (lambda s: several(s) and has_rows(s), lambda s: s.reshape(s.shape[::-1]).T),
+    }
+    return [
+        Change("scale", f"{scale} {words}", needs, **{step: how}) for words, (needs, how) in misread.items()
+    ]
+
+
+def _rounded_before_scales(name: str, rounding: Any) -> Change:
+    return Change(
+        "precision",
+        f"the sum is rounded to {name} before it is scaled",
+        total=lambda p, s: rounding(p.sum(0)) * s[0],
+    )
+
+
+def of_bf16_activations(device: str, rounded: str, scales: Scales) -> list[Change]:
+    changes = [
+        *_of_any_product(rounded, GROUP),
+        Change("sound", "sums one term after another", of_dequantized=steps.term_by_term(chain)),
+        Change("sound", "sums in 7 splits, the last first", of_dequantized=steps.in_seven_splits),
+        Change(
+            "sound",
+            "sums in float64, flushes subnormals and gives -0 for 0",
+            inputs=flushed,
+            parts=lambda x, w, run: block_sums(x.double(), w.double(), run),
+            store=lambda y: -flushed((0 - y).bfloat16().float()),
+        ),
+        Change("precision", "accumulates in 16 significant bits", _past(BLOCK), total=_IN_16_BITS),
+        Change(
+            "precision",
+            "products are rounded to bf16",
+            of_dequantized=steps.term_by_term(lambda t: _BF16(t).sum(1)),
+        ),
+        Change("precision", "activations pass through f16", inputs=_F16),
+    ]
+    if device != "cpu":
+        on_units = partial(steps.on_matrix_units, all_at_once=scales != "groups")
+        changes.append(Change("sound", "sums on the matrix units", parts=on_units))
+    if scales is None:
+        return [*changes, Change("precision", "weights pass through f16", decode=_F16)]
+    return [
+        *changes,
+        *_of_scales("scale", "weight_scales"),
+        Change("scale", "scale is the row before's", _past(1, "n"), weight_scales=lambda s: s.roll(1, 0)),
+        *(
+            _along_k("scale", "weight_scales", GROUP, _past(1, "n"))
+            if scales == "groups"
+            else [_rounded_before_scales("bf16", _BF16)]
+        ),
+    ]
+
+
+def _in_fp8_units(request: CatalogueRequest, blocked: bool) -> list[Change]:
+    """Which of these are sound depends on the contract's accumulator."""
+    on_units = partial(run_sums, least_normal=torch.finfo(fp8_dtype(request)).smallest_normal)
+    coarse, long = request.bits < 24, _past(4 * BLOCK)
+    name = "sums runs of 128 as Hopper's FP8 tensor cores do"
+    changes = [Change("sound" if coarse else "precision", name, _past(0 if coarse else 64), parts=on_units)]
+    if coarse:
+        changes.append(Change("sound", "sums runs of 128 as Ada's do", parts=partial(on_units, step=16)))
+    how: dict[str, Any] = {"parts": lambda x, w, run: on_units(x, w, x.shape[1])}
+    name = "accumulates all of K in the FP8 units (fast accumulation)"
+    if coarse and not request.run:
+        return changes if blocked else [*changes, Change("sound", name, **how)]
+    if blocked:  # the units cannot apply a scale, so each block leaves them
+        name = "keeps the scaled sum in the 14 bits of the FP8 units"
+        how = {"total": partial(add_up, carry=partial(truncated, dropped_bits=10))}
+    return [
+        *changes,
+        fast := Change("precision", name, long, **how),
+        _on_a_path("past 64 tokens", _past(64, "m"), fast),
+        Change("precision", "accumulates in 16 significant bits", long, total=_IN_16_BITS),
+    ]
+
+
+def _of_w8a8(request: CatalogueRequest, blocked: bool) -> list[Change]:
+    splits = Change("precision", "split-K parts are rounded to bf16", total=steps.in_two_splits)
+    in_bf16 = Change("scale", "the scales' product is held in bf16", combine=lambda a, b: _BF16(a * b))
+    batched = _past(1, "m")
+    return [
+        *_of_any_product("the result", BLOCK),
+        *_of_scales("x_scale", "x_scales"),
+        *_in_fp8_units(request, blocked),
+        Change("precision", "sums of 128 are held in f16", parts=lambda *a: _F16(block_sums(*a))),
+        _on_a_path("from K of 4096", _past(4095), splits),
+        in_bf16,
+        _on_a_path("for one token", lambda shape: shape["m"] == 1, in_bf16),
+        _on_a_path("past 1024 channels", _past(1024, "n"), in_bf16),
+        Change("scale", "an x_scale of 0 is taken for 1", batched, x_scales=lambda s: s.where(s != 0, 1)),
+        Change("scale", "divides by weight_scale", weight_scales=torch.reciprocal),
+        Change(
+            "scale", "every token takes the first one's scale", batched, x_scales=picking(0, torch.zeros_like)
+        ),
+        Change(
+            "indexing", "x_scale wraps after 64 tokens", _past(64, "m"), x_scales=picking(0, lambda i: i % 64)
+        ),
+    ]
+
+
+def gemm_w8a8(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    def swapped(by_token: Tensor, by_row: Tensor) -> Tensor:
+        m, n = by_token.shape[1], by_row.shape[2]
+        return by_row.flatten().repeat(-(-m // n))[:m, None] * by_token.flatten().repeat(-(-n // m))[:n]
+
+    changes = [
+        Change("scale", "the two scales are swapped", lambda s: s["m"] > 1 or s["n"] > 1, combine=swapped),
+        _rounded_before_scales("bf16", _BF16),
+        _rounded_before_scales("tf32", _tf32),
+    ]
+    return further(Gemm(), [*_of_w8a8(request, blocked=False), *changes])
+
+
+def gemm_w8a8_block(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    tall = _past(BLOCK, "n")
+
+    def padded(scales: Tensor) -> Tensor:
+        rows, blocks = scales.shape
+        return torch.nn.functional.pad(scales.flatten(), (0, -blocks % 4 * rows)).view(rows, -1)[:, :blocks]
+
+    changes = [
+        *_along_k("x_scale", "x_scales", BLOCK, _past(1, "m")),
+        *_along_k("weight_scale", "weight_scales", BLOCK, tall),
+        Change(
+            "scale",
+            "rows of weight_scale are read as padded to four",
+            lambda shape: tall(shape) and shape["k"] % (4 * BLOCK) > 0,
+            weight_scales=padded,
+        ),
+        Change(
+            "scale", "one weight_scale serves an N tile of 256", tall, scale_rows=lambda r, _: r // 256 * 2
+        ),
+        Change(
+            "indexing",
+            "a ragged last block of N takes the scale of the block before",
+            lambda shape: tall(shape) and shape["n"] % BLOCK > 0,
+            scale_rows=lambda rows, count: (rows // BLOCK).clamp(max=len(rows) // BLOCK - 1),
+        ),
+        Change(
+            "indexing",
+            "N is shared evenly among the blocks",
+            lambda shape: tall(shape) and -shape["n"] % BLOCK >= -(-shape["n"] // BLOCK),
+            scale_rows=lambda rows, count: rows // -(-len(rows) // count),
+        ),
+        Change(
+            "nonlinear", "rescales its sum by the ratio of two scales", _past(BLOCK), total=steps.rescaling
+        ),
+        Change("precision", "sums of 128 are rounded to tf32", parts=lambda *a: _tf32(block_sums(*a))),
+    ]
+    return further(Gemm(), [*_of_w8a8(request, blocked=True), *changes])
