@@ -122,3 +122,12 @@ def test_a_quantizer_is_probed_with_a_vast_amax():
     assert_matches(lambda x: reference(x), reference, args)
     with pytest.raises(AssertionError, match="outside the envelope"):
         assert_matches(lambda x: reference(x, 31), reference, args)
+
+
+def test_a_reference_whose_reciprocal_of_a_tiny_scale_overflows_is_followed():
+    def reference(x):
+        scale = x.abs().amax(-1, keepdim=True).float() / 448
+        return (x * (1 / scale)).to(torch.float8_e4m3fn), scale
+
+    torch.manual_seed(0)
+    assert_matches(lambda x: reference(x), reference, (torch.randn(8, 32).bfloat16(),))

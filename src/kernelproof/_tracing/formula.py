@@ -13,7 +13,7 @@ from kernelproof._errors import InputError
 from kernelproof.operations._formula import reference
 from kernelproof.operations._operation import Arguments, Expected, Numerics, Reference
 from kernelproof.oracles._rounding import bits
-from kernelproof.oracles._tape.dtypes import is_integer, widen
+from kernelproof.oracles._tape.dtypes import format_of, is_integer, widen
 from kernelproof.oracles._tape.model import Tape
 
 from .recorder import CannotFollow
@@ -89,6 +89,8 @@ class TorchFormula:
             expected = replace(expected, low=expected.value, high=expected.value)
         assert expected.low is not None and expected.high is not None
         x, low, high = widen(own), widen(expected.low), widen(expected.high)
+        if fmt := format_of(own.dtype):  # where older torch has NaN for an overflow, newer torch saturates
+            x = np.where((np.abs(x) == fmt.max) & ((x < low) | (x > high)), np.nan, x)
         judged = np.ones(x.shape, bool) if expected.unfair is None else ~expected.unfair
         with np.errstate(invalid="ignore"):
             outside = np.where(judged & np.isfinite(x), np.fmax(low - x, x - high), 0)
