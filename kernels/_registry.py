@@ -12,6 +12,7 @@ from kernelproof._errors import InputError
 Kernel = Callable[..., Any]
 _QUANTIZERS = ("quantize_token", "quantize_group128", "quantize_tensor")
 _ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64", *_QUANTIZERS)
+_KIMI = ("kda_input", "latent_tail_bf16", "latent_tail_fp8", "mla_gate")
 _W8A8 = ("gemm_w8a8", "gemm_w8a8_block")
 # AITER gives even the smallest product a tile of up to 128 × 256, and compiles it for each K.
 _LARGE_TILES = ("gemm_row", "gemm_group64", "kda_input", *_W8A8)
@@ -41,9 +42,7 @@ class Request:
 @dataclass(frozen=True)
 class Builtin:
     summary: str
-    has: Callable[
-        [Request], bool
-    ]  # it has a kernel for this. A contract's `kernels` says where it runs unasked
+    has: Callable[[Request], bool]  # it has a kernel for this; a contract's `kernels` says where it runs
     load: Callable[[Request, str], Kernel]  # takes the device, and may raise Unavailable
     load_seconds: float = 0  # where loading may take longer than any other kernel's
     machine_code: bool = False  # where there is no GPU, it is loaded for an emulated one
@@ -65,9 +64,8 @@ def _load_ours(package: str, request: Request, device: str) -> Kernel:
         raise Unavailable(f"{package} is not installed")
     module = importlib.import_module(f"kernelproof.kernels._{package}")
     name = "kv_store_reciprocal" if _is_reciprocal_store(request) else request.operation
-    if name not in module.__all__:
+    if not callable(kernel := getattr(module, name, None)):
         raise Unavailable(_NO_KERNEL)
-    kernel = getattr(module, name)
     if request.operation in _ENCODERS and request.fmt == "e4m3fnuz":
         kernel = partial(kernel, dtype=torch.float8_e4m3fnuz)
     if request.operation in _QUANTIZERS and request.largest:
@@ -83,8 +81,9 @@ def _load_scaled_mm(request: Request, device: str) -> Kernel:
     return scaled_mm.load(device, request.fmt, blocked=request.operation == "gemm_w8a8_block")
 
 
-def _aiter(summary: str, slow: tuple[str, ...] = (), **adapters: str) -> Builtin:
-    """`adapters` gives each operation's loader in `_aiter`."""
+def _aiter(summary: str, slow: tuple[str, ...] = (), suffix: str = "", **modules: tuple[str, ...]) -> Builtin:
+    """`modules` of `_aiter` come with their operations. A loader has its operation's name, and `suffix`."""
+    adapters = {operation: module for module, operations in modules.items() for operation in operations}
 
     def has(request: Request) -> bool:
         return request.operation in adapters
@@ -95,9 +94,9 @@ def _aiter(summary: str, slow: tuple[str, ...] = (), **adapters: str) -> Builtin
         if not has(request):
             raise Unavailable(_NO_KERNEL)
         package.locate()
-        module, loader = adapters[request.operation].split(".")
         where = target.Target.of(device, request)
-        return getattr(importlib.import_module(f"kernelproof.kernels._aiter.{module}"), loader)(where)
+        module = importlib.import_module(f"kernelproof.kernels._aiter.{adapters[request.operation]}")
+        return getattr(module, request.operation + suffix)(where)
 
     return Builtin(summary, has, load, _BUILD_SECONDS, machine_code=True, slow_to_emulate=slow)
 
@@ -118,39 +117,26 @@ BUILTINS = {
     ),
     "aiter": _aiter(
         "AITER's Kimi-K3 kernels and quantizers, and its HIP cache write and paged attention",
-        prepack_row="kimi.prepack_row",
-        prepack_group64="kimi.prepack_group64",
-        kda_input="kimi.kda_input",
-        latent_tail_bf16="kimi.latent_tail_bf16",
-        latent_tail_fp8="kimi.latent_tail_fp8",
-        mla_gate="kimi.mla_gate",
-        kv_store="hip_kv.kv_store",
-        kv_read="hip_kv.kv_read",
+        kimi=("prepack_row", "prepack_group64", *_KIMI),
+        hip_kv=("kv_store", "kv_read"),
     ),
     "aiter-triton": _aiter(
         "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
         _LARGE_TILES,
-        prepack_row="triton_quant.prepack_row",
-        gemm_row="triton_gemm.gemm_row",
-        gemm_group64="triton_gemm.gemm_group64",
-        kda_input="triton_gemm.kda_input",
-        kv_store="triton_kv.kv_store",
-        kv_read="triton_kv.kv_read",
-        gemm_w8a8="triton_gemm.gemm_w8a8",
-        gemm_w8a8_block="triton_gemm.gemm_w8a8_block",
-        quantize_token="triton_quant.quantize_token",
-        quantize_group128="triton_quant.quantize_group128",
-        quantize_tensor="triton_quant.quantize_tensor",
+        triton_gemm=_LARGE_TILES,
+        triton_kv=("kv_store", "kv_read"),
+        triton_quant=("prepack_row", *_QUANTIZERS),
     ),
     "aiter-asm": _aiter(
         "AITER's hand-written assembly: the binaries of paged attention over an FP8 cache",
-        kv_read="asm_kv.kv_read",
+        asm_kv=("kv_read",),
     ),
     "aiter-triton-k128": replace(
         _aiter(
             "AITER's group-64 GEMM with the K tile of 128 that it ships with, which is wrong",
             _LARGE_TILES,
-            gemm_group64="triton_gemm.gemm_group64_shipped_tile",
+            suffix="_shipped_tile",
+            triton_gemm=("gemm_group64",),
         ),
         only_when_named=True,
     ),

@@ -19,7 +19,7 @@ _PRECISIONS = {"kv_read_aiter_asm_hp": 1, "kv_read_aiter_asm_uhp": 2}  # AITER's
 def kv_read(target: Target) -> Kernel:
     target.require_amd()
     precision = next((_PRECISIONS[name] for name in target.lineage if name in _PRECISIONS), 0)
-    binaries = asm_binaries.table(target.gpu)
+    binaries = asm_binaries.table(target.architecture)
     if target.emulated:
         attend = asm_binaries.launcher(binaries)
     else:

@@ -51,7 +51,7 @@ def load(target: Target) -> Kernel:
     require_disassembler()
     file = package.shipped("csrc", "kernels", "cache_kernels.cu")
     source, parameters = _cut(file.read_text())
-    binaries = {dtype: _build(file.parents[1], source, dtype, target.gpu) for dtype in _TYPES}
+    binaries = {dtype: _build(file.parents[1], source, dtype, target.architecture) for dtype in _TYPES}
 
     def reshape_and_cache_flash(
         key: Tensor,

@@ -36,11 +36,11 @@ _set_aside: dict[tuple[Path, str], dict[str, ModuleType]] = {}
 
 def import_module(folder: Path, name: str, target: Target, absent: Sequence[str] = ()) -> ModuleType:
     """Imports from the package in `folder`. Modules named as `absent` may be imported, but never used."""
-    _switch_to(folder, target.gpu)
+    _switch_to(folder, target.architecture)
     if "aiter" not in sys.modules:
         for package in _BYPASSED:
             _register_without_running(package, folder.joinpath(*package.split(".")[1:]))
-        _answer_for_rocm(folder, target.gpu)
+        _answer_for_rocm(folder, target.architecture)
     for each in absent:
         sys.modules.setdefault(each, _Absent(each))
     if target.amd or not name.startswith("aiter.ops.triton."):

@@ -42,7 +42,17 @@ def find(function: str, *modules: str) -> str:
 
 def operator(target: Target, function: str, *modules: str, absent: Sequence[str] = ()) -> ModuleType:
     """Imports the module that has the function. Off ROCm, the modules named as `absent` are left out."""
-    module = _import(locate(), find(function, *modules), target, absent)
+    folder, name = locate(), find(function, *modules)
+    if name.startswith("aiter.ops.triton.") and find_spec("triton") is None:
+        raise Unavailable("no Triton: the package triton is not installed")
+    _used.add(folder)
+    try:
+        if target.rocm:
+            module = importlib.import_module(name)
+        else:
+            module = off_rocm.import_module(folder, name, target, absent)
+    except (Exception, SystemExit) as error:  # AITER exits when a build fails
+        raise Broken(f"broken AITER in {folder}: {name} cannot be imported: {cause(error)}") from None
     if not hasattr(module, function):
         raise _lacks(function)
     return module
@@ -50,20 +60,6 @@ def operator(target: Target, function: str, *modules: str, absent: Sequence[str]
 
 def _lacks(function: str) -> Unavailable:
     return Unavailable(f"no such operator: AITER {version(locate())} has no {function}")
-
-
-def _import(folder: Path, name: str, target: Target, absent: Sequence[str] = ()) -> ModuleType:
-    if name.startswith("aiter.ops.triton.") and find_spec("triton") is None:
-        raise Unavailable("no Triton: the package triton is not installed")
-    _used.add(folder)
-    try:
-        return (
-            importlib.import_module(name)
-            if target.rocm
-            else off_rocm.import_module(folder, name, target, absent)
-        )
-    except (Exception, SystemExit) as error:  # AITER exits when a build fails
-        raise Broken(f"broken AITER in {folder}: {name} cannot be imported: {cause(error)}") from None
 
 
 def shipped(*parts: str) -> Path:

@@ -9,7 +9,7 @@ import torch
 from kernelproof._emulated_gpu import gpu as emulation
 from kernelproof.kernels._registry import Request, Unavailable
 
-_DTYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
+FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 _FORMAT_OF = {"gfx942": "e4m3fnuz", "gfx950": "e4m3"}
 _NAMES = {"e4m3": "OCP E4M3", "e4m3fnuz": "E4M3FNUZ"}
 _FIRST_NVIDIA_FP8 = 89
@@ -28,8 +28,8 @@ def architecture(device: str) -> str | None:
 def native_fp8(architecture: str) -> torch.dtype | None:
     """The E4M3 type of a GPU's matrix units, if they have one."""
     if architecture.startswith("sm_"):
-        return _DTYPES["e4m3"] if int(architecture.removeprefix("sm_")) >= _FIRST_NVIDIA_FP8 else None
-    return _DTYPES.get("e4m3" if architecture.startswith("gfx12") else _FORMAT_OF.get(architecture, ""))
+        return FP8_DTYPES["e4m3"] if int(architecture.removeprefix("sm_")) >= _FIRST_NVIDIA_FP8 else None
+    return FP8_DTYPES.get("e4m3" if architecture.startswith("gfx12") else _FORMAT_OF.get(architecture, ""))
 
 
 def require_disassembler() -> None:
@@ -40,10 +40,10 @@ def require_disassembler() -> None:
 
 @dataclass(frozen=True)
 class Target:
-    """A device, and what a contract asks of it."""
+    """A GPU, and what a contract asks of it."""
 
     device: str  # as torch names it
-    architecture: str | None
+    architecture: str
     fmt: str
     emulated: bool = False
     lineage: tuple[str, ...] = ()  # the built-in contracts that the one at hand is or extends
@@ -56,14 +56,8 @@ class Target:
         return cls("cuda:0" if emulated else device, name, request.fmt, emulated, request.lineage)
 
     @property
-    def gpu(self) -> str:
-        """The architecture, where the device is known to be a GPU."""
-        assert self.architecture
-        return self.architecture
-
-    @property
     def amd(self) -> bool:
-        return self.gpu.startswith("gfx")
+        return self.architecture.startswith("gfx")
 
     @property
     def rocm(self) -> bool:
@@ -72,21 +66,21 @@ class Target:
 
     @property
     def fp8(self) -> torch.dtype:
-        return _DTYPES[self.fmt]
+        return FP8_DTYPES[self.fmt]
 
     def require_amd(self, *architectures: str) -> None:
         """AITER fixes its FP8 type by architecture, so the contract's format must be that one."""
         architectures = architectures or tuple(_FORMAT_OF)
         if not self.amd:
             raise Unavailable(
-                f"wrong architecture: it needs an AMD GPU, not {self.gpu}; "
+                f"wrong architecture: it needs an AMD GPU, not {self.architecture}; "
                 f"--device {architectures[-1]} emulates one"
             )
         if self.architecture not in architectures:
             raise Unavailable(
                 f"wrong architecture: it needs {' or '.join(architectures)}, not {self.architecture}"
             )
-        if (native := _FORMAT_OF[self.gpu]) != self.fmt:
+        if (native := _FORMAT_OF[self.architecture]) != self.fmt:
             raise Unavailable(
                 f"wrong architecture: AITER's FP8 on {self.architecture} is {_NAMES[native]}, "
                 f"not {_NAMES[self.fmt]}"
@@ -97,7 +91,7 @@ class Target:
             self.require_amd()
         elif self.fmt == "e4m3fnuz":
             raise Unavailable("wrong architecture: Triton has no E4M3FNUZ type on NVIDIA GPUs")
-        elif native_fp8(self.gpu) is None:
+        elif native_fp8(self.architecture) is None:
             raise Unavailable(
                 f"wrong architecture: E4M3 needs sm_{_FIRST_NVIDIA_FP8} or later, not {self.architecture}"
             )

@@ -29,33 +29,27 @@ _PORTABLE = {
 }
 
 
-def gemm_row(target: Target) -> Kernel:
-    multiply = _load(target, None)
+def gemm_group64(target: Target, k_tile: int | None = _validate.GROUP, columns: int = 1) -> Kernel:
+    """The kernel loads one scale for each K tile, so only a tile of the group's size is right.
+
+    With no `k_tile` each row has one scale, and any tile is right.
+    """
+    module = _module(target, "gemm_a16w8_blockscale")
 
     def kernel(x: Tensor, weight: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Tensor:
-        _validate.gemm(x, weight, scale, grouped=False)
-        return multiply(
-            x, weight, scale[:, None], _validate.output(out, (len(x), len(weight)), x.dtype, x.device)
-        )
-
-    return kernel
-
-
-def gemm_group64(target: Target, k_tile: int = _validate.GROUP, columns: int = 1) -> Kernel:
-    """The kernel loads one scale for each K tile, so only a tile of the group's size is right."""
-    multiply = _load(target, k_tile)
-
-    def kernel(x: Tensor, weight: Tensor, scale: Tensor, *, out: Tensor | None = None) -> Tensor:
-        _validate.gemm(x, weight, scale, grouped=True)
-        n = len(weight)
-        out = _validate.output(out, (len(x), n + -n % columns), x.dtype, x.device)
+        _validate.gemm(x, weight, scale, grouped=bool(k_tile))
+        (m, k), n = x.shape, len(weight)
+        out = _validate.output(out, (m, n + -n % columns), x.dtype, x.device)
         out[:, n:].zero_()
-        multiply(x, weight, scale, out[:, :n])
+        config = _fit(_tuned(module, m, n, k) if target.amd else _PORTABLE, k, k_tile)
+        scale = scale if k_tile else scale[:, None]
+        module.gemm_a16w8_blockscale(x, weight, scale, dtype=out.dtype, y=out[:, :n], config=config)
         return out
 
     return kernel
 
 
+gemm_row = partial(gemm_group64, k_tile=None)
 gemm_group64_shipped_tile = partial(gemm_group64, k_tile=_SHIPPED_K_TILE)
 kda_input = partial(gemm_group64, columns=_KDA_COLUMNS)
 
@@ -82,17 +76,6 @@ gemm_w8a8_block = partial(gemm_w8a8, blocked=True)
 def _module(target: Target, name: str) -> ModuleType:
     target.require_triton_fp8()
     return package.operator(target, name, f"triton.gemm.basic.{name}", f"triton.{name}")
-
-
-def _load(target: Target, k_tile: int | None) -> Kernel:
-    module = _module(target, "gemm_a16w8_blockscale")
-
-    def multiply(x: Tensor, weight: Tensor, scale: Tensor, out: Tensor) -> Tensor:
-        (m, k), n = x.shape, len(weight)
-        config = _fit(_tuned(module, m, n, k) if target.amd else _PORTABLE, k, k_tile)
-        return module.gemm_a16w8_blockscale(x, weight, scale, dtype=out.dtype, y=out, config=config)
-
-    return multiply
 
 
 def _tuned(module: ModuleType, m: int, n: int, k: int) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def latent_tail_bf16(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    return _latent_tail(routed, shared, rms_weight, up_weight, None, epsilon, out)
+    return latent_tail_fp8(routed, shared, rms_weight, up_weight, None, epsilon, out=out)
 
 
 def latent_tail_fp8(
@@ -31,23 +31,12 @@ def latent_tail_fp8(
     shared: Tensor,
     rms_weight: Tensor,
     up_weight: Tensor,
-    up_scale: Tensor,
+    up_scale: Tensor | None,
     epsilon: float,
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    return _latent_tail(routed, shared, rms_weight, up_weight, up_scale, epsilon, out)
-
-
-def _latent_tail(
-    routed: Tensor,
-    shared: Tensor,
-    rms_weight: Tensor,
-    up_weight: Tensor,
-    up_scale: Tensor | None,
-    epsilon: float,
-    out: Tensor | None,
-) -> Tensor:
+    """With no `up_scale`, the weights are BF16."""
     _validate.latent_tail(routed, shared, rms_weight, up_weight, up_scale)
     out = _validate.output(out, shared.shape, torch.bfloat16, shared.device)
     values = routed.float()

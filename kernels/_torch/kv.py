@@ -1,6 +1,8 @@
 """Store to and attention over a paged E4M3 KV cache."""
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -31,25 +33,20 @@ def kv_store(
     slot_mapping: Tensor,
     k_scale: float,
     v_scale: float,
+    *,
+    divide: Callable[[Tensor, float], Tensor] = divide,
 ) -> None:
     _validate.kv_store(k, v, k_cache, v_cache, slot_mapping)
     _scatter(divide(k.float(), k_scale), k_cache, slot_mapping)
     _scatter(divide(v.float(), v_scale), v_cache, slot_mapping)
 
 
-def kv_store_reciprocal(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slot_mapping: Tensor,
-    k_scale: float,
-    v_scale: float,
-) -> None:
-    """`kv_store` that multiplies by the float32 reciprocal of the float32 scale."""
-    _validate.kv_store(k, v, k_cache, v_cache, slot_mapping)
-    _scatter(k.float() * float(np.reciprocal(np.float32(k_scale))), k_cache, slot_mapping)
-    _scatter(v.float() * float(np.reciprocal(np.float32(v_scale))), v_cache, slot_mapping)
+def _times_reciprocal(values: Tensor, scale: float) -> Tensor:
+    """Multiplies by the float32 reciprocal of the float32 scale."""
+    return values * float(np.reciprocal(np.float32(scale)))
+
+
+kv_store_reciprocal = partial(kv_store, divide=_times_reciprocal)
 
 
 def _gather(cache: Tensor, blocks: Tensor, length: int) -> Tensor:

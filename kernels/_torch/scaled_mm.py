@@ -16,27 +16,26 @@ _FIRST_BLOCK_CUDA = (12, 9)
 
 
 def load(device: str, fmt: str, *, blocked: bool) -> Kernel:
-    where = target.Target(device, target.architecture(device), fmt)
-    if where.architecture and (native := target.native_fp8(where.architecture)) != where.fp8:
+    architecture, fp8 = target.architecture(device), target.FP8_DTYPES[fmt]
+    if architecture and (native := target.native_fp8(architecture)) != fp8:
         raise Unavailable(
-            f"wrong architecture: torch._scaled_mm takes {native or 'no FP8'} on {where.architecture}, "
-            f"not {where.fp8}"
+            f"wrong architecture: torch._scaled_mm takes {native or 'no FP8'} on {architecture}, not {fp8}"
         )
-    if blocked and where.architecture != "sm_90":
+    if blocked and architecture != "sm_90":
         raise Unavailable(
             "wrong architecture: torch._scaled_mm takes 128×128 block scales on sm_90, "
-            f"not on {where.architecture or 'a CPU'}"
+            f"not on {architecture or 'a CPU'}"
         )
     if blocked and tuple(map(int, str(torch.version.cuda).split(".")[:2])) < _FIRST_BLOCK_CUDA:
         raise Unavailable(f"old CUDA: block scales need 12.9 or later, not {torch.version.cuda}")
     kernel = partial(multiply, blocked=blocked)
-    codes = torch.zeros(128, 128, device=device).to(where.fp8)
+    codes = torch.zeros(128, 128, device=device).to(fp8)
     scales = (torch.ones(shape, device=device) for shape in ([(128, 1), (1, 1)] if blocked else [128, 128]))
     try:
         kernel(codes, codes, *scales)
     except (RuntimeError, ValueError) as error:
         kind = "block" if blocked else "row"
-        place = f"{where.architecture}: {package.cause(error)}" if where.architecture else "a CPU"
+        place = f"{architecture}: {package.cause(error)}" if architecture else "a CPU"
         raise Unavailable(
             f"no such operator: torch {torch.__version__} takes no {kind} scales on {place}"
         ) from None

@@ -1,5 +1,6 @@
 """The operations in Triton, for NVIDIA and AMD GPUs."""
 
+# ruff: noqa: F401
 from kernelproof.kernels._triton.codec import e4m3_decode, e4m3_encode
 from kernelproof.kernels._triton.gemm import gemm_group64, gemm_row
 from kernelproof.kernels._triton.kimi import kda_input, latent_tail_bf16, latent_tail_fp8, mla_gate
@@ -12,23 +13,3 @@ from kernelproof.kernels._triton.prepack import (
     quantize_token,
 )
 from kernelproof.kernels._triton.w8a8 import gemm_w8a8, gemm_w8a8_block
-
-__all__ = [
-    "e4m3_decode",
-    "e4m3_encode",
-    "gemm_group64",
-    "gemm_row",
-    "gemm_w8a8",
-    "gemm_w8a8_block",
-    "kda_input",
-    "kv_read",
-    "kv_store",
-    "latent_tail_bf16",
-    "latent_tail_fp8",
-    "mla_gate",
-    "prepack_group64",
-    "prepack_row",
-    "quantize_group128",
-    "quantize_tensor",
-    "quantize_token",
-]

@@ -18,7 +18,7 @@ def provide_aiter(target):
     for name in ("gemm_a16w8_blockscale", "gemm_a8w8", "quant", "unified_attention"):
         off_rocm.import_module(package.locate(), f"aiter.ops.triton.{name}", target)
     vars(sys.modules["aiter"]).update(
-        pa_fwd_asm=asm_binaries.launcher(asm_binaries.table(target.gpu)),
+        pa_fwd_asm=asm_binaries.launcher(asm_binaries.table(target.architecture)),
         reshape_and_cache_flash=hip_source.load(target),
     )
 
