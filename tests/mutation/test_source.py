@@ -1,9 +1,9 @@
 import io
 import json
+from contextlib import redirect_stdout
 from dataclasses import asdict
 
 import pytest
-from rich.console import Console
 
 from kernelproof._mutation.source import mutate_source
 from kernelproof._mutation.source_report import show
@@ -36,9 +36,9 @@ def fates(report):
 
 
 def shown(report):
-    console = Console(file=io.StringIO())
-    show(console, report)
-    return console.file.getvalue()
+    with redirect_stdout(io.StringIO()) as text:
+        show(report)
+    return text.getvalue()
 
 
 def test_survivors_are_listed_by_line_and_raising_is_not_a_catch(mutate):

@@ -8,6 +8,7 @@ import pytest
 
 from kernelproof._errors import InputError
 from kernelproof._execution.names import command_of
+from kernelproof._model.result import CaseResult, Result
 from kernelproof._running.selection import select
 from kernelproof._schema.project import chosen_bank
 from support.projects import CONTRACT, known_failure, make_project
@@ -30,7 +31,8 @@ def test_what_is_not_named_comes_from_the_project(tmp_path, monkeypatch):
     assert pairs([], [f"{tmp_path}/{ours}"]) == {SMALL: [f"{tmp_path}/{ours}"]}
     assert pairs(["gemm_row"], ["torch"]) == {"gemm_row": ["torch"]}
     assert "kv_read" in pairs([], ["torch"])
-    assert "ops.other:f" in select([], []).lacks_evidence([(name, ours) for name in pairs()])
+    passed = [Result(name, ours, "", "", 0, cases=[CaseResult("one", "pass", "probe")]) for name in pairs()]
+    assert "ops.other:f" in select([], []).left_unchecked(passed)
 
 
 def test_paths_are_relative_to_the_file_and_can_be_selected_again(tmp_path, monkeypatch):

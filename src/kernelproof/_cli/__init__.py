@@ -4,30 +4,14 @@ import io
 import os
 import signal
 import sys
+from importlib import import_module
 
 import typer
 
 from kernelproof import _earlier_results
 from kernelproof._errors import InputError
 
-from . import (
-    bank,
-    bench,
-    calibrate,
-    campaign,
-    check,
-    dismiss,
-    doctor,
-    export,
-    hunt,
-    listing,
-    mutate,
-    paired,
-    record,
-    replay,
-    report,
-    vectors,
-)
+from . import bank, listing
 
 app = typer.Typer(
     help="Check low-precision GPU kernels against bit-exact oracles on real weights.",
@@ -37,20 +21,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("list")(listing.list_builtins)
-app.command()(check.check)
-app.command()(record.record)
-app.command()(doctor.doctor)
-app.command()(mutate.mutate)
-app.command()(hunt.hunt)
-app.command()(replay.replay)
-app.command()(campaign.campaign)
-app.command()(report.report)
-app.command()(export.export)
-app.command()(dismiss.dismiss)
-app.command()(paired.paired)
-app.command()(calibrate.calibrate)
-app.command()(bench.bench)
-app.command()(vectors.vectors)
+# Each has the name of its module. `--help` lists them in this order.
+_CHECKING = ("check", "record", "doctor", "mutate", "hunt", "replay")
+_CAMPAIGNS = ("campaign", "report", "export", "dismiss")
+_OTHERS = ("paired", "calibrate", "bench", "vectors")
+for name in (*_CHECKING, *_CAMPAIGNS, *_OTHERS):
+    app.command()(getattr(import_module(f"{__name__}.{name}"), name))
 app.add_typer(bank.app, name="bank")
 
 

@@ -30,7 +30,6 @@ def bench(
     timeout: options.Timeout = 60.0,
 ) -> None:
     """Time kernels on a GPU against their parent and the read-only floor, once they pass their contract."""
-    from rich.console import Console
 
     from kernelproof._execution.backends import in_processes
     from kernelproof._execution.names import is_program
@@ -66,10 +65,9 @@ def bench(
             checked = runner.run(contract, chosen, update)
             results += checked
             found += compare(contract, checked, runner, parent)
-    console = Console()
-    terminal.show(console, results, runner.notices)
+    terminal.show(results, runner.notices)
     for line in (line for each in found for line in each.lines()):
-        terminal.say(console, line)
+        terminal.say(line)
     if json:
         content = {"format": 1, "notices": runner.notices, "results": [asdict(each) for each in found]}
         files.write(json, json_module.dumps(content, indent=1).encode())
@@ -77,7 +75,6 @@ def bench(
     if status == HOLDS and (lack := untimed(found)):
         status, reason = NO_EVIDENCE, lack
     terminal.say(
-        console,
         " ".join([reason, *settings.caveats(runner.bank)]),
         "green" if status == HOLDS else "bold red",
     )

@@ -42,7 +42,6 @@ def campaign(
 
     Exit status: 0 all that ran holds, 1 a failure or an error, 2 bad input, 3 no evidence, or unfinished.
     """
-    from rich.console import Console
 
     from kernelproof._campaigns.campaign import load_campaign
     from kernelproof._campaigns.run import CommandLine, new_run_id, run_campaign
@@ -57,11 +56,9 @@ def campaign(
         words += ["--run-id", run_id := new_run_id()]
     given = {"device": device, "cases": cases, "minutes": minutes, "seed": seed, "timeout": timeout}
     chosen = load_campaign(name, contracts or [], kernels or [], banks or [], **given)
-    log = Console(stderr=True)
+    command = CommandLine(store, run_id, shlex.join(words), ray)
     with progress(len(chosen.selection.pairs)) as update:
-        run_campaign(
-            chosen, CommandLine(store, run_id, shlex.join(words), ray), update, lambda line: say(log, line)
-        )
+        run_campaign(chosen, command, update, lambda line: say(line, stderr=True))
     with open_reader(store) as reader:
-        status = show_run(Console(), reader, reader.run(run_id))
+        status = show_run(reader, reader.run(run_id))
     raise typer.Exit(status)

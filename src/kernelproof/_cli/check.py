@@ -35,7 +35,6 @@ def check(
     Exit status: 0 all that was asked for was checked and holds, 1 a failure or an error, 2 bad input,
     3 something was left unchecked, 130 it was stopped.
     """
-    from rich.console import Console
 
     from kernelproof._execution.backends import in_processes
     from kernelproof._matching.calls import select_calls
@@ -55,7 +54,7 @@ def check(
     runner = Runner(
         Options(bank, device, cases, seed, case, timeout, not no_known_failures, large, calls), in_processes
     )
-    console, results = Console(), []
+    results = []
     try:
         with runner, progress(len(selection.pairs)) as update:
             runner.prepare(selection)
@@ -63,15 +62,15 @@ def check(
                 results += runner.run(contract, chosen, update, selection.cases.get(contract.source))
         status, summary = selection.status(results)
     except InputError:
-        terminal.show_failures(console, results + runner.unfinished)
+        terminal.show_failures(results + runner.unfinished)
         raise
     except KeyboardInterrupt:
         results += runner.unfinished
         results += runner.not_begun(selection.pairs, results)
         status, summary = INTERRUPTED, f"Stopped before the end: {tally(results)}."
     summary = " ".join([summary, *runner.options.caveats(runner.bank)])
-    terminal.show(console, results, runner.notices)
-    terminal.say(console, summary, "green" if status == HOLDS else "bold red")
+    terminal.show(results, runner.notices)
+    terminal.say(summary, "green" if status == HOLDS else "bold red")
     if json:
         files.write(json, to_json(results, runner.notices, exit_status=status).encode())
     raise typer.Exit(status)

@@ -23,8 +23,6 @@ def dismiss(
     """Set a campaign's unsettled failures aside, so that its later runs can pass without them."""
     from collections import Counter
 
-    from rich.console import Console
-
     from kernelproof._campaigns.dismiss import choose
     from kernelproof._results.terminal import say
     from kernelproof._store.reader import open_reader
@@ -38,4 +36,4 @@ def dismiss(
     with open_writer(store) as writer:
         writer.dismiss([failure.number for failure in chosen], reason)
     for (its_contract, its_kernel), count in Counter((each.contract, each.kernel) for each in chosen).items():
-        say(Console(), f"Dismissed {counted(count, 'failure')} of {its_contract} on {its_kernel}.")
+        say(f"Dismissed {counted(count, 'failure')} of {its_contract} on {its_kernel}.")

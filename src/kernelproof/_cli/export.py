@@ -22,7 +22,6 @@ def export(
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Save a campaign's failing case with its operands, for `replay` on any machine."""
-    from rich.console import Console
 
     from kernelproof._campaigns.export import choose, rebuild
     from kernelproof._hunting import saved
@@ -37,7 +36,6 @@ def export(
     pair, result = stored.pair, stored.result
     content = saved.to_bytes(rebuild(stored, bank), pair.kernel, result.findings)
     files.write(out, content)
-    console = Console()
-    say(console, f"{result.verdict} {result.id}: {pair.contract} on {pair.kernel}, in run {stored.run.id}")
-    say(console, f"Saved {out} ({len(content):,} bytes).")
-    say(console, f"repeat: {replay.command(out, pair.kernel, None, source=pair.contract_source)}")
+    say(f"{result.verdict} {result.id}: {pair.contract} on {pair.kernel}, in run {stored.run.id}")
+    say(f"Saved {out} ({len(content):,} bytes).")
+    say(f"repeat: {replay.command(out, pair.kernel, None, source=pair.contract_source)}")

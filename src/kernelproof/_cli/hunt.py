@@ -31,7 +31,6 @@ def hunt(
 
     Exit status: 0 none was found, 1 one was, 2 bad input, 3 no evidence.
     """
-    from rich.console import Console
 
     from kernelproof._hunting import saved, terminal
     from kernelproof._hunting.search import Hunt
@@ -47,7 +46,6 @@ def hunt(
     chosen = Options(device=device, seed=seed, timeout=timeout)
     [(resolved, _)] = select([contract], [kernel]).pairs
     _check_free(out or Path(f"hunt-{resolved.name}"), force or not out)
-    console = Console()
     with open_target(resolved, kernel, chosen) as target:
         with progress(2) as update:
             search = Hunt(target, seconds, update)
@@ -57,7 +55,7 @@ def hunt(
                 if not search.failure:
                     raise
                 target.runner.close()
-        status = terminal.show_search(console, search)
+        status = terminal.show_search(search)
         if failure := search.failure:
             content = saved.to_bytes(failure.prepared, kernel, failure.result.findings)
             # A name made from the content can replace only its equal.
@@ -65,13 +63,11 @@ def hunt(
             path = out if out and (force or not os.path.lexists(out)) else named
             files.write(path, content)
             failure.result.repeat = replay.command(path, kernel, device, timeout, resolved.source)
-            terminal.show_case(console, failure.prepared, failure.result)
-            say(console, f"Saved {path} ({len(content):,} bytes).")
+            terminal.show_case(failure.prepared, failure.result)
+            say(f"Saved {path} ({len(content):,} bytes).")
             target.runner.close()
             if not target.run(failure.prepared).findings:
-                say(
-                    console, "It passes in a fresh process: it rests on chance or on earlier calls.", "yellow"
-                )
+                say("It passes in a fresh process: it rests on chance or on earlier calls.", "yellow")
     raise typer.Exit(status)
 
 

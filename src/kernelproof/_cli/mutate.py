@@ -74,7 +74,6 @@ def _to_edit(selection: "Selection", named: bool) -> "list[tuple[Contract, str]]
 
 
 def _of_catalogue(selection: "Selection", settings: "Options") -> tuple[int, list[dict[str, Any]]]:
-    from rich.console import Console
 
     from kernelproof._mutation import catalogue, summary
     from kernelproof._results.terminal import say
@@ -86,18 +85,17 @@ def _of_catalogue(selection: "Selection", settings: "Options") -> tuple[int, lis
     bank = open_bank(settings.bank)
     with progress(len(selection.contracts)) as update:
         reports = [catalogue.mutate(contract, bank, settings, update) for contract in selection.contracts]
-    console, holds = Console(), all(report.holds for report in reports)
+    holds = all(report.holds for report in reports)
     for line in (line for report in reports for line in summary.lines(report)):
-        say(console, line)
+        say(line)
     if bank.notice:
-        say(console, bank.notice, "bold yellow")
+        say(bank.notice, "bold yellow")
     verdict = f"{'Holds' if holds else 'Failed'}: {summary.score(reports)}."
-    say(console, " ".join([verdict, *settings.caveats(bank)]), "green" if holds else "bold red")
+    say(" ".join([verdict, *settings.caveats(bank)]), "green" if holds else "bold red")
     return HOLDS if holds else FAILED, [summary.as_data(report) for report in reports]
 
 
 def _of_source(edited: "list[tuple[Contract, str]]", settings: "Options") -> list[dict[str, Any]]:
-    from rich.console import Console
 
     from kernelproof._mutation import source, source_report
     from kernelproof._results.terminal import say
@@ -107,6 +105,6 @@ def _of_source(edited: "list[tuple[Contract, str]]", settings: "Options") -> lis
     with progress(len({contract.name for contract, _ in edited})) as update:
         reports = [source.mutate_source(contract, kernel, settings, update) for contract, kernel in edited]
     for report in reports:
-        say(Console(), f"Edits of {report.kernel} on {report.contract}", "bold")
-        source_report.show(Console(), report)
+        say(f"Edits of {report.kernel} on {report.contract}", "bold")
+        source_report.show(report)
     return list(map(asdict, reports))

@@ -31,7 +31,6 @@ def paired(
     Exit status: 0 no difference or an improvement, 1 a regression, 2 bad input, 3 an invalid control or
     an inconclusive result.
     """
-    from rich.console import Console
 
     from kernelproof._paired import output
     from kernelproof._paired.gate import compare
@@ -45,12 +44,11 @@ def paired(
         ):
             raise InputError(f"cannot write {json}: it is one of the inputs")
         files.check_writable(json)
-    console = Console()
     for line in output.figures(result):
-        say(console, line)
+        say(line)
     for notice in result.notices:
-        say(console, notice, "yellow")
-    say(console, output.headline(result), "bold red" if result.status else "green")
+        say(notice, "yellow")
+    say(output.headline(result), "bold red" if result.status else "green")
     if json:
         files.write(json, output.to_json(result).encode())
     raise Exit(result.status)

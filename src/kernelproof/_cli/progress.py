@@ -23,12 +23,11 @@ def progress(steps: int) -> Iterator[Callable[[str, int, int], None]]:
         task = bar.add_task("starting", total=None)
 
         def update(name: str, done: int, total: int) -> None:
-            if name not in seen:
+            if is_new := name not in seen:
                 seen.append(name)
-                if not console.is_terminal:
-                    say(console, f"[{len(seen)}/{steps}] {name}")
-            bar.update(
-                task, description=printable(f"[{len(seen)}/{steps}] {name}"), completed=done, total=total
-            )
+            step = f"[{len(seen)}/{steps}] {name}"
+            if is_new and not console.is_terminal:
+                say(step, stderr=True)
+            bar.update(task, description=printable(step), completed=done, total=total)
 
         yield update

@@ -29,7 +29,6 @@ def replay(
 
     Exit status: 0 it passes, 1 a failure or an error, 2 bad input, 3 it was skipped.
     """
-    from rich.console import Console
 
     from kernelproof._execution.names import check_name
     from kernelproof._hunting import saved, terminal
@@ -43,7 +42,7 @@ def replay(
     with open_target(_as_declared(prepared.contract, kernel), kernel, chosen) as target:
         result = target.run(prepared)
     result.repeat = command(file, kernel, device, timeout, operation)
-    raise typer.Exit(terminal.show_case(Console(), prepared, result))
+    raise typer.Exit(terminal.show_case(prepared, result))
 
 
 def _as_declared(saved: "Contract", kernel: str) -> "Contract":

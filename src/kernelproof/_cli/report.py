@@ -27,7 +27,6 @@ def report(
 
     Exit status: 0 all that ran holds, 1 a failure or an error, 2 bad input, 3 unfinished or no evidence.
     """
-    from rich.console import Console
 
     from kernelproof._reporting import terminal
     from kernelproof._reporting.gather import gather
@@ -39,9 +38,9 @@ def report(
     for module, path in outputs.items():
         files.write(path, import_module(f"kernelproof._reporting.{module}").render(found).encode())
     if outputs:  # one of them may be the standard output
-        terminal.show_verdict(Console(stderr=True), found)
+        terminal.show_verdict(found, stderr=True)
     else:
-        terminal.show(Console(), found)
+        terminal.show(found)
     raise Exit(found.exit_status)
 
 

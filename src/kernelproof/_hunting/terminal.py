@@ -1,7 +1,6 @@
 """A hunt and a replay, for a person at a terminal. Each function returns the exit status."""
 
 import numpy as np
-from rich.console import Console
 
 from kernelproof._model.result import CaseResult
 from kernelproof._results.terminal import case_lines, say
@@ -14,38 +13,37 @@ from .shapes import is_open
 _MOST_VALUES, _MOST_REASONS = 6, 3
 
 
-def show_search(console: Console, hunt: Hunt) -> int:
+def show_search(hunt: Hunt) -> int:
     passed, shapes = hunt.passed.total(), len(hunt.passed)
     for reason, count in hunt.skipped.most_common(_MOST_REASONS):
-        say(console, f"Skipped {count} of {passed + hunt.skipped.total()} cases: {reason}", "yellow")
+        say(f"Skipped {count} of {passed + hunt.skipped.total()} cases: {reason}", "yellow")
     if hunt.failure:
-        say(console, f"Found a failure after {passed} cases that passed.", "bold red")
+        say(f"Found a failure after {passed} cases that passed.", "bold red")
         return FAILED
     if hunt.unchecked or not passed:
-        say(console, f"No evidence: {hunt.unchecked if passed else 'nothing was checked.'}", "bold red")
+        say(f"No evidence: {hunt.unchecked if passed else 'nothing was checked.'}", "bold red")
         return NO_EVIDENCE
     fixed = "" if is_open(hunt.target.contract) else " The contract fixes its shapes."
     say(
-        console,
         f"No failure found: {passed} cases passed, at {shapes} shape{'s' * (shapes > 1)}.{fixed}",
         "green",
     )
     return HOLDS
 
 
-def show_case(console: Console, prepared: PreparedCase, result: CaseResult) -> int:
+def show_case(prepared: PreparedCase, result: CaseResult) -> int:
     if result.verdict == "skipped":
-        say(console, f"No evidence: {result.id} was skipped: {result.reason}", "bold red")
+        say(f"No evidence: {result.id} was skipped: {result.reason}", "bold red")
         return NO_EVIDENCE
     if result.verdict == "pass":
-        say(console, f"The case passes: {prepared.contract.name}, {result.id}.", "green")
+        say(f"The case passes: {prepared.contract.name}, {result.id}.", "green")
         return HOLDS
     for name, value in prepared.operands.arguments.items():
-        say(console, f"  {name}: {_describe(value)}")
+        say(f"  {name}: {_describe(value)}")
     for line in case_lines(result):
-        say(console, line)
+        say(line)
     if result.known:
-        say(console, f"Known failure: {result.reason}", "yellow")
+        say(f"Known failure: {result.reason}", "yellow")
     return HOLDS if result.known else FAILED
 
 

@@ -115,6 +115,15 @@ class Result:
         return "interpreter" if any(case.interpreted for case in ran) else "hardware"
 
     @property
+    def place(self) -> str:
+        """Says where its cases ran, in a word or two."""
+        if self.emulated:
+            return f"emulated {self.emulated}"
+        if self.ran_on == "interpreter":
+            return "interpreter"
+        return self.environment.device if self.environment else ""
+
+    @property
     def emulated(self) -> str | None:
         return next((case.emulated for case in self.cases if case.emulated), None)
 

@@ -4,8 +4,6 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rich.console import Console
-
 from kernelproof._model.environment import Environment
 from kernelproof._results.terminal import say
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
@@ -54,25 +52,25 @@ class SourceReport:
         )
 
 
-def show(console: Console, report: SourceReport) -> None:
+def show(report: SourceReport) -> None:
     if apart := [edit for edit in report.edits if edit.fate not in ("caught", "survived")]:
-        say(console, "These edits gave no result to judge, and do not count as caught:", "yellow")
+        say("These edits gave no result to judge, and do not count as caught:", "yellow")
         for edit in apart:
             cause = (edit.message or "").partition("\n")[0][:160]
-            say(console, f"{_lines(edit)}\n    {edit.fate}: {cause}")
+            say(f"{_lines(edit)}\n    {edit.fate}: {cause}")
     if survivors := [edit for edit in report.edits if edit.fate == "survived"]:
-        say(console, "These edits survived. Each is harmless, or a fault that no case shows:", "bold red")
+        say("These edits survived. Each is harmless, or a fault that no case shows:", "bold red")
         for edit in survivors:
-            say(console, _lines(edit))
+            say(_lines(edit))
     if checks := Counter(edit.check for edit in report.edits if edit.fate == "caught"):
-        say(console, f"Caught by: {', '.join(f'{check} {count}' for check, count in checks.most_common())}.")
+        say(f"Caught by: {', '.join(f'{check} {count}' for check, count in checks.most_common())}.")
     if report.edits and report.environment:
         place = f"on an emulated {report.emulated}" if report.emulated else f"on {report.environment.device}"
         skipped = f" ({report.skipped_cases} more skipped)" if report.skipped_cases else ""
-        say(console, f"{report.cases} cases of {report.contract} {place}{skipped}; bank {report.bank}.")
+        say(f"{report.cases} cases of {report.contract} {place}{skipped}; bank {report.bank}.")
     for notice in report.notices:
-        say(console, notice, "bold yellow")
-    say(console, report.summary, "green" if report.status == HOLDS else "bold red")
+        say(notice, "bold yellow")
+    say(report.summary, "green" if report.status == HOLDS else "bold red")
 
 
 def _lines(edit: EditResult) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -22,7 +21,10 @@ from kernelproof._schema.project import chosen_bank, rebase_bank, rebase_contrac
 
 
 class Checking:
-    """Works in the folder that pytest was started in, or in the project's if that is outside it."""
+    """Works in the folder that pytest was started in, or in the project's if that is outside it.
+
+    It enters that folder for each piece of work, since a fixture of the project's may have left it.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._option, self._started_in = config.option, config.invocation_params.dir
@@ -36,7 +38,7 @@ class Checking:
 
     @cached_property
     def selection(self) -> Selection:
-        with self._in_folder():
+        with contextlib.chdir(self._folder):
             return select(
                 [rebase_contract(each, self._started_in) for each in self._option.kernelproof_contract or ()],
                 [rebase(each, self._started_in) for each in self._option.kernelproof_kernel or ()],
@@ -47,7 +49,7 @@ class Checking:
         bank, timeout = self._option.kernelproof_bank, self._option.kernelproof_kernel_timeout
         if bank and self._folder != self._started_in:
             bank = rebase_bank(bank, self._started_in)
-        with self._in_folder():
+        with contextlib.chdir(self._folder):
             options = Options(
                 bank=chosen_bank(bank),
                 device=self._option.kernelproof_device,
@@ -62,7 +64,7 @@ class Checking:
     def result(self, contract: Contract, kernel: str, together: list[str]) -> Result:
         """The kernels that run together share the oracle's work."""
         if (contract.name, kernel) not in self._ready:
-            with self._in_folder():
+            with contextlib.chdir(self._folder):
                 self.runner.prepare(Selection([(contract, together)], (), ()))
                 results = self.runner.run(contract, together)
             if self._folder != self._started_in:
@@ -86,16 +88,10 @@ class Checking:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         from kernelproof._mutation import catalogue, summary
 
-        with self._in_folder():
+        with contextlib.chdir(self._folder):
             report = catalogue.mutate(contract, self.runner.bank, self.runner.options)
         return list(summary.lines(report)), None if report.holds else list(summary.problems(report))
 
     def close(self) -> None:
         if "runner" in vars(self):
             self.runner.close()
-
-    @contextlib.contextmanager
-    def _in_folder(self) -> Iterator[None]:
-        """A fixture of the project's may have left it."""
-        with contextlib.chdir(self._folder):
-            yield

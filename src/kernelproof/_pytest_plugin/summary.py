@@ -3,10 +3,9 @@
 import base64
 import io
 import pickle
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-from rich.console import Console
 
 from kernelproof._model.result import Result
 from kernelproof._results import files, terminal
@@ -77,10 +76,11 @@ class Summary:
     def sections(self) -> dict[str, str]:
         sections = {}
         if self.results:
-            text = io.StringIO()
-            unshown = [each.result for each in self._messages if each.result and each.cut_short]
-            terminal.show_failures(Console(file=text), unshown)
-            terminal.show(Console(file=text), self.results, self._notices, failures=False)
+            with redirect_stdout(io.StringIO()) as text:
+                terminal.show_failures(
+                    [each.result for each in self._messages if each.result and each.cut_short]
+                )
+                terminal.show(self.results, self._notices, failures=False)
             sections["kernelproof"] = text.getvalue()
         if lines := [line for each in self._messages for line in each.mutation_lines]:
             sections["kernelproof mutation"] = terminal.printable("\n".join([*lines, *self._notices, ""]))

@@ -3,15 +3,6 @@
 from kernelproof._model.result import Result
 
 
-def place_of(result: Result) -> str:
-    """Says where a result's cases ran, in a word or two."""
-    if result.emulated:
-        return f"emulated {result.emulated}"
-    if result.ran_on == "interpreter":
-        return "interpreter"
-    return result.environment.device if result.environment else ""
-
-
 def emulation_notes(results: list[Result]) -> list[str]:
     unpinned: dict[tuple[str, str], set[str]] = {}
     for result in results:

@@ -29,7 +29,7 @@ def render(report: Report) -> str:
         suite = _suite(root, " on ".join(entry.key), report)
         if entry.result.ran_on:
             SubElement(
-                SubElement(suite, "properties"), "property", name="ran on", value=one_line(entry.place)
+                SubElement(suite, "properties"), "property", name="ran on", value=one_line(entry.result.place)
             )
         _fill(suite, entry)
     for element in (root, *root):

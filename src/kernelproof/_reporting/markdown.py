@@ -68,7 +68,7 @@ def _row(entry: Entry) -> str:
         *map(_code, entry.key),
         f"**{entry.status}**" if entry.failing else entry.status,
         f"{entry.pair.passed} of {len(entry.result.cases) + entry.pair.pending}",
-        _prose(entry.place),
+        _prose(entry.result.place),
         *(figure(n, worst[k][n].value) if n in worst[k] else "" for k, n in _COLUMNS.values()),
     ]
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"

@@ -8,7 +8,6 @@ from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
 from kernelproof._store.records import BankRecord, Pair, Run
 
 from .coverage import LayerMap
-from .emulation import place_of
 from .history import Series
 from .text import counted
 
@@ -70,10 +69,6 @@ class Entry:
         status = self.result.status
         is_open = not self.finished and not self.result.reason and status in ("pass", "skipped")
         return "unfinished" if is_open else status
-
-    @property
-    def place(self) -> str:
-        return place_of(self.result)
 
     @property
     def failing(self) -> bool:

@@ -6,7 +6,6 @@ from itertools import islice
 from typing import cast
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -17,14 +16,14 @@ from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
 from kernelproof._text import counted
 
-from .emulation import emulation_notes, place_of
+from .emulation import emulation_notes
 from .unsettled import dismiss_command, lack_of, left_open
 
 _SHOWN_CASES = 3
 _COUNTS = ("passed", "failed", "errors", "skipped", "pending")
 
 
-def show_run(console: Console, store: Reader, run: Run) -> int:
+def show_run(store: Reader, run: Run) -> int:
     """Returns the exit status."""
     pairs = store.pairs(run)
     failures, skips = [], Counter[tuple[str, str]]()
@@ -36,25 +35,25 @@ def show_run(console: Console, store: Reader, run: Run) -> int:
         elif pair.skipped:
             skips.update((pair.kernel, c.reason or "") for c in store.cases(pair) if c.verdict == "skipped")
     for pair, cases in failures:
-        say(console, f"{pair.status.upper()} {pair.contract} on {pair.kernel}", "bold red")
+        say(f"{pair.status.upper()} {pair.contract} on {pair.kernel}", "bold red")
         lines = [f"matches: {pair.diagnosis}"] if pair.diagnosis else []
-        say(console, "\n".join([*lines, *(line for case in cases for line in case_lines(case)), ""]))
+        say("\n".join([*lines, *(line for case in cases for line in case_lines(case)), ""]))
     emulated = [store.result(run, pair, _each_kind(store.emulated_cases(pair))) for pair in pairs]
-    show_table(console, _table(run, pairs, emulated))
-    say(console, f"Bank {', '.join(bank.origin for bank in store.banks(run))}.")
+    show_table(_table(run, pairs, emulated))
+    say(f"Bank {', '.join(bank.origin for bank in store.banks(run))}.")
     for (kernel, reason), count in skips.items():
-        say(console, f"Skipped for {kernel}{', ' + counted(count, 'case') if count else ''}: {reason}")
+        say(f"Skipped for {kernel}{', ' + counted(count, 'case') if count else ''}: {reason}")
     for notice in run.notices + emulation_notes(emulated):
-        say(console, notice, "bold yellow")
+        say(notice, "bold yellow")
     unsettled = left_open(store, run, until_now=True)
     for change in unsettled:
-        say(console, f"{change.label}: {change.subject}: {change.message}", "bold yellow")
+        say(f"{change.label}: {change.subject}: {change.message}", "bold yellow")
         if change.kind != "dismissed":
-            say(console, f"  To set it aside: {dismiss_command(str(store.path), run, change)}")
+            say(f"  To set it aside: {dismiss_command(str(store.path), run, change)}")
     status, summary = _status(run, pairs)
     if status == HOLDS and (lack := lack_of(unsettled)):
         status, summary = NO_EVIDENCE, lack
-    say(console, f"Run {run.id}. {summary}", "green" if status == HOLDS else "bold red")
+    say(f"Run {run.id}. {summary}", "green" if status == HOLDS else "bold red")
     return status
 
 
@@ -83,7 +82,7 @@ def _table(run: Run, pairs: list[Pair], emulated: list[Result]) -> Table:
         table.add_column(title, no_wrap=True, justify="right" if title in counts else "left")
     for pair, result in zip(pairs, emulated, strict=True):
         status = pair.status if run.ended or pair.reason or pair.status in ("fail", "error") else "unfinished"
-        place = place_of(result) if pair.status != "skipped" else ""
+        place = result.place if pair.status != "skipped" else ""
         table.add_row(
             Text(printable(pair.contract)),
             Text(printable(pair.kernel)),

@@ -1,7 +1,5 @@
 """A few lines for a person at a terminal."""
 
-from rich.console import Console
-
 from kernelproof._results.terminal import say
 
 from . import wording
@@ -12,21 +10,21 @@ _STYLES = {"bad": "bold red", "warn": "yellow", "good": "green", "plain": ""}
 _MOST_LINES = 12
 
 
-def show_verdict(console: Console, report: Report) -> None:
+def show_verdict(report: Report, stderr: bool = False) -> None:
     style = "green" if report.verdict == "pass" else "bold red"
-    say(console, one_line(f"{wording.headline(report)}. {wording.tally(report)}"), style)
+    say(one_line(f"{wording.headline(report)}. {wording.tally(report)}"), style, stderr=stderr)
     if caveat := wording.caveat(report):
-        say(console, one_line(caveat), style)
+        say(one_line(caveat), style, stderr=stderr)
 
 
-def show(console: Console, report: Report) -> None:
-    show_verdict(console, report)
+def show(report: Report) -> None:
+    show_verdict(report)
     findings = wording.findings(report)
     for change in findings[:_MOST_LINES]:
         text = ": ".join(filter(None, (change.label, change.subject, clipped(change.message, 400))))
-        say(console, f"  {one_line(text)}", _STYLES[KINDS[change.kind][1]])
+        say(f"  {one_line(text)}", _STYLES[KINDS[change.kind][1]])
     if len(findings) > _MOST_LINES:
-        say(console, f"  and {len(findings) - _MOST_LINES} more, which --html shows")
+        say(f"  and {len(findings) - _MOST_LINES} more, which --html shows")
     lines = [wording.since(report), wording.about(report)]
     lines.append(f"On {wording.machine(report)}. Weights: {wording.weights(report)}.")
     lines += [f"Note: {notice}" for notice in report.notices]
@@ -35,4 +33,4 @@ def show(console: Console, report: Report) -> None:
     if not report.finished:
         lines.append(f"To resume it: {report.run.command}")
     for line in lines:
-        say(console, one_line(line))
+        say(one_line(line))

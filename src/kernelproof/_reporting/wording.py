@@ -66,7 +66,7 @@ def about(report: Report) -> str:
 
 def machine(report: Report) -> str:
     ran = [entry for entry in report.entries if entry.result.ran_on]
-    places = Counter(entry.place for entry in ran if entry.result.ran_on != "hardware")
+    places = Counter(entry.result.place for entry in ran if entry.result.ran_on != "hardware")
     notes = [
         f"{count} of {counted(len(ran), 'result')} " + place.replace("interpreter", "in Triton's interpreter")
         for place, count in places.items()

@@ -23,33 +23,33 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
-def say(console: Console, text: str, style: str = "") -> None:
-    console.print(Text(printable(text), style), soft_wrap=True)
+def say(text: str, style: str = "", *, stderr: bool = False) -> None:
+    Console(stderr=stderr).print(Text(printable(text), style), soft_wrap=True)
 
 
-def show(console: Console, results: list[Result], notices: list[str], *, failures: bool = True) -> None:
+def show(results: list[Result], notices: list[str], *, failures: bool = True) -> None:
     if failures:
-        show_failures(console, results)
-    show_table(console, _table(results))
+        show_failures(results)
+    show_table(_table(results))
     for line in _legend(results):
-        say(console, line)
+        say(line)
     for notice in notices:
-        say(console, notice, "bold yellow")
+        say(notice, "bold yellow")
 
 
-def show_failures(console: Console, results: list[Result]) -> None:
+def show_failures(results: list[Result]) -> None:
     for result in results:
         if result.status in ("fail", "error"):
-            say(console, f"{result.verdict.upper()} {result.contract} on {result.kernel}", "bold red")
-            say(console, explain(result) + "\n")
+            say(f"{result.verdict.upper()} {result.contract} on {result.kernel}", "bold red")
+            say(explain(result) + "\n")
 
 
-def show_table(console: Console, table: Table) -> None:
+def show_table(table: Table) -> None:
     """A table that is wider than the terminal is better than one that hides a name or a figure."""
-    width = console.width
-    console.width = max(width, console.measure(table, options=console.options.update_width(1000)).maximum)
+    console = Console()
+    needed = console.measure(table, options=console.options.update_width(1000)).maximum
+    console.width = max(console.width, needed)
     console.print(table)
-    console.width = width
 
 
 def explain(result: Result, has_report: bool = True) -> str:
@@ -94,7 +94,7 @@ def _table(results: list[Result]) -> Table:
             result.status,
             f"{result.count('pass')}/{len(result.cases)}" if ran else "",
             "+".join(sorted({case.source for case in ran} - {"probe"}, reverse=True)),
-            _place(result),
+            result.place if result.ran_on else "",
             _figure(result.worst("implementation").get("rrmse"), ".1e"),
             _figure(quantization.get("rrmse") or quantization.get("weight_rrmse"), ".4f"),
             _figure(result.worst("envelope").get("pinned"), ".0%"),
@@ -103,12 +103,6 @@ def _table(results: list[Result]) -> Table:
             *(Text(printable(cell), STYLES[cell] if i == 2 else "") for i, cell in enumerate(cells))
         )
     return table
-
-
-def _place(result: Result) -> str:
-    if result.ran_on == "hardware" and result.environment:
-        return result.environment.device
-    return f"emulated {result.emulated}" if result.ran_on == "emulator" else result.ran_on or ""
 
 
 def _figure(worst: Worst | None, form: str) -> str:

@@ -44,7 +44,12 @@ class Selection:
             pairs = ", ".join(f"{each.kernel} on {each.contract}" for each in owed[:_MOST_NAMED])
             more = f", and {len(owed) - _MOST_NAMED} more" if len(owed) > _MOST_NAMED else ""
             return f"No evidence: all or part was left unchecked of {pairs}{more}."
-        return self.lacks_evidence([(r.contract, r.kernel) for r in results if r.status != "skipped"])
+        if not (ran := [each for each in results if each.status != "skipped"]):
+            return "No evidence: nothing was checked."
+        contracts, kernels = {each.contract for each in ran}, {each.kernel for each in ran}
+        silent = [f"contract {name}" for name in self.named_contracts if name not in contracts]
+        silent += [f"kernel {name}" for name in self.named_kernels if name not in kernels]
+        return f"No evidence: nothing was checked for {', '.join(silent)}." if silent else None
 
     def _is_owed(self, result: Result) -> bool:
         """Only a built-in kernel that does not load here may be left out.
@@ -57,15 +62,6 @@ class Selection:
         return result.kernel in self.named_kernels and (
             result.contract in self.named_contracts or not elsewhere
         )
-
-    def lacks_evidence(self, ran: list[tuple[str, str]], done: str = "checked") -> str | None:
-        """Says so if nothing ran, or nothing for a contract or kernel that was named."""
-        if not ran:
-            return f"No evidence: nothing was {done}."
-        contracts, kernels = zip(*ran, strict=True)
-        silent = [f"contract {name}" for name in self.named_contracts if name not in contracts]
-        silent += [f"kernel {name}" for name in self.named_kernels if name not in kernels]
-        return f"No evidence: nothing was {done} for {', '.join(silent)}." if silent else None
 
 
 def tally(results: list[Result]) -> str:
