@@ -1,6 +1,7 @@
 """Handing a campaign's tasks to the run loop: in this process, or on Ray in one worker for each GPU."""
 
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,7 +47,16 @@ class Reply:
     host: str
 
 
+Promise = Callable[[], dict[str, Reply]]  # waits for a task's answers
+
+
+class Stopped(Exception):
+    """The run cannot go on now, and stays unfinished."""
+
+
 class CaseRunner:
+    window = 1  # how many tasks it can usefully be given ahead
+
     def __init__(self, pairs: list[tuple[Contract, list[str]]], banks: list[Bank], options: Options) -> None:
         self._pairs, self._contracts = pairs, {contract.source: contract for contract, _ in pairs}
         self._banks: dict[str | None, Bank] = {None: banks[0], **{bank.name: bank for bank in banks}}
@@ -61,6 +71,9 @@ class CaseRunner:
             (contract.source, kernel): self._runner.load(kernel, contract) for contract, kernel in pairs
         }
         return {pair: blank.environment or str(blank.reason) for pair, blank in blanks.items()}
+
+    def submit(self, task: Task) -> Promise:
+        return lambda: self.run(task)
 
     @one_blas_thread
     def run(self, task: Task) -> dict[str, Reply]:

@@ -14,9 +14,8 @@ def choose(
 ) -> list[Failure]:
     """Gives the unsettled failures of the run's campaign that these names fit. None fits all."""
     found = [each for each in failures.unsettled(store, run.campaign) if not each.dismissed]
-    renamed = {
-        pair.track: pair for pair in store.pairs(run)
-    }  # a report shows a failure under the run's names
+    # A report shows a failure under the run's names.
+    renamed = {pair.track: pair for pair in store.pairs(run)}
     for at, (kind, name) in enumerate((("contract", contract), ("kernel", kernel))):
         if name is None or not found:
             continue

@@ -8,7 +8,7 @@ from kernelproof._store.records import Pair, Run
 from kernelproof._store.writer import Writer
 
 from .case_runner import Reply
-from .pool import Pool
+from .ray_pool import Pool
 
 
 class Footprints:

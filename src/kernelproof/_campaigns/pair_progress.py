@@ -82,12 +82,8 @@ class PairProgress:
         """With every probe, and one bank case for each way in which they ended."""
         kinds: dict[object, CaseResult] = {}
         for case in self._store.cases(self.pair):
-            kinds.setdefault(
-                case.id
-                if case.source == "probe"
-                else (case.verdict, case.reason, case.waived, case.known, case.emulated),
-                case,
-            )
+            ending = case.verdict, case.reason, case.waived, case.known, case.emulated
+            kinds.setdefault(case.id if case.source == "probe" else ending, case)
         return replace(self.trial.result, cases=list(kinds.values()))
 
     def _wants(self, planned: Planned, case: Case) -> bool:
@@ -96,8 +92,5 @@ class PairProgress:
 
     def _named(self, result: CaseResult, planned: Planned) -> CaseResult:
         """Two banks have cases of the same id, which one result must tell apart."""
-        return (
-            replace(result, id=f"{result.id}@{planned.bank}")
-            if self._several_banks and planned.bank
-            else result
-        )
+        is_ambiguous = self._several_banks and planned.bank
+        return replace(result, id=f"{result.id}@{planned.bank}") if is_ambiguous else result

@@ -51,13 +51,9 @@ class Planner:
         self._listed: set[tuple[str, str]] = set()
         self._known = recorded_failures() if self.options.known_failures else []
 
-    def first(self, contracts: list[Contract]) -> None:
-        pairs = [pair for pair in self.store.pairs(self.run) if not pair.reason]
-        for contract in contracts:
-            self._first(contract, [pair for pair in pairs if pair.contract == contract.name])
-
-    def _first(self, contract: Contract, pairs: list[Pair]) -> None:
+    def first(self, contract: Contract) -> None:
         """Plans each shape once, earlier failures, bank cases and probes, and then the stand-ins."""
+        pairs = [p for p in self.store.pairs(self.run) if p.contract == contract.name and not p.reason]
         probes = plan(contract, 0, self.options.seed, self.options.large)
         cases: list[Planned] = []
         for pair in pairs:
@@ -113,16 +109,14 @@ class Planner:
         contract = replace(contract, shapes=shapes or contract.shapes)
         for bank in self.banks:
             wanted = self.options.cases or contract.cases
-            if self.timed:
-                left = (
-                    wanted - history.bank_cases(self.store, pair, bank.name) if self.options.cases else _ROUND
-                )
-                wanted = min(left, _ROUND)
+            if self.timed and self.options.cases:
+                wanted = min(wanted - history.bank_cases(self.store, pair, bank.name), _ROUND)
+            elif self.timed:
+                wanted = _ROUND
             if wanted <= 0:
                 continue
-            rotation = Rotation(
-                contract, bank, self.options.seed, history.visits(self.store, pair, bank.name)
-            )
+            visits = history.visits(self.store, pair, bank.name)
+            rotation = Rotation(contract, bank, self.options.seed, visits)
             for stand_in, most in ((False, wanted), (True, min(wanted, STAND_IN_BANK_CASES))):
                 for case, unit in islice(rotation.cases(stand_in), most):
                     if unit and (bank.name, unit.family) not in self._listed:

@@ -10,8 +10,7 @@ from kernelproof._errors import InputError
 from kernelproof._model.environment import AUTO, Environment
 
 from . import ray_cluster
-from .case_runner import Loaded, Task
-from .pool import Promise, Stopped
+from .case_runner import CaseRunner, Loaded, Promise, Stopped, Task
 from .remote import Brief, Remote
 
 _DEPTH = 2  # calls that a worker holds, so that it does not wait while its last answer is saved
@@ -197,6 +196,9 @@ class RayPool:
         self._tell(f"A Ray worker was lost; its {len(calls)} cases are run again.")
 
 
+Pool = CaseRunner | RayPool  # what runs a campaign's tasks
+
+
 def _architecture(place: Environment | str) -> str:
     return "" if isinstance(place, str) else place.architecture or ""
 
@@ -206,4 +208,4 @@ def _needs(task: Task) -> frozenset[tuple[str, str]]:
 
 
 def _give(worker: _Worker, call: _Call) -> None:
-    worker.calls[getattr(worker.actor, call.method).remote(*call.arguments)] = call
+    worker.calls[worker.actor.call.remote(call.method, *call.arguments)] = call

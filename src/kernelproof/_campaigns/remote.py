@@ -4,12 +4,13 @@ import contextlib
 import os
 import socket
 from dataclasses import dataclass
+from typing import Any
 
 from kernelproof._errors import InputError
 from kernelproof._running.options import Options
 from kernelproof._store.records import BankRecord, Pair
 
-from .case_runner import CaseRunner, Loaded, Reply, Task
+from .case_runner import CaseRunner, Loaded
 from .fingerprints import differing, kernel_hashes, same_bank, same_contract
 from .ray_cluster import keep_to_own_gpu
 
@@ -36,14 +37,9 @@ class Remote:
         except InputError as error:
             raise InputError(f"on the Ray node {socket.gethostname()}: {error}") from None
 
-    def run(self, task: Task) -> dict[str, Reply]:
-        return self._case_runner.run(task)
-
-    def passing(self, task: Task, suspects: list[str]) -> list[str]:
-        return self._case_runner.passing(task, suspects)
-
-    def footprint(self, pair: tuple[str, str], keys: list[str]) -> dict[str, str]:
-        return self._case_runner.footprint(pair, keys)
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Calls `load`, or after that any method of the case runner."""
+        return getattr(self if method == "load" else self._case_runner, method)(*arguments)
 
 
 def _case_runner(brief: Brief) -> CaseRunner:

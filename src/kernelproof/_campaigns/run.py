@@ -22,14 +22,13 @@ from kernelproof.fixtures._locate import DEFAULT_BANK, open_bank
 
 from . import ray_cluster, start
 from .campaign import Campaign
-from .case_runner import Loaded
+from .case_runner import CaseRunner, Loaded, Stopped
 from .downloads import announce_downloads
 from .fingerprints import bank_fingerprint, last_writes
 from .footprints import Footprints
 from .pair_progress import PairProgress
 from .planning import Planner
-from .pool import LocalPool, Pool, Stopped
-from .ray_pool import RayPool
+from .ray_pool import Pool, RayPool
 from .remote import Brief
 from .scheduler import Scheduler
 
@@ -113,14 +112,12 @@ class _Invocation:
             Scheduler(planner, trackers, pool, footprints, self._campaign.minutes).work(progress)
 
     def _load(self, stack: ExitStack) -> tuple[Pool, Loaded]:
-        options = self._campaign.options
+        options, address = self._campaign.options, self._given.ray
         pool: Pool
-        if self._given.ray is None:
-            pool = LocalPool(self._campaign.selection.pairs, self._banks, options)
+        if address is None:
+            pool = CaseRunner(self._campaign.selection.pairs, self._banks, options)
         else:
-            pool = RayPool(
-                self._given.ray, Brief(os.getcwd(), self._pairs, self._records, options), self._tell
-            )
+            pool = RayPool(address, Brief(os.getcwd(), self._pairs, self._records, options), self._tell)
         return pool, stack.enter_context(closing(pool)).load()
 
     def _planner(self, store: Writer, run: Run) -> Planner:
@@ -135,7 +132,9 @@ class _Invocation:
         settings = campaign.settings | {"folder": os.getcwd(), start.WRITES: self._writes}
         run = Run(self._given.run_id, campaign.name, self._given.command, settings, named)
         run = store.begin(run, self._records, [start.placed(pair, loaded) for pair in self._pairs])
-        self._planner(store, run).first([contract for contract, _ in selection.pairs])
+        planner = self._planner(store, run)
+        for contract, _ in selection.pairs:
+            planner.first(contract)
         return run
 
     def _stored_pairs(self, store: Writer, run: Run) -> list[Pair]:

@@ -13,11 +13,11 @@ from kernelproof._running.runner import Progress
 from kernelproof._store import history
 from kernelproof._store.records import Ended, Planned
 
-from .case_runner import Reply, Task
+from .case_runner import Promise, Reply, Stopped, Task
 from .footprints import Footprints
 from .pair_progress import PairProgress
 from .planning import Planner
-from .pool import Pool, Promise, Stopped
+from .ray_pool import Pool
 from .rotation import find_planned
 
 _PAGE = 256
@@ -53,9 +53,8 @@ class Scheduler:
         self._cut_off = self._deadline if self._deadline > self._clock else self._clock + budget
 
     def work(self, progress: Progress) -> None:
-        if not self._drain(
-            progress, self._cut_off if history.owes_probes(self._store, self._run) else self._deadline
-        ):
+        deadline = self._cut_off if history.owes_probes(self._store, self._run) else self._deadline
+        if not self._drain(progress, deadline):
             if history.owes_probes(self._store, self._run):
                 raise Stopped(f"its budget of {self._minutes:g} minutes ran out before every probe had run")
             self._drop_the_rest()
@@ -144,10 +143,8 @@ class Scheduler:
         self._store.save(self._run, [Ended(planned, None) for planned in self._pending()])
 
     def _diagnosis(self, tracker: PairProgress) -> str | None:
-        contract, passed = (
-            tracker.contract,
-            history.passed(self._store, tracker.pair) if tracker.suspects else [],
-        )
+        contract = tracker.contract
+        passed = history.passed(self._store, tracker.pair) if tracker.suspects else []
         tasks = (Task(contract.source, case, bank, {}) for case, bank in passed)
         return name_fault(
             tracker.suspects,

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from kernelproof._results.terminal import printable
 from kernelproof._text import counted as counted
 
+_MOST_LISTED = 4
 # What XML forbids beyond the control characters, and what breaks a line or reverses it.
 _UNSEEN = re.compile(r"[\u2028-\u202e\u2066-\u2069\ufffe\uffff]")
 CODE = re.compile(r"(?<!\S)`([^`]+)`(?=[.,;:]*(?!\S))")  # as a diagnosis quotes a step of a formula
@@ -25,11 +26,10 @@ def clipped(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-(most // 3) :]}"
 
 
-def listed(names: Iterable[str], most: int = 4) -> str:
+def listed(names: Iterable[str]) -> str:
     names = list(dict.fromkeys(names))
-    return (
-        ", ".join(names) if len(names) <= most else f"{', '.join(names[:most])} and {len(names) - most} more"
-    )
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
 def figure(name: str, value: float) -> str:

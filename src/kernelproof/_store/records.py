@@ -62,10 +62,6 @@ class Pair:
     def places(self) -> tuple[str, str]:
         return self.contract_place, self.kernel_place
 
-    @property
-    def verdict(self) -> str:
-        return "fail" if self.status == "known" else self.status
-
 
 @dataclass(frozen=True)
 class Planned:

@@ -146,9 +146,8 @@ class Writer(Reader):
 
     def _save(self, ended: Ended) -> None:
         planned, case = ended.planned, ended.case
-        if not self.query(
-            "SELECT 1 FROM cases WHERE number = ? AND verdict IS NULL", planned.number
-        ).fetchone():
+        is_pending = "SELECT 1 FROM cases WHERE number = ? AND verdict IS NULL"
+        if not self.query(is_pending, planned.number).fetchone():
             return
         self.query("UPDATE results SET pending = pending - 1 WHERE number = ?", planned.result)
         if case is None:
