@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from kernelproof import formula as kp
 from kernelproof._mutation import catalogue
 from kernelproof._running.options import Options
-from kernelproof._schema.load import load_contract, own_operations
+from kernelproof._schema.load import load_contract
+from kernelproof._schema.own_operations import operations_in
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.oracles._envelope import ACCUMULATORS
 from kernelproof.oracles._tape.evaluate import evaluate
@@ -28,7 +29,7 @@ def product(x, w):
     return kp.bf16(kp.dot(x, w)), kp.f32(kp.dot(x, w))
 
 
-@pytest.mark.parametrize("source", [f"{ZOO}:{name}" for name in own_operations([ZOO])] + [str(SWIGLU)])
+@pytest.mark.parametrize("source", [f"{ZOO}:{name}" for name in operations_in([ZOO])] + [str(SWIGLU)])
 def test_every_derived_fault_is_caught_and_no_sound_kernel_is_failed(source):
     report = catalogue.mutate(load_contract(source), open_bank("synthetic"), Options(device="cpu", cases=1))
     assert len(report.mutants) > 15 and len(report.sound) > 2

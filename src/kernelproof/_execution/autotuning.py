@@ -50,11 +50,8 @@ class Choice:
             try:
                 with patch.multiple(tuner, create=True, **settings):
                     return run()
-            except (
-                OutOfResources,
-                CompileTimeAssertionFailure,
-                PTXASError,
-            ):  # an autotuner passes these over
+            # An autotuner passes these over.
+            except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
                 if not left:
                     raise
                 del self.taken[name]

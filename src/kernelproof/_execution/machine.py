@@ -5,13 +5,12 @@ import platform
 import re
 import sys
 import warnings
-from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from kernelproof._errors import InputError
-from kernelproof._model.environment import AUTO, DEVICES, EMULATED, Environment
+from kernelproof._model.environment import AUTO, DEVICES, EMULATED, Environment, installed_version
 from kernelproof.kernels._aiter import package, target
 
 _ROOT = Path("/")
@@ -71,7 +70,7 @@ def _sign_of_gpu(warned: list[str]) -> str | None:
 def describe(device: str, emulated: str | None = None) -> Environment:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("kernelproof", "numpy", "ml_dtypes", "triton"):
-        if version := getattr(sys.modules.get(name), "__version__", None) or _installed(name):
+        if version := getattr(sys.modules.get(name), "__version__", None) or installed_version(name):
             versions[name] = version
     versions |= package.imported()
     if device in ("cpu", *EMULATED):
@@ -79,10 +78,3 @@ def describe(device: str, emulated: str | None = None) -> Environment:
         return on_cpu.emulating(emulated or device) if emulated or device in EMULATED else on_cpu
     versions |= {"hip": torch.version.hip} if torch.version.hip else {"cuda": str(torch.version.cuda)}
     return Environment(device, torch.cuda.get_device_name(device), target.architecture(device), versions)
-
-
-def _installed(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None

@@ -3,13 +3,12 @@
 import hashlib
 import platform
 import re
-from importlib import metadata
 from numbers import Real
 
 import numpy as np
 
 from kernelproof._errors import InputError
-from kernelproof._model.environment import AUTO, EMULATED, Environment
+from kernelproof._model.environment import AUTO, EMULATED, Environment, installed_version
 from kernelproof._model.job import NO_OUT, Attempt, Job, Outcome, Stop, identical
 from kernelproof.kernels._registry import Request
 from kernelproof.operations._operation import Arguments
@@ -53,7 +52,8 @@ class ProgramExecutor:
         }
         self._metadata = {key: str(value) for key, value in stated.items() if value is not None}
         versions = {"python": platform.python_version(), "program": self._digest()}
-        versions |= {name: _version(name) for name in ("kernelproof", "torch", "numpy", "ml_dtypes")}
+        for name in ("kernelproof", "torch", "numpy", "ml_dtypes"):
+            versions[name] = installed_version(name) or "unknown"
         place = "the program's own choice" if self._device == AUTO else "what the program was asked to use"
         return Environment(self._device, place, None, versions)
 
@@ -139,7 +139,3 @@ def _tensor(value: object) -> np.ndarray:
     """A Python float is used as float32."""
     with np.errstate(over="ignore"):
         return np.asarray(value, np.float32 if isinstance(value, float) else None)
-
-
-def _version(distribution: str) -> str:
-    return next((each.version for each in metadata.distributions(name=distribution)), "unknown")

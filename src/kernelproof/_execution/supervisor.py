@@ -40,11 +40,8 @@ def main() -> None:
 
 def _keep_worker(descriptor: int, command: list[str], signals: int) -> int:
     """Gives the worker's exit status, once nothing is left that it started."""
-    for number in (
-        signal.SIGTERM,
-        signal.SIGHUP,
-        signal.SIGINT,
-    ):  # a second one must not cut the clearing short
+    # A second one must not cut the clearing short.
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     process = _start(command, pass_fds=[descriptor])
     os.close(descriptor)

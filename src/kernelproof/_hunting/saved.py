@@ -17,7 +17,8 @@ from kernelproof._model.contract import Table
 from kernelproof._model.result import Finding
 from kernelproof._running.cases import probe_of
 from kernelproof._running.prepared import PreparedCase
-from kernelproof._schema.load import load_contract, own_operations, restore_contract
+from kernelproof._schema.load import load_contract, restore_contract
+from kernelproof._schema.own_operations import operations_in
 from kernelproof._schema.toml_files import validate
 from kernelproof.fixtures._bank import Provenance
 from kernelproof.operations import OPERATIONS
@@ -106,7 +107,7 @@ def _read(path: Path, operation: str | None, operations: Sequence[Path]) -> Prep
     if record.sha256 != _checksum(content, tensors):
         raise ValueError("its checksum does not match")
     stated = record.contract.get("operation")
-    if operation is None and stated not in OPERATIONS and stated in own_operations(operations):
+    if operation is None and stated not in OPERATIONS and stated in operations_in(operations):
         operation = stated
     own = load_contract(operation, operations) if operation else None
     contract = restore_contract(record.contract, tuple(record.lineage), path, own)

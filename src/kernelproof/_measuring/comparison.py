@@ -26,9 +26,7 @@ class Comparison:
     source: str | None = None
     rotated_bytes: int = 0
     parent: str | None = None
-    microseconds: dict[str, Timing] = field(
-        default_factory=dict
-    )  # of the candidate, the parent and the floor
+    microseconds: dict[str, Timing] = field(default_factory=dict)  # of the candidate, parent and floor
     speed_up: float | None = None
     over_floor: float | None = None
 

@@ -9,15 +9,18 @@ from kernelproof.operations._operation import Numerics, Operation, Shape
 
 MOST_CASES = 99_999
 _T = TypeVar("_T")
+_Table = TypeVar("_Table")
 Layout = Literal["contiguous", "padded", "stepped", "transposed", "broadcast", "unaligned"]
 Ceiling = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Cosine = Annotated[float, Field(gt=-1, le=1)]
 Decibels = Annotated[float, Field(allow_inf_nan=False)]
-# A limit is one number, or a table with a number for each input dtype.
-ByDtype = Annotated[
-    Annotated[_T, Tag("")] | Annotated[dict[str, _T], Tag(" ")],
-    Discriminator(lambda value: " " if isinstance(value, dict) else ""),
+# A value or a table. Errors are then given only for the kind that was written, under no tag.
+Either = Annotated[
+    Annotated[_T, Tag("")] | Annotated[_Table, Tag(" ")],
+    Discriminator(lambda value: " " if isinstance(value, dict | BaseModel) else ""),
 ]
+# A limit is one number, or a table with a number for each input dtype.
+ByDtype = Either[_T, dict[str, _T]]
 
 
 class Table(BaseModel):
@@ -32,12 +35,6 @@ class Measured(Table):
     bits: Annotated[int, Field(ge=8, le=24)] = 24
     run: Annotated[int, Field(ge=16)] | None = None
     architecture: str | None = None
-
-
-NameOrMeasured = Annotated[
-    Annotated[str, Tag("")] | Annotated[Measured, Tag(" ")],
-    Discriminator(lambda value: " " if isinstance(value, dict | Measured) else ""),
-]
 
 
 class Limits(Table):
@@ -61,7 +58,7 @@ class Implementation(Limits):
     atol: ByDtype[Ceiling] | None = None
     max_code_distance: ByDtype[Annotated[int, Field(ge=0)]] | None = None
     byte_identical: bool = False
-    accumulator: NameOrMeasured | None = None
+    accumulator: Either[str, Measured] | None = None
     excuse_inside_envelope: bool = False
 
 

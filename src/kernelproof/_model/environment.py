@@ -1,6 +1,7 @@
 """Devices, and where a kernel ran."""
 
 from dataclasses import dataclass, replace
+from importlib import metadata
 
 AUTO = "auto"  # as a device: the same as naming none
 EMULATED = ("gfx942", "gfx950")  # devices whose machine code runs on the CPU
@@ -21,3 +22,7 @@ class Environment:
         return replace(
             self, device_name=f"{architecture}, emulated on {self.device_name}", architecture=architecture
         )
+
+
+def installed_version(distribution: str) -> str | None:
+    return next((each.version for each in metadata.distributions(name=distribution)), None)

@@ -1,7 +1,7 @@
 """A case made ready: its operands and its oracle, which all its kernels share."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from threadpoolctl import threadpool_limits
@@ -125,11 +125,7 @@ class PreparedCase:
     def judge(self, outcome: Outcome) -> CaseResult:
         result = CaseResult(self.case.id, "skipped", "call" if self.case.kind == "call" else "probe")
         if origin := self.operands.provenance:
-            result.source, result.weights, result.activations = (
-                origin.source,
-                origin.weights,
-                origin.activations,
-            )
+            result = replace(result, **vars(origin))
         if self.case.kind == "refusal":
             judge_refusal(result, outcome, self.case.name)
         elif outcome.runs or outcome.violations or outcome.status == "refused":

@@ -20,9 +20,8 @@ from kernelproof.operations._operation import Arguments, Operands, Shape
 
 from .cases import probe_arguments
 
-Kinds = dict[
-    str, tuple[str, int | None]
-]  # each operand's dtype, or `a number`, and its rank where that is fixed
+# Each operand's dtype, or `a number`, and its rank where that is fixed.
+Kinds = dict[str, tuple[str, int | None]]
 
 
 class CallShape(Shape):

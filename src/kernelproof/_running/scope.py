@@ -15,9 +15,8 @@ _MOST_FOR_EVERY_PROBE = 1 << 18  # elements
 
 @dataclass(frozen=True)
 class Scope:
-    includes: Callable[
-        [Case, bool], bool
-    ]  # takes a case, and whether an earlier one was too large to emulate
+    # Takes a case, and whether an earlier one was too large to emulate.
+    includes: Callable[[Case, bool], bool]
     notice: str | None = None  # says what is left out
     is_sample: bool = False  # its cases are too few to show that a known failure is mended
 

@@ -11,8 +11,8 @@ from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
 from kernelproof._model.result import Result
 from kernelproof._schema.known_failures import failures_of
-from kernelproof._schema.load import builtin_names, load_contract, own_operations
-from kernelproof._schema.own_operations import find_own
+from kernelproof._schema.load import builtin_names, load_contract
+from kernelproof._schema.own_operations import find_own, operations_in
 from kernelproof._schema.project import Project, current_project
 from kernelproof.kernels._registry import BUILTINS, Request
 
@@ -115,7 +115,7 @@ def select(
     if project.operations and not (contract_names or kernel_names):
         contracts = contracts if kernels else []
         covered = {contract.operation.name for contract in contracts}
-        others = [name for name in own_operations(project.operations) if name not in covered]
+        others = [name for name in operations_in(project.operations) if name not in covered]
         contracts += [catalogue.loaded[catalogue.source(name)] for name in others]
     return Selection(
         [pair for pair in pairs if pair[1]],
@@ -155,16 +155,14 @@ class _Catalogue:
             sources = map(self.source, builtin_names())
             return [each for each in sources if kernel in _builtins_of(self.loaded[each])]
         function = "" if is_program(kernel) else kernel.rpartition(":")[2]
-        if function in builtin_names() or function in own_operations(self._project.operations):
+        if function in builtin_names() or function in operations_in(self._project.operations):
             return [self.source(function)]
         raise InputError(f"name the contract that kernel {kernel} is to be held to")
 
     def kernels_for(self, source: str) -> list[str]:
         """The project's for this contract, or else for its operation, or else the built-in ones."""
-        declared, contract = (
-            {each: self._declared(each) for each in self._project.kernels},
-            self.loaded[source],
-        )
+        contract = self.loaded[source]
+        declared = {each: self._declared(each) for each in self._project.kernels}
         operations = {each: {self.loaded[s].operation.name for s in its} for each, its in declared.items()}
         return (
             [kernel for kernel, its in declared.items() if source in its]

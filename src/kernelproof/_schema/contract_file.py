@@ -2,18 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag
+from pydantic import Field
 
-from kernelproof._model.contract import MOST_CASES, Implementation, Layout, Quantization, Table
+from kernelproof._model.contract import MOST_CASES, Either, Implementation, Layout, Quantization, Table
 from kernelproof.oracles._scales import MOST_FLOOR
 
 _MOST_SHAPES = 1000
 _Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
 _Shapes = Annotated[list[dict[str, Any]], Field(max_length=_MOST_SHAPES)]
-SweepKey = Annotated[
-    Annotated[bool, Tag("")] | Annotated[dict[str, Annotated[int, Field(ge=0)]], Tag(" ")],
-    Discriminator(lambda value: " " if isinstance(value, dict) else ""),
-]
 
 
 class ContractFile(Table):
@@ -33,7 +29,7 @@ class ContractFile(Table):
     interpreter_shapes: _Shapes = Field(default_factory=list)
     large_shapes: _Shapes = Field(default_factory=list)
     layouts: Annotated[list[Layout], Field(min_length=1)] | None = None
-    sweep: SweepKey | None = None
+    sweep: Either[bool, dict[str, Annotated[int, Field(ge=0)]]] | None = None
     refuses: list[str] = Field(default_factory=list)
     propagates_nan: bool = True
     deterministic: bool = True

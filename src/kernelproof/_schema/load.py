@@ -62,10 +62,6 @@ def _builtins() -> dict[str, _Place]:
     return {place.name: place for place in places}
 
 
-def own_operations(files: Sequence[Path]) -> list[str]:
-    return list(operations_in(files))
-
-
 def load_contract(source: str, operations: Sequence[Path] = ()) -> Contract:
     """`operations` are the Python files whose operations a contract may name. It imports none itself."""
     if source not in builtin_names() and (own := find_own(source, operations)):
@@ -199,17 +195,13 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
     if file.shapes is None:
         merged.refuse("shapes", "missing, so the contract checks nothing")
     shapes = {key: _shapes(merged, key, operation) for key in _SHAPE_KEYS}
-    every_shape, numerics = (
-        [shape for each in shapes.values() for shape in each],
-        _numerics(merged, file, operation),
-    )
+    every_shape = [shape for each in shapes.values() for shape in each]
+    numerics = _numerics(merged, file, operation)
     hashed = stated = file.model_dump(exclude={"extends", "summary", "kernels"}, exclude_defaults=True)
     tapes = [operation.formula.at(shape, numerics) for shape in every_shape]
     steps = [step for tape in tapes for step in tape.steps]
-    sums, fp8 = (
-        any(s.op in ("dot", "sum", "softmax", "attention") for s in steps),
-        any(s.is_fp8 for s in steps),
-    )
+    sums = any(step.op in ("dot", "sum", "softmax", "attention") for step in steps)
+    fp8 = any(step.is_fp8 for step in steps)
     probes = tuple(probe for probe in operation.probes if probe.applies(tapes[0]))
     operation = replace(operation, sums=sums, fp8=fp8, takes_amax=bool(tapes[0].amaxes), probes=probes)
     operation = replace(operation, also_returns=len(tapes[0].outputs) > len(tapes[0].in_place) > 0)
