@@ -73,6 +73,7 @@ def compile_instead_of_launching(architecture):
             "binary_bytes": len(kernel.kernel),
             "shared_bytes": kernel.metadata.shared,
             "fp8": [name for name in ("*fp8e4nv", "*fp8e4b8") if name in kernel.src.signature.values()],
+            "w8a8": kernel.src.signature.get("x_scale") == "*fp32",
             "fp8_matrix_units": bool(re.search(FP8_MATRIX, kernel.asm.get("ptx") or kernel.asm["amdgcn"])),
         }
         print(json.dumps(report))

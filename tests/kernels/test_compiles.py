@@ -34,8 +34,8 @@ def test_compiles(architecture, hardware_fp8):
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
     assert {kernel["kernel"] for kernel in compiled} == launched_kernels()
     assert {name for kernel in compiled for name in kernel["fp8"]} == hardware_fp8
-    on_fp8_units = {kernel["kernel"] for kernel in compiled if kernel["fp8_matrix_units"]}
-    assert on_fp8_units == ({"_w8a8_gemm"} if hardware_fp8 else set())
+    on_fp8_units = {(kernel["kernel"], kernel["w8a8"]) for kernel in compiled if kernel["fp8_matrix_units"]}
+    assert on_fp8_units == ({("_scaled_gemm", True)} if hardware_fp8 else set())
     for kernel in compiled:
         assert kernel["binary_bytes"] > 0, kernel
         assert kernel["shared_bytes"] <= SHARED_MEMORY.get(architecture, 64 * 1024), kernel
