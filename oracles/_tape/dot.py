@@ -113,6 +113,17 @@ def total(x: Bounds, accumulator: Accumulator, scattered: bool = False) -> Bound
     return Bounds(value, low, high, x.pending, Terms(size, peak, grain, growth, True))
 
 
+def running_totals(x: Bounds, accumulator: Accumulator) -> Bounds:
+    """Gives the sum of the last axis up to each place, whose partial sums are as large as any before it."""
+    x = factor(x)
+    value, low, high = (each.cumsum(axis=-1) for each in (x.value, x.low, x.high))
+    peak = x.magnitude.cumsum(axis=-1)
+    size = np.maximum.accumulate(np.abs(value), axis=-1) + np.sqrt((x.magnitude**2).cumsum(axis=-1))
+    growth = accumulator.radius(np.arange(1, value.shape[-1] + 1), np.ones(()), np.zeros(()))
+    grain = np.minimum.accumulate(np.where(x.low == x.high, grain_of(x.low), 0.0), axis=-1)
+    return Bounds(value, low, high, x.pending, Terms(size, peak, grain, growth, True))
+
+
 def _drift(terms: np.ndarray) -> np.ndarray:
     """Gives the error of a float32 chain whose terms all lose their low bits the same way.
 

@@ -11,7 +11,7 @@ from .._envelope import UNIT, Accumulator
 from . import bit_patterns, bounds, choices, functions, moves, roundings, softmax, stored
 from .attention import attention
 from .bounds import Bounds
-from .dot import dot, exact_dot, total
+from .dot import dot, exact_dot, running_totals, total
 from .packed import Packed
 
 if TYPE_CHECKING:
@@ -162,6 +162,12 @@ KINDS: dict[str, Kind] = {
     # These work along the last axis.
     "dot": Kind(_dot, inexact=True, loses_zero_sign=True),
     "sum": Kind(_sum, along_last_axis=True, inexact=True, loses_zero_sign=True),
+    "cumsum": Kind(
+        lambda at, x: running_totals(x, at.accumulator),
+        along_last_axis=True,
+        inexact=True,
+        loses_zero_sign=True,
+    ),
     "max": Kind(_max, stored=stored.largest, along_last_axis=True, loses_zero_sign=True),
     "softmax": Kind(
         lambda at, x: softmax.softmax(x, at.step.detail), along_last_axis=True, inexact=True, approximate=True

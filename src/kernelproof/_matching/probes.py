@@ -103,9 +103,14 @@ class Probes:
             yield _probe(name, partial(self._derived, name))
         if self._activations:
             yield _probe("large-offset", self._offset)
+            yield _probe("large-negative-input", self._large_negative)
         if self._signature.matrices:
             yield _probe("few-terms", partial(self._derived, "few-terms"))
-            yield _probe("large-negative-products", self._large_negative_products)
+        yield _probe("all-negative", partial(self._all, lambda x: -2 * np.abs(x)))
+        if any(step.op == "topk" for step in self._tape.steps):
+            yield _probe("near-ties", partial(self._all, lambda x: x * 2.0**-10))
+        if self._tape.in_place:
+            yield _probe("stale-outputs", self._stale_outputs)
         ranged = [name for name, each in self._tensors.items() if not is_fp8(each.example.dtype)]
         for name in ranged[:_MOST_RANGED]:
             label, is_f16 = re.sub(r"\W+", "-", name).strip("-"), self._tensors[name].example.dtype == F16
@@ -161,10 +166,27 @@ class Probes:
     def _ranged(self, name: str, exponent: int, numerics: Numerics, rng: Rng) -> Arguments:
         """One operand is far smaller or larger than usual."""
         values = self._values("ordinary-values", numerics, rng)
-        values[name] = values[name] * 2.0 ** (exponent - math.frexp(np.abs(values[name]).mean())[1])
+        sign = 1 if values[name].max() > 0 else -1  # a running maximum needs a positive value
+        values[name] = values[name] * sign * 2.0 ** (exponent - math.frexp(np.abs(values[name]).mean())[1])
         return self._arguments(values)
 
-    def _large_negative_products(self, numerics: Numerics, rng: Rng) -> Arguments:
+    def _all(self, change: Callable[[np.ndarray], np.ndarray], numerics: Numerics, rng: Rng) -> Arguments:
+        values = self._values("ordinary-values", numerics, rng)
+        return self._arguments(values | {name: change(values[name]) for name in self._signature.operands})
+
+    def _stale_outputs(self, numerics: Numerics, rng: Rng) -> Arguments:
+        """What the reference overwrites whole is NaN, and integers that it writes to are not all alike."""
+        arguments = self._derived("ordinary-values", numerics, rng)
+        for position in self._tape.in_place:
+            old = arguments[name := list(arguments)[position]]
+            if name in self._tensors and position not in self._tape.live:
+                old[...] = np.nan
+            elif old.dtype.kind in "iu" and old.size and (old == old.flat[0]).all():
+                new = rng.integers(1, 100 if old.itemsize == 1 else 4, old.shape).astype(old.dtype)
+                arguments[name] = laid_out(new, [each // old.itemsize for each in old.strides])
+        return arguments
+
+    def _large_negative(self, numerics: Numerics, rng: Rng) -> Arguments:
         """Every logit lies far below zero, where a running maximum must not start."""
         values = self._values("one-sign", numerics, rng)
         return self._arguments(values | {name: values[name] * 2.0**17 for name in self._activations})

@@ -107,8 +107,7 @@ def _max(tape: TorchRecorder, x: Value, dims: Any = None, *_: Any) -> Value:
 
 def _cumulative_sum(tape: TorchRecorder, x: Value, dim: int, **_: Any) -> Value:
     rows = along(x, dim)
-    triangle = tape.constant(np.tri(rows.shape[-1], dtype=np.float32))
-    return back_to(reshaped(tape.dot(reshaped(rows, (-1, rows.shape[-1])), triangle), rows.shape), dim)
+    return back_to(tape.add("cumsum", [rows], rows.shape), dim)
 
 
 def _softmax(tape: TorchRecorder, x: Value, dim: int, *_: Any) -> Value:
