@@ -38,3 +38,33 @@ def router(x, w):
 def precise_router(x, w):
     weights, experts = (x.float() @ w.float().T).softmax(-1).topk(4)
     return weights, experts.int()
+
+
+@kp.operation({"x": TOKENS, "keep": kp.mask("m", "k")}, shapes=[{"m": 5, "k": 37}], sweep=False)
+def masked_softmax(x, keep):
+    return x.float().masked_fill(~keep, -torch.inf).softmax(-1).to(x.dtype)
+
+
+def with_a_finite_mask(x, keep):
+    return x.float().masked_fill(~keep, -1e4).softmax(-1).to(x.dtype)
+
+
+@kp.operation(
+    {
+        "x": TOKENS,
+        "sums": kp.activations("s", "k", dtype="f32"),
+        "slots": kp.indices("m", below="s", skip=True, dtype="int64"),
+        "keep": kp.mask("m", "k"),
+    },
+    in_place=["sums"],
+    shapes=[{"m": 9, "k": 19, "s": 11}],
+    sweep=False,
+)
+def add_rows(x, sums, slots, keep):
+    real = slots >= 0
+    sums.index_add_(0, slots[real], torch.where(keep, x.float(), 1)[real])
+
+
+def skipping_empty_rows(x, sums, slots, keep):
+    real = (slots >= 0) & keep.any(-1)
+    sums.index_add_(0, slots[real], torch.where(keep, x.float(), 1)[real])

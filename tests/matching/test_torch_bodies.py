@@ -20,14 +20,26 @@ def test_a_more_precise_kernel_holds_to_the_contract(name, kernel):
     assert_contract(getattr(operations, kernel), f"{FILE}:{name}", bank="synthetic", cases=2)
 
 
-def test_a_faulty_kernel_does_not():
-    with pytest.raises(AssertionError, match="tiny-input"):
-        assert_contract(operations.without_epsilon, f"{FILE}:add_and_norm", bank="synthetic", cases=1)
+@pytest.mark.parametrize(
+    ("name", "kernel", "probe"),
+    [
+        ("add_and_norm", "without_epsilon", "tiny-input"),
+        ("masked_softmax", "with_a_finite_mask", "far-below-zero"),
+        ("add_rows", "skipping_empty_rows", "empty-rows"),
+    ],
+)
+def test_a_faulty_kernel_does_not(name, kernel, probe):
+    with pytest.raises(AssertionError, match=probe):
+        assert_contract(getattr(operations, kernel), f"{FILE}:{name}", bank="synthetic", cases=1)
 
 
-def test_its_mutants_are_caught_and_named_after_its_expressions(tmp_path):
-    run = kernelproof("mutate", f"{FILE}:add_and_norm", "--bank", "synthetic", "--cases", "1", cwd=tmp_path)
-    assert run.returncode == 0 and "`residual += x` truncates instead of rounding" in run.stdout
+@pytest.mark.parametrize(
+    ("name", "mutant"),
+    [("add_and_norm", "`residual += x` truncates instead of rounding"), ("add_rows", "is not written")],
+)
+def test_its_mutants_are_caught_and_named_after_its_expressions(tmp_path, name, mutant):
+    run = kernelproof("mutate", f"{FILE}:{name}", "--bank", "synthetic", "--cases", "1", cwd=tmp_path)
+    assert run.returncode == 0 and mutant in run.stdout, run.stdout
 
 
 def test_it_is_an_oracle_on_numpy_arrays():

@@ -135,7 +135,9 @@ def _put(call: Call, x: torch.Tensor, places: np.ndarray, source: Value, accumul
         order = np.argsort(places, axis=None, kind="stable")
         places, starts, counts = np.unique(places.flat[order], return_index=True, return_counts=True)
         turns = np.arange(counts.max())
-        terms = np.where(turns < counts[:, None], order.take(starts[:, None] + turns, mode="clip"), -1)
+        terms = np.where(
+            turns < counts[:, None], order.take(starts[:, None] + turns, mode="clip"), order.size
+        )
         padded = concatenate([reshaped(source, (order.size,)), tape.constant(np.zeros(1, np.float32))])
         source = flat[places] + tape.add("sum", [padded[terms]], places.shape)
     return reshaped(tape.put(flat, (places,), source), tuple(x.shape))

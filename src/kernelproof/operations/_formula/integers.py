@@ -75,6 +75,11 @@ def _skipping(places: list[int] | slice) -> "Pattern":
     return skip
 
 
+def _empty_rows(x: np.ndarray, operand: "Operand", limit: int) -> None:
+    if operand.role == "mask":
+        x[::2] = False
+
+
 def _can_skip(operand: "Operand") -> bool:
     return operand.skip or operand.role == "mask"
 
@@ -86,5 +91,6 @@ PATTERNS: dict[str, tuple[Pattern, Callable[["Operand"], bool]]] = {
     "falling-indices": (_falling, lambda operand: True),
     "equal-indices": (_equal, lambda operand: operand.role == "indices" and not operand.distinct),
     "skipped-ends": (_skipping([0, -1]), _can_skip),
+    "empty-rows": (_empty_rows, lambda operand: operand.role == "mask"),
     "all-skipped": (_skipping(slice(None)), _can_skip),
 }

@@ -46,6 +46,26 @@ class Extreme:
 
 
 @dataclass(frozen=True)
+class FarBelowZero:
+    """Every logit lies below the finite numbers with which kernels mask, or start a running maximum."""
+
+    everywhere = False
+
+    def applies(self, tape: Tape) -> bool:
+        return any(step.op in ("softmax", "exp", "attention") for step in tape.steps)
+
+    def __call__(
+        self, tape: Tape, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
+    ) -> Arguments:
+        first = next(iter(signature.tensors.values()))
+
+        def change(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
+            rows[...] = (0.5 + np.abs(rows)) * (-(2.0**15) if operand is first else 1)
+
+        return Ordinary(change)(signature, sizes, numerics, rng)
+
+
+@dataclass(frozen=True)
 class TinyAmax:
     """The largest amax lies just above 2^-exponent, and other rows lie lower. Every row has some zeros."""
 
@@ -107,7 +127,7 @@ class Saturating:
         return [index for index in tape.casts if self.operand in tape.sources(index)]
 
 
-def range_probes(signature: Signature) -> dict[str, Extreme | TinyAmax | Saturating]:
+def range_probes(signature: Signature) -> dict[str, Extreme | FarBelowZero | TinyAmax | Saturating]:
     declared = list(signature.operands.items())
     extreme = {
         f"range-{end}-{declared[i][0].replace('_', '-')}": Extreme(i, exponent)
@@ -119,7 +139,8 @@ def range_probes(signature: Signature) -> dict[str, Extreme | TinyAmax | Saturat
         for i, (name, each) in enumerate(signature.operands.items())
         if each.role != "number"
     }
-    return {**extreme, **{f"tiny-amax-{each}": TinyAmax(each) for each in _TINY_EXPONENTS}, **saturating}
+    tiny = {f"tiny-amax-{each}": TinyAmax(each) for each in _TINY_EXPONENTS}
+    return {**extreme, "far-below-zero": FarBelowZero(), **tiny, **saturating}
 
 
 def _scalable(signature: Signature) -> list[int]:
