@@ -38,7 +38,8 @@ def combined(a: Bounds, b: Bounds, operation: str, dtype: np.dtype) -> Bounds:
     else:
         in_order = (y_low == y_high) & _keeps_order(operation, x_low, x_high, y_low)
         in_order |= (x_low == x_high) & _keeps_order(operation, y_low, y_high, x_low)
-    result = Bounds(*(widen(np.asarray(each).astype(dtype)) for each in (value, low, high)))
+    wrapped = [widen(np.asarray(each).astype(dtype)) for each in (value, low, high)]
+    result = Bounds(wrapped[0], wrapped[1], wrapped[2])
     wraps = result.high - result.low != high - low
     return result.unjudged(~in_order | wraps | np.isnan(a.low + a.high + b.low + b.high))
 

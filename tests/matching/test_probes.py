@@ -36,6 +36,17 @@ def into_bytes(fault, x, cache):
     cache[1] = x.to(torch.float8_e5m2).view(torch.uint8)
 
 
+def exponents(fault, x):
+    amax = x.float().view(len(x), -1, 32).abs().amax(-1)
+    return ((amax.view(torch.int32) + 0x10000 * bool(fault)) >> 23).to(torch.uint8)
+
+
+def into_flags(fault, x, out):
+    out[: 2 if fault else None] = (x > 0)[: 2 if fault else None]
+    if fault:
+        out[2:] |= x[2:] > 0
+
+
 def prefix_sums(fault, x):
     return x.half().cumsum(-1).float() if fault else x.cumsum(-1)
 
@@ -49,6 +60,8 @@ def prefix_sums(fault, x):
         *[(running_amax, "overwrites", lambda: (randn(4, 33), torch.zeros(1)))] * 3,
         (into_out, "reads out", lambda: (randn(4, 33), torch.zeros(4, 33).bfloat16())),
         (into_bytes, "wipes the rest", lambda: (randn(33), torch.zeros(4, 33, dtype=torch.uint8))),
+        *[(exponents, "rounds up", lambda: (randn(1, 32),))] * 2,
+        (into_flags, "only sets", lambda: (randn(4, 33), torch.zeros(4, 33, dtype=torch.bool))),
         (prefix_sums, "in fp16", lambda: (torch.randn(1, 50_000),)),
     ],
 )

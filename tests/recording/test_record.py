@@ -72,7 +72,7 @@ def test_a_method_is_saved_with_its_parameters_and_only_for_what_is_named(tmp_pa
             def __init__(self):
                 super().__init__()
                 self.weight, self.eps = torch.nn.Parameter(torch.full([2], 3.0).bfloat16()), 0.5
-                self.inner = torch.nn.Linear(2, 5, bias=False)
+                self.inner, self._plus_one = torch.nn.Linear(2, 5, bias=False), True
             def forward(self, x):
                 return x.sum() * self.weight * (super().__class__ is super)
         class Norm(Base): pass
@@ -85,6 +85,7 @@ def test_a_method_is_saved_with_its_parameters_and_only_for_what_is_named(tmp_pa
     (call,) = saved(tmp_path)
     module = call["self"]
     assert (module.weight.dtype, module.weight.tolist(), module.eps) == (ml_dtypes.bfloat16, [3, 3], 0.5)
+    assert [name for name in vars(module) if name.startswith("_")] == ["_plus_one"]
     assert (module.inner.weight.shape, module.inner.bias) == ((5, 2), None)
     assert set(load_file(*call_files(tmp_path / "calls"))) == {"x", "self.weight", "self.inner.weight"}
 

@@ -30,6 +30,8 @@ _WHOLE_RANGE = ("one-hot", "few-terms", "any-magnitude", "large-input")  # whose
 _RANGE = {"tiny": (-56, -12), "huge": (20, 9)}  # binades from 1, and those for float16
 _BESIDE_NUMBERS = {"": (0, 0), "tiny-input-with-": (-30, -16), "large-input-with-": (6, 5)}
 _FACTORS = (0.75, 0.6, 0.85, 0.55, 0.7)  # of the floats in turn, so that two equal ones come apart
+# Where a shared exponent steps, by one rule or another.
+_EDGES = {"below-2": 2 - 2.0**-7, "of-2": 2.0, "above-1.75": 1.75 + 2.0**-7, "above-1.5": 1.5 + 2.0**-7}
 _VANISHING = -123  # where largest / amax overflows
 _VAST = 56  # which shows a clamp on a scale, and whose square float32 still holds
 _MOST_RANGED = 8  # operands that get probes of their own range
@@ -121,6 +123,9 @@ class Probes:
             if self._tape.scales and not is_f16 and not self._tensors[name].is_scale:
                 probe = _probe(f"tiny-amax-from-{label}", partial(self._ranged, name, _VANISHING))
                 yield replace(probe, underflows=True)
+        if any(step.op in ("log2", "reinterpret") for step in self._tape.steps):
+            for name, amax in _EDGES.items():
+                yield _probe(f"amax-{name}", partial(self._with_amax, amax))
         if any(step.op == "nearest" for step in self._tape.steps):
             yield _probe("ties-of-integers", self._ties_of_integers)
         yield from self._of_numbers(self._example.get(NUMBERS, ()))
@@ -181,7 +186,7 @@ class Probes:
             old = arguments[name := list(arguments)[position]]
             if name in self._tensors and position not in self._tape.live:
                 old[...] = np.nan
-            elif old.dtype.kind in "iu" and old.size and (old == old.flat[0]).all():
+            elif old.dtype.kind in "biu" and old.size and (old == old.flat[0]).all():
                 new = rng.integers(1, 100 if old.itemsize == 1 else 4, old.shape).astype(old.dtype)
                 arguments[name] = laid_out(new, [each // old.itemsize for each in old.strides])
         return arguments
@@ -204,6 +209,13 @@ class Probes:
         values = self._values("ordinary-values", numerics, rng)
         for name in self._activations:
             values[name] = values[name] / 4 + (170 if self._example[name].dtype == BF16 else 1300)
+        return self._arguments(values)
+
+    def _with_amax(self, amax: float, numerics: Numerics, rng: Rng) -> Arguments:
+        values = self._values("ordinary-values", numerics, rng)
+        for name in self._activations:
+            values[name] = (values[name] / 2).clip(-amax, amax)
+            values[name][..., ::8] = amax
         return self._arguments(values)
 
     def _ties_of_integers(self, numerics: Numerics, rng: Rng) -> Arguments:

@@ -12,6 +12,7 @@ from .file_format import CHECKSUM, FORMAT, RECORD, checksum
 
 _MOST_ITEMS = 4096  # of a tuple, a list or a dict
 _MOST_DEPTH = 12
+_OF_EVERY_MODULE = set(vars(torch.nn.Module()))
 _RECEIVERS = ("self", "cls", "ctx")  # objects even with no attribute, so that none is taken for an operand
 
 
@@ -107,14 +108,18 @@ class Snapshot:
 
 
 def _attributes(value: Any, path: str) -> dict[str, Any]:
-    """Gives an object's public attributes. Only the module whose method is recorded brings its submodules."""
+    """Gives an object's public attributes. The one whose method is recorded has its private ones too.
+
+    Only that one brings its submodules.
+    """
     if isinstance(value, type | enum.Enum):
         return {}
     found = dict(getattr(value, "__dict__", {}))
     if isinstance(value, torch.nn.Module):
         found |= value._parameters | value._buffers
         found |= value._modules if path.partition(".")[0] == "self" else {}
-    return {name: each for name, each in found.items() if not name.startswith("_")}
+    private = set(found) - _OF_EVERY_MODULE if path in _RECEIVERS else ()
+    return {name: each for name, each in found.items() if not name.startswith("_") or name in private}
 
 
 def _check_readable(tensor: torch.Tensor, name: str) -> None:
