@@ -3,17 +3,17 @@
 import math
 import re
 import zlib
-from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
-from emulator.pseudocode.values import fma, real, rounded
+from emulator.pseudocode.values import fma, real
 from mmasim.amd.isa_mfma import cdna3_mfma_suffix
 from mmasim.arithmetic import fdpa
 
 from kernelproof._emulator.instructions.table import BUILDERS
 from support.assembly import IEEE_MODE, execute, read
+from support.narrow_adder import narrow_pass
 
 SATURATING_MODE = IEEE_MODE | 1 << 23
 MATRIX = [name for name in BUILDERS if name.startswith("v_mfma")]
@@ -188,28 +188,6 @@ def test_one_block_of_a_is_broadcast_to_its_neighbours(name):
 def test_integers_wrap(name):
     product = Product(name, "gfx950", "any")
     assert torch.equal(product.run(), (product.a.long() @ product.b.long().mT + product.c).int())
-
-
-def power(value, least=2.0**-126):
-    return Fraction(max(2.0 ** (math.frexp(value)[1] - 1) if value else 0, least))
-
-
-def narrow_pass(a, b, c, least):
-    """One pass of gfx950's FP8 adder, in fractions: two groups of 8 products, cut to 13 bits."""
-    groups = []
-    for group in (slice(0, 8), slice(8, 16)):
-        pairs = [(x, y) for x, y in zip(a[group], b[group], strict=True) if x * y]
-        top = max([power(x, least[0]) * power(y, least[1]) for x, y in pairs], default=Fraction(1, 2**999))
-        groups.append((top, sum(math.trunc(Fraction(x * y) / top * 2**13) for x, y in pairs) * top / 2**13))
-
-    def down(value, unit):
-        return math.floor(value / unit) * unit
-
-    top = max(each for each, _ in groups)
-    dot, top = sum(down(total, top / 2**24) for _, total in groups), max(top, power(c))
-    total = down(dot, top / 2**32) + (down(Fraction(c), top / 2**24) if power(c) >= top / 2**25 else 0)
-    total = down(total, power(total) / 2**31)
-    return rounded(total, 32).number if total else 0.0
 
 
 @pytest.mark.parametrize("kind", ["usual", "wide", "padded"])

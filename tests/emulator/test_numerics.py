@@ -144,6 +144,11 @@ def test_every_offset_counts_in_a_buffers_range_dword_by_dword(scalar, fixed):
         "v_mfma_f32_16x16x4_4b_f16 v[0:15], v[0:1], v[0:1], 0 cbsz:1 abid:2",
         "v_mfma_f32_16x16x4_4b_f16 v[0:15], v[0:1], v[0:1], 0 blgp:1",
         "v_mov_b32 v0, src_shared_base",
+        "v_mfma_f32_16x16x128_f8f6f4 v[0:3], v[8:15], v[8:15], 0 cbsz:5",
+        "v_mfma_scale_f32_16x16x128_f8f6f4 v[0:3], v[8:15], v[8:15], 0, 1.0, v4",
+        "v_cvt_scalef32_pk_f32_fp4 v[0:1], v2, v3 op_sel:[0,0,1]",
+        "v_cvt_scalef32_pk_fp4_f32 v0, v1, v2, v3 op_sel:[1,0,0,0]",
+        "v_cvt_scalef32_pk32_fp6_f16 v[0:5], 1.0, v6",
     ],
 )
 def test_a_word_that_is_not_understood_is_refused(text):

@@ -8,6 +8,7 @@ from emulator.pseudocode.comparing import (
     ACROSS_LANES,
     LANEWISE,
     SCALAR,
+    SOURCES,
     TARGET,
     agree,
     bits,
@@ -63,7 +64,7 @@ class Lanewise:
             each for key, each in sorted(self.fields.items()) if "src" in key and each.element != "M64"
         ]
         self.target = self.fields["vdst"]
-        self.texts = [register("v", 4 * i, each.registers) for i, each in enumerate(self.sources)]
+        self.texts = [register("v", SOURCES[i], each.registers) for i, each in enumerate(self.sources)]
         self.changes = [lambda value: value] * len(self.sources)
         self.modifiers, self.variables = "", {"OPSEL": integer(0), "SDWA_SRC0_SEL": integer(6)}
         self.variables |= {
@@ -97,7 +98,8 @@ class Lanewise:
             )
         elif modified and (used := re.findall(r"OPSEL\[(\d)(?: : (\d))?\]", TEXTS[name])):
             picks = [int(str(bit) in used[0]) for bit in range(4)]
-            self.modifiers = f"op_sel:{[*picks[:count], picks[3]]}".replace(" ", "")
+            shown = picks if picks[2] else [*picks[:count], picks[3]]
+            self.modifiers = f"op_sel:{shown}".replace(" ", "")
             self.variables["OPSEL"] = integer(sum(pick << i for i, pick in enumerate(picks)))
         elif modified and not re.search("scalef32|cmpx|(class|ldexp)_f16", name):
             self._change_signs(rng)
@@ -172,7 +174,7 @@ def check_lanes(use, rng, architecture, partial_exec):
     active = ~(mask >> 1 & mask >> 5) % (1 << 64) if partial_exec else (1 << 64) - 1
     vectors = split(f"v{TARGET}", old, size)
     for i, (values, field) in enumerate(zip(given, use.sources, strict=True)):
-        vectors |= split(f"v{4 * i}", values, field.registers)
+        vectors |= split(f"v{SOURCES[i]}", values, field.registers)
     waves = execute(use.text(), vectors | split("vcc", [mask]) | split("exec", [active]), architecture)
     found, (found_mask,) = joined(waves, f"v{TARGET}", size), joined(waves, "vcc")
     writes_mask = use.target.is_scalar or "sdst" in use.fields
@@ -203,7 +205,15 @@ def within_domain(name, given):
         given[-1] = [
             each & 0x807F_FFFF | (each % 255 if each & 2 else 120 + each % 13) << 23 for each in given[-1]
         ]
+    if re.search("[bf][pf][46]_b?f(16|32)", name):  # no NaN, which these formats lack
+        given[:-1] = [[without_nans(each, FIELDS[name]["src0"]) for each in values] for values in given[:-1]]
     return given
+
+
+def without_nans(operand, field):
+    values = np.frombuffer(operand.to_bytes(field.width // 8, "little"), field.float_type).copy()
+    values[np.isnan(values)] = 2.5
+    return int.from_bytes(values.tobytes(), "little")
 
 
 @pytest.mark.parametrize("name", ACROSS_LANES)

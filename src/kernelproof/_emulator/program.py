@@ -8,6 +8,7 @@ from .code_object import CodeObject
 from .decoding import decoder
 from .errors import Fault, Unsupported
 from .instructions.table import Step
+from .steering import steered
 from .syntax import Instruction
 
 _VECTOR_MEMORY = ("buffer_", "global_", "flat_", "scratch_", "ds_")
@@ -23,19 +24,29 @@ class Program(dict[int, tuple[Step, int]]):
     def __init__(self, code: CodeObject) -> None:
         self.code, self._decode = code, decoder(code)
         self._idle: dict[tuple[int, int], bool] = {}
+        self._steered: dict[int, tuple[Step, int]] = {}
 
     def __missing__(self, address: int) -> tuple[Step, int]:
         instruction = self.instruction(address)
-        instruction.precedes_swap = instruction.name in _DWORD_LOADS and self._swap_follows(instruction)
         self[address] = instructions.build(instruction), address + instruction.size
         return self[address]
+
+    def steered(self, address: int) -> tuple[Step, int]:
+        """Gives the same for waves that skip their vector instructions, or index their registers."""
+        if address not in self._steered:
+            instruction = self.instruction(address)
+            build = instructions.build if instruction.name.startswith("s_") else steered
+            self._steered[address] = build(instruction), address + instruction.size
+        return self._steered[address]
 
     def instruction(self, address: int) -> Instruction:
         if not 0 <= address < len(self.code.image) - 3:
             raise Fault("jumped out of its code")
         text, size = self._decode(address)
         word = int.from_bytes(self.code.image[address : address + 4].tobytes(), "little")
-        return Instruction(text, self.code.architecture, address, size, word)
+        instruction = Instruction(text, self.code.architecture, address, size, word)
+        instruction.precedes_swap = instruction.name in _DWORD_LOADS and self._swap_follows(instruction)
+        return instruction
 
     def _swap_follows(self, load: Instruction) -> bool:
         """Says whether a compare-and-swap comes soon after the load, and before another like it."""

@@ -11,6 +11,7 @@ from enum import Enum
 import numpy as np
 
 from .errors import EmulatorError, Endless, StrayAccess
+from .instructions import modes
 from .instructions.table import Event
 from .program import Program
 from .syntax import EXEC
@@ -20,6 +21,7 @@ _POLLS_BEFORE_NEXT_BATCH = 64
 _MOST_BATCHES = 16
 _WORK_BETWEEN_PULSES = 1 << 19
 _NO_STOP = 1 << 62
+_STEERING = modes.INDEXING | modes.SKIPPING
 STEP_COST = 64  # work is counted in instructions of one wave, and a step of any size costs this much more
 
 
@@ -103,7 +105,7 @@ class Scheduler:
         cost = STEP_COST + waves.shape[0] * waves.shape[1]
         try:
             while (address := waves.pc) < stop:
-                step, waves.pc = program[address]
+                step, waves.pc = program.steered(address) if waves.mode & _STEERING else program[address]
                 self._work_left -= cost
                 if (event := step(waves)) is None:
                     continue

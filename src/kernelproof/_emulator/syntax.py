@@ -7,6 +7,7 @@ from typing import Any, Literal
 from .errors import Unsupported
 
 VCC, M0, EXEC, SCC = 106, 124, 126, 253  # as the hardware numbers them among the scalar registers
+VSKIP = 256  # a bit of MODE, which is kept among the scalar registers since it differs between waves
 _ACCUMULATORS = 256  # a0 follows v255
 _NAMED = {
     "vcc": (VCC, 2),

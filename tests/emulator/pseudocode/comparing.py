@@ -15,6 +15,7 @@ UNREACHED = {
     r"v_div_": "it contradicts the compilers' use of these, so test_numerics.py tries whole divisions",
     r"ds_swizzle|ds_read_b\d+_tr|global_load_lds|v_accvgpr|v_cvt_off|v_trig_preop": "it is prose, or absent",
     r"s_(c?branch|[gs]etpc|swappc|[gs]etreg|endpgm|barrier|trap)": "only whole kernels try these",
+    r"s_setvskip|s_set_gpr_idx": "they act on later instructions, so test_steering.py tries them",
     r"[sv]_nop|s_(waitcnt|setprio|sleep|[id]cache)|buffer_(wbl2|inv)": "these do nothing here",
 }
 REACHED = [name for name in BUILDERS if not re.match("|".join(UNREACHED), name)]
@@ -24,6 +25,7 @@ SCALAR = [name for name in REACHED if name.startswith("s_") and name not in IN_M
 LANEWISE = [name for name in REACHED if name.startswith("v_") and name not in ACROSS_LANES]
 SEED = 0
 TARGET = 12  # the first register of a result
+SOURCES = (64, 96, 128)  # and of each source
 
 
 def generator(name):
@@ -65,6 +67,8 @@ def agree(name, field, got, wanted, architecture):
     if name == "v_pack_b32_f16" or "_mix" in name:
         dtype = np.float32 if name.endswith("f32") else np.float16
     size = 2 if field.width == 16 and not re.search("_mix|[bf]p?8_", name) else 4 * field.registers
-    a, b = (np.frombuffer(each.to_bytes(16, "little")[:size], dtype or np.uint8) for each in (got, wanted))
+    if re.match("[FB][PF][46]$", field.element):  # these have no NaN, and share their bytes
+        return got == wanted
+    a, b = (np.frombuffer(each.to_bytes(128, "little")[:size], dtype or np.uint8) for each in (got, wanted))
     same = a.view(f"u{a.itemsize}") == b.view(f"u{a.itemsize}")
     return (same | (np.isnan(a) & np.isnan(b))).all()

@@ -197,11 +197,13 @@ for _source in ("f16", "bf16", "f32", "f64", "i4", "u4", "i8", "u8", "i16", "u16
 
 @cache
 def narrow_functions(architecture):
-    """The conversions of FP8 and FP4, as ml_dtypes does them, and their types. On gfx942 FP8 is FNUZ."""
+    """The conversions of FP8, FP6 and FP4 as ml_dtypes has them, and their types. On gfx942 FP8 is FNUZ."""
     is_ocp = architecture == "gfx950"
     formats = {
         "fp8": ml_dtypes.float8_e4m3fn if is_ocp else ml_dtypes.float8_e4m3fnuz,
         "bf8": ml_dtypes.float8_e5m2 if is_ocp else ml_dtypes.float8_e5m2fnuz,
+        "fp6": ml_dtypes.float6_e2m3fn,
+        "bf6": ml_dtypes.float6_e3m2fn,
         "fp4": ml_dtypes.float4_e2m1fn,
     }
     functions, unscaled = dict(formats), integer(127)

@@ -18,7 +18,7 @@ from . import (  # noqa: F401  (importing them fills the table)
 )
 from .table import BUILDERS, Step
 
-_READ_FROM_THEIR_BITS = ("s_waitcnt", "s_branch", "s_cbranch", "s_getreg", "s_setreg")
+_READ_FROM_THEIR_BITS = ("s_waitcnt", "s_branch", "s_cbranch", "s_getreg", "s_setreg", "s_set_gpr_idx_on")
 
 
 def build(instruction: Instruction) -> Step:

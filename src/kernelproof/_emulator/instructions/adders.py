@@ -6,15 +6,16 @@ and joins the groups' sums and then the accumulator, rounding down. Only the las
 """
 
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from functools import partial, reduce
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from .operands import F32, F64, I32, I64, U32
 from .tiles import multiply_tiles
 
-_LEAST_NORMAL, _OVERFLOW = 2.0**-126, 2.0**128
+BLOCK = 32  # the values that share a scale
+_LEAST_NORMAL = 2.0**-126
 _LOW_BITS = (1 << 52 - 31) - 1  # of a float64, that lie more than 31 below its exponent
 _NAN = np.uint32(0xFFC0_0000).view(F32)
 _PRODUCTS_AT_ONCE = 1 << 17  # so that the work stays in the cache
@@ -34,6 +35,9 @@ class _Factor(NamedTuple):
             powers = powers.clip(least, np.inf) * (values != 0)
         return cls(values, powers) if is_tame else cls(values.astype(F64), powers.astype(F64))
 
+    def scaled(self, scales: np.ndarray) -> "_Factor":
+        return _Factor(self.values * scales, self.powers * scales)
+
 
 @dataclass(frozen=True)
 class Adder:
@@ -42,13 +46,14 @@ class Adder:
     groups: int = 1  # in a pass
     interleaves: bool = False  # the groups take turns, instead of each taking a run of products
     drops_small: bool = False  # an accumulator more than 25 bits below the products counts as zero
+    overflow: ClassVar[float] = 2.0**128  # a product of this size is infinite
 
     def dot(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: float) -> np.ndarray:
         """Gives a·b + c for one group of products, which lie along the first axis of the factors."""
         is_tame = _are_tame(a, b, c)
         x, y = _Factor.of(a, least, is_tame), _Factor.of(b, least, is_tame)
         result = self._accumulate(*self._group_sums(x, y), c)
-        return result if is_tame else _with_specials(result, _specials(x, y) + c, saturates=False)
+        return result if is_tame else _with_specials(result, self._specials(x, y) + c, saturates=False)
 
     def multiply_add(
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float], saturates: bool
@@ -64,11 +69,9 @@ class Adder:
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float], saturates: bool
     ) -> np.ndarray:
         """Sums the products of all passes at once, a few rows at a time, and then accumulates them."""
-        passes = -(-len(a) // self.length)
-        a, b = self._by_group(a, passes)[:, :, None], self._by_group(b, passes)[:, None]
-        is_tame = _are_tame(a, b, c)
-        x, y = _Factor.of(a, least[0], is_tame), _Factor.of(b, least[1], is_tame)
-        shape, count = (passes, *c.shape), max(_PRODUCTS_AT_ONCE // b.size, 1)
+        x, y, is_tame = self._factors(a, b, c, least)
+        passes = y.values.shape[-1] // (self.groups * c.shape[-1])
+        shape, count = (passes, *c.shape), max(_PRODUCTS_AT_ONCE // y.values.size, 1)
         sums, powers, specials = np.empty(shape, I32), np.empty(shape, x.powers.dtype), np.empty(shape)
 
         def unfolded(each: np.ndarray) -> np.ndarray:
@@ -79,14 +82,23 @@ class Adder:
             some = _Factor(x.values[rows], x.powers[rows])
             sums[rows], powers[rows] = _joined(*map(unfolded, self._group_sums(some, y)))
             if not is_tame:
-                specials[rows] = unfolded(_specials(some, y)).sum(axis=0)
+                specials[rows] = unfolded(self._specials(some, y)).sum(axis=0)
         for index in range(passes):
             result = self._accumulate(sums[index], powers[index], c)
             c = result if is_tame else _with_specials(result, specials[index] + c, saturates)
         return c
 
-    def _by_group(self, factor: np.ndarray, passes: int) -> np.ndarray:
+    def _factors(
+        self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float]
+    ) -> tuple[_Factor, _Factor, bool]:
+        """Gives both as [product in a group, row, column, all else], and says whether they are tame."""
+        a, b = self._by_group(a)[:, :, None], self._by_group(b)[:, None]
+        is_tame = _are_tame(a, b, c)
+        return _Factor.of(a, least[0], is_tame), _Factor.of(b, least[1], is_tame), is_tame
+
+    def _by_group(self, factor: np.ndarray) -> np.ndarray:
         """Gives [product in a group, row, all else], since NumPy is quick only along a long last axis."""
+        passes = -(-len(factor) // self.length)
         if self.interleaves:
             grouped = factor.reshape(passes, -1, self.groups, *factor.shape[1:]).transpose(1, 3, 2, 0, 4)
         else:
@@ -121,14 +133,35 @@ class Adder:
         result = total.astype(unit.dtype, copy=False) * 2.0**-8 * unit
         return result.astype(F32, copy=False) + 0  # never -0
 
+    def _specials(self, a: _Factor, b: _Factor) -> np.ndarray:
+        """Sums the products that are NaN or infinite."""
+        products = a.values * b.values
+        return np.where(np.abs(products) < self.overflow, 0, products * np.inf).sum(axis=0)
+
+
+class ScaledAdder(Adder):
+    """Along k, each factor's values are followed by the scale of each block of them."""
+
+    overflow = np.inf  # hardware scales the sum of a pass, and not its products
+
+    def _factors(
+        self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float]
+    ) -> tuple[_Factor, _Factor, bool]:
+        depth = len(a) // (BLOCK + 1) * BLOCK
+        a, a_scales = (self._by_group(x)[:, :, None] for x in (a[:depth], a[depth:].repeat(BLOCK, axis=0)))
+        b, b_scales = (self._by_group(x)[:, None] for x in (b[:depth], b[depth:].repeat(BLOCK, axis=0)))
+        is_tame = _are_tame(a * a_scales, b * b_scales, c)
+        x, y = _Factor.of(a, least[0], is_tame), _Factor.of(b, least[1], is_tame)
+        return x.scaled(a_scales), y.scaled(b_scales), is_tame
+
 
 def _joined(sums: np.ndarray, powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Gives a pass's sum and its power from those of its groups, which lie along the first axis."""
     if len(sums) == 1:
         return sums[0], powers[0]
-    power, integer = np.maximum(*powers), I32 if powers.dtype == F32 else I64
+    power, integer = reduce(np.maximum, powers), I32 if powers.dtype == F32 else I64
     gaps = power.view(integer) - powers.view(integer) >> np.finfo(power.dtype).nmant
-    return np.add(*(sums >> gaps)), power
+    return reduce(np.add, sums >> gaps), power
 
 
 def _power(value: np.ndarray) -> np.ndarray:
@@ -146,12 +179,6 @@ def _are_tame(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
         if magnitudes.min() < least:
             return False
     return True
-
-
-def _specials(a: _Factor, b: _Factor) -> np.ndarray:
-    """Sums the products that are NaN or infinite, as one past float32's range is."""
-    products = a.values * b.values
-    return np.where(np.abs(products) < _OVERFLOW, 0, products * np.inf).sum(axis=0)
 
 
 def _with_specials(result: np.ndarray, special: np.ndarray, saturates: bool) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Converting between formats."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 
 import ml_dtypes
@@ -8,8 +10,8 @@ import numpy as np
 from ..syntax import Instruction, Operand
 from ..waves import Waves
 from . import modes
-from .formats import byte_format, half_bits, halves, values_of
-from .operands import F16, F32, F64, I16, I32, U16, U32, Read, plain, word
+from .formats import half_bits, halves, narrow_format, packed, unpacked, values_of, width_of
+from .operands import F16, F32, F64, I16, I32, U16, U32, Read, plain, stacked, word
 from .table import Step, define
 from .vector import Lanewise, WithWaves, rows
 
@@ -96,22 +98,34 @@ def _scaled(value: np.ndarray, exponent: np.ndarray, sign: int) -> np.ndarray:
     return np.where(exponent == 128, -np.nan, np.ldexp(value.astype(F64), sign * exponent))
 
 
+def _write_widened(
+    waves: Waves, first: int, result: str, values: list[np.ndarray], power: np.ndarray
+) -> None:
+    """Scales the values, and writes them to the registers from the first on."""
+    values = [modes.flushed_result(waves, _scaled(each, power, 1).astype(F32, copy=False)) for each in values]
+    if result != "f32":
+        values = [_packed(result, waves, *values[i : i + 2]) for i in range(0, len(values), 2)]
+    for number, value in enumerate(values, start=first):
+        waves.write(number, value.view(U32))
+
+
 @cache
 def _pair_table(dtype: np.dtype, result: str) -> np.ndarray:
-    """Gives the packed bf16 or f16 values of every two bytes, which is exact at a scale of 1."""
+    """Gives the packed bf16 or f16 values of every two codes, which is exact at a scale of 1."""
     bits = half_bits(result, values_of(dtype))
     return (bits[None, :] | bits[:, None] << 16).ravel()
 
 
-def _from_bytes(name: str, result: str, count: int, instruction: Instruction) -> Step:
-    """Widens one FP8 value or two. SDWA picks them, or op_sel in the forms that have a scale."""
+def _widen(name: str, result: str, count: int, instruction: Instruction) -> Step:
+    """Widens one FP8 or FP4 value, or two. SDWA picks them, or op_sel in the forms that have a scale."""
     target, source, *scale = instruction.operands
-    dtype = byte_format(instruction.architecture, name)
+    dtype = narrow_format(instruction.architecture, name)
+    width = width_of(dtype)
     if scale:
         picks = instruction.take("op_sel", [0, 0, 0])
-        if any(picks[3 - count :]):
+        start = count * width * sum(pick << i for i, pick in enumerate(picks))
+        if start >= 32:
             raise instruction.unsupported("op_sel")
-        start = 8 * count * picks[0] + 16 * picks[1]
         exponent = _scale_exponent(scale[0])
     else:
         field = instruction.take("src0_sel", "DWORD")
@@ -120,54 +134,108 @@ def _from_bytes(name: str, result: str, count: int, instruction: Instruction) ->
     read, first = word(plain(source)), plain(target).value
 
     def step(waves: Waves) -> None:
-        bits, power = read(waves), exponent(waves)
+        bits, power = read(waves) >> start if start else read(waves), exponent(waves)
         if result != "f32" and not power.any() and modes.keeps_subnormals(waves, F16):
-            return waves.write(first, _pair_table(dtype, result).take(bits >> 16 if start else bits & 0xFFFF))
-        codes = (bits >> start + 8 * index & 0xFF for index in range(count))
+            return waves.write(first, _pair_table(dtype, result).take(bits & (1 << 2 * width) - 1))
+        codes = (bits >> width * index & (1 << width) - 1 for index in range(count))
         values = [values_of(dtype).take(each, mode="wrap") for each in codes]  # no bounds to check
-        values = [_scaled(each, power, 1).astype(F32, copy=False) for each in values]
-        values = [modes.flushed_result(waves, each) for each in values]
-        if result != "f32":
-            return waves.write(first, _packed(result, waves, *values))
-        for number, value in enumerate(values, start=first):
-            waves.write(number, value.view(U32))
+        _write_widened(waves, first, result, values, power)
 
     return step
 
 
-def _to_bytes(name: str, source: str, instruction: Instruction) -> Step:
-    """Narrows two values into one half of a register. MODE says whether overflow and infinity saturate."""
-    target, *operands = instruction.operands
-    dtype = byte_format(instruction.architecture, name)
-    *picks, to_high = instruction.take("op_sel", [0])
-    if any(picks):
-        raise instruction.unsupported("op_sel")
-    count = 2 if source == "f32" else 1
-    reads = Lanewise(instruction).sources(operands[:count], [F32] * 2 if source == "f32" else [U32])
-    exponent = _scale_exponent(operands[count] if operands[count:] else Operand("1.0", "float", 1.0))
-    number, largest = plain(target).value, float(ml_dtypes.finfo(dtype).max)
+def _widen_block(name: str, result: str, instruction: Instruction) -> Step:
+    """Widens 32 FP6 values."""
+    target, source, scale = map(plain, instruction.operands)
+    table, exponent = values_of(narrow_format(instruction.architecture, name)), _scale_exponent(scale)
 
     def step(waves: Waves) -> None:
-        values = [read(waves) for read in reads]
+        codes = unpacked(stacked([waves.vectors[source.value + index] for index in range(source.count)]), 6)
+        _write_widened(waves, target.value, result, list(table[np.moveaxis(codes, 3, 0)]), exponent(waves))
+
+    return step
+
+
+def _without_nans(waves: Waves, name: str, value: np.ndarray, extreme: np.ndarray) -> np.ndarray:
+    """FP6 and FP4 have no NaN. rocjitsu gives the largest value in one place, and zero in another."""
+    is_nan = np.isnan(value) if waves.active is None else np.isnan(value) & waves.active
+    if not is_nan.any():
+        return value
+    return np.where(is_nan, 0 if waves.batch.rounding.takes_other(name) else extreme, value)
+
+
+def _narrowing(name: str, source: str, instruction: Instruction) -> Callable[[Waves], list[np.ndarray]]:
+    """Gives what reads the instruction's values, and rounds each to its code. Two sources take turns."""
+    dtype, count = narrow_format(instruction.architecture, name), 2 if source == "f32" else 1
+    operands, scale = instruction.operands[1 : 1 + count], instruction.operands[1 + count :]
+    registers = [
+        replace(each, value=each.value + i) if i else each
+        for i in range(operands[0].count)
+        for each in operands
+    ]
+    reads = Lanewise(instruction).sources(registers, [F32 if source == "f32" else U32] * len(registers))
+    exponent = _scale_exponent(scale[0] if scale else Operand("1.0", "float", 1.0))
+    largest = float(ml_dtypes.finfo(dtype).max)
+
+    def code(waves: Waves, value: np.ndarray, power: np.ndarray) -> np.ndarray:
+        """FP6 and FP4 always saturate. For FP8, MODE says whether overflow and infinity do."""
+        scaled = _scaled(value, power, -1)
+        if width_of(dtype) < 8:
+            scaled = _without_nans(waves, instruction.name, scaled, np.copysign(largest, value))
+        scaled = np.clip(scaled, -largest, largest) if waves.mode & modes.SATURATE else scaled
+        return scaled.astype(F32, copy=False).astype(dtype).view(np.uint8)
+
+    def codes(waves: Waves) -> list[np.ndarray]:
+        values, power = [read(waves) for read in reads], exponent(waves)
         if source != "f32":
             own = F16 if source == "f16" else F32
-            values = [modes.float_input(waves, each, own) for each in halves(source, values[0])]
-        codes = []
-        for each in values:
-            value = _scaled(each, exponent(waves), -1)
-            value = np.clip(value, -largest, largest) if waves.mode & modes.SATURATE else value
-            codes.append(value.astype(F32, copy=False).astype(dtype).view(np.uint8).astype(U32))
-        half, old = codes[0] | codes[1] << 8, waves.vectors[number]
-        waves.write(number, old & 0xFFFF | half << 16 if to_high else old & 0xFFFF_0000 | half)
+            values = [modes.float_input(waves, each, own) for bits in values for each in halves(source, bits)]
+        return [code(waves, each, power) for each in values]
+
+    return codes
+
+
+def _narrow(name: str, source: str, instruction: Instruction) -> Step:
+    """Narrows two values into the half of a register that op_sel picks, or for FP4 into the byte."""
+    width, picks = width_of(narrow_format(instruction.architecture, name)), instruction.take("op_sel", [0])
+    count = 2 if name == "fp4" else 1  # of the last picks, which are the destination's
+    if any(picks[:-count]):
+        raise instruction.unsupported("op_sel")
+    start = 2 * width * sum(pick << i for i, pick in enumerate(picks[-count:]))
+    kept = 0xFFFF_FFFF ^ (1 << 2 * width) - 1 << start
+    codes, number = _narrowing(name, source, instruction), plain(instruction.operands[0]).value
+
+    def step(waves: Waves) -> None:
+        low, high = (each.astype(U32) for each in codes(waves))
+        waves.write(number, waves.vectors[number] & kept | (low | high << width) << start)
+
+    return step
+
+
+def _narrow_block(name: str, source: str, instruction: Instruction) -> Step:
+    """Narrows 32 values to FP6."""
+    if any(each.kind != "vector" for each in instruction.operands[:-1]):
+        raise instruction.unsupported("a constant for many values")
+    codes, first = _narrowing(name, source, instruction), plain(instruction.operands[0]).value
+
+    def step(waves: Waves) -> None:
+        words = packed(np.stack(np.broadcast_arrays(*codes(waves)), axis=3), 6)
+        for index in range(words.shape[3]):
+            waves.write(first + index, words[..., index])
 
     return step
 
 
 for _name in ("fp8", "bf8"):
+    define(f"v_cvt_pk_f32_{_name}", partial(_widen, _name, "f32", 2))
+    define(f"v_cvt_pk_{_name}_f32", partial(_narrow, _name, "f32"))
     for _form in ("v_cvt", "v_cvt_scalef32"):
-        define(f"{_form}_f32_{_name}", partial(_from_bytes, _name, "f32", 1))
-        define(f"{_form}_pk_f32_{_name}", partial(_from_bytes, _name, "f32", 2))
-        define(f"{_form}_pk_{_name}_f32", partial(_to_bytes, _name, "f32"))
-    for _half in ("bf16", "f16"):
-        define(f"v_cvt_scalef32_pk_{_half}_{_name}", partial(_from_bytes, _name, _half, 2))
-        define(f"v_cvt_scalef32_pk_{_name}_{_half}", partial(_to_bytes, _name, _half))
+        define(f"{_form}_f32_{_name}", partial(_widen, _name, "f32", 1))
+for _wide in ("f32", "bf16", "f16"):
+    for _name in ("fp8", "bf8", "fp4"):
+        define(f"v_cvt_scalef32_pk_{_wide}_{_name}", partial(_widen, _name, _wide, 2))
+        define(f"v_cvt_scalef32_pk_{_name}_{_wide}", partial(_narrow, _name, _wide))
+    for _name in ("fp6", "bf6"):
+        _form = "2xpk16" if _wide == "f32" else "pk32"
+        define(f"v_cvt_scalef32_pk32_{_wide}_{_name}", partial(_widen_block, _name, _wide))
+        define(f"v_cvt_scalef32_{_form}_{_name}_{_wide}", partial(_narrow_block, _name, _wide))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..code_object import IMAGE_ADDRESS
 from ..errors import Fault
-from ..syntax import EXEC, SCC, VCC, Instruction
+from ..syntax import EXEC, M0, SCC, VCC, VSKIP, Instruction
 from ..waves import Waves, constant
 from . import modes
 from .operands import I64, U64, destination, plain, typed, word
@@ -120,6 +120,37 @@ def _set_mode(instruction: Instruction) -> Step:
         if fields.min() != fields.max():
             raise instruction.unsupported("a mode that differs between waves")
         waves.mode = waves.mode & ~mask | int(fields.max())
+
+    return step
+
+
+@instruction("s_setvskip")
+def _set_skip(instruction: Instruction) -> Step:
+    bits, place = (word(plain(each)) for each in instruction.operands)
+
+    def step(waves: Waves) -> None:
+        waves.scalars[VSKIP] = skips = bits(waves) >> (place(waves) & 31) & 1
+        waves.mode = waves.mode | modes.SKIPPING if skips.any() else waves.mode & ~modes.SKIPPING
+
+    return step
+
+
+@instruction("s_set_gpr_idx_on")
+def _start_indexing(instruction: Instruction) -> Step:
+    """M0 gets the index, and the choice of the operands that it is added to."""
+    index, choice = word(plain(instruction.operands[0])), instruction.immediate >> 8 & 15
+
+    def step(waves: Waves) -> None:
+        waves.scalars[M0] = waves.scalars[M0] & 0xFFFF_0F00 | choice << 12 | index(waves) & 0xFF
+        waves.mode |= modes.INDEXING
+
+    return step
+
+
+@instruction("s_set_gpr_idx_off")
+def _stop_indexing(instruction: Instruction) -> Step:
+    def step(waves: Waves) -> None:
+        waves.mode &= ~modes.INDEXING
 
     return step
 

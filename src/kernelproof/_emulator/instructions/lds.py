@@ -8,6 +8,7 @@ from ..memory import Update, item_type, update_in_turn
 from ..shared_memory import Access, access
 from ..syntax import Instruction, Operand
 from ..waves import LANES, Waves, constant
+from .formats import packed, unpacked
 from .operands import Read, destination, plain, stacked, word
 from .table import Step, define
 from .transfers import (
@@ -75,16 +76,18 @@ def _write(size: int, instruction: Instruction) -> Step:
     return step
 
 
-def _read_transposed(element: int, instruction: Instruction) -> Step:
+def _read_transposed(width: int, instruction: Instruction) -> Step:
     """Each 16 lanes read a tile of 16 columns, row by row, and each of them gets one column."""
     target, address = instruction.operands
-    (place,), put, rows = _addresses(instruction, address, 8), destination(target), 8 // element
+    (place,), put = _addresses(instruction, address, 8), destination(target)
 
     def step(waves: Waves) -> None:
         if waves.active is not None and (waves.active.any(axis=2) != waves.active.all(axis=2)).any():
             raise instruction.unsupported("a wave with inactive lanes")
-        tiles = read(waves, place(waves), 8).view(item_type(element)).reshape(-1, rows, 16)
-        put(waves, np.ascontiguousarray(tiles.swapaxes(1, 2)).view(item_type(8)).reshape(waves.shape))
+        items = read(waves, place(waves), 8)
+        elements = unpacked(items, width) if width < 8 else items.view(item_type(width // 8))
+        columns = np.ascontiguousarray(elements.reshape(-1, 64 // width, 16).swapaxes(1, 2))
+        put(waves, (packed(columns, width) if width < 8 else columns).view(item_type(8)).reshape(waves.shape))
 
     return step
 
@@ -119,7 +122,8 @@ for _bits in (8, 16):
         define(f"ds_read_u{_bits}{_half}", partial(_read, _bits // 8, False))
     define(f"ds_read_i{_bits}", partial(_read, _bits // 8, True))
     define(f"ds_write_b{_bits}_d16_hi", partial(_write, _bits // 8))
-    define(f"ds_read_b64_tr_b{_bits}", partial(_read_transposed, _bits // 8))
+for _bits in (4, 8, 16):
+    define(f"ds_read_b64_tr_b{_bits}", partial(_read_transposed, _bits))
 for _name in ("f16", "bf16"):
     for _form in ("add", "add_rtn"):
         define(f"ds_pk_{_form}_{_name}", partial(_atomic, FLOAT_ATOMICS[f"pk_add_{_name}"], 4))

@@ -1,17 +1,19 @@
 """Matrix instructions, and the dot products that share their adder."""
 
 import re
+from dataclasses import astuple
+from functools import cached_property, partial
 
 import ml_dtypes
 import numpy as np
 
 from ..syntax import Instruction, Operand
-from ..waves import LANES, Waves
+from ..waves import LANES, Waves, in_every_lane
 from . import modes
-from .adders import Adder
-from .formats import byte_format, halves, values_of
+from .adders import BLOCK, Adder, ScaledAdder
+from .formats import halves, narrow_format, unpacked, values_of, width_of
 from .fused import add_in_turn, add_product, fma64
-from .operands import F16, F32, F64, I32, I64, U32, plain, stacked, word
+from .operands import F16, F32, F64, I32, I64, U32, Read, plain, stacked, word
 from .table import Step, define, instruction
 from .vector import Lanewise
 
@@ -31,10 +33,16 @@ _FP8_ADDERS = {
     "gfx942": Adder(16, groups=2, interleaves=True, drops_small=True),
     "gfx950": Adder(16, bits=13, groups=2, drops_small=True),
 }
+_BLOCK_ADDER = Adder(BLOCK, bits=13, groups=4, drops_small=True)  # where neither factor is FP8
 _DOT2_ADDER = Adder(2)
 _LEAST_NORMAL = {"xf32": 2.0**-126, "bf16": 2.0**-126, "f16": 2.0**-14}
-_SCALE_OF_ONE = 127
+_NARROW_FORMATS = ("fp8", "bf8", "fp6", "bf6", "fp4")  # by their codes in the f8f6f4 forms
+_SCALES = values_of(np.dtype(ml_dtypes.float8_e8m0fnu))
 _FMAS_AT_ONCE = 1 << 15  # so that the work stays in the cache
+
+
+def _scale(read: Read, byte: int, waves: Waves) -> np.ndarray:
+    return in_every_lane(_SCALES.take(read(waves) >> 8 * byte & 0xFF))
 
 
 class _Mfma:
@@ -53,23 +61,28 @@ class _Mfma:
         self._target, self._a, self._b, self._c, *scales = map(plain, instruction.operands)
         self._is_wide = parts[5] == "f8f6f4"
         self._formats = self._take_formats() if self._is_wide else (parts[5].split("_") * 2)[:2]
-        picks = [instruction.take(name, [0, 0, 0]) for name in ("op_sel", "op_sel_hi") if scales]
-        self._scales = [(word(each), 8 * picks[0][i] + 16 * picks[1][i]) for i, each in enumerate(scales)]
+        self._scales = self._take_scales(scales)
         self._blocks_of_a = self._take_broadcast() if "cbsz" in instruction.modifiers else np.s_[:]
 
     def __call__(self, waves: Waves) -> None:
-        for read, start in self._scales:
-            if (read(waves) >> start & 0xFF != _SCALE_OF_ONE).any():
-                raise self._instruction.unsupported("a block scale other than 1")
         a, b = (self._factor(waves, *each) for each in zip((self._a, self._b), self._formats, strict=True))
+        if self._scales:
+            a, b = (self._with_scales(x, read(waves)) for x, read in zip((a, b), self._scales, strict=True))
         result = self._multiply_add(waves, a[:, :, self._blocks_of_a], b, self._accumulator(waves))
         waves.vectors.update(enumerate(self._to_registers(result), start=self._target.value))
 
     def _take_formats(self) -> list[str]:
         codes = [self._instruction.take(name, 0) for name in ("cbsz", "blgp")]
-        if max(codes) > 1:
-            raise self._instruction.unsupported("an FP6 or FP4 operand")
-        return [("fp8", "bf8")[code] for code in codes]
+        if max(codes) >= len(_NARROW_FORMATS):
+            raise self._instruction.unsupported("this format")
+        return [_NARROW_FORMATS[code] for code in codes]
+
+    def _take_scales(self, operands: list[Operand]) -> list[Read]:
+        """Each scale is the byte of its register that op_sel and op_sel_hi pick."""
+        if any(each.kind not in ("vector", "scalar") for each in operands):
+            raise self._instruction.unsupported("a constant as a block scale")
+        picks = [self._instruction.take(name, [0, 0, 0]) for name in ("op_sel", "op_sel_hi") if operands]
+        return [partial(_scale, word(each), picks[0][i] + 2 * picks[1][i]) for i, each in enumerate(operands)]
 
     def _take_broadcast(self) -> np.ndarray:
         """In each run of 2^cbsz blocks, all multiply by the A of block `abid`."""
@@ -82,19 +95,24 @@ class _Mfma:
         """Gives [workgroup, wave, block, row, k]. The wide FP8 forms lay out each half of K apart."""
         registers = [waves.vectors[operand.value + index] for index in range(operand.count)]
         bits = stacked(registers, (*np.broadcast(*registers).shape[:2], LANES))
-        runs, parts = LANES // (self._size * self._blocks), 2 if self._is_wide else 1
+        runs, parts = LANES // (self._size * self._blocks), 2 if self._is_wide and "8" in name else 1
         bits = bits.reshape(*bits.shape[:2], runs, self._blocks, self._size, parts, -1)
         bits = np.ascontiguousarray(bits.transpose(0, 1, 3, 4, 5, 2, 6))
         bits = bits.reshape(*bits.shape[:4], -1)
-        if name in ("fp8", "bf8"):
-            return values_of(byte_format(self._instruction.architecture, name)).take(
-                bits.view("u1"), mode="wrap"
-            )
+        if name in _NARROW_FORMATS:
+            dtype = narrow_format(self._instruction.architecture, name)
+            return values_of(dtype).take(unpacked(bits, width_of(dtype)), mode="wrap")
         if name == "bf16":
             return (bits.view("u2").astype(U32) << 16).view(F32)
         if name in ("f16", "i8"):
             return bits.view(F16).astype(F32) if name == "f16" else bits.view("i1").astype(F64)
         return (bits & 0xFFFF_E000 if name == "xf32" else bits).view(self._result)
+
+    def _with_scales(self, factor: np.ndarray, lanes: np.ndarray) -> np.ndarray:
+        """Appends each row's scales to it. A lane has that of one block of K. Padding stays all zeros."""
+        scales = lanes.reshape(*lanes.shape[:2], 1, -1, self._size).swapaxes(3, 4)
+        scales = scales * factor.reshape(*factor.shape[:4], -1, BLOCK).any(axis=5)
+        return np.concatenate([np.broadcast_to(factor, (*scales.shape[:4], self._depth)), scales], axis=4)
 
     def _accumulator(self, waves: Waves) -> np.ndarray:
         """Gives [workgroup, wave, block, row, column]."""
@@ -137,11 +155,9 @@ class _Mfma:
             if saturates and np.abs(exact).max() >= 1 << 31:
                 raise self._instruction.unsupported("an overflow under MODE's FP16_OVFL")
             return exact.astype(I32)
-        adder = _HALF_ADDERS.get(name) or _FP8_ADDERS[self._instruction.architecture]
-        size, least = self._size, (self._least_normal(0), self._least_normal(1))
-        a, b = (
-            np.broadcast_to(x, (*c.shape[:4], self._depth)).reshape(-1, size, self._depth).T for x in (a, b)
-        )
+        adder, size, least = self._adder, self._size, (self._least_normal(0), self._least_normal(1))
+        depth = a.shape[4]
+        a, b = (np.broadcast_to(x, (*c.shape[:4], depth)).reshape(-1, size, depth).T for x in (a, b))
         sums = np.ascontiguousarray(c.reshape(-1, size, size).transpose(1, 2, 0))
         return adder.multiply_add(a, b, sums, least, saturates).transpose(2, 0, 1).reshape(c.shape)
 
@@ -168,11 +184,19 @@ class _Mfma:
             c = fma64(x, y, c) if self._result == F64 else modes.flushed(add_product(x * y, c))
         return c
 
+    @cached_property
+    def _adder(self) -> Adder:
+        if self._formats[0] in _HALF_ADDERS:
+            return _HALF_ADDERS[self._formats[0]]
+        has_fp8 = any("8" in name for name in self._formats)
+        adder = _FP8_ADDERS[self._instruction.architecture] if has_fp8 else _BLOCK_ADDER
+        return ScaledAdder(*astuple(adder)) if self._scales else adder
+
     def _least_normal(self, index: int) -> float:
         name = self._formats[index]
         if name in _LEAST_NORMAL:
             return _LEAST_NORMAL[name]
-        return float(ml_dtypes.finfo(byte_format(self._instruction.architecture, name)).smallest_normal)
+        return float(ml_dtypes.finfo(narrow_format(self._instruction.architecture, name)).smallest_normal)
 
 
 for _name in _NAMES:

@@ -7,6 +7,7 @@ from ..waves import Waves
 from .operands import F16, F32
 
 CLAMP_NAN_TO_ZERO, IEEE, SATURATE = 1 << 8, 1 << 9, 1 << 23
+INDEXING, SKIPPING = 1 << 27, 1 << 28  # the second is set if any of the waves skips
 KNOWN_BITS = 0x3FF | SATURATE
 _DEFAULT, _FLOAT_BITS = 0xF0, 0xFF | SATURATE  # round to nearest, and keep subnormals
 _TOWARD_ZERO = 3
