@@ -32,6 +32,15 @@ class Format:
         return np.ldexp(significand.astype(F64), np.maximum(exponent, 1) - self.bias - self.mantissa_bits)
 
     @property
+    def bits(self) -> int:
+        return self.sign.bit_length()
+
+    @property
+    def emax(self) -> int:
+        """The exponent of the largest finite value."""
+        return (self.max_code >> self.mantissa_bits) - self.bias
+
+    @property
     def max(self) -> float:
         return float(self.magnitudes[self.max_code])
 
@@ -49,6 +58,23 @@ class Format:
         return values
 
 
+@dataclass(frozen=True)
+class PowersOfTwo:
+    """A format with no sign, mantissa or zero."""
+
+    name: str
+    dtype: np.dtype
+    bias: int
+    nan_code: int  # the last
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """The float64 value of each code."""
+        values = np.append(np.ldexp(1.0, np.arange(self.nan_code) - self.bias), np.nan)
+        values.flags.writeable = False
+        return values
+
+
 FORMATS = {
     row.name: row
     for row in (
@@ -59,11 +85,12 @@ FORMATS = {
 }
 
 
-# The elements of MXFP4 and NVFP4. No contract has it as its FP8 format, and a NaN becomes zero.
+# The elements of block formats. No contract has one as its FP8 format, and a NaN becomes zero.
 E2M1 = Format("e2m1", np.dtype(ml_dtypes.float4_e2m1fn), 1, 1, 0x7, 0x0, False, True, sign=0x8)
-# The scales of the MX formats: byte b is 2^(b - 127), and the last is NaN.
-E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
-E8M0_VALUES = np.append(np.ldexp(1.0, np.arange(-127, 128)), np.nan)
+E2M3 = Format("e2m3", np.dtype(ml_dtypes.float6_e2m3fn), 3, 1, 0x1F, 0x0, False, True, sign=0x20)
+E3M2 = Format("e3m2", np.dtype(ml_dtypes.float6_e3m2fn), 2, 3, 0x1F, 0x0, False, True, sign=0x20)
+# The scales of the MX formats.
+E8M0 = PowersOfTwo("e8m0", np.dtype(ml_dtypes.float8_e8m0fnu), 127, 0xFF)
 
 
 def get_format(name: str) -> Format:

@@ -88,7 +88,7 @@ def requirements() -> list[str]:
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     listed = project["dependencies"] + project["optional-dependencies"]["dev"]
-    return [each for each in listed if not each.startswith("torch")]
+    return [each for each in listed if not each.startswith("torch>")]
 
 
 if __name__ == "__main__":

@@ -6,22 +6,21 @@ from typing import Any
 import numpy as np
 
 from .._formats import E2M1, E8M0
+from .._layouts import pack, unpack
 from .model import Tape
 
 
 def to_bytes(array: np.ndarray) -> np.ndarray:
     """Packs E2M1 codes two to a byte, with the even element in the low nibble. E8M0 has a byte each."""
     codes = array.view(np.uint8)
-    return codes[..., 0::2] | codes[..., 1::2] << 4 if array.dtype == E2M1.dtype else codes
+    return pack(codes, E2M1) if array.dtype == E2M1.dtype else codes
 
 
 def from_bytes(array: Any, dtype: np.dtype | None) -> Any:
     """Undoes `to_bytes`, and leaves any other operand as it is."""
-    if dtype not in (E2M1.dtype, E8M0) or array.dtype != np.uint8:
+    if dtype not in (E2M1.dtype, E8M0.dtype) or array.dtype != np.uint8:
         return array
-    if dtype == E2M1.dtype:
-        array = np.stack([array & 15, array >> 4], axis=-1).reshape(*array.shape[:-1], -1)
-    return array.view(dtype)
+    return (unpack(array, E2M1) if dtype == E2M1.dtype else array).view(dtype)
 
 
 def unpacked(tape: Tape, operands: Sequence[Any]) -> list[Any]:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from .._codec import encode_as
-from .._formats import BF16, E2M1, E8M0, E8M0_VALUES, F16, F32, F64, FORMATS, Format
+from .._formats import BF16, E2M1, E8M0, F16, F32, F64, FORMATS, Format
 from .._rounding import bits, round_to
 
 WIDE = {"bf16": BF16, "f16": F16, "f32": F32}
-IN_BYTES = {"fp4": E2M1.dtype, "e8m0": E8M0}  # a kernel gets these as uint8
+IN_BYTES = {"fp4": E2M1.dtype, "e8m0": E8M0.dtype}  # a kernel gets these as uint8
 _FP8 = {each.dtype: each for each in FORMATS.values()}
 _CODED = _FP8 | {E2M1.dtype: E2M1}
 
@@ -42,13 +42,13 @@ def is_integer(dtype: np.dtype | None) -> bool:
 def widen(array: np.ndarray) -> np.ndarray:
     if fmt := format_of(array.dtype):
         return np.asarray(fmt.values[bits(array)])
-    return np.asarray(E8M0_VALUES[bits(array)]) if array.dtype == E8M0 else array.astype(F64)
+    return np.asarray(E8M0.values[bits(array)]) if array.dtype == E8M0.dtype else array.astype(F64)
 
 
 def narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Rounds float64 values once. FP8 and FP4 saturate, E8M0 rounds up, and an integer takes NaN for zero."""
     if fmt := format_of(dtype):
         return encode_as(values, fmt).view(dtype)
-    if dtype == E8M0:
-        return np.searchsorted(E8M0_VALUES, np.minimum(values, 2.0**127)).astype(np.uint8).view(dtype)
+    if dtype == E8M0.dtype:
+        return np.searchsorted(E8M0.values, np.minimum(values, 2.0**127)).astype(np.uint8).view(dtype)
     return round_to(values, dtype) if is_wide(dtype) else np.nan_to_num(values).astype(dtype)

@@ -24,7 +24,7 @@ def _of_format(fmt: Format) -> Iterator[str]:
     for code, value in enumerate(decode(np.arange(256, dtype=np.uint8), fmt.name)):
         bits, kind = (0x7FC00000, "nan") if np.isnan(value) else (int(value.view(np.uint32)), "exact")
         yield f"decode {fmt.name} {code:02x} {bits:08x} {kind}"
-    inputs = _inputs(fmt)
+    inputs = encoder_inputs(fmt)
     values = np.array(list(inputs), np.uint32).view(F32)
     for action, saturate in (("encode", False), ("encode-saturating", True)):
         codes = encode(values, fmt.name, saturate)
@@ -32,7 +32,7 @@ def _of_format(fmt: Format) -> Iterator[str]:
             yield f"{action} {fmt.name} {bits:08x} {code:02x} {'nan' if np.isnan(fmt.values[code]) else kind}"
 
 
-def _inputs(fmt: Format) -> dict[int, str]:
+def encoder_inputs(fmt: Format) -> dict[int, str]:
     """Float32 bits, each with what it tries."""
     exact = fmt.magnitudes.astype(F32)  # the last is one step past the largest
     ties = ((exact[:-1] + exact[1:]) / 2).view(np.uint32).tolist()

@@ -34,6 +34,10 @@ def test_only_what_is_absent_is_installed_and_nothing_beside_rocm(tmp_path, hip,
     assert all("--no-deps" in each for each in missing if "aiter" in each[-1])
 
 
+def test_torch_is_not_named_to_pip_but_torchao_is():
+    assert [each.split("=")[0] for each in SET_UP["requirements"]() if "torch" in each] == ["torchao"]
+
+
 def test_the_torch_of_a_host_that_is_itself_a_venv_stays_visible(tmp_path, monkeypatch):
     pythons = [tmp_path / name / "bin" / "python" for name in ("host", "ours")]
     for python in pythons:

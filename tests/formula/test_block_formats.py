@@ -64,7 +64,7 @@ def test_a_block_scaled_gemm_is_one_line(tmp_path, codes, scales, fault):
     assert "kernel" in [each.name for each in report.sound]
 
 
-@pytest.mark.parametrize(("dtype", "count"), [(E2M1.dtype, 16), (E8M0, 256)])
+@pytest.mark.parametrize(("dtype", "count"), [(E2M1.dtype, 16), (E8M0.dtype, 256)])
 def test_every_code_has_the_value_that_ml_dtypes_gives_it(dtype, count):
     codes = np.arange(count, dtype=np.uint8).view(dtype)
     assert widen(codes).tobytes() == codes.astype(np.float64).tobytes()

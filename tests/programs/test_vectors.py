@@ -1,5 +1,6 @@
 """The golden vectors, against a codec that is not ours."""
 
+import hashlib
 from collections import Counter
 from pathlib import Path
 
@@ -45,6 +46,11 @@ def test_every_code_and_every_tie_is_there():
 def test_the_lines_of_version_1_still_stand():
     head, *lines = Path(__file__).with_name("vectors-1.txt").read_text().splitlines()
     assert head == f"kernelproof-vectors 1 {len(lines)}" and set(lines) <= set(LINES)
+
+
+def test_version_1_is_byte_for_byte_what_was_released():
+    released = "c2d4e48e14e2abea4bf644fd3b883dcfe69d1cf74cdeedd19c23bd7c73b8e303"
+    assert hashlib.sha256(vectors().encode()).hexdigest() == released
 
 
 def test_only_vectors_are_replaced_unasked(tmp_path):
