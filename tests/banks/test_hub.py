@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from kernelproof.fixtures._files import BankError
 from kernelproof.fixtures._locate import open_bank
 from support.campaigns import results
-from support.checkpoints import KIMI_LAYER, kimi, llama, quantized, save_sharded
+from support.checkpoints import KIMI_LAYER, in_fp4, kimi, llama, quantized, save_sharded
 from support.hub import commit_of, serving
 from support.running import kernelproof, small_contract
 
@@ -33,8 +33,9 @@ def same(first, second):
 def test_a_night_says_its_size_first_and_fetches_only_its_rows(hub, tmp_path):
     tensors, config = kimi()
     for layer in range(4):
-        name = KIMI_LAYER.format(layer, "block_sparse_moe.experts.0.w1") + "_packed"
-        tensors[name] = np.ones((2048, 4096), np.uint8)
+        name = KIMI_LAYER.format(layer, "block_sparse_moe.experts.0.w1")
+        tensors[name + "_packed"] = np.ones((2048, 4096), np.uint8)
+        tensors[name + "_scale"] = np.ones((2048, 256), np.uint8)
     folder = save_sharded(tmp_path / "kimi", tensors, config)
     hub.repos["moon/K3"] = {"main": folder}
     contract = small_contract(tmp_path, "kda_input", shapes="{ m = 1, n = 74, k = 128 }")
@@ -44,7 +45,7 @@ def test_a_night_says_its_size_first_and_fetches_only_its_rows(hub, tmp_path):
     fetched = sum(size for name, size in hub.sent if name.endswith(".safetensors"))
     assert fetched < 400_000
     sizes = re.search(r"is ([\d.]+) MiB on the hub.*fetches up to ([\d.]+) MiB.*has begun", done.stderr, re.S)
-    assert float(sizes[1]) == pytest.approx(32.5, abs=0.2)
+    assert float(sizes[1]) == pytest.approx(34.5, abs=0.2)
     assert fetched - 20_000 < float(sizes[2]) * 2**20 < fetched  # the rest are headers
     for store, bank in (("offline.db", "moon/K3"), ("local.db", folder)):
         assert hub.run(*night, store, "--bank", bank, HF_HUB_OFFLINE="1").returncode == 0
@@ -65,6 +66,20 @@ def test_rows_from_the_hub_are_those_of_the_folder(hub, tmp_path, ranges):
         assert done.returncode == 0, done.stderr
         exports.append(load_file(tmp_path / "out"))
     assert same(*exports)
+
+
+def test_of_stacked_fp4_experts_only_the_rows_that_are_read_are_fetched(hub, tmp_path):
+    weights = np.random.default_rng(0).standard_normal((2, 2048, 1024))
+    tensors = in_fp4("layers.0.experts.up", weights, "gpt-oss")[0]
+    tensors |= in_fp4("layers.0.attn.o", weights[0, :64], "compressed-nvfp4")[0]
+    hub.repos["a/b"] = {"main": save_sharded(tmp_path / "fp4", tensors, {})}
+    exports = []
+    for bank in ("a/b", tmp_path / "fp4"):
+        done = hub.run("bank", "export", "out", "--force", "--max-mb", 1, "--bank", bank)
+        assert done.returncode == 0 and "from MXFP4 and NVFP4" in done.stdout, done.stdout + done.stderr
+        exports.append(load_file(tmp_path / "out"))
+    assert len(exports[0]) == 3 and same(*exports)
+    assert sum(size for _, size in hub.sent) < 0.7 * sum(each.nbytes for each in tensors.values())
 
 
 def test_a_revision_and_its_cache_folder_are_banks(hub, tmp_path):

@@ -78,3 +78,46 @@ def quantized(tensors, block, suffix="_scale", dtype=ml_dtypes.float8_e4m3fn, sc
             meant[name][tile] = np.ldexp(np.rint(mantissa * 256), exponent - 8)
         stored[name + suffix] = scales
     return stored, meant
+
+
+# The ends of the names of the codes and the scales, and of any global scale.
+FP4_LAYOUTS = {
+    "quark": (".weight", ".weight_scale", None),
+    "compressed-mxfp4": (".weight_packed", ".weight_scale", None),
+    "compressed-nvfp4": (".weight_packed", ".weight_scale", ".weight_global_scale"),
+    "modelopt": (".weight", ".weight_scale", ".weight_scale_2"),
+    "gpt-oss": ("_blocks", "_scales", None),
+    "gpt-oss-original": ("_weight.blocks", "_weight.scales", None),
+}
+
+
+def in_fp4(module, weight, layout):
+    """The tensors that a layout has for a matrix or a stack of them, and the values that they stand for."""
+    codes_end, scales_end, global_end = FP4_LAYOUTS[layout]
+    blocks = weight.astype(np.float64).reshape(*weight.shape[:-1], -1, 16 if global_end else 32)
+    amax, stored = np.abs(blocks).max(axis=-1), {}
+    if global_end:
+        g, inverse = amax.max(axis=(-2, -1)) / 2688, "global" in global_end
+        stored[module + global_end] = kept = np.array(1 / g if inverse else g, np.float32)
+        scales = (amax / 6 / g[..., None, None]).astype(ml_dtypes.float8_e4m3fn)
+        steps, kept = scales.astype(np.float64), kept.astype(np.float64)[..., None, None, None]
+    else:
+        scales = (np.floor(np.log2(amax)) - 2 + 127).astype(np.uint8)
+        steps, kept, inverse = 2.0 ** (scales - 127.0), 1.0, False
+    apply = np.divide if inverse else np.multiply
+    codes = (blocks / apply(steps[..., None], kept)).astype(ml_dtypes.float4_e2m1fn)
+    mantissa, exponent = np.frexp(apply(codes.astype(np.float64) * steps[..., None], kept))
+    packed = codes.view(np.uint8)[..., 0::2] + 16 * codes.view(np.uint8)[..., 1::2]
+    stored[module + codes_end] = packed if "blocks" in codes_end else packed.reshape(*weight.shape[:-1], -1)
+    stored[module + scales_end] = scales
+    return stored, np.ldexp(np.rint(mantissa * 256), exponent - 8).astype(BF16).reshape(weight.shape)
+
+
+def projections_in_fp4(tensors, layout):
+    """The tensors with each projection in FP4, and the values that they then stand for."""
+    stored = {name: each for name, each in tensors.items() if not name.endswith("proj.weight")}
+    meant = dict(tensors)
+    for name in (name for name in tensors if name.endswith("proj.weight")):
+        parts, meant[name] = in_fp4(name.removesuffix(".weight"), tensors[name], layout)
+        stored |= parts
+    return stored, meant

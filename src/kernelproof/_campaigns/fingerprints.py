@@ -85,9 +85,9 @@ def bank_fingerprint(bank: Bank) -> str:
         digests = [_digest(_blocks(path, step)) for path in paths]
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
-    return _digest(
-        [json.dumps([bank.model.config, dict(tensors.files), sizes, digests], sort_keys=True).encode()]
-    )
+    content = json.dumps([bank.model.config, dict(tensors.files), sizes, digests], sort_keys=True)
+    # A store from before FP4 was read has other units for the same files, and its cases drew other matrices.
+    return _digest([content.encode(), b"FP4" * bank.has_fp4])
 
 
 def last_writes(banks: list[Bank]) -> dict[str, int]:

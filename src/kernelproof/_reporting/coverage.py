@@ -92,8 +92,8 @@ def read_maps(reader: Reader, run: Run, pairs: list[Pair]) -> list[LayerMap]:
 def passed_over_notes(maps: list[LayerMap]) -> list[str]:
     notes = {
         f"Of {each.bank}, {each.passed_over:,} of {each.units:,} "
-        f"{'matrices' if each.family == 'matrix' else 'attention layers'} are passed over, as 4-bit, integer "
-        "and stacked weights are. They stay uncovered."
+        f"{'matrices' if each.family == 'matrix' else 'attention layers'} are passed over, as integer "
+        "weights and stacked experts that are not FP4 are. They stay uncovered."
         for each in maps
         if each.passed_over
     }
