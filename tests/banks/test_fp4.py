@@ -231,3 +231,20 @@ def test_a_sound_kernel_passes_on_weights_that_were_fp4(tmp_path, name, layout):
     contract = small_contract(tmp_path, name, f"probe_shapes = [{shape}]", shapes=shape)
     result = run_here(contract, getattr(_torch, name), bank=folder)
     assert (result.verdict, {case.source for case in result.cases}) == ("pass", {"native", "probe"})
+
+
+@pytest.mark.parametrize("exported", [False, True])
+def test_limits_on_quantization_do_not_bind_on_weights_that_were_fp4(tmp_path, exported):
+    weight = np.resize([6.0, *[4, -2, 1, 4, 2] * 6, 1], (64, 64))  # E4M3 is 3.6% off for all but the 6
+    stored, meant = in_fp4("w", weight, "quark")
+    fp4 = save_sharded(tmp_path / "fp4", stored, {})
+    if exported:
+        (tmp_path / "bank.safetensors").write_bytes(export(open_bank(fp4), 1, 300_000))
+        fp4 = str(tmp_path / "bank.safetensors")
+    mixed = save_sharded(tmp_path / "mixed", stored | {"v.weight": meant}, {})
+    shape = "{ n = 64, k = 64 }"
+    contract = small_contract(tmp_path, "prepack_row", f"probe_shapes = [{shape}]", shapes=shape)
+    assert run_here(contract, _torch.prepack_row, bank=fp4).verdict == "pass"
+    cases = run_here(contract, _torch.prepack_row, bank=mixed).cases
+    verdicts = {case.weights: case.verdict for case in cases if case.source == "native"}
+    assert verdicts == {"v.weight": "fail", "w.weight, once FP4": "pass"}

@@ -76,9 +76,10 @@ class PreparedCase:
             gated = contract.quantization.max_weight_rrmse is not None
             lost = quantization_figures(operation.quantization(self.operands, reference, numerics), gated)
         # Over a stand-in's few outputs, quantization error is too noisy to gate.
-        return Standard(
-            contract, case.shape.input_dtype, reference, from_bank, lost, from_bank and not case.stand_in
-        )
+        # On weights that were FP4 it tells only how their few values lie on the format's grid.
+        origin = self.operands.provenance
+        binds = from_bank and not case.stand_in and not (origin and origin.was_fp4)
+        return Standard(contract, case.shape.input_dtype, reference, from_bank, lost, binds)
 
     @property
     def _has_ties(self) -> bool:
