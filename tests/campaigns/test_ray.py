@@ -65,8 +65,8 @@ def test_a_local_cluster_has_the_amd_gpus_that_ray_cannot_count(folder, visible)
 def test_a_cluster_that_does_not_count_its_gpus_is_refused(folder):
     """Importing the kernel stands in for a worker whose torch finds a GPU."""
     (folder / "mine.py").write_text(
-        "from kernelproof._execution import machine, messages\ndef gemm_row(x, weight, scale): pass\n"
-        "machine.describe = lambda *_: messages.Environment('cuda:0', 'MI355X', 'gfx950', {})"
+        "from kernelproof._execution import machine\ndef gemm_row(x, weight, scale): pass\n"
+        "machine.describe = lambda *_: machine.Environment('cuda:0', 'MI355X', 'gfx950', {})"
     )
     done = on_cluster("declare_no_gpu", "c.toml", "--store", "s.db", "--device", "auto")
     assert done.returncode == 2 and "MI355X" in done.stdout and "--num-gpus" in done.stdout, done.stdout
