@@ -195,10 +195,10 @@ def where(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
 
 
 def _flushable(a: Bounds) -> Bounds:
-    """A factor whose rounding is still pending may underflow before a later one makes it large again."""
+    """A factor whose rounding is still pending may underflow or overflow before a later one undoes that."""
     if not a.pending:
         return a
-    ends = _underflowing(a.value, a.low, a.high, a.magnitude)
+    ends = in_float32(a.value, a.low, a.high)
     return replace(a, low=ends.low, high=ends.high)
 
 
