@@ -1,19 +1,14 @@
 """AITER's paged attention in assembly: the table of its binaries, and their launch on an emulated GPU."""
 
-import csv
 import math
-import re
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from kernelproof import amd
-from kernelproof.kernels._aiter import package
-from kernelproof.kernels._aiter.target import require_disassembler
-from kernelproof.kernels._registry import Kernel, Unavailable
+from kernelproof.kernels._aiter import asm_launch
+from kernelproof.kernels._registry import Kernel
 
 _TYPES = {
     "bf16": (torch.bfloat16,),
@@ -22,13 +17,10 @@ _TYPES = {
     "int8": (torch.int8, torch.uint8),
 }
 _THREADS = 256
-_SLOT = 16  # bytes, to which every argument is padded
-# The fields of the launcher's KernelArgs in any known version, as struct packs them.
-_FIELDS = {
-    **dict.fromkeys((f"ptr_{name}" for name in ("O", "Q", "K", "V", "BT", "CL", "KQ", "VQ", "QTP")), "Q"),
-    **dict.fromkeys(("mblk", "kv_nheads", "Qs", "Bs", "KVs", "mtp", "GQA"), "I"),
-    "sclg2e": "f",
-}
+_FIELDS = (
+    *(f"ptr_{name}" for name in ("O", "Q", "K", "V", "BT", "CL", "KQ", "VQ", "QTP")),
+    *("sclg2e", "mblk", "kv_nheads", "Qs", "Bs", "KVs", "mtp", "GQA"),
+)
 
 
 @dataclass(frozen=True)
@@ -46,21 +38,20 @@ class Binary:
 
 def table(architecture: str) -> list[Binary]:
     """The binaries that `pa_fwd_asm` chooses from."""
-    file = package.shipped("hsa", architecture, "pa", "pa_asm.csv")
     return [
         Binary(
-            row["knl_name"],
-            file.with_name(row.get("co_name") or row["knl_file"]),
-            row["qType"],
-            row["kvType"],
-            int(row["Gqa"]),
-            int(row["Mtp"]),
-            bool(int(row["Msk"])),
-            int(row["Hp"]),
-            int(row["blkSz"]),
+            row.name,
+            row.path,
+            row.columns["qType"],
+            row.columns["kvType"],
+            row.number("Gqa"),
+            row.number("Mtp"),
+            bool(row.number("Msk")),
+            row.number("Hp"),
+            row.number("blkSz"),
         )
-        for row in csv.DictReader(file.read_text().splitlines())
-        if row.get("ps", "0") == "0"  # the persistent kernels have another entry point
+        for row in asm_launch.table(architecture, "pa", "pa_asm.csv")
+        if row.columns.get("ps", "0") == "0"  # the persistent kernels have another entry point
     ]
 
 
@@ -89,8 +80,7 @@ def choose(binaries: list[Binary], q: Tensor, k: Tensor, most_queries: int, prec
 
 def launcher(binaries: list[Binary]) -> Kernel:
     """Gives a function with the signature of `pa_fwd_asm`, which does what AITER's C++ launcher does."""
-    require_disassembler()
-    layout = _layout(package.shipped("csrc", "py_itfs_cu", "asm_pa.cu").read_text())
+    assembly = asm_launch.Launcher.read("py_itfs_cu/asm_pa.cu", _FIELDS)
 
     def pa_fwd_asm(
         Q: Tensor,
@@ -113,7 +103,7 @@ def launcher(binaries: list[Binary]) -> Kernel:
         tensors = {"O": out, "Q": Q, "K": K, "V": V, "BT": block_tables, "CL": context_lens}
         optional = {"KQ": K_QScale, "VQ": V_QScale, "QTP": qo_indptr}
         fields = {
-            **{f"ptr_{name}": 0 if x is None else x.data_ptr() for name, x in (tensors | optional).items()},
+            **{f"ptr_{name}": x for name, x in (tensors | optional).items()},
             "sclg2e": math.log2(math.e) / math.sqrt(Q.shape[2]),
             "mblk": block_tables_stride0,
             "kv_nheads": K.shape[1],
@@ -123,21 +113,7 @@ def launcher(binaries: list[Binary]) -> Kernel:
             "mtp": max_qlen - 1,
             "GQA": Q.shape[1] // K.shape[1],
         }
-        segment = b"".join(
-            struct.pack(f"<{_FIELDS[name]}", fields[name]).ljust(_SLOT, b"\0") for name in layout
-        )
-        amd.launch(binary.path, binary.name, (K.shape[1], len(context_lens), 1), (_THREADS, 1, 1), segment)
+        assembly.launch(binary.path, binary.name, (K.shape[1], len(context_lens)), _THREADS, **fields)
         return out
 
     return pa_fwd_asm
-
-
-def _layout(launcher_source: str) -> list[str]:
-    """The arguments in order. It is read from the launcher, since it changes between versions."""
-    found = re.search(r"struct __attribute__\(\(packed\)\) KernelArgs\s*\{(.*?)\}", launcher_source, re.S)
-    if not found:
-        raise Unavailable("unknown AITER: its asm_pa.cu has no struct KernelArgs")
-    names = [name for name in re.findall(r"(\w+);", found[1]) if not name.startswith("_p")]
-    if unknown := [name for name in names if name not in _FIELDS]:
-        raise Unavailable(f"unknown AITER: its assembly paged attention takes {', '.join(unknown)}")
-    return names
