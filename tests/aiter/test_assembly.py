@@ -96,5 +96,5 @@ def test_the_arguments_follow_the_installed_launcher(aiter, machine):
     machine.edit(launcher, "unsigned int GQA;", "unsigned int mtp;\n p3 _p0;\n unsigned int GQA;")
     assert failing_cases("kv_read_aiter_asm_hp", "aiter-asm", "probe-uniform-weights-lengths1x37*")
     machine.edit(launcher, "int mtp;\n p3", "int window;\n p3")
-    with pytest.raises(Unavailable, match="its assembly paged attention takes window"):
+    with pytest.raises(Unavailable, match="the assembly of its asm_pa.cu takes window"):
         failing_cases("kv_read_aiter_asm_hp", "aiter-asm", "*")
