@@ -1,13 +1,16 @@
 """The built-in kernels by name. Nothing heavy is imported until one is loaded."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
+from types import ModuleType
 from typing import Any
 
 from kernelproof._errors import InputError
+from kernelproof.kernels._aiter.choice import Choice
 
 Kernel = Callable[..., Any]
 _QUANTIZERS = ("quantize_token", "quantize_group128", "quantize_tensor")
@@ -37,6 +40,7 @@ class Request:
     variant: str | None
     lineage: tuple[str, ...]  # the built-in contracts that it is or extends
     largest: float | None = None  # of a quantizer's codes, where that is not the format's
+    choice: str | None = None  # ARCHITECTURE-NAME of the one binary or tile that is to run
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Builtin:
     # For these operations, an emulator that nobody named leaves out probe shapes and most of the sweep.
     # If nobody named the contract either, only a few cases at one shape run.
     slow_to_emulate: tuple[str, ...] = ()
+    choices: Callable[[str], list[Choice]] = lambda architecture: []
 
 
 def _is_reciprocal_store(request: Request) -> bool:
@@ -89,16 +94,35 @@ def _aiter(summary: str, slow: tuple[str, ...] = (), suffix: str = "", **modules
         return request.operation in adapters
 
     def load(request: Request, device: str) -> Kernel:
-        from kernelproof.kernels._aiter import package, target
+        from kernelproof.kernels._aiter.target import Target
 
         if not has(request):
             raise Unavailable(_NO_KERNEL)
-        package.locate()
-        where = target.Target.of(device, request)
-        module = importlib.import_module(f"kernelproof.kernels._aiter.{adapters[request.operation]}")
-        return getattr(module, request.operation + suffix)(where)
+        module, target = _adapter(adapters[request.operation]), Target.of(device, request)
+        if target.choice and all(
+            each.name != target.choice for each in _choices(module, target.architecture)
+        ):
+            raise Unavailable(f"it has no binary or tile named {target.choice}")
+        return getattr(module, request.operation + suffix)(target)
 
-    return Builtin(summary, has, load, _BUILD_SECONDS, machine_code=True, slow_to_emulate=slow)
+    def choices(architecture: str) -> list[Choice]:
+        return [each for name in modules if not suffix for each in _choices(_adapter(name), architecture)]
+
+    return Builtin(
+        summary, has, load, _BUILD_SECONDS, machine_code=True, slow_to_emulate=slow, choices=choices
+    )
+
+
+def _adapter(name: str) -> ModuleType:
+    from kernelproof.kernels._aiter import package
+
+    package.locate()
+    return importlib.import_module(f"kernelproof.kernels._aiter.{name}")
+
+
+def _choices(adapter: ModuleType, architecture: str) -> Iterator[Choice]:
+    with suppress(Unavailable):  # this AITER lacks the operator
+        yield from adapter.choices(architecture) if hasattr(adapter, "choices") else ()
 
 
 BUILTINS = {

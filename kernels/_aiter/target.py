@@ -47,13 +47,18 @@ class Target:
     fmt: str
     emulated: bool = False
     lineage: tuple[str, ...] = ()  # the built-in contracts that the one at hand is or extends
+    choice: str | None = None  # the name of the one binary or tile that is to run
 
     @classmethod
     def of(cls, device: str, request: Request) -> Self:
         if (name := architecture(device)) is None:
             raise Unavailable("no GPU: AITER needs one, or an emulated one such as gfx950")
         emulated = device in _FORMAT_OF or emulation.active() is not None
-        return cls("cuda:0" if emulated else device, name, request.fmt, emulated, request.lineage)
+        wanted, _, choice = (request.choice or name).partition("-")
+        if wanted != name:
+            raise Unavailable(f"wrong architecture: it needs {wanted}, not {name}")
+        device = "cuda:0" if emulated else device
+        return cls(device, name, request.fmt, emulated, request.lineage, choice or None)
 
     @property
     def amd(self) -> bool:

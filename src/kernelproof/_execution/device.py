@@ -7,6 +7,7 @@ import numpy as np
 from kernelproof._emulated_gpu.gpu import Gpu
 from kernelproof._model.environment import EMULATED
 from kernelproof._model.job import Job
+from kernelproof.kernels._registry import Request
 
 _FEW_ELEMENTS, _MOST_ELEMENTS = 1 << 16, 1 << 20  # of the largest operand
 _MOST_PULSES = 16  # about 125,000 steps; work is counted, so that every machine skips the same cases
@@ -47,10 +48,11 @@ class Device:
         return Gpu(self.emulated, self.looks_like_gpu, self.is_named_emulator, raises_strays=False)
 
 
-def device_for(selected: str, is_default: bool, fmt: str) -> Device:
-    """With no GPU, launches run on the architecture whose FP8 is the contract's."""
+def device_for(selected: str, is_default: bool, request: Request) -> Device:
+    """With no GPU, launches run on the architecture of the contract's choice, or else of its FP8 format."""
     if selected in EMULATED:
         return Device(selected, selected, looks_like_gpu=True)
     if selected != "cpu":
         return Device(selected)
-    return Device("cpu", "gfx942" if fmt == "e4m3fnuz" else "gfx950", looks_like_gpu=is_default)
+    by_format = "gfx942" if request.fmt == "e4m3fnuz" else "gfx950"
+    return Device("cpu", (request.choice or by_format).partition("-")[0], looks_like_gpu=is_default)

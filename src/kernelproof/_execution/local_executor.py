@@ -46,7 +46,7 @@ class LocalExecutor:
         self._copies, self._lines, self._has_answered = copies, set(), False
         self._why_on_cpu = self._if_unlaunched = None
         selected = machine.select_device(self._asked)
-        self._device = device_for(selected, self._asked in (None, AUTO), request.fmt)
+        self._device = device_for(selected, self._asked in (None, AUTO), request)
         if not isinstance(self._kernel, str):
             self._function = self._kernel
             if self._device.looks_like_gpu and reaches_triton(self._kernel):

@@ -10,6 +10,7 @@ from kernelproof._execution.names import check_name, is_program
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
 from kernelproof._model.result import Result
+from kernelproof._schema.choices import every_choice, matching_choices, names_choices
 from kernelproof._schema.known_failures import failures_of
 from kernelproof._schema.load import builtin_names, load_contract
 from kernelproof._schema.own_operations import find_own, operations_in
@@ -71,9 +72,8 @@ def tally(results: list[Result]) -> str:
 
 def request_of(contract: Contract) -> Request:
     numerics = contract.numerics
-    return Request(
-        contract.operation.name, numerics.fmt.name, numerics.variant, contract.lineage, numerics.largest
-    )
+    asked = numerics.fmt.name, numerics.variant, contract.lineage, numerics.largest
+    return Request(contract.operation.name, *asked, contract.stated.get("choice"))
 
 
 def select(
@@ -91,8 +91,11 @@ def select(
     catalogue = _Catalogue(project, references or {})
     if contract_names:
         wanted = {
-            each: kernels or catalogue.kernels_for(each) for each in map(catalogue.source, contract_names)
+            catalogue.source(name): its
+            for given in contract_names
+            for name, its in _expanded(given, kernels).items()
         }
+        wanted = {source: its or catalogue.kernels_for(source) for source, its in wanted.items()}
     elif kernels := kernels or list(project.kernels):
         wanted = {}
         for kernel in kernels:
@@ -123,6 +126,15 @@ def select(
         tuple(dict.fromkeys(owed)),
         tuple(contracts),
     )
+
+
+def _expanded(name: str, kernels: list[str]) -> dict[str, list[str]]:
+    """Gives the contracts that a name stands for, with their kernels. A choice is for its own kernel."""
+    if not names_choices(name):
+        return {name: kernels}
+    own = {each: every_choice()[each].kernel for each in matching_choices(name)}
+    named = {each: [kernel] for each, kernel in own.items() if kernel in (kernels or [kernel])}
+    return named or dict.fromkeys(own, kernels)
 
 
 def _builtins_of(contract: Contract) -> list[str]:

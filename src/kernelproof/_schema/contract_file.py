@@ -21,6 +21,7 @@ class ContractFile(Table):
     kernels: list[str] = Field(default=["torch", "triton", "scaled-mm"])
     format: Literal["e4m3", "e4m3fnuz"] | None = None
     variant: str | None = None
+    choice: Annotated[str, Field(pattern=r"^gfx(942|950)-[\w-]+$")] | None = None
     largest: Annotated[float, Field(gt=0)] | None = None
     amax_floor: Annotated[float, Field(gt=0, le=MOST_FLOOR)] | None = None
     cases: Annotated[int, Field(ge=1, le=MOST_CASES)] = 24

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,7 @@ from kernelproof.oracles._envelope import ACCUMULATORS, Accumulator
 from kernelproof.oracles._formats import FORMATS
 
 from .calibration import find_measured
+from .choices import every_choice, matching_choices, names_choices
 from .contract_file import ContractFile
 from .own_operations import Own, find_own, names_python_file, operations_in
 from .toml_files import read_toml, validate
@@ -64,7 +66,7 @@ def _builtins() -> dict[str, _Place]:
 
 def load_contract(source: str, operations: Sequence[Path] = ()) -> Contract:
     """`operations` are the Python files whose operations a contract may name. It imports none itself."""
-    if source not in builtin_names() and (own := find_own(source, operations)):
+    if source not in builtin_names() and not names_choices(source) and (own := find_own(source, operations)):
         chain, name = {_Place(own.path): own.keys}, own.operation.name
     else:
         chain, own = _chain(_locate(source, Path(), ""), operations)
@@ -93,6 +95,10 @@ def restore_contract(
 def _locate(source: str, folder: Path, context: str) -> _Place:
     if source in builtin_names():
         return _builtins()[source]
+    if names_choices(source):
+        if matching_choices(source) != [source]:
+            raise InputError(f"{context}{source} is a pattern, and one contract is needed here")
+        return _Place(_FOLDER / source)
     if names_python_file(source):
         raise InputError(
             f"{context}a contract imports no code: list the file under `operations` in the "
@@ -126,7 +132,9 @@ def _chain(place: _Place, operations: Sequence[Path]) -> tuple[dict[_Place, dict
             return chain | ({_Place(own.path): own.keys} if own and parent else {}), own
         else:
             place = _locate(parent, path.parent, f"{child}: extends: ")
-        if any(place.variant == each.variant and place.path.samefile(each.path) for each in chain):
+        if any(
+            place.variant == each.variant and place.path.resolve() == each.path.resolve() for each in chain
+        ):
             raise InputError(
                 f"{child}: extends: a cycle: {' -> '.join(str(each.label) for each in (*chain, place))}"
             )
@@ -138,6 +146,8 @@ def _chain(place: _Place, operations: Sequence[Path]) -> tuple[dict[_Place, dict
 
 def _read(place: _Place) -> tuple[dict[str, Any], list[str]]:
     """Gives the keys that are written at this place, and the names of its file's variants."""
+    if place.path.parent == _FOLDER and names_choices(place.name):
+        return deepcopy(every_choice()[place.name].keys), []
     content = read_toml(place.path)
     variants = validate(ContractFile, content, place.path).variants
     content.pop("variants", None)
