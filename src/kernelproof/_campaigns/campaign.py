@@ -36,6 +36,7 @@ class _File(Table):
     timeout: Annotated[float, Field(gt=0, lt=1e7)] = DEFAULT_TIMEOUT
     large: bool = False
     known_failures: bool = True
+    choices: Annotated[int, Field(ge=0)] = 0
     budget: _Budget = _Budget()
 
 
@@ -47,6 +48,7 @@ class Campaign:
     banks: list[str]  # none: the default one
     options: Options  # with the budget of cases, and no bank
     minutes: float | None
+    choices: int = 0  # how many of AITER's binaries and tiles a run adds, for each architecture
 
     def label(self, kernel: str) -> str:
         return self.labels.get(kernel, kernel)
@@ -81,7 +83,7 @@ def load_campaign(
         raise InputError("a budget must be more than 0: --cases below 100000, --minutes at most a million")
     options = Options(None, file.device, None, file.seed, None, file.timeout, file.known_failures, file.large)
     options = replace(options, **given)
-    return Campaign(path.stem, select(contracts, list(labels)), labels, banks, options, minutes)
+    return Campaign(path.stem, select(contracts, list(labels)), labels, banks, options, minutes, file.choices)
 
 
 def _locate(source: str) -> Path:

@@ -44,6 +44,7 @@ def campaign(
     """
 
     from kernelproof._campaigns.campaign import load_campaign
+    from kernelproof._campaigns.choices import with_choices
     from kernelproof._campaigns.run import CommandLine, new_run_id, run_campaign
     from kernelproof._reporting.run_summary import show_run
     from kernelproof._results.terminal import say
@@ -56,6 +57,7 @@ def campaign(
         words += ["--run-id", run_id := new_run_id()]
     given = {"device": device, "cases": cases, "minutes": minutes, "seed": seed, "timeout": timeout}
     chosen = load_campaign(name, contracts or [], kernels or [], banks or [], **given)
+    chosen = with_choices(chosen, store, run_id)
     command = CommandLine(store, run_id, shlex.join(words), ray)
     with progress(len(chosen.selection.pairs)) as update:
         run_campaign(chosen, command, update, lambda line: say(line, stderr=True))

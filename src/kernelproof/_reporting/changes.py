@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernelproof._execution.footprint import has_changed
+from kernelproof._schema.choices import names_choices
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
 
@@ -34,7 +35,8 @@ class Comparison:
                 yield Change(*found, *entry.key)
         present = {entry.pair.track for entry in entries}
         for track, pair in before.items():
-            if track not in present and has_run(pair):
+            takes_turns = names_choices(pair.contract) and pair.status not in _FAILING
+            if track not in present and has_run(pair) and not takes_turns:
                 failed = ", and had failed" if pair.status in _FAILING else ""
                 yield Change("not-run", f"It is not in this run's plan{failed}.", pair.contract, pair.kernel)
         yield from self._edits([(before[e.pair.track], e.pair) for e in entries if e.pair.track in before])
@@ -46,7 +48,7 @@ class Comparison:
             return self._failure(entry, then)
         if entry.status == "skipped":
             return ("not-run", clipped(entry.reason or "", 300)) if then and has_run(then) else None
-        if not entry.finished:
+        if not entry.finished or (not then and names_choices(entry.pair.contract)):
             return None
         if not then or not has_run(then):
             is_new = not then or self.earlier.ended or then.reason

@@ -11,7 +11,7 @@ from typing import Any
 from kernelproof._model.contract import Contract
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import CaseResult
-from kernelproof._schema.load import builtin_names, restore_contract
+from kernelproof._schema.load import restore_contract
 from kernelproof._schema.own_operations import names_python_file
 from kernelproof._schema.toml_files import read_toml
 from kernelproof.operations._amax_floor import needed_floor
@@ -77,7 +77,7 @@ class Conventions:
         head = f"{verdict} If it {' and '.join(habits)},"
         lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
         file, _, variant = contract.source.rpartition(":")
-        if contract.source in builtin_names():
+        if contract.source in contract.lineage:
             where = f"save these lines as a TOML file, and name that in place of {contract.source}"
             lines.insert(0, f'extends = "{contract.source}"')
         elif not os.path.exists(contract.source) and os.path.isfile(file) and not names_python_file(file):

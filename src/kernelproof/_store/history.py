@@ -32,6 +32,14 @@ def visits(store: Reader, pair: Pair, bank: str) -> dict[tuple[bool, str | None,
     return {(bool(row[0]), row[1], row[2]): Visits(*row[3:]) for row in rows}
 
 
+def last_runs(store: Reader) -> dict[str, int]:
+    """Gives, for each contract's name, the number of the last run that planned it and came to an end."""
+    sql = (
+        "SELECT contract, max(run) FROM results JOIN runs ON runs.number = run WHERE ended NOTNULL GROUP BY 1"
+    )
+    return dict(map(tuple, store.query(sql)))
+
+
 def passed(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
     """The id and bank of each case of this result that passed, in the order of the plan."""
     sql = (
