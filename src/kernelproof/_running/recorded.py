@@ -22,6 +22,7 @@ from .cases import probe_arguments
 
 # Each operand's dtype, or `a number`, and its rank where that is fixed.
 Kinds = dict[str, tuple[str, int | None]]
+_INTEGER = "an integer"
 
 
 class CallShape(Shape):
@@ -104,7 +105,7 @@ def _kinds_by_dtype(contract: Contract) -> dict[str | None, Kinds]:
         if shape.input_dtype not in found:
             example = probe_arguments(contract, Case("probe", shape, 0, contract.operation.probes[0].name), 0)
             found[shape.input_dtype] = {
-                name: (_kind(value), np.ndim(value) if shape.rank is None else None)
+                name: (_kind(value, _INTEGER), np.ndim(value) if shape.rank is None else None)
                 for name, value in example.items()
             }
     return found
@@ -117,11 +118,12 @@ def _fitted(call: Call, contract: Contract, kinds: dict[str | None, Kinds]) -> t
         signature = Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD) for name in names])
         arguments = dict(bind(call, signature).arguments)
         for name, value in arguments.items():
-            if _kind(value) not in (allowed := dict.fromkeys(each[name][0] for each in kinds.values())):
-                raise ValueError(f"`{name}` is {_kind(value)}, and must be {' or '.join(allowed)}")
-            kinds = {dtype: each for dtype, each in kinds.items() if each[name][0] == _kind(value)}
+            kind = _kind(value, names[name][0])
+            if kind not in (allowed := dict.fromkeys(each[name][0] for each in kinds.values())):
+                raise ValueError(f"`{name}` is {kind}, and must be {' or '.join(allowed)}")
+            kinds = {dtype: each for dtype, each in kinds.items() if each[name][0] == kind}
             if not isinstance(value, np.ndarray):
-                arguments[name] = float(np.float32(value))
+                arguments[name] = value if kind == _INTEGER else float(np.float32(value))
             elif (rank := names[name][1]) not in (None, value.ndim):
                 raise ValueError(
                     f"`{name}` has the shape {list(value.shape)}, and must have {rank} dimensions"
@@ -129,7 +131,10 @@ def _fitted(call: Call, contract: Contract, kinds: dict[str | None, Kinds]) -> t
     return next(iter(kinds)), arguments
 
 
-def _kind(value: Any) -> str:
+def _kind(value: Any, wanted: str) -> str:
+    """Says what a value is. An integer counts as a number unless an integer is wanted."""
+    if type(value) is int and wanted == _INTEGER:
+        return _INTEGER
     if isinstance(value, np.ndarray):
         return f"a tensor of {value.dtype.name}"
     return "a number" if type(value) in (int, float) else repr(value)[:60]

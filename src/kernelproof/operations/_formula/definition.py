@@ -232,7 +232,9 @@ class Definition:
         return self._torch_body(_with_settings(self._formula, numerics))
 
     def _record(self, operands: Sequence[Any], numerics: Numerics, ieee: bool = False) -> Tape:
-        arrays = (each if isinstance(each, np.ndarray) else np.array(each, np.float32) for each in operands)
+        numbers = (np.int32 if each.is_integer else np.float32 for each in self._signature.operands.values())
+        typed = zip(operands, numbers, strict=True)
+        arrays = (each if isinstance(each, np.ndarray) else np.array(each, dtype) for each, dtype in typed)
         declared = (IN_BYTES.get(each.dtype) for each in self._signature.operands.values())
         arrays = (from_bytes(x, dtype) for x, dtype in zip(arrays, declared, strict=True))
         keys = tuple((x.shape, x.dtype, x.tobytes() if is_integer(x.dtype) else None) for x in arrays)

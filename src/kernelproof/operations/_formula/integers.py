@@ -23,6 +23,8 @@ def limit_of(operand: "Operand", sizes: Mapping[str, int]) -> int:
 def draw(operand: "Operand", sizes: Mapping[str, int], rng: np.random.Generator) -> np.ndarray:
     """Gives scattered indices with the largest and the least among them, or a mask with no empty row."""
     shape, limit = operand.shape(sizes), limit_of(operand, sizes)
+    if operand.role == "size":
+        return np.array(limit, operand.dtype)
     count, width = math.prod(shape[:-1]), shape[-1]
     if operand.role == "mask":
         mask = rng.random((count, width)) < 0.5

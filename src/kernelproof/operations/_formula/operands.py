@@ -24,7 +24,7 @@ Sizes = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Operand:
-    role: Literal["activations", "weights", "scales", "number", "indices", "mask"]
+    role: Literal["activations", "weights", "scales", "number", "size", "indices", "mask"]
     dims: tuple[str | int, ...] = ()
     dtype: str = "f32"
     of: str = ""  # the operand whose scales these are
@@ -36,7 +36,7 @@ class Operand:
 
     @property
     def is_integer(self) -> bool:
-        return self.role in ("indices", "mask")
+        return self.role in ("size", "indices", "mask")
 
     @property
     def is_coded(self) -> bool:
@@ -70,6 +70,11 @@ def number(least: float, most: float) -> Operand:
     if not 2.0**-126 <= least <= most < 2.0**127:
         raise ValueError(f"the range of a number is positive and rising, not {least} to {most}")
     return Operand("number", ends=(float(least), float(most)))
+
+
+def size(dim: str) -> Operand:
+    """A Python int: the size that the shape gives this dimension. The formula gets an array with no axis."""
+    return Operand("size", dtype="int32", below=_checked("size", (dim,)))
 
 
 def indices(
@@ -123,7 +128,7 @@ class Signature:
 
     @property
     def integers(self) -> dict[str, Operand]:
-        return {name: each for name, each in self.operands.items() if each.is_integer}
+        return {name: each for name, each in self.operands.items() if each.dims and each.is_integer}
 
     @property
     def dims(self) -> list[str]:
@@ -158,7 +163,8 @@ class Signature:
     def typical_integers(self, sizes: Sizes) -> Arguments:
         """Gives the indices and masks for which the formula is traced where only a shape is known."""
         rng = np.random.default_rng(0)
-        return {name: integers.draw(each, sizes, rng) for name, each in self.integers.items()}
+        declared = self.operands.items()
+        return {name: integers.draw(each, sizes, rng) for name, each in declared if each.is_integer}
 
     def arguments(self, real: Arguments, fmt: Format) -> Arguments:
         """From float64 tensors and numbers. An FP8 operand whose scales are not given is quantized."""
@@ -176,10 +182,11 @@ class Signature:
         }
 
     def for_kernel(self, arguments: Arguments) -> Arguments:
-        """Gives the arguments with FP4 and E8M0 as bytes."""
-        return {
-            name: to_bytes(x) if self.operands[name].dtype in IN_BYTES else x for name, x in arguments.items()
-        }
+        """Gives the arguments with FP4 and E8M0 as bytes, and sizes as Python's integers."""
+        declared = self.operands.items()
+        in_bytes = {name: to_bytes(arguments[name]) for name, each in declared if each.dtype in IN_BYTES}
+        sizes = {name: int(arguments[name]) for name, each in declared if each.role == "size"}
+        return arguments | in_bytes | sizes
 
     def from_bank(self, bank: Bank, draw: Draw, given: Sizes, fmt: Format) -> Filled:
         sample, sizes = self._sample(bank, draw, given)
