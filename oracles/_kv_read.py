@@ -1,5 +1,7 @@
 """Causal softmax attention over a paged FP8 cache."""
 
+from typing import Any
+
 import numpy as np
 
 from . import _arguments as check
@@ -23,17 +25,26 @@ def formula(
     *,
     variant: str | None = None,
 ) -> Value:
-    """The keys of all requests stand in one row, and a request's queries are its last tokens."""
+    (block, slot), visible = locate(block_table, seq_lens, query_start, k_cache.shape[1])
+    k, v = (cache[block, slot] for cache in (k_cache, v_cache))
+    return kp.attention(q, k, v, softmax_scale, visible, k_scale, v_scale, allows=variant)
+
+
+def locate(
+    block_table: np.ndarray, seq_lens: np.ndarray, query_start: np.ndarray, block_size: int
+) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """Gives the block and slot of each key, and each query's first key and the one past its last.
+
+    The keys of all requests stand in one row, and a request's queries are its last tokens.
+    """
     queries = np.diff(query_start)
     lengths = np.where(queries > 0, seq_lens, 0)
     ends = np.cumsum(lengths)
     request = np.repeat(np.arange(len(lengths)), lengths)
-    page, slot = np.divmod(np.arange(ends[-1]) - (ends - lengths)[request], k_cache.shape[1])
-    block = block_table[request, page]
-    k, v = (cache[block, slot] for cache in (k_cache, v_cache))
+    page, slot = np.divmod(np.arange(ends[-1]) - (ends - lengths)[request], block_size)
     first = np.repeat(ends - lengths, queries)
-    stop = np.repeat(ends - query_start[1:], queries) + np.arange(q.shape[0]) + 1
-    return kp.attention(q, k, v, softmax_scale, (first, stop), k_scale, v_scale, allows=variant)
+    stop = np.repeat(ends - query_start[1:], queries) + np.arange(query_start[-1]) + 1
+    return (block_table[request, page], slot), (first, stop)
 
 
 def kv_read(
@@ -53,10 +64,7 @@ def kv_read(
     q, row = check.array("q", q, ("T", "H", "D"), F32, BF16), get_format(fmt)
     k_cache = check.codes("k_cache", k_cache, row, ("blocks", "block_size", "kv_heads", q.shape[2]))
     v_cache = check.codes("v_cache", v_cache, row, k_cache.shape)
-    block_table = check.integers("block_table", block_table, ("R", "max_blocks"))
-    seq_lens = check.integers("seq_lens", seq_lens, (len(block_table),))
-    query_start = check.integers("query_start", query_start, (len(block_table) + 1,))
-    _check_requests(len(q), len(k_cache), k_cache.shape[1], block_table, seq_lens, query_start)
+    requests = checked_requests(len(q), k_cache, block_table, seq_lens, query_start)
     if q.shape[1] % k_cache.shape[2]:
         raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the cache's {k_cache.shape[2]}")
     return results_of(
@@ -65,23 +73,21 @@ def kv_read(
         q=q,
         k_cache=k_cache.view(row.dtype),
         v_cache=v_cache.view(row.dtype),
-        block_table=block_table,
-        seq_lens=seq_lens,
-        query_start=query_start,
+        **requests,
         softmax_scale=check.scalar("softmax_scale", softmax_scale),
         k_scale=check.scalar("k_scale", k_scale, least=TINY),
         v_scale=check.scalar("v_scale", v_scale, least=TINY),
     )[0]
 
 
-def _check_requests(
-    tokens: int,
-    blocks: int,
-    block_size: int,
-    block_table: np.ndarray,
-    lengths: np.ndarray,
-    starts: np.ndarray,
-) -> None:
+def checked_requests(
+    tokens: int, cache: np.ndarray, block_table: np.ndarray, lengths: np.ndarray, starts: np.ndarray
+) -> dict[str, Any]:
+    """Gives the three integer operands by name, if they describe these tokens and stay inside the cache."""
+    blocks, block_size = cache.shape[:2]
+    block_table = check.integers("block_table", block_table, ("R", "max_blocks"))
+    lengths = check.integers("seq_lens", lengths, (len(block_table),))
+    starts = check.integers("query_start", starts, (len(block_table) + 1,))
     if starts[0] != 0 or starts[-1] != tokens or (np.diff(starts) < 0).any():
         raise ValueError(f"query_start must rise from 0 to {tokens}, not {starts.tolist()}")
     for request, (row, length, queries) in enumerate(zip(block_table, lengths, np.diff(starts), strict=True)):
@@ -93,3 +99,4 @@ def _check_requests(
         pages = row[: -(-length // block_size) if queries else 0]
         if (outside := pages[(pages < 0) | (pages >= blocks)]).size:
             raise ValueError(f"block_table[{request}] names block {outside[0]} of a cache with {blocks}")
+    return {"block_table": block_table, "seq_lens": lengths, "query_start": starts}

@@ -31,10 +31,10 @@ def formula(
     tokens = np.flatnonzero(slot_mapping >= 0)
     block, slot = np.divmod(slot_mapping[tokens], k_cache.shape[1])
     for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
-        cache[block, slot] = _quantized(x[tokens], scale, variant)
+        cache[block, slot] = quantized(x[tokens], scale, variant)
 
 
-def _quantized(x: Value, scale: Value, variant: str | None) -> Value:
+def quantized(x: Value, scale: Value, variant: str | None) -> Value:
     if variant in RECIPROCAL:
         quotient = kp.f32(x * kp.divide(1, scale))
     else:
@@ -90,15 +90,23 @@ def _store(
             raise ValueError(f"{name} must be writable")
     k_scale = check.scalar("k_scale", scales[0], least=TINY)
     v_scale = check.scalar("v_scale", scales[1], least=TINY)
-    slots = check.integers("slot_mapping", slot_mapping, (len(k),))
-    blocks, block_size = k_cache.shape[:2]
+    real, places = checked_slots(slot_mapping, len(k), k_cache)
+    # Only the codes come from the tape, whose own write would copy a whole cache.
+    quantize, row = partial(quantized, variant=variant), get_format(fmt)
+    for source, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
+        (codes,) = results_of(quantize, row, x=source[real], scale=scale)
+        cache[places] = codes.view(np.uint8)
+
+
+def checked_slots(
+    slot_mapping: np.ndarray, tokens: int, cache: np.ndarray
+) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    """Gives which tokens are stored, and their blocks and slots, if those are distinct and in the cache."""
+    slots = check.integers("slot_mapping", slot_mapping, (tokens,))
+    blocks, block_size = cache.shape[:2]
     if (outside := slots[(slots < -1) | (slots >= blocks * block_size)]).size:
         raise ValueError(f"slot {outside[0]} is outside a cache of {blocks * block_size} slots")
     real = slots >= 0
     if len(np.unique(slots[real])) != real.sum():
         raise ValueError("slot_mapping names a slot twice")
-    # Only the codes come from the tape, whose own write would copy a whole cache.
-    quantized, row = partial(_quantized, variant=variant), get_format(fmt)
-    for source, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
-        (codes,) = results_of(quantized, row, x=source[real], scale=scale)
-        cache[np.divmod(slots[real], block_size)] = codes.view(np.uint8)
+    return real, np.divmod(slots[real], block_size)

@@ -42,30 +42,35 @@ _OF_SLOTS: dict[str, tuple[Step, Needs]] = {
 }
 
 
-def _up_to(limit: int, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def up_to(limit: int, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return torch.cat([new[..., :limit], old[..., limit:]], -1)
 
 
 # Each takes the old values and the new.
 _OF_WRITES: dict[str, tuple[Step, Needs]] = {
     "channels past the last full 32 are not stored": (
-        lambda old, new: _up_to(new.shape[-1] // 32 * 32, old, new),
+        lambda old, new: up_to(new.shape[-1] // 32 * 32, old, new),
         lambda shape: shape["head_size"] % 32 > 0,
     ),
-    "only 256 channels are stored": (partial(_up_to, 256), lambda shape: shape["head_size"] > 256),
+    "only 256 channels are stored": (partial(up_to, 256), lambda shape: shape["head_size"] > 256),
     "heads are reversed": (lambda old, new: new.flip(1), lambda shape: shape["kv_heads"] > 1),
     "a head of zeros is not stored": (lambda old, new: new.where(new.any(-1, True), old), lambda shape: True),
 }
 
 
-def stores(request: CatalogueRequest, device: str) -> Iterator[Variant]:
-    plain, variant = request.plain, request.variant or ""
-
-    def with_scales(change: Step, *operands: Any) -> None:
-        plain(*operands[:5], *change(*operands[5:]))
+def slot_faults(plain: Any, at: int) -> Iterator[Variant]:
+    """Yields those of a kernel that has its slots at this position, after a cache."""
 
     def with_slots(change: Step, *operands: Any) -> None:
-        plain(*operands[:4], change(operands[4], *operands[2].shape[:2]), *operands[5:])
+        plain(*operands[:at], change(operands[at], *operands[at - 1].shape[:2]), *operands[at + 1 :])
+
+    for name, (change, needs) in _OF_SLOTS.items():
+        yield Variant("indexing", name, partial(with_slots, change), needs)
+
+
+def divisions(request: CatalogueRequest) -> Iterator[Variant]:
+    """Yields the other ways to divide by a scale, which are sound or not by the contract's variant."""
+    plain, variant = request.plain, request.variant or ""
 
     def dividing(divide: Step) -> Any:
         """Where the formula multiplies by a reciprocal, that product gets the scale itself."""
@@ -73,8 +78,6 @@ def stores(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         instead = {"divide": lambda step, one, scale: scale, "multiply": steps["divide"]}
         return plain.changing(instead if "reciprocal" in variant else steps)
 
-    yield from encoders(request, device, of_an_operand=False)
-    yield accepting_e5m2(request, 2)
     yield Variant(
         "sound" if "approximate" in variant else "precision", "divides in float64", dividing(divide_wide)
     )
@@ -82,9 +85,19 @@ def stores(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         yield Variant("precision", "divides by the scale", dividing(torch.div))
     if "approximate" in variant:
         yield Variant("sound", "multiplies by the scale's reciprocal", dividing(lambda x, s: x * (1 / s)))
+
+
+def stores(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    plain = request.plain
+
+    def with_scales(change: Step, *operands: Any) -> None:
+        plain(*operands[:5], *change(*operands[5:]))
+
+    yield from encoders(request, device, of_an_operand=False)
+    yield accepting_e5m2(request, 2, 3)
+    yield from divisions(request)
     for name, change in _OF_SCALES.items():
         yield Variant("scale", name, partial(with_scales, change))
-    for name, (change, needs) in _OF_SLOTS.items():
-        yield Variant("indexing", name, partial(with_slots, change), needs)
+    yield from slot_faults(plain, 4)
     for name, (merge, needs) in _OF_WRITES.items():
         yield Variant("indexing", name, plain.changing({"put": partial(merged, merge)}), needs)

@@ -102,27 +102,53 @@ def paged(
     """
     if not share_prefix:
         requests = [requests[i] for i in rng.permutation(len(requests))]
-    caches = [np.full(shape.cache, unused, np.uint8) for _ in "kv"]
-    blocks = shape.cache[0]
-    # Block 0 is left unused and pads the table, as engines do. The last block is used: the highest offset.
-    free = rng.permutation([blocks - 1, *(1 + rng.choice(blocks - 2, sum(shape.pages) - 1, replace=False))])
-    table = np.zeros((len(requests), max(shape.pages) + 1), np.int32)
-    for row, request in zip(table, requests, strict=True):
-        page, slot = np.divmod(np.arange(len(request.k)), shape.block_size)
-        row[: page[-1] + 1], free = free[: page[-1] + 1], free[page[-1] + 1 :]
-        for cache, codes in zip(caches, (request.k, request.v), strict=True):
-            cache[row[page], slot] = codes
     lengths = np.array([len(request.k) for request in requests], np.int32)
-    whole = lengths // shape.block_size
-    if share_prefix and whole.any():  # as far as it can go, so that a prefill's queries lie inside it
-        common = whole[whole > 0].min()
-        table[whole > 0, :common] = table[lengths.argmax(), :common]
+    table = scattered_table(lengths, shape, rng)
+    k_cache = cache_of([request.k for request in requests], table, shape, unused)
+    v_cache = cache_of([request.v for request in requests], table, shape, unused)
+    if share_prefix:
+        share_blocks(table, lengths, shape)
     return {
         "q": np.concatenate([request.q for request in requests]).astype(DTYPES[shape.dtype]),
-        "k_cache": caches[0].view(fmt.dtype),
-        "v_cache": caches[1].view(fmt.dtype),
+        "k_cache": k_cache.view(fmt.dtype),
+        "v_cache": v_cache.view(fmt.dtype),
         "block_table": table,
         "seq_lens": lengths,
         "query_start": np.cumsum([0, *(len(request.q) for request in requests)]).astype(np.int32),
         **dict(zip(("softmax_scale", "k_scale", "v_scale"), map(float, scales), strict=True)),
     }
+
+
+def scattered_table(lengths: np.ndarray, shape: Read, rng: np.random.Generator) -> np.ndarray:
+    """Gives each request blocks of its own, with the last block among them for the highest offset.
+
+    Block 0 is left unused and pads the table, as engines do.
+    """
+    blocks, pages = shape.cache[0], -(-lengths // shape.block_size)
+    free = rng.permutation([blocks - 1, *(1 + rng.choice(blocks - 2, pages.sum() - 1, replace=False))])
+    table = np.zeros((len(lengths), pages.max() + 1), np.int32)
+    table[np.arange(table.shape[1]) < pages[:, None]] = free
+    return table
+
+
+def cache_of(requests: list[np.ndarray], table: np.ndarray, shape: Read, unused: float) -> np.ndarray:
+    """Gives a cache with each request's tokens in its blocks, and `unused` in every other slot."""
+    cache = np.full((*shape.cache[:2], *requests[0].shape[1:]), unused, requests[0].dtype)
+    for blocks, tokens in zip(table, requests, strict=True):
+        page, slot = np.divmod(np.arange(len(tokens)), shape.block_size)
+        cache[blocks[page], slot] = tokens
+    return cache
+
+
+def share_blocks(table: np.ndarray, lengths: np.ndarray, shape: Read) -> None:
+    """Makes the requests share a prefix, as far as it can go, so that a prefill's queries lie inside it."""
+    whole = lengths // shape.block_size
+    if whole.any():
+        common = whole[whole > 0].min()
+        table[whole > 0, :common] = table[lengths.argmax(), :common]
+
+
+def outline_of_requests(shape: Read) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Gives a block table, lengths and starts of the queries with which to trace a formula at this shape."""
+    table = np.tile(np.arange(max(shape.pages) + 1, dtype=np.int32)[::-1], (len(shape.lengths), 1))
+    return table, np.array(shape.lengths, np.int32), np.cumsum([0, *shape.new], dtype=np.int32)

@@ -1,4 +1,4 @@
-"""What the KV store and the KV read share."""
+"""What the operations on a paged cache share."""
 
 import math
 
@@ -12,7 +12,14 @@ from ._operation import Arguments
 CACHES = dict.fromkeys(
     ("k_cache", "v_cache"), kp.activations("blocks", "block_size", "kv_heads", "head_size", dtype="fp8")
 )
-SCALES = dict.fromkeys(("k_scale", "v_scale"), kp.number(2.0**-126, 2.0**126))
+REQUESTS = {
+    "block_table": kp.indices("requests", "pages", below="blocks"),
+    "seq_lens": kp.indices("requests", below=("pages", "block_size")),
+    "query_start": kp.indices("starts", below="tokens"),
+}
+SLOTS = kp.indices("tokens", below=("blocks", "block_size"), skip=True, dtype="int64")
+SCALE = kp.number(2.0**-126, 2.0**126)
+SCALES = dict.fromkeys(("k_scale", "v_scale"), SCALE)
 
 
 def scales_from_amax(k: np.ndarray, v: np.ndarray, fmt: Format) -> tuple[float, float]:
@@ -22,7 +29,8 @@ def scales_from_amax(k: np.ndarray, v: np.ndarray, fmt: Format) -> tuple[float, 
 
 
 def _as_e5m2(arguments: Arguments) -> Arguments:
-    return arguments | {name: arguments[name].view(FORMATS["e5m2"].dtype) for name in CACHES}
+    caches = (name for name in arguments if name.endswith("_cache"))
+    return arguments | {name: arguments[name].view(FORMATS["e5m2"].dtype) for name in caches}
 
 
 REFUSALS = {"e5m2": _as_e5m2}

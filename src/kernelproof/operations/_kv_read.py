@@ -14,8 +14,8 @@ from kernelproof.oracles._kv_read import formula
 from . import _formula as kp
 from ._formula.definition import hollow
 from ._formula.reference import Result
-from ._kv_batch import Read, Request, paged, unused_code
-from ._kv_cache import CACHES, REFUSALS, SCALES, scales_from_amax
+from ._kv_batch import Read, Request, outline_of_requests, paged, unused_code
+from ._kv_cache import CACHES, REFUSALS, REQUESTS, SCALE, SCALES, scales_from_amax
 from ._kv_read_probes import ORDINARY, PROBES
 from ._operation import Arguments, Expected, Numerics, Operands, Reference
 
@@ -23,10 +23,8 @@ _LOGIT_RMS = 1.5
 _OPERANDS = {
     "q": kp.activations("tokens", "heads", "head_size"),
     **CACHES,
-    "block_table": kp.indices("requests", "pages", below="blocks"),
-    "seq_lens": kp.indices("requests", below=("pages", "block_size")),
-    "query_start": kp.indices("starts", below="tokens"),
-    "softmax_scale": kp.number(2.0**-126, 2.0**126),
+    **REQUESTS,
+    "softmax_scale": SCALE,
     **SCALES,
 }
 
@@ -54,9 +52,7 @@ def _from_bank(bank: Bank, draw: Draw, shape: Read, numerics: Numerics) -> Opera
 
 def _outline(shape: Read, numerics: Numerics) -> Arguments:
     q = hollow((sum(shape.new), shape.heads, shape.head_size), values.DTYPES[shape.dtype])
-    cache, pages = hollow(shape.cache, numerics.fmt.dtype), max(shape.pages) + 1
-    table = np.tile(np.arange(pages, dtype=np.int32)[::-1], (len(shape.lengths), 1))
-    integers = table, np.array(shape.lengths, np.int32), np.cumsum([0, *shape.new], dtype=np.int32)
+    cache, integers = hollow(shape.cache, numerics.fmt.dtype), outline_of_requests(shape)
     return dict(zip(_OPERANDS, (q, cache, cache, *integers, 1.0, 1.0, 1.0), strict=True))
 
 

@@ -13,13 +13,13 @@ from kernelproof.oracles._kv_store import APPROXIMATE, RECIPROCAL, formula
 from . import _formula as kp
 from ._formula.definition import hollow
 from ._formula.reference import Result
-from ._kv_cache import CACHES, REFUSALS, SCALES, scales_from_amax
+from ._kv_cache import CACHES, REFUSALS, SCALES, SLOTS, scales_from_amax
 from ._operation import Arguments, Numerics, Operands, Probe, Shape, Size
 
 _OPERANDS = {
     **dict.fromkeys("kv", kp.activations("tokens", "kv_heads", "head_size")),
     **CACHES,
-    "slot_mapping": kp.indices("tokens", below=("blocks", "block_size"), skip=True, dtype="int64"),
+    "slot_mapping": SLOTS,
     **SCALES,
 }
 
@@ -98,7 +98,7 @@ def _from_bank(bank: Bank, draw: Draw, shape: Store, numerics: Numerics) -> Oper
     return Operands(_arguments(k, v, _slots(shape, rng, 0.1), scales, shape, numerics, rng), provenance)
 
 
-def _outline(shape: Store, numerics: Numerics) -> Arguments:
+def outline(shape: Store, numerics: Numerics) -> Arguments:
     source, cache = hollow(shape.source, values.DTYPES[shape.dtype]), hollow(shape.cache, numerics.fmt.dtype)
     slots = _slots(shape, np.random.default_rng(0), 0.25)
     return dict(zip(_OPERANDS, (source, source, cache, cache, slots, 1.0, 1.0), strict=True))
@@ -181,7 +181,7 @@ OPERATIONS = (
             ),
         ),
         [Result(name, ("block", "slot", "head", "channel"), True, APPROXIMATE) for name in CACHES],
-        _outline,
+        outline,
         ieee=True,
         name="kv_store",
         shape=Store,
