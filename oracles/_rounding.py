@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from ._formats import BF16, F32, F64
+from ._formats import BF16, E2M1, E8M0, F32, F64
 
 
 def bits(x: np.ndarray) -> np.ndarray:
@@ -47,8 +47,10 @@ def ordinals(x: np.ndarray) -> np.ndarray:
     """Integers that step by one from each float to the next. Both zeros are 0."""
     if x.dtype.kind in "biu":
         return x.astype(np.int64)
-    sign = 1 << (8 * x.dtype.itemsize - 1)
     pattern = bits(x).astype(np.int64)
+    if x.dtype == E8M0.dtype:
+        return pattern
+    sign = E2M1.sign if x.dtype == E2M1.dtype else 1 << (8 * x.dtype.itemsize - 1)
     return np.where(pattern >= sign, sign - pattern, pattern)
 
 

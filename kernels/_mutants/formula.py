@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelproof.kernels._mutants import formula_changes, formula_indices
-from kernelproof.kernels._mutants.formula_steps import KEEP_DTYPE, compute, torch_dtype
+from kernelproof.kernels._mutants import formula_blocks, formula_changes, formula_indices
+from kernelproof.kernels._mutants.formula_steps import KEEP_DTYPE, as_returned, compute, torch_dtype
 from kernelproof.kernels._mutants.variant import Step, Variant
 
 Trace = Callable[..., Any]  # from the operands to a tape
@@ -56,7 +56,7 @@ class _Kernel:
             if index in tape.scales and index not in chosen:
                 value = self._kept_normal(value, values[tape.scales[index]], torch_dtype(step.dtype))
             values.append(value.expand(step.shape))
-        outputs = [values[i].to(torch_dtype(tape.steps[i].dtype)) for i in tape.outputs]
+        outputs = [as_returned(values[i], tape.steps[i].dtype) for i in tape.outputs]
         new = [outputs.pop() for _ in tape.in_place]
         outputs = [each.clone(memory_format=torch.contiguous_format) for each in outputs]
         for position, contents in zip(reversed(tape.in_place), new, strict=True):
@@ -88,6 +88,7 @@ def variants(trace: Trace, tapes: Sequence[Any]) -> Iterator[Variant]:
         for kind, words, function in (
             *formula_changes.faults(tape, index),
             *formula_indices.faults(tape, index),
+            *formula_blocks.faults(tape, index),
         )
     }
     names = Counter((text, words) for _, text, words in found)

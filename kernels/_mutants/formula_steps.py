@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kernelproof.kernels._mutants import formula_blocks
 from kernelproof.kernels._mutants.formula_attention import Attention
 
 # These take FP8 as it is stored, so that a vast cache is never widened.
@@ -24,13 +25,17 @@ def compute(step: Any, *inputs: torch.Tensor) -> torch.Tensor:
     return _WITH_DETAIL[step.op](step, *inputs)
 
 
+def as_returned(x: torch.Tensor, dtype: np.dtype) -> torch.Tensor:
+    """Gives values of this dtype as a kernel returns them, with FP4 and E8M0 in bytes."""
+    in_bytes = {"float4_e2m1fn": formula_blocks.to_fp4, "float8_e8m0fnu": formula_blocks.to_e8m0}
+    return in_bytes[dtype.name](x) if dtype.name in in_bytes else x.to(torch_dtype(dtype))
+
+
 def _operand(step: Any, x: torch.Tensor) -> torch.Tensor:
     if str(step.dtype) == "float4_e2m1fn":
-        nibbles = torch.stack([x.long() & 15, x.long() >> 4], -1).flatten(-2)
-        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=x.device)
-        return torch.cat([magnitudes, -magnitudes])[nibbles]
+        return formula_blocks.from_fp4(x)
     if str(step.dtype) == "float8_e8m0fnu":
-        return (x.int() << 23).clamp(min=1 << 22).view(torch.float32).where(x < 255, torch.nan)
+        return formula_blocks.from_e8m0(x)
     return x if step.is_fp8 else x.float()
 
 
@@ -89,4 +94,5 @@ _WITH_DETAIL: dict[str, Any] = {
     "max": lambda step, x: x.amax(-1),
     "softmax": lambda step, x: x.softmax(-1),
     "attention": Attention(),
+    **formula_blocks.STEPS,
 }

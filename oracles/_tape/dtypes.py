@@ -18,7 +18,8 @@ def dtype_named(name: str, fmt: Format) -> np.dtype:
 
 
 def name_of(dtype: np.dtype) -> str:
-    return "fp8" if is_fp8(dtype) else next((k for k, each in WIDE.items() if each == dtype), dtype.name)
+    names = (name for name, each in (WIDE | IN_BYTES).items() if each == dtype)
+    return "fp8" if is_fp8(dtype) else next(names, dtype.name)
 
 
 def is_fp8(dtype: np.dtype | None) -> bool:

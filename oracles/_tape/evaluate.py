@@ -99,7 +99,9 @@ def _walk(tape: Tape, operands: Sequence[Any], usual: Accumulator, given: Given)
     narrow_sums, lost_bits = any(_accumulator_of(step, usual, 0).bits < 24 for step in tape.steps), 0
     for index, step in enumerate(tape.steps):
         accumulator, first = _accumulator_of(step, usual, lost_bits), step.inputs[0] if step.inputs else -1
-        at = At(step, accumulator, tape.ieee, chosen.get(index), tape.bounded, pieces.get(first))
+        at = At(
+            step, accumulator, tape.ieee, chosen.get(index), tape.bounded, pieces.get(first), tape.amax_floor
+        )
         with np.errstate(all="ignore"):
             result = _result(at, tape, operands, known)
             if sharing.get(index) == index:
@@ -114,7 +116,7 @@ def _walk(tape: Tape, operands: Sequence[Any], usual: Accumulator, given: Given)
         if index in tape.amaxes:
             amaxes[index] = _widened(result, step)
             result = raised_amax(amaxes[index], tape)
-        free = np.array(False)
+        free = np.array(index in tape.block_scales)
         if index in tape.scales:
             result, free = free_scale(_widened(result, step), amaxes[tape.scales[index]], step)
             free |= tape.amax_floor > 0
@@ -124,7 +126,8 @@ def _walk(tape: Tape, operands: Sequence[Any], usual: Accumulator, given: Given)
             taken = np.where((result.low <= theirs) & (theirs <= result.high), theirs, result.value)
             yield replace(result, value=np.where(free, taken, result.value))
             # A kernel that returns a subnormal scale has not flushed it.
-            result = Bounds.point(taken) if index in tape.scales else bounds.in_float32(taken, taken, taken)
+            kept = Bounds.point(taken) if tape.is_scale(index) else bounds.in_float32(taken, taken, taken)
+            result = kept.unjudged(np.isnan(result.high)) if index in tape.block_scales else kept
         else:
             yield result
         if index in last_use:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._envelope import UNIT, Accumulator
-from . import bit_patterns, bounds, choices, functions, moves, roundings, softmax, stored
+from . import bit_patterns, block_scales, bounds, choices, functions, moves, roundings, softmax, stored
 from .attention import attention
 from .bounds import Bounds
 from .dot import dot, exact_dot, running_totals, total
@@ -28,6 +28,7 @@ class At:
     chosen: np.ndarray | None = None  # the indices that a kernel returned for this step
     bounded: bool = True  # as the tape has it
     pieces: Bounds | None = None  # narrower ranges of the first input, of which a kernel keeps to one
+    amax_floor: float = 0.0  # as the tape has it
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,20 @@ KINDS: dict[str, Kind] = {
     "round": Kind(_round, stored=stored.rounded, elementwise=True),
     "may_round": Kind(lambda at, x: roundings.perhaps_rounded(x, at.step.detail), elementwise=True),
     "cast": Kind(lambda at, x: roundings.as_integer(x, at.step.dtype), elementwise=True),
+    # Block formats: a scale from an amax, the codes of values under a scale, and those times that scale.
+    "mx_scale": Kind(
+        lambda at, amax: block_scales.block_scale(amax, at.step.detail, at.amax_floor), elementwise=True
+    ),
+    "quantize": Kind(
+        lambda at, x, scale: block_scales.codes(x, scale, at.step.detail),
+        elementwise=True,
+        loses_zero_sign=True,
+    ),
+    "requantize": Kind(
+        lambda at, x, scale: block_scales.requantized(x, scale, at.step.detail),
+        elementwise=True,
+        loses_zero_sign=True,
+    ),
     # A number that a kernel may compute for itself, and so miss by the share in the detail.
     "about": Kind(lambda at, x: roundings.about(x, at.step.detail), elementwise=True),
     # Bit patterns. The first input is the result that a reference has computed.

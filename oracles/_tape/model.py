@@ -78,6 +78,14 @@ class Tape:
         return found
 
     @cached_property
+    def block_scales(self) -> dict[int, int]:
+        """The shared exponents of MX blocks, with the amax of each."""
+        return {i: step.inputs[0] for i, step in enumerate(self.steps) if step.op == "mx_scale"}
+
+    def is_scale(self, index: int) -> bool:
+        return index in self.scales or index in self.block_scales
+
+    @cached_property
     def choices(self) -> dict[int, int]:
         """The results that only pass on the indices of a top-k, with that top-k."""
         found = {}
@@ -92,7 +100,7 @@ class Tape:
         index = self.outputs[position]
         while self.steps[index].op == "reshape":
             index = self.steps[index].inputs[0]
-        return index if index in self.scales else self.outputs[position]
+        return index if self.is_scale(index) else self.outputs[position]
 
     def origin(self, index: int, *through: str) -> int:
         """Gives the step whose elements this one only moves, or passes through steps of these kinds."""

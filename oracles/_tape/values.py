@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import BF16, F16, F32, Format
+from .._formats import BF16, E2M1, E8M0, F16, F32, Format
 from .attention import Attention
 from .attention_range import Freedoms
+from .block_scales import Rounding, Sharing
 from .choices import TopK
 from .dtypes import WIDE, is_integer, is_wide
 from .model import Step, Tape
@@ -73,7 +74,9 @@ def record(
     integers = {i: x for i, x in enumerate(operands.values()) if is_integer(recorder.steps[i].dtype)}
     for result in results or ([] if in_place else [None]):
         if not isinstance(result, Value) or result._step.dtype is None:
-            raise TypeError("each result must be a tensor that ends in bf16, f16, f32 or fp8")
+            raise TypeError("each result must be a tensor that ends in bf16, f16, f32, fp8 or fp4")
+        if result._step.dtype == E2M1.dtype and (not result.shape or result.shape[-1] % 2):
+            raise ValueError(f"an fp4 result has an even last dimension, not {list(result.shape)}")
     outputs = tuple(each._index for each in (*results, *(values[i] for i in written)))
     return Tape(tuple(recorder.steps), outputs, fmt, in_place=written, integers=integers)
 
@@ -183,6 +186,51 @@ def fp8(x: Value, largest: float | None = None) -> Value:
     """A rounding point: to the contract's FP8 format, saturating at its largest value or at this one."""
     fmt = _values(x)[0]._recorder.fmt
     return _elementwise("round", x, dtype=fmt.dtype, detail=largest or fmt.max)
+
+
+def fp4(x: Value, *, ties: str = "even") -> Value:
+    """A rounding point: to E2M1, saturating. Ties go to `even`, `away` or `toward-zero`."""
+    return _elementwise("quantize", x, 1, dtype=E2M1.dtype, detail=Rounding(E2M1, ties))
+
+
+def mx_scale(amax: Value, dtype: str, rule: str, *, scale_dtype: str = "e8m0") -> Value:
+    """Gives the power of two that a block of `fp4` or `fp8` elements shares under this rule."""
+    if scale_dtype not in ("e8m0", "f32"):
+        raise ValueError(f"a block's scale is e8m0 or f32, not {scale_dtype!r}")
+    held = F32 if scale_dtype == "f32" else E8M0.dtype
+    return _elementwise("mx_scale", amax, dtype=held, detail=Sharing.of(_element(amax, dtype), rule))
+
+
+def quantize_mx(
+    x: Value, dtype: str, rule: str, *, block: int = 32, ties: str = "even", scale_dtype: str = "e8m0"
+) -> tuple[Value, Value]:
+    """Gives `fp4` or `fp8` codes, and a scale for each block of the last axis. The last may be short."""
+    blocks, element = in_blocks(x, block), _element(x, dtype)
+    scale = mx_scale(max(abs(blocks)), dtype, rule, scale_dtype=scale_dtype)
+    codes = _elementwise(
+        "quantize", blocks, scale[..., None], dtype=element.dtype, detail=Rounding(element, ties)
+    )
+    return from_blocks(codes, x.shape[-1]), scale
+
+
+def through_mx(x: Value, dtype: str, rule: str, *, block: int = 32, ties: str = "even") -> Value:
+    """Gives the codes of `quantize_mx` times their scales, for a kernel that returns neither."""
+    blocks, rounding = in_blocks(x, block), Rounding(_element(x, dtype), ties)
+    scale = mx_scale(max(abs(blocks)), dtype, rule)
+    return from_blocks(_elementwise("requantize", blocks, scale[..., None], detail=rounding), x.shape[-1])
+
+
+def in_blocks(x: Value, block: int) -> Value:
+    """Splits the last axis into runs of this size, and fills the last of them with zeros."""
+    if not (isinstance(block, int) and block > 0 and _values(x)[0].shape):
+        raise ValueError(f"cannot cut {list(x.shape)} into blocks of {block!r}")
+    return pad(x, -(-x.shape[-1] // block) * block).reshape(*x.shape[:-1], -(-x.shape[-1] // block), block)
+
+
+def from_blocks(blocks: Value, size: int) -> Value:
+    """Undoes `in_blocks`, for a last axis of this size."""
+    joined = blocks.reshape(*blocks.shape[:-2], math.prod(blocks.shape[-2:]))
+    return joined if joined.shape[-1] == size else joined[..., :size]
 
 
 def divide(a: Value | float, b: Value | float, *, or_reciprocal: bool = False, ulps: int = 0) -> Value:
@@ -343,6 +391,12 @@ sqrt, rsqrt, sin, cos = map(_function, ("sqrt", "rsqrt", "sin", "cos"))
 
 def _rounding(x: Value, dtype: np.dtype, optional: bool) -> Value:
     return _elementwise("may_round", x, detail=dtype) if optional else _elementwise("round", x, dtype=dtype)
+
+
+def _element(x: Value, dtype: str) -> Format:
+    if dtype not in ("fp4", "fp8"):
+        raise ValueError(f"the elements of a block are fp4 or fp8, not {dtype!r}")
+    return E2M1 if dtype == "fp4" else _values(x)[0]._recorder.fmt
 
 
 def _windows(visible: Any, queries: int, keys: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

@@ -16,7 +16,7 @@ from typing import Any
 from kernelproof._errors import InputError, suggestion
 from kernelproof._execution.backends import in_processes, in_this_process
 from kernelproof._matching.calls import select_calls
-from kernelproof._model.result import Result
+from kernelproof._model.result import SWITCHED, Result
 from kernelproof._running.assertion import require_pass
 from kernelproof._running.options import Options
 from kernelproof._running.runner import Runner
@@ -106,7 +106,8 @@ def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> tup
     with Runner(options, in_processes if is_named else in_this_process({name: kernel})) as runner:
         (result,) = runner.run(contract, [name], cases=selection.cases.get(contract.source))
     for each in () if is_named else result.cases:  # no command line can name a closure
-        each.repeat = f"add case={each.id!r} to this call"
+        needs_others = any(finding.check == SWITCHED for finding in each.findings)
+        each.repeat = "make this call again" if needs_others else f"add case={each.id!r} to this call"
     return result, runner.notices
 
 

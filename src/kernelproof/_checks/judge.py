@@ -6,9 +6,11 @@ import numpy as np
 
 from kernelproof._model.contract import Contract
 from kernelproof._model.job import Attempt, Outcome, identical
-from kernelproof._model.result import CaseResult, Finding
+from kernelproof._model.result import SWITCHED, CaseResult, Finding
 from kernelproof.operations._operation import Expected, Reference
+from kernelproof.oracles._formats import E2M1
 from kernelproof.oracles._rounding import bits
+from kernelproof.oracles._tape.dtypes import IN_BYTES
 
 from .elements import Comparison, compare, tightness
 from .location import locate, wrong_map
@@ -94,19 +96,31 @@ def _judge_run(result: CaseResult, run: Attempt, standard: Standard) -> list[Fin
     reference, declared = standard.reference, standard.contract.implementation
     if misfits := _misfits(run.outputs, reference.outputs):
         return misfits
-    outputs = reference.given(run.outputs) if reference.given else reference.outputs
+    theirs = reference.unpacked(run.outputs)
+    if reference.by_rule:
+        readings = reference.by_rule(theirs)
+    else:
+        readings = {"": reference.given(theirs) if reference.given else reference.outputs}
     limits = declared.limits(standard.dtype)
     distance = int(limits.get("max_code_distance", 0))
-    comparisons = [
-        compare(each, got, distance, tolerance(limits))
-        for each, got in zip(outputs, run.outputs, strict=True)
-    ]
+    compared = {
+        rule: [compare(*pair, distance, tolerance(limits)) for pair in zip(outputs, theirs, strict=True)]
+        for rule, outputs in readings.items()
+    }
+    nearest = next(iter(readings))
+    outputs, comparisons = readings[nearest], compared[nearest]
     figures = _figures(comparisons, tolerance(limits) is not None)
     # Without byte_identical or a distance, an exact operation's bank cases are left to any thresholds.
     counts_codes = declared.byte_identical or "max_code_distance" in limits
     lenient = standard.thresholds_bind and bool(limits) and not counts_codes
     wrong = [c for c in comparisons if c.wrong.any() and not (lenient and _only_written_codes(c))]
     found = [_wrong_elements(comparison, distance) for comparison in wrong]
+    if nearest and wrong:
+        found = [replace(each, message=f"{each.message}; under the scale rule {nearest}") for each in found]
+    elif nearest:
+        found += _keep_to(
+            result, [rule for rule, each in compared.items() if not any(c.wrong.any() for c in each)]
+        )
     if wrong:
         result.wrong = wrong_map(wrong[0].expected.name, wrong[0].wrong, wrong[0].expected.axes)
     if standard.thresholds_bind:
@@ -132,6 +146,16 @@ def _judge_run(result: CaseResult, run: Attempt, standard: Standard) -> list[Fin
     return found
 
 
+def _keep_to(result: CaseResult, fitting: list[str]) -> list[Finding]:
+    """Narrows a case's scale rules to those that one more call fits."""
+    both = [rule for rule in result.scale_rules or fitting if rule in fitting]
+    if both or not fitting:
+        result.scale_rules = both or result.scale_rules
+        return []
+    now, before = (" or ".join(each) for each in (fitting, result.scale_rules))
+    return [Finding(SWITCHED, f"it follows the scale rule {now}, but {before} in an earlier call")]
+
+
 def _only_written_codes(comparison: Comparison) -> bool:
     expected = comparison.expected
     return expected.low is None and (
@@ -145,14 +169,14 @@ def _misfits(outputs: list[np.ndarray], wanted: tuple[Expected, ...]) -> list[Fi
         return [Finding("type", f"returned {len(outputs)} tensors, should return {len(wanted)}: {names}")]
     found = []
     for got, each in zip(outputs, wanted, strict=True):
-        if got.dtype != each.value.dtype:
-            found.append(
-                Finding("dtype", f"{each.name} is {got.dtype.name}, should be {each.value.dtype.name}")
-            )
-        if got.shape != each.value.shape:
-            found.append(
-                Finding("shape", f"{each.name} is {list(got.shape)}, should be {list(each.value.shape)}")
-            )
+        own, shape = each.value.dtype, list(each.value.shape)
+        dtype = np.dtype(np.uint8) if own in IN_BYTES.values() else own
+        if own == E2M1.dtype:
+            shape[-1] //= 2
+        if got.dtype not in (own, dtype):
+            found.append(Finding("dtype", f"{each.name} is {got.dtype.name}, should be {dtype.name}"))
+        if list(got.shape) != shape:
+            found.append(Finding("shape", f"{each.name} is {list(got.shape)}, should be {shape}"))
     return found
 
 

@@ -29,6 +29,9 @@ def check(
     calls: Annotated[
         str | None, typer.Option(metavar="DIR", help="Run the calls that `record` saved, and no other case.")
     ] = None,
+    scale_rule: Annotated[
+        str | None, typer.Option(metavar="RULE", help="Require this rule for a block's scale, and no other.")
+    ] = None,
 ) -> None:
     """Hold kernels to contracts.
 
@@ -42,6 +45,7 @@ def check(
     from kernelproof._results.json_report import to_json
     from kernelproof._running.options import Options
     from kernelproof._running.runner import Runner
+    from kernelproof._running.scale_rules import pinned
     from kernelproof._running.selection import HOLDS, INTERRUPTED, select, tally
     from kernelproof._schema.project import chosen_bank
 
@@ -49,10 +53,12 @@ def check(
 
     names = contracts or [], kernels or []
     selection, bank = select_calls(*names, calls) if calls else select(*names), chosen_bank(bank)
+    selection = selection if scale_rule is None else pinned(selection, scale_rule)
     if json:
         files.check_writable(json)
     runner = Runner(
-        Options(bank, device, cases, seed, case, timeout, not no_known_failures, large, calls), in_processes
+        Options(bank, device, cases, seed, case, timeout, not no_known_failures, large, calls, scale_rule),
+        in_processes,
     )
     results = []
     try:

@@ -186,7 +186,7 @@ class Calls:
         if self._device.is_named_emulator and is_on_host(value):
             self.violation("device", how, f"returned a tensor on cpu, not on {self._device.name}")
         try:
-            return to_numpy(value)
+            return to_numpy(value.view(torch.uint8) if value.dtype == torch.float4_e2m1fn_x2 else value)
         except (TypeError, RuntimeError):
             self.violation("dtype", how, f"returned a tensor of {value.dtype}")
             raise

@@ -35,6 +35,7 @@ class ExampleFormula(TorchFormula):
     example: Arguments = field(default_factory=dict)
     settings: set[str] = field(default_factory=set)
     harmless: tuple[str, ...] = ()
+    scale_rules: tuple[str, ...] = ()
 
     def at(self, shape: Shape, numerics: Numerics) -> Tape:
         return self.trace(list(self.example.values()), numerics)

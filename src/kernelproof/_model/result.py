@@ -7,6 +7,7 @@ from .environment import Environment
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
 RECORDED = "recorded calls in "  # with their folder, it stands for the bank of a result
+SWITCHED = "scale_rule"  # the check that fails where a kernel does not keep to one scale rule
 # Figures of which less is worse. Of the others, more is.
 LESS_IS_WORSE = ("cosine", "snr_db", "pinned")
 
@@ -53,6 +54,7 @@ class CaseResult:
     unpinned: list[str] = field(default_factory=list)  # instructions whose rounding no hardware evidence pins
     repeat: str = ""
     wrong: WrongMap | None = None  # of the first output that has wrong elements
+    scale_rules: list[str] = field(default_factory=list)  # those under which its outputs are right
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,12 @@ class Result:
     @property
     def unpinned(self) -> list[str]:
         return sorted({name for case in self.cases for name in case.unpinned})
+
+    @property
+    def scale_rules(self) -> list[str]:
+        """The scale rules that every passing case fits, where the operation has some."""
+        fitting = [case.scale_rules for case in self.cases if case.verdict == "pass" and case.scale_rules]
+        return [rule for rule in fitting[0] if all(rule in each for each in fitting)] if fitting else []
 
     def count(self, *verdicts: Verdict) -> int:
         return sum(case.verdict in verdicts for case in self.cases)

@@ -16,6 +16,7 @@ from kernelproof._running.cases import plan
 from kernelproof._running.options import Options
 from kernelproof._running.prepared import one_blas_thread
 from kernelproof._running.runner import Progress, Runner
+from kernelproof._running.scale_rules import keep_to_one_rule
 from kernelproof._running.variants import variants_of
 from kernelproof.fixtures._bank import Bank
 from kernelproof.kernels._mutants.variant import ZEROS, Variant
@@ -65,6 +66,7 @@ class _Contender:
     variant: Variant
     entry: VariantResult
     breached: set[str] = field(default_factory=set)  # the thresholds, on any bank case
+    scale_rules: dict[str, object] = field(default_factory=dict)
 
     def calls(self, case: Case) -> bool:
         entry = self.entry
@@ -77,6 +79,7 @@ class _Contender:
     takes = calls
 
     def record(self, case: Case, result: CaseResult, outcome: Outcome) -> CaseResult:
+        keep_to_one_rule(self.scale_rules, result)
         _record(self.entry, result)
         if case.kind == "bank" and result.implementation:
             self.breached |= _breached(self.contract, case, result)

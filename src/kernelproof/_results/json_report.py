@@ -29,6 +29,7 @@ def _result(result: Result) -> dict[str, Any]:
         "ran_on": result.ran_on,
         "emulated": result.emulated,
         "unpinned": result.unpinned,
+        "scale_rules": result.scale_rules,
         "worst": worst,
         "cases": cases,
     }

@@ -131,6 +131,9 @@ def _legend(results: list[Result]) -> Iterator[str]:
         yield f"Machine code for {' and '.join(emulated)} ran in the emulator, and not on AMD hardware."
     if unpinned := sorted({name for result in results for name in result.unpinned}):
         yield f"No hardware evidence pins the rounding of {', '.join(unpinned)}, so two ways were judged."
+    for result in (each for each in results if each.scale_rules and each.status in ("pass", "known")):
+        rules = " or ".join(result.scale_rules)
+        yield f"On {result.contract}, {result.kernel} follows the scale rule {rules}."
     skipped: dict[tuple[str, str], Counter[str]] = {}
     for result in results:
         reasons = (

@@ -14,6 +14,7 @@ from kernelproof._model.case import Case
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import CaseResult
 from kernelproof.operations._operation import Expected
+from kernelproof.oracles._tape.dtypes import IN_BYTES
 
 from .cases import probe_of
 from .prepared import PreparedCase
@@ -33,7 +34,7 @@ def narrow(suspects: Suspects, prepared: PreparedCase, result: CaseResult, outco
     wrong_values = any(each.check in _VALUE_CHECKS for each in result.findings)
     if suspects == [] or not wrong_values or prepared.case.shape.elements() > _MOST_ELEMENTS:
         return suspects
-    outputs = outcome.runs[0].outputs
+    outputs = prepared.standard.reference.unpacked(outcome.runs[0].outputs)
     wanted = _wanted(prepared, outputs)
     wrong = _wrong(wanted, outputs)
     if not any(map(np.any, wrong)):  # only a later call is wrong, such as one on a view
@@ -111,13 +112,16 @@ def _chooses(kernel: Any, prepared: PreparedCase) -> bool:
 def _tensors(arrays: dict[int, np.ndarray]) -> dict[int, Any]:
     from kernelproof._execution.buffers import to_torch
 
-    return {position: to_torch(array) for position, array in arrays.items()}
+    return {
+        at: to_torch(x.astype(np.float32) if x.dtype in IN_BYTES.values() else x) for at, x in arrays.items()
+    }
 
 
 def _outputs(kernel: Any, prepared: PreparedCase) -> list[np.ndarray] | None:
     from kernelproof._execution.buffers import call_plainly
 
-    return call_plainly(kernel, prepared.job)
+    outputs = call_plainly(kernel, prepared.job)
+    return outputs and prepared.standard.reference.unpacked(outputs)
 
 
 def _wanted(prepared: PreparedCase, outputs: list[np.ndarray]) -> Sequence[Expected]:

@@ -25,6 +25,7 @@ class Options:
     known_failures: bool = True
     large: bool = False
     calls: str | None = None  # a folder of recorded calls, which take the place of all other cases
+    scale_rule: str | None = None  # which the contracts have been pinned to
 
     def __post_init__(self) -> None:
         if self.seed < 0:
@@ -57,6 +58,8 @@ class Options:
         if self.device not in (None, AUTO) or device != "cpu":
             words += ["--device", device]
         words += ["--case", case.id]
+        if self.scale_rule:
+            words += ["--scale-rule", self.scale_rule]
         if self.timeout != DEFAULT_TIMEOUT:
             words += ["--timeout", f"{self.timeout:g}"]
         if not self.known_failures:

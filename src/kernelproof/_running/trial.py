@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from kernelproof._model.case import Case
 from kernelproof._model.environment import EMULATED
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import CaseResult, Result
 
+from .scale_rules import keep_to_one_rule
 from .scope import EVERY_CASE, Scope
 
 _MOST_CRASHES = 3
@@ -29,6 +31,7 @@ class Memory:
     waived: list[str] = field(default_factory=list)  # those of these labels that have stand-ins
     source: str | None = None  # of the last bank case
     device_refusal: str | None = None  # the first, while every case has refused the device; then empty
+    scale_rules: dict[str, Any] = field(default_factory=dict)  # as `keep_to_one_rule` keeps them
 
 
 @dataclass
@@ -104,6 +107,7 @@ class Trial:
             memory.crashes += 1
             if memory.crashes == _MOST_CRASHES:
                 memory.given_up = f"it crashed {_MOST_CRASHES} times"
+        keep_to_one_rule(memory.scale_rules, result)
         if case.kind != "refusal" and result.verdict != "skipped":
             memory.answered |= bool(outcome.runs) and (self.one_case or not case.further)
             memory.takes_stand_ins |= bool(outcome.runs) and case.stand_in

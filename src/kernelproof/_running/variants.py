@@ -1,6 +1,7 @@
 """The faulty and sound kernels of a contract. Importing this imports torch."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,14 @@ def variants_of(contract: Contract, device: str) -> list[Variant]:
     defined, numerics = contract.operation.formula, contract.numerics
     tapes = [defined.at(shape, numerics) for shape in contract.shapes]
 
-    def trace(*operands: Any) -> Tape:
-        return defined.trace([_outline(x) if torch.is_tensor(x) else x for x in operands], numerics)
+    def trace(*operands: Any, rule: str | None = numerics.scale_rule) -> Tape:
+        outlines = [_outline(x) if torch.is_tensor(x) else x for x in operands]
+        return defined.trace(outlines, replace(numerics, scale_rule=rule))
 
     derived = list(formula.variants(trace, tapes))
+    for rule in () if numerics.scale_rule else defined.scale_rules[1:]:
+        kernel = replace(derived[0].kernel, trace=partial(trace, rule=rule))  # type: ignore[type-var]
+        derived.append(Variant("sound", f"follows the scale rule {rule}", kernel))
     asked, sums = vars(request_of(contract)), numerics.accumulator
     request = CatalogueRequest(
         **asked, bits=sums.bits, run=sums.run, out_may_be=contract.out_may_be, plain=derived[0].kernel

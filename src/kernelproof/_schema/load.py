@@ -92,6 +92,12 @@ def restore_contract(
     return _resolve(merged, str(path), lineage, own.operation if own and name not in OPERATIONS else None)
 
 
+def amend_contract(contract: Contract, keys: dict[str, Any]) -> Contract:
+    """Gives the contract under its own name, with these keys added or replaced."""
+    amended = restore_contract(contract.stated | keys, contract.lineage, Path(contract.source), contract)
+    return replace(amended, name=contract.name, source=contract.source, unasked=contract.unasked)
+
+
 def _locate(source: str, folder: Path, context: str) -> _Place:
     if source in builtin_names():
         return _builtins()[source]
@@ -213,7 +219,8 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
     sums = any(step.op in ("dot", "sum", "softmax", "attention") for step in steps)
     fp8 = any(step.is_fp8 for step in steps)
     probes = tuple(probe for probe in operation.probes if probe.applies(tapes[0]))
-    operation = replace(operation, sums=sums, fp8=fp8, takes_amax=bool(tapes[0].amaxes), probes=probes)
+    takes_amax = bool(tapes[0].amaxes or tapes[0].block_scales)
+    operation = replace(operation, sums=sums, fp8=fp8, takes_amax=takes_amax, probes=probes)
     operation = replace(operation, also_returns=len(tapes[0].outputs) > len(tapes[0].in_place) > 0)
     if own:
         hashed = stated | {"": repr([operation.formula.inputs(), steps, tapes[0].outputs])}
@@ -250,15 +257,19 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
 def _numerics(merged: _Merged, file: ContractFile, operation: Operation) -> Numerics:
     fmt, named = FORMATS[file.format or "e4m3"], file.implementation.accumulator or "float32"
     merged.choose("variant", file.variant, operation.variants)
-    if file.largest and "largest" not in operation.formula.settings:
-        merged.refuse("largest", f"{operation.name} has no such setting")
+    merged.choose("scale_rule", file.scale_rule, operation.formula.scale_rules)
+    for key in ("largest", "ties"):
+        if getattr(file, key) and key not in operation.formula.settings:
+            merged.refuse(key, f"{operation.name} has no such setting")
     if file.largest and file.largest not in fmt.values:
         merged.refuse("largest", f"{file.largest:g} is no value of {fmt.name}, whose largest is {fmt.max:g}")
-    if not isinstance(named, str):
-        measured = Accumulator(**named.model_dump(exclude={"architecture"}))
-        return Numerics(fmt, file.variant, measured, file.largest, file.amax_floor or 0.0)
-    merged.choose("implementation.accumulator", named, ACCUMULATORS)
-    return Numerics(fmt, file.variant, ACCUMULATORS[named], file.largest, file.amax_floor or 0.0)
+    if isinstance(named, str):
+        merged.choose("implementation.accumulator", named, ACCUMULATORS)
+        accumulator = ACCUMULATORS[named]
+    else:
+        accumulator = Accumulator(**named.model_dump(exclude={"architecture"}))
+    floor, ties = file.amax_floor or 0.0, file.ties or "even"
+    return Numerics(fmt, file.variant, accumulator, file.largest, floor, file.scale_rule, ties)
 
 
 def _shapes(merged: _Merged, key: str, operation: Operation) -> tuple[Shape, ...]:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from kernelproof.fixtures._bank import Bank, Draw, Provenance
 from kernelproof.oracles._envelope import Accumulator
 from kernelproof.oracles._formats import Format
+from kernelproof.oracles._tape.block_formats import from_bytes
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.packed import Packed
 
@@ -80,6 +81,8 @@ class Numerics:
     accumulator: Accumulator
     largest: float | None = None  # of a quantizer's codes, where that is not the format's
     amax_floor: float = 0.0  # how much a quantizer may add to an amax, or raise it to
+    scale_rule: str | None = None  # with None, any one of the formula's will do
+    ties: str = "even"  # in a rounding to the elements of a block format
 
 
 @dataclass(frozen=True)
@@ -123,6 +126,12 @@ class Reference:
     outputs: tuple[Expected, ...]
     # Where a sound choice in one output decides another: the outputs, given the kernel's own.
     given: Callable[[list[np.ndarray]], tuple[Expected, ...]] | None = None
+    # Where a formula has scale rules: the same under each rule that could fit, the nearest first.
+    by_rule: Callable[[list[np.ndarray]], dict[str, tuple[Expected, ...]]] | None = None
+
+    def unpacked(self, theirs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Gives a kernel's outputs with FP4 and E8M0 in their own dtypes, as they are expected."""
+        return [from_bytes(got, each.value.dtype) for got, each in zip(theirs, self.outputs, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -152,6 +161,7 @@ class Formula(Protocol):
 
     settings: set[str]  # the keys of a contract that it reads
     harmless: tuple[str, ...]  # the mutants that its author says are no faults
+    scale_rules: tuple[str, ...]  # the ways to read it, of which a kernel must keep to one
 
     def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
         """Gives the tape that holds for these arrays and numbers."""

@@ -12,8 +12,9 @@ import numpy as np
 from kernelproof._errors import InputError
 from kernelproof.oracles._envelope import ACCUMULATORS
 from kernelproof.oracles._formats import get_format
-from kernelproof.oracles._tape.block_formats import from_bytes
-from kernelproof.oracles._tape.dtypes import IN_BYTES, dtype_named, is_fp8, is_integer, narrow, widen
+from kernelproof.oracles._microscaling import RULES
+from kernelproof.oracles._tape.block_formats import from_bytes, to_bytes
+from kernelproof.oracles._tape.dtypes import IN_BYTES, dtype_named, is_integer, narrow, widen
 from kernelproof.oracles._tape.evaluate import exact_results
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.values import record
@@ -29,7 +30,7 @@ from .ties import tie_probes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Outline = Callable[[Any, Numerics], Arguments]
-_SETTINGS = ("fmt", "largest", "variant")
+_SETTINGS = ("fmt", "largest", "variant", "scale_rule", "ties")
 
 
 class TorchBody(Protocol):
@@ -46,6 +47,7 @@ def operation(
     multiple_of: Mapping[str, int] | None = None,
     in_place: Sequence[str] = (),
     variants: Sequence[str] = (),
+    scale_rules: Sequence[str] = (),
     harmless: Sequence[str] = (),
     **contract: Any,
 ) -> Callable[[Callable[..., Any]], "Definition"]:
@@ -58,7 +60,7 @@ def operation(
                 raise ValueError(f"{name}: an fp4 operand has an even last dimension, and is only read")
             steps |= {last: math.lcm(steps.get(last, 1), 2)} if isinstance(last, str) else {}
     signature = Signature(dict(operands), steps, written)
-    return partial(Definition, signature, tuple(variants), tuple(harmless), contract)
+    return partial(Definition, signature, tuple(variants), tuple(scale_rules), tuple(harmless), contract)
 
 
 @dataclass(eq=False)
@@ -67,6 +69,7 @@ class Definition:
 
     _signature: Signature
     _variants: tuple[str, ...]
+    _scale_rules: tuple[str, ...]
     _harmless: tuple[str, ...]
     _contract: dict[str, Any]
     _formula: Callable[..., Any]
@@ -81,6 +84,10 @@ class Definition:
         positional = [name for name, each in parameters.items() if each.kind is not each.KEYWORD_ONLY]
         if positional != list(operands) or not all(isinstance(each, Operand) for each in operands.values()):
             raise ValueError(f"{self.__name__} takes {positional}: declare each as an operand, in that order")
+        if "scale_rule" in inspect.getfullargspec(self._formula).kwonlyargs:
+            self._scale_rules = self._scale_rules or tuple(RULES)
+        elif self._scale_rules:
+            raise ValueError(f"scale_rules: {self.__name__} has no keyword-only parameter `scale_rule`")
         if not self._signature.tensors or not operands[positional[0]].dims:
             raise ValueError("the first operand must be a tensor, and some operand activations or weights")
         if unknown := set(self._signature.in_place) - set(self._signature.tensors):
@@ -114,14 +121,20 @@ class Definition:
         return kernel
 
     def __call__(
-        self, *operands: Any, fmt: str = "e4m3", largest: float | None = None, variant: str | None = None
+        self,
+        *operands: Any,
+        fmt: str = "e4m3",
+        largest: float | None = None,
+        variant: str | None = None,
+        scale_rule: str | None = None,
+        ties: str = "even",
     ) -> Any:
-        numerics = Numerics(get_format(fmt), variant, ACCUMULATORS["float32"], largest)
+        numerics = Numerics(get_format(fmt), variant, ACCUMULATORS["float32"], largest, 0.0, scale_rule, ties)
         codes = (each.dtype == "fp8" for each in self._signature.operands.values())
         operands = tuple(x.view(numerics.fmt.dtype) if c else x for x, c in zip(operands, codes, strict=True))
         check_indices(tape := self._trace(operands, numerics))
         results = exact_results(tape, operands)
-        results = [each.view(np.uint8) if is_fp8(each.dtype) else each for each in results]
+        results = [to_bytes(x) if x.itemsize == 1 and not is_integer(x.dtype) else x for x in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     @cached_property
@@ -202,7 +215,7 @@ class Definition:
     def _build_own(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         arguments = self._build(Ordinary(), shape, numerics, rng)
         with reference.blaming(f"the probe {build.__name__} of {self.__name__}"):
-            for name, new in _with_settings(build, numerics)(dict(arguments), rng).items():
+            for name, new in self._with_settings(build, numerics)(dict(arguments), rng).items():
                 if not isinstance(old := arguments[name], np.ndarray):
                     arguments[name] = float(np.float32(new))
                     continue
@@ -229,7 +242,24 @@ class Definition:
     @lru_cache(8)  # noqa: B019
     def _bound_torch_body(self, numerics: Numerics) -> TorchBody:
         assert self._torch_body
-        return self._torch_body(_with_settings(self._formula, numerics))
+        if self._scale_rules:
+            raise TypeError("only a formula can have a `scale_rule`, and this body is torch")
+        return self._torch_body(self._with_settings(self._formula, numerics))
+
+    def _with_settings(self, function: Callable[..., Any], numerics: Numerics) -> Callable[..., Any]:
+        """A function gets the contract's settings that it names as keyword-only parameters."""
+        rule = numerics.scale_rule or next(iter(self._scale_rules), None)
+        settings = (
+            numerics.fmt.name,
+            numerics.largest or numerics.fmt.max,
+            numerics.variant,
+            rule,
+            numerics.ties,
+        )
+        wanted = inspect.getfullargspec(function).kwonlyargs
+        return partial(
+            function, **{key: each for key, each in zip(_SETTINGS, settings, strict=True) if key in wanted}
+        )
 
     def _record(self, operands: Sequence[Any], numerics: Numerics, ieee: bool = False) -> Tape:
         numbers = (np.int32 if each.is_integer else np.float32 for each in self._signature.operands.values())
@@ -255,7 +285,11 @@ class Definition:
                 raise ValueError(f"{name} is {each.dtype.name}, not {numerics.fmt.dtype.name}")
         blocks = {name: each.block for name, each in declared.items() if each.block}
         tape = record(
-            _with_settings(self._formula, numerics), operands, numerics.fmt, blocks, self._signature.in_place
+            self._with_settings(self._formula, numerics),
+            operands,
+            numerics.fmt,
+            blocks,
+            self._signature.in_place,
         )
         return replace(tape, amax_floor=numerics.amax_floor, ieee=ieee)
 
@@ -277,7 +311,7 @@ class _Formula:
 
     def __init__(self, definition: Definition, outline: Outline | None = None, ieee: bool = False) -> None:
         self._definition, self.harmless, self._outline = definition, definition._harmless, outline
-        self._ieee = ieee
+        self._ieee, self.scale_rules = ieee, definition._scale_rules
         self.settings = set(inspect.signature(definition._formula).parameters).intersection(_SETTINGS)
 
     def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
@@ -301,19 +335,14 @@ class _Formula:
 
     def kernels(self, numerics: Numerics) -> list[tuple[str, str, Callable[..., Any]]]:
         return [
-            (kind, (inspect.getdoc(each) or each.__name__).splitlines()[0], _with_settings(each, numerics))
+            (
+                kind,
+                (inspect.getdoc(each) or each.__name__).splitlines()[0],
+                self._definition._with_settings(each, numerics),
+            )
             for kind, each in self._definition._kernels
         ]
 
     def inputs(self) -> str:
         codes = [build.__code__ for build, _ in self._definition._probes]
         return repr([self._definition._signature, *map(inspect.getsource, codes)])
-
-
-def _with_settings(function: Callable[..., Any], numerics: Numerics) -> Callable[..., Any]:
-    """A function gets the contract's settings that it names as keyword-only parameters."""
-    settings = numerics.fmt.name, numerics.largest or numerics.fmt.max, numerics.variant
-    wanted = inspect.getfullargspec(function).kwonlyargs
-    return partial(
-        function, **{key: each for key, each in zip(_SETTINGS, settings, strict=True) if key in wanted}
-    )

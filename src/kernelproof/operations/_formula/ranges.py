@@ -76,13 +76,13 @@ class TinyAmax:
         return self.exponent in _EVERYWHERE
 
     def applies(self, tape: Tape) -> bool:
-        return bool(tape.amaxes)
+        return bool(_amaxes(tape))
 
     def __call__(
         self, tape: Tape, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
     ) -> Arguments:
         real = _widened(Ordinary(_falling_rows)(signature, sizes, numerics, rng), tape)
-        amax, declared = tape.amaxes[0], list(signature.operands.values())
+        amax, declared = _amaxes(tape)[0], list(signature.operands.values())
         tensors = [i for i in sorted(tape.sources(amax)) if i < len(real) and real[i].ndim]
         tensors = [i for i in tensors if not declared[i].is_coded]
         for knobs in ([i for i in tensors if declared[i].role == "activations"], tensors):
@@ -141,6 +141,12 @@ def range_probes(signature: Signature) -> dict[str, Extreme | FarBelowZero | Tin
     }
     tiny = {f"tiny-amax-{each}": TinyAmax(each) for each in _TINY_EXPONENTS}
     return {**extreme, "far-below-zero": FarBelowZero(), **tiny, **saturating}
+
+
+def _amaxes(tape: Tape) -> list[int]:
+    """Gives those of FP8 quantizers, and of the MX blocks whose scales are returned."""
+    returned = set(map(tape.origin, tape.outputs))
+    return tape.amaxes + [amax for scale, amax in tape.block_scales.items() if scale in returned]
 
 
 def _scalable(signature: Signature) -> list[int]:

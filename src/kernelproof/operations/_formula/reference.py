@@ -1,10 +1,10 @@
 """What a kernel is held to on the operands of a formula."""
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -61,34 +61,98 @@ def from_bank(signature: Signature, bank: Bank, draw: Draw, shape: Shape, numeri
 
 def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Reference:
     operands = list(arguments.values())
-    return expect_of(formula.trace(operands, numerics), operands, numerics)
+    if not formula.scale_rules:
+        return expect_of(formula.trace(operands, numerics), operands, numerics)
+    readings = {
+        rule: _Reading(formula.trace(operands, replace(numerics, scale_rule=rule)), operands, numerics)
+        for rule in ([numerics.scale_rule] if numerics.scale_rule else formula.scale_rules)
+    }
+
+    def by_rule(theirs: list[np.ndarray]) -> dict[str, tuple[Expected, ...]]:
+        """Only the rules that the scales leave open are followed to the end."""
+        misses = {rule: each.wrong_scales(theirs) for rule, each in readings.items() if len(readings) > 1}
+        likely = [rule for rule in readings if not misses.get(rule)] or [min(misses, key=misses.__getitem__)]
+        found = {rule: readings[rule].given(theirs) for rule in likely}
+        return dict(sorted(found.items(), key=lambda pair: len(found) > 1 and _outside(pair[1], theirs)))
+
+    return _under_rules(next(iter(readings.values())).outputs, by_rule)
 
 
 def expect_of(tape: Tape, operands: Sequence[Any], numerics: Numerics) -> Reference:
-    positions = {tape.chosen_at(position): position for position in reversed(range(len(tape.outputs)))}
-    reused = [i for i in positions if tape.readers(i) or i in tape.scales or i in tape.choices]
-    vanishes = cache(partial(vanishes_in_amax, tape, operands, numerics.accumulator))
+    reading = _Reading(tape, operands, numerics)
+    return Reference(reading.outputs, reading.given if reading.reused else None)
 
-    def expected(chosen: Given) -> tuple[Expected, ...]:
-        found = _expected(tape, evaluate(tape, operands, numerics.accumulator, chosen))
+
+class _Reading:
+    """What one tape expects. Nothing is evaluated until it is asked for."""
+
+    def __init__(self, tape: Tape, operands: Sequence[Any], numerics: Numerics) -> None:
+        self._tape, self._operands, self._accumulator = tape, operands, numerics.accumulator
+        positions = {tape.chosen_at(position): position for position in reversed(range(len(tape.outputs)))}
+        # The outputs on whose values others depend: by the step, its position.
+        self.reused = {
+            i: at for i, at in positions.items() if tape.readers(i) or i in tape.scales or i in tape.choices
+        }
+        self._memo: dict[bytes, tuple[Expected, ...]] = {}
+
+    @cached_property
+    def outputs(self) -> tuple[Expected, ...]:
+        """Until a kernel gives its own scales, the codes are for the oracle's, which most kernels share."""
+        found = self._expected({index: None for index in self.reused if self._tape.is_scale(index)})
+        if all(map(self._tape.is_scale, self.reused)):
+            self._memo = {self._key_of([each.value for each in found]): found}
+        return found
+
+    def given(self, theirs: list[np.ndarray]) -> tuple[Expected, ...]:
+        if (key := self._key_of(theirs)) not in self._memo:
+            self._memo.clear()
+            chosen = {i: theirs[at].reshape(self._tape.steps[i].shape) for i, at in self.reused.items()}
+            self._memo[key] = self._expected(chosen)
+        return self._memo[key]
+
+    def wrong_scales(self, theirs: list[np.ndarray]) -> int:
+        """Counts the block scales that are unsound, which is quicker to tell than all of `given`."""
+        return _outside(self._scales.values(), [theirs[position] for position in self._scales])
+
+    @cached_property
+    def _scales(self) -> dict[int, Expected]:
+        tape = self._tape
+        positions = [at for i, at in self.reused.items() if i in tape.block_scales or tape.steps[i].is_fp8]
+        if not positions:
+            return {}
+        alone = replace(tape, outputs=tuple(tape.outputs[at] for at in positions), in_place=())
+        found = _expected(alone, evaluate(alone, self._operands, self._accumulator))
+        return dict(zip(positions, found, strict=True))
+
+    @cached_property
+    def _vanishes(self) -> bool:
+        return vanishes_in_amax(self._tape, self._operands, self._accumulator)
+
+    def _expected(self, chosen: Given) -> tuple[Expected, ...]:
+        found = _expected(self._tape, evaluate(self._tape, self._operands, self._accumulator, chosen))
         return tuple(
-            _any_number(each, tape) if each.unfair is not None and vanishes() else each for each in found
+            _any_number(each, self._tape) if each.unfair is not None and self._vanishes else each
+            for each in found
         )
 
-    def key_of(theirs: Sequence[np.ndarray]) -> bytes:
-        return b"".join(theirs[positions[index]].tobytes() for index in reused)
+    def _key_of(self, theirs: Sequence[np.ndarray]) -> bytes:
+        return b"".join(theirs[position].tobytes() for position in self.reused.values())
 
-    # Until a kernel gives its own scales, the codes are those for the oracle's, which most kernels share.
-    outputs = expected({index: None for index in reused if index in tape.scales})
-    memo = {key_of([each.value for each in outputs]): outputs} if tape.scales.keys() >= set(reused) else {}
 
-    def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
-        if (key := key_of(theirs)) not in memo:
-            memo.clear()
-            memo[key] = expected({i: theirs[positions[i]].reshape(tape.steps[i].shape) for i in reused})
-        return memo[key]
+def _outside(expected: Iterable[Expected], theirs: Sequence[np.ndarray]) -> int:
+    """Counts the judged elements that lie outside their envelopes."""
+    count = 0
+    for each, got in zip(expected, map(widen, theirs), strict=True):
+        low, high = (widen(each.value if end is None else end) for end in (each.low, each.high))
+        sound = (low <= got) & (got <= high)
+        count += int(np.count_nonzero(~(sound if each.unfair is None else sound | each.unfair)))
+    return count
 
-    return Reference(outputs, given if reused else None)
+
+def _under_rules(
+    outputs: tuple[Expected, ...], by_rule: Callable[[list[np.ndarray]], dict[str, tuple[Expected, ...]]]
+) -> Reference:
+    return Reference(outputs, lambda theirs: next(iter(by_rule(theirs).values())), by_rule)
 
 
 def expect_named(
@@ -100,10 +164,19 @@ def expect_named(
     outputs = tuple(map(named, results, plain.outputs))
     adopts = any(each.bitwise for each in results)
 
-    def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
-        found = tuple(map(named, results, plain.given(theirs))) if plain.given else outputs
+    def adopted(found: tuple[Expected, ...], theirs: list[np.ndarray]) -> tuple[Expected, ...]:
         return tuple(map(Expected.adopting, found, theirs)) if adopts else found
 
+    def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
+        return adopted(tuple(map(named, results, plain.given(theirs))) if plain.given else outputs, theirs)
+
+    def by_rule(theirs: list[np.ndarray]) -> dict[str, tuple[Expected, ...]]:
+        assert plain.by_rule
+        found = plain.by_rule(theirs).items()
+        return {rule: adopted(tuple(map(named, results, each)), theirs) for rule, each in found}
+
+    if plain.by_rule:
+        return _under_rules(outputs, by_rule)
     return Reference(outputs, given if adopts or plain.given else None)
 
 

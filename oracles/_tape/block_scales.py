@@ -1,0 +1,100 @@
+"""The ranges of an MX block's scale, of its codes, and of the values that come back from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._codec import encode_as
+from .._envelope import TINY
+from .._formats import E8M0, F32, F64, Format
+from .._microscaling import RULES, shared_scale
+from .bounds import Bounds, grain_of, in_float32, settle, true_quotient
+
+# By a rule for ties: the factor that moves a tie to its side, and leaves every other float32 on its own.
+TIES = {"even": 1.0, "away": 1 + 2.0**-40, "toward-zero": 1 - 2.0**-40}
+_LEAST, _MOST = E8M0.values[[0, -2]]
+_OF_A_LOGARITHM = 2.0**-16  # how far past a rule's step an amax may lie before a float32 log2 shows it
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """How a block's exponent follows from its amax. Past `step`, or on it if `inclusive`, it is one more."""
+
+    element: Format
+    rule: str
+    step: float
+    inclusive: bool
+
+    @classmethod
+    def of(cls, element: Format, rule: str) -> "Sharing":
+        if rule not in RULES:
+            raise ValueError(f"the rules for a shared exponent are {', '.join(RULES)}, not {rule!r}")
+        step = RULES[rule].step(element)
+        return cls(element, rule, step, bool(RULES[rule].is_past(np.array(step), step)))
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How values become the elements of a block format, which saturate."""
+
+    element: Format
+    ties: str
+
+    def __post_init__(self) -> None:
+        if self.ties not in TIES:
+            raise ValueError(f"ties go {', '.join(TIES)}, not {self.ties!r}")
+
+    def nearest(self, x: np.ndarray) -> np.ndarray:
+        moved = x if self.ties == "even" else x * TIES[self.ties]
+        return np.asarray(self.element.values[encode_as(moved, self.element)])
+
+
+def block_scale(amax: Bounds, sharing: Sharing, amax_floor: float) -> Bounds:
+    """Gives the scales that a kernel may choose. A block with a NaN or an infinity is not judged."""
+
+    def scale_of(x: np.ndarray, rule: str = sharing.rule) -> np.ndarray:
+        return np.asarray(E8M0.values[shared_scale(x, sharing.element, RULES[rule])])
+
+    amax = settle(amax)
+    has_few_bits = (amax.low == amax.high) & (grain_of(amax.low) >= amax.low * 2.0**-12)
+    slack = np.where(has_few_bits, 0.0, _OF_A_LOGARITHM)
+    most = amax.high * (1 + slack)
+    if amax_floor:
+        most = np.maximum(most, (most + amax_floor).astype(F32).astype(F64))
+    low, high = scale_of(amax.low * (1 - slack)), scale_of(most)
+    # An amax that is rounded up to 2^128 overflows, and kernels then take the scale below or the largest.
+    unrounded = scale_of(most, "floor")
+    overflows = (most >= _MOST) & (high > unrounded)
+    low, high = np.where(overflows, np.minimum(low, unrounded), low), np.where(overflows, _MOST, high)
+    is_tiny = (amax.low < sharing.element.max * TINY) & np.isfinite(most)
+    return Bounds(scale_of(amax.value), np.where(is_tiny, _LEAST, low), np.where(is_tiny, _MOST, high))
+
+
+def codes(x: Bounds, scale: Bounds, rounding: Rounding) -> Bounds:
+    """Under the least or the largest scale, a code may shrink to zero: it or its reciprocal is subnormal."""
+    ratio = true_quotient(x, scale)
+    value = rounding.nearest(ratio.value)
+    low, high = (value, value) if ratio.is_point else map(rounding.nearest, (ratio.low, ratio.high))
+    if (at_an_end := (scale.low <= _LEAST) | (scale.high >= _MOST)).any():
+        low, high = np.where(at_an_end & (low > 0), 0, low), np.where(at_an_end & (high < 0), 0, high)
+    return Bounds(value, low, high).unjudged(np.isnan(ratio.low) | np.isnan(ratio.high))
+
+
+def requantized(x: Bounds, scale: Bounds, rounding: Rounding) -> Bounds:
+    """Gives the codes times their scale. Each of two possible scales is tried with its own codes."""
+
+    def under(each: np.ndarray) -> Bounds:
+        found = codes(x, Bounds.point(each), rounding)
+        value = found.value * each
+        return Bounds.point(value) if found.is_point else Bounds(value, found.low * each, found.high * each)
+
+    x = settle(x)
+    found = under(scale.value)
+    low, high = found.low, found.high
+    for end in (each for each in (scale.low, scale.high) if not np.array_equal(each, scale.value)):
+        other = under(end)
+        low, high = np.minimum(low, other.low), np.maximum(high, other.high)
+    if (has_many := scale.high > 2 * scale.low).any():  # under any scale, rounding at most doubles a value
+        low = np.where(has_many, np.minimum(2 * x.low, 0), low)
+        high = np.where(has_many, np.maximum(2 * x.high, 0), high)
+    return in_float32(found.value, low, high)
