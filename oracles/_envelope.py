@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._rounding import round_to
-
 UNIT = 2.0**-24  # the largest relative error of one float32 rounding
 FEW_ULPS = 8 * UNIT  # four float32 ulps, the licence of rsqrt, exp and an approximate division
 TINY = 2.0**-126  # magnitudes below this may be flushed to zero
@@ -52,17 +50,3 @@ ACCUMULATORS = {
     "fp8": Accumulator(rounding=4000, truncation=400, bits=13, run=128),
     "fp8-fast": Accumulator(rounding=4000, truncation=600, bits=13),
 }
-
-
-def round_outward(low: np.ndarray, high: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """Push a float64 interval through a rounding point, at which a subnormal may be flushed."""
-    low = np.where((low > 0) & (low < TINY), 0.0, low)
-    high = np.where((high < 0) & (high > -TINY), 0.0, high)
-    return round_to(low, dtype), round_to(high, dtype)
-
-
-def enclose(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> Envelope:
-    """The envelope of an oracle's result, from the float64 interval before its last rounding."""
-    low, high = round_outward(low, high, value.dtype)
-    with np.errstate(invalid="ignore"):
-        return Envelope(value, np.where(low < value, low, value), np.where(high > value, high, value))

@@ -18,7 +18,7 @@ _KIMI_K3 = {
 
 
 @dataclass(frozen=True)
-class Choice:
+class KernelChoice:
     """What the user asked for: a built-in name, a callable, or None for the default."""
 
     kernel: str | Kernel | None

@@ -7,7 +7,7 @@ from torch.nn import functional
 from kernelproof.kernels._registry import Kernel, Unavailable
 from kernelproof.kernels._torch import prepack_group64, prepack_row
 from kernelproof.kernels.dispatch import _guards
-from kernelproof.kernels.dispatch._choice import Choice
+from kernelproof.kernels.dispatch._choice import KernelChoice
 from kernelproof.kernels.dispatch._module import Device, Dispatched, Operands, Ready, parameter
 
 
@@ -24,7 +24,7 @@ class KDAProjection(Dispatched):
         device: Device = None,
     ) -> None:
         prepack = prepack_group64 if fp8 else None
-        super().__init__(Choice(kernel, "kda_input"), (out_features, in_features), prepack, device)
+        super().__init__(KernelChoice(kernel, "kda_input"), (out_features, in_features), prepack, device)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self._dispatch(hidden)
@@ -58,7 +58,7 @@ class LatentTail(Dispatched):
         kernel: str | Kernel | None = None,
         device: Device = None,
     ) -> None:
-        choice = Choice(kernel, "latent_tail_fp8" if fp8 else "latent_tail_bf16")
+        choice = KernelChoice(kernel, "latent_tail_fp8" if fp8 else "latent_tail_bf16")
         super().__init__(choice, (out_features, in_features), prepack_row if fp8 else None, device)
         self.rms_weight = parameter((in_features,), device)
         self.epsilon = float(epsilon)
@@ -92,7 +92,7 @@ class MLAGate(Dispatched):
         kernel: str | Kernel | None = None,
         device: Device = None,
     ) -> None:
-        super().__init__(Choice(kernel, "mla_gate"), (out_features, in_features), None, device)
+        super().__init__(KernelChoice(kernel, "mla_gate"), (out_features, in_features), None, device)
 
     def forward(self, hidden: Tensor, attention: Tensor) -> Tensor:
         return self._dispatch(hidden, attention)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from kernelproof.kernels._registry import Kernel, Unavailable
 from kernelproof.kernels.dispatch import _guards, _packed
-from kernelproof.kernels.dispatch._choice import Choice
-from kernelproof.kernels.dispatch._writes import Watch
+from kernelproof.kernels.dispatch._choice import KernelChoice
+from kernelproof.kernels.dispatch._writes import WriteWatch
 
 Device = torch.device | str | None
 Operands = dict[str, tuple[Tensor, tuple[int, ...]]]  # by name, each with the shape of the contract
@@ -33,7 +33,7 @@ class Ready(NamedTuple):
     device: torch.device
     # These two are there if the weight is packed.
     stamp: _packed.Stamp | None = None
-    watch: Watch | None = None
+    watch: WriteWatch | None = None
 
 
 def parameter(shape: tuple[int, ...], device: Device) -> nn.Parameter:
@@ -51,7 +51,7 @@ class Dispatched(nn.Module):
     _unfused: Callable[..., Tensor]
 
     def __init__(
-        self, choice: Choice, shape: tuple[int, int], prepack: _packed.Prepack | None, device: Device
+        self, choice: KernelChoice, shape: tuple[int, int], prepack: _packed.Prepack | None, device: Device
     ) -> None:
         if min(shape) < 1:
             raise ValueError(f"the weight would have shape {list(shape)}, but each size must be at least 1")
@@ -95,7 +95,7 @@ class Dispatched(nn.Module):
             return Ready(path, kernel, device)
         self._codes, self._scale = _packed.pack(self._prepack, self.weight, self._codes, self._scale)
         stamp = _packed.Stamp(self.weight, self._codes, self._scale)
-        return Ready(path, kernel, device, stamp, Watch(self.weight))
+        return Ready(path, kernel, device, stamp, WriteWatch(self.weight))
 
     def _dispatch(self, *inputs: Tensor, refusal: str | None = None) -> Tensor:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -132,7 +132,7 @@ class Dispatched(nn.Module):
         if recorded or not _packed.matches(self._prepack, weight, codes, scale):
             self._close(_CHANGED)
             return _CHANGED
-        self._state = ready._replace(watch=Watch(weight))
+        self._state = ready._replace(watch=WriteWatch(weight))
         return None
 
     def _load_from_state_dict(

@@ -19,7 +19,7 @@ class _Marking:
 _markings: WeakValueDictionary[int, _Marking] = WeakValueDictionary()  # the latest, by storage
 
 
-class Watch:
+class WriteWatch:
     """Tells whether a tensor can have been written since this was made."""
 
     def __init__(self, tensor: Tensor) -> None:

@@ -41,6 +41,16 @@ def open_regular(path: Path, most_bytes: int | None = None) -> Iterator[BinaryIO
         raise InputError(f"{path}: {error.strerror or error}") from None
 
 
+def replace_whole(path: Path, content: bytes) -> None:
+    """Writes a file by way of a draft, so that nobody ever sees a part of it. Raises OSError."""
+    draft = path.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def read_lines(path: Path, most_bytes: int) -> Iterator[tuple[int, str]]:
     """Numbered lines of UTF-8, UTF-16 or UTF-32, with no byte-order marks, and any line end as a newline."""
     with open_regular(path, most_bytes) as file:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kernelproof._campaigns.campaign import load_campaign
-from kernelproof._campaigns.remote import Brief, Remote
+from kernelproof._campaigns.remote import RayWorker, WorkerSetup
 from kernelproof._campaigns.start import pairs_of
 from kernelproof._errors import InputError
 from kernelproof._store.records import BankRecord
@@ -127,13 +127,13 @@ def local_addresses(pids):
 def test_a_worker_must_find_the_same_contract_kernel_and_bank(folder, what):
     chosen = load_campaign("c.toml", [], [], [])
     bank = BankRecord("synthetic", "synthetic", "other" if what == "bank" else "synthetic")
-    brief = Brief(str(folder), pairs_of(chosen), [bank], chosen.options)
+    setup = WorkerSetup(str(folder), pairs_of(chosen), [bank], chosen.options)
     if what == "contract":
         small_contract(folder, "gemm_row", "cases = 3")
     if what == "kernel":
         (folder / "mine.py").write_text("")
     with pytest.raises(InputError, match=f"on the Ray node .*: {what} .* is not the same"):
-        Remote().load(brief)
+        RayWorker().load(setup)
 
 
 def test_without_ray_the_error_says_how_to_get_it(campaign, monkeypatch):

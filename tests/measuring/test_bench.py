@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelproof._measuring.bench import TRIALS, alternate, rotation
-from kernelproof._measuring.comparison import Comparison, compare, untimed
+from kernelproof._measuring.bench import TRIALS, alternate, operand_sets
+from kernelproof._measuring.comparison import Benchmark, compare, untimed
 from kernelproof._running.selection import request_of
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
@@ -44,7 +44,7 @@ def test_trials_alternate_and_the_first_round_only_warms_up():
 def test_the_candidate_and_its_parent_are_set_up_to_do_the_same_work(tmp_path, monkeypatch, operation):
     monkeypatch.setattr(_parents, "find_spec", lambda name: None)  # a parent in Triton needs a GPU
     contract = load_contract(small_contract(tmp_path, operation))
-    sets = rotation(contract, open_bank("synthetic"), "cpu", 0, 300_000)
+    sets = operand_sets(contract, open_bank("synthetic"), "cpu", 0, 300_000)
     candidate = BUILTINS["torch"].load(request_of(contract), "cpu")
     _, parent = _parents.PARENTS[operation].load()
     assert len(sets.weights) > 1 and sets.nbytes >= 300_000
@@ -69,7 +69,7 @@ def test_a_result_from_the_emulator_is_not_timed():
 
 
 def test_one_pair_that_was_not_timed_is_a_lack_of_evidence():
-    found = [Comparison(contract, kernel, "pass", None) for contract in "ab" for kernel in "xy"]
+    found = [Benchmark(contract, kernel, "pass", None) for contract in "ab" for kernel in "xy"]
     assert untimed(found) is None
     found[1].reason = "not checked in a graph"
     assert untimed(found) == "No evidence: a on y was not timed."

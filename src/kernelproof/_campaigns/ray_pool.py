@@ -11,7 +11,7 @@ from kernelproof._model.environment import AUTO, Environment
 
 from . import ray_cluster
 from .case_runner import CaseRunner, Loaded, Promise, Stopped, Task
-from .remote import Brief, Remote
+from .remote import RayWorker, WorkerSetup
 
 _DEPTH = 2  # calls that a worker holds, so that it does not wait while its last answer is saved
 _MOST_CPU_WORKERS = 4  # on a node: each has an oracle, and a process for each kernel
@@ -47,22 +47,22 @@ class _Worker:
 
 
 class RayPool:
-    def __init__(self, address: str, brief: Brief, tell: Callable[[str], None]) -> None:
-        device = brief.options.device
+    def __init__(self, address: str, setup: WorkerSetup, tell: Callable[[str], None]) -> None:
+        device = setup.options.device
         self._wants_gpus = device in (None, AUTO, "cuda")  # an emulated GPU needs only a CPU
         self._ray, self._tell = ray_cluster.connect(address, self._wants_gpus), tell
         self._on_gpus = self._wants_gpus and bool(self._ray.cluster_resources().get("GPU"))
         if device == "cuda" and not self._on_gpus:
             self.close()
             raise InputError(f"--device is cuda, but the Ray cluster has no GPU. {_UNCOUNTED}")
-        self._brief = replace(
-            brief, options=replace(brief.options, device="cuda" if self._on_gpus else device)
+        self._setup = replace(
+            setup, options=replace(setup.options, device="cuda" if self._on_gpus else device)
         )
         self._workers: list[_Worker] = []
         self._loaded: Loaded = {}
         self._queue: deque[_Call] = deque()
         self._failed_starts: Counter[str] = Counter()
-        self._surveyed, self._staffed = -float("inf"), time.monotonic()
+        self._surveyed, self._last_able = -float("inf"), time.monotonic()
 
     @property
     def window(self) -> int:
@@ -119,10 +119,10 @@ class RayPool:
 
     def _turn(self, awaited: _Call | None = None) -> None:
         if time.monotonic() - self._surveyed > _SURVEY_SECONDS:
-            self._hire()
+            self._start_workers()
         if any(worker.loaded is None or not awaited or worker.can(awaited) for worker in self._workers):
-            self._staffed = time.monotonic()
-        elif time.monotonic() - self._staffed > _EMPTY_SECONDS:
+            self._last_able = time.monotonic()
+        elif time.monotonic() - self._last_able > _EMPTY_SECONDS:
             raise Stopped(f"for {_EMPTY_SECONDS} s the Ray cluster has had no worker that could go on")
         self._hand_out()
         holders = {reference: worker for worker in self._workers for reference in worker.calls}
@@ -131,7 +131,7 @@ class RayPool:
         for reference in self._ray.wait(list(holders), timeout=1)[0] if holders else ():
             self._receive(holders[reference], reference)
 
-    def _hire(self) -> None:
+    def _start_workers(self) -> None:
         """Fills the places of lost workers, and those of nodes that have joined."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -146,9 +146,9 @@ class RayPool:
             for _ in range(int(places) - sum(worker.node == name for worker in self._workers)):
                 options = {"num_gpus": int(self._on_gpus), "num_cpus": int(not self._on_gpus)}
                 on_node = NodeAffinitySchedulingStrategy(name, soft=False)
-                actor = self._ray.remote(Remote).options(scheduling_strategy=on_node, **options).remote()
+                actor = self._ray.remote(RayWorker).options(scheduling_strategy=on_node, **options).remote()
                 self._workers.append(worker := _Worker(name, actor))
-                _give(worker, _Call("load", (self._brief,)))
+                _give(worker, _Call("load", (self._setup,)))
 
     def _hand_out(self) -> None:
         for call in list(self._queue):

@@ -16,7 +16,7 @@ from .ray_cluster import keep_to_own_gpu
 
 
 @dataclass(frozen=True)
-class Brief:
+class WorkerSetup:
     """Names and digests only: a worker must find the same things under those names."""
 
     folder: str
@@ -25,14 +25,14 @@ class Brief:
     options: Options
 
 
-class Remote:
-    def load(self, brief: Brief) -> Loaded:
+class RayWorker:
+    def load(self, setup: WorkerSetup) -> Loaded:
         with contextlib.suppress(OSError):  # a project needs the folder, as may a kernel named by its module
-            os.chdir(brief.folder)
-        if brief.options.device == "cuda":
+            os.chdir(setup.folder)
+        if setup.options.device == "cuda":
             keep_to_own_gpu()
         try:
-            self._case_runner = _case_runner(brief)
+            self._case_runner = _case_runner(setup)
             return self._case_runner.load()
         except InputError as error:
             raise InputError(f"on the Ray node {socket.gethostname()}: {error}") from None
@@ -42,13 +42,13 @@ class Remote:
         return getattr(self if method == "load" else self._case_runner, method)(*arguments)
 
 
-def _case_runner(brief: Brief) -> CaseRunner:
+def _case_runner(setup: WorkerSetup) -> CaseRunner:
     kernels: dict[str, list[str]] = {}
-    for pair in brief.pairs:
+    for pair in setup.pairs:
         kernels.setdefault(pair.contract_source, []).append(pair.kernel_source)
-    firsts = {pair.contract_source: pair for pair in brief.pairs}
+    firsts = {pair.contract_source: pair for pair in setup.pairs}
     pairs = [(same_contract(firsts[source]), its) for source, its in kernels.items()]
-    for kernel, pair in {pair.kernel_source: pair for pair in brief.pairs}.items():
+    for kernel, pair in {pair.kernel_source: pair for pair in setup.pairs}.items():
         if files := differing(pair.kernel_hashes, kernel_hashes(kernel)):
             raise InputError(f"kernel {pair.kernel} is not the same as when the run began, in {files[0]}")
-    return CaseRunner(pairs, [same_bank(record) for record in brief.banks], brief.options)
+    return CaseRunner(pairs, [same_bank(record) for record in setup.banks], setup.options)

@@ -29,7 +29,7 @@ from .footprints import Footprints
 from .pair_progress import PairProgress
 from .planning import Planner
 from .ray_pool import Pool, RayPool
-from .remote import Brief
+from .remote import WorkerSetup
 from .scheduler import Scheduler
 
 Tell = Callable[[str], None]
@@ -60,7 +60,7 @@ def run_campaign(campaign: Campaign, given: CommandLine, progress: Progress, tel
         ray_cluster.check_address(given.ray)
     invocation = _Invocation(campaign, given, tell)
     try:
-        invocation.carry_out(progress)
+        invocation.run(progress)
     except (KeyboardInterrupt, Stopped, InputError) as cause:
         if not invocation.under_way:
             raise InputError(str(cause)) if isinstance(cause, Stopped) else cause from None
@@ -79,7 +79,7 @@ class _Invocation:
         self._pairs = start.pairs_of(campaign)
         self.under_way = False
 
-    def carry_out(self, progress: Progress) -> None:
+    def run(self, progress: Progress) -> None:
         given = self._given
         with ExitStack() as outermost, ExitStack() as stack:
             # A kernel that does not load is to leave no new store behind.
@@ -117,7 +117,7 @@ class _Invocation:
         if address is None:
             pool = CaseRunner(self._campaign.selection.pairs, self._banks, options)
         else:
-            pool = RayPool(address, Brief(os.getcwd(), self._pairs, self._records, options), self._tell)
+            pool = RayPool(address, WorkerSetup(os.getcwd(), self._pairs, self._records, options), self._tell)
         return pool, stack.enter_context(closing(pool)).load()
 
     def _planner(self, store: Writer, run: Run) -> Planner:
@@ -131,7 +131,7 @@ class _Invocation:
         }
         settings = campaign.settings | {"folder": os.getcwd(), start.WRITES: self._writes}
         run = Run(self._given.run_id, campaign.name, self._given.command, settings, named)
-        run = store.begin(run, self._records, [start.placed(pair, loaded) for pair in self._pairs])
+        run = store.begin(run, self._records, [start.with_environment(pair, loaded) for pair in self._pairs])
         planner = self._planner(store, run)
         for contract, _ in selection.pairs:
             planner.first(contract)

@@ -37,7 +37,7 @@ def pairs_of(campaign: Campaign) -> list[Pair]:
     ]
 
 
-def placed(pair: Pair, loaded: Loaded) -> Pair:
+def with_environment(pair: Pair, loaded: Loaded) -> Pair:
     where = loaded[pair.contract_source, pair.kernel_source]
     return replace(pair, reason=where) if isinstance(where, str) else replace(pair, environment=where)
 
@@ -77,7 +77,7 @@ def check_same(
     changes = changes or [
         f"bank {name} has been written to" for name in differing(run.settings[WRITES], writes)
     ]
-    _refuse(run, changes or _lapsed(store, run, campaign, pairs))
+    _refuse(run, changes or _no_longer_known(store, run, campaign, pairs))
 
 
 def check_same_files(run: Run, changed: dict[str, list[str]]) -> None:
@@ -92,7 +92,7 @@ def _edits(changed: dict[str, list[str]]) -> list[str]:
     ]
 
 
-def _lapsed(store: Reader, run: Run, campaign: Campaign, pairs: list[Pair]) -> list[str]:
+def _no_longer_known(store: Reader, run: Run, campaign: Campaign, pairs: list[Pair]) -> list[str]:
     """Names the results with a failure that was excused as known, and would not be now."""
     contracts = {contract.name: contract for contract, _ in campaign.selection.pairs}
     sources, known = {pair.kernel: pair.kernel_source for pair in pairs}, recorded_failures()
@@ -107,7 +107,7 @@ def _lapsed(store: Reader, run: Run, campaign: Campaign, pairs: list[Pair]) -> l
 
 def check_same_place(store: Reader, run: Run, loaded: Loaded, pairs: list[Pair]) -> None:
     """Another GPU of the same architecture may take over, but no other device or version of a library."""
-    now = {(pair.contract, pair.kernel): placed(pair, loaded) for pair in pairs}
+    now = {(pair.contract, pair.kernel): with_environment(pair, loaded) for pair in pairs}
     changes = []
     for pair in store.pairs(run):
         old, new = pair.environment, now[pair.contract, pair.kernel]
@@ -116,11 +116,14 @@ def check_same_place(store: Reader, run: Run, loaded: Loaded, pairs: list[Pair])
         elif not old and new.environment:
             changes.append(f"kernel {pair.kernel} was skipped, and can now run")
         elif old and new.environment:
-            changes += [f"kernel {pair.kernel} has changed: {each}" for each in moved(old, new.environment)]
+            changes += [
+                f"kernel {pair.kernel} has changed: {each}"
+                for each in environment_changes(old, new.environment)
+            ]
     _refuse(run, list(dict.fromkeys(changes)))
 
 
-def moved(old: Environment, new: Environment) -> list[str]:
+def environment_changes(old: Environment, new: Environment) -> list[str]:
     if (old.device.partition(":")[0], old.architecture) != (new.device.partition(":")[0], new.architecture):
         before, now = (e.device + (f" ({e.architecture})" if e.architecture else "") for e in (old, new))
         return [f"it ran on {before} and would now run on {now}"]

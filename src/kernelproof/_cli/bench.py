@@ -34,7 +34,7 @@ def bench(
     from kernelproof._execution.backends import in_processes
     from kernelproof._execution.names import is_program
     from kernelproof._measuring import require_hardware
-    from kernelproof._measuring.comparison import Comparison, compare, untimed
+    from kernelproof._measuring.comparison import Benchmark, compare, untimed
     from kernelproof._results import terminal
     from kernelproof._running.options import Options
     from kernelproof._running.runner import Runner
@@ -57,7 +57,7 @@ def bench(
         select(contracts or _KIMI, [parent])
     if json:
         files.check_writable(json)
-    results, found = [], list[Comparison]()
+    results, found = [], list[Benchmark]()
     settings = Options(chosen_bank(bank), device, cases, seed, timeout=timeout, known_failures=False)
     with Runner(settings, in_processes) as runner, progress(len(selection.pairs)) as update:
         runner.prepare(selection)

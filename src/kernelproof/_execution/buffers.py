@@ -59,12 +59,16 @@ def holds_floats(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind not in "iub"
 
 
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """A copy. Raises TypeError for a dtype that NumPy lacks."""
-    name = str(tensor.dtype).removeprefix("torch.")
+    """Gives a copy. Raises TypeError for a dtype that NumPy lacks."""
     if tensor.element_size() not in _INTEGERS:
-        raise TypeError(name)
-    dtype = np.dtype(getattr(ml_dtypes, name, name))
+        raise TypeError(str(tensor.dtype).removeprefix("torch."))
+    dtype = numpy_dtype(tensor.dtype)
     integers = tensor.detach().resolve_conj().resolve_neg().view(_INTEGERS[tensor.element_size()])
     return integers.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy().view(dtype)
 

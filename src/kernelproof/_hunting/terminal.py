@@ -6,6 +6,7 @@ from kernelproof._model.result import CaseResult
 from kernelproof._results.terminal import case_lines, say
 from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
+from kernelproof._text import counted
 
 from .search import Hunt
 from .shapes import is_open
@@ -24,10 +25,7 @@ def show_search(hunt: Hunt) -> int:
         say(f"No evidence: {hunt.unchecked if passed else 'nothing was checked.'}", "bold red")
         return NO_EVIDENCE
     fixed = "" if is_open(hunt.target.contract) else " The contract fixes its shapes."
-    say(
-        f"No failure found: {passed} cases passed, at {shapes} shape{'s' * (shapes > 1)}.{fixed}",
-        "green",
-    )
+    say(f"No failure found: {passed} cases passed, at {counted(shapes, 'shape')}.{fixed}", "green")
     return HOLDS
 
 

@@ -13,6 +13,7 @@ from functools import partial
 import ml_dtypes
 import numpy as np
 
+from kernelproof._tracing.recorder import MASKS_FROM
 from kernelproof.operations._formula.operands import Operand, Signature
 from kernelproof.operations._formula.probes import PROBES, Ordinary
 from kernelproof.operations._operation import Arguments, Numerics, Probe
@@ -24,7 +25,6 @@ from kernelproof.oracles._tape.model import Tape
 from .example import NUMBERS, laid_out
 
 EXAMPLE, OTHER_NUMBERS = "example", "other-numbers"
-_MASKS_FROM = -1e4
 _EXACT = ("integers", "rounding-ties", "peaks-at-the-ends")  # whose scales are powers of two
 _WHOLE_RANGE = ("one-hot", "few-terms", "any-magnitude", "large-input")  # whose FP8 codes reach the largest
 _RANGE = {"tiny": (-56, -12), "huge": (20, 9)}  # binades from 1, and those for float16
@@ -263,7 +263,7 @@ def _factors(tape: Tape, side: int) -> set[int]:
 def _is_mask(name: str, array: np.ndarray) -> bool:
     values = widen(array)
     is_mixed = (values == 0).any() and values.any()
-    is_binary = ((values == 0) | (values == 1)).all() or ((values == 0) | (values <= _MASKS_FROM)).all()
+    is_binary = ((values == 0) | (values == 1)).all() or ((values == 0) | (values <= MASKS_FROM)).all()
     return "mask" in name.lower() or bool(is_mixed and is_binary)
 
 
@@ -272,7 +272,7 @@ def _described(name: str, array: np.ndarray, is_data: bool) -> _Tensor:
     if is_uniform := (patterns == patterns.flat[0]).all():  # a placeholder, as zeros or ones are
         kept = np.isinf(values)
     else:
-        kept = (values == 0) | ~np.isfinite(values) | ((values <= _MASKS_FROM) & (values == values.min()))
+        kept = (values == 0) | ~np.isfinite(values) | ((values <= MASKS_FROM) & (values == values.min()))
     free = values[~kept & np.isfinite(values) & (values != 0)]
     sign = 0 if is_data or not free.size else int((free > 0).all()) - int((free < 0).all())
     is_named = "scale" in name.lower()

@@ -35,7 +35,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Rotation:
+class OperandSets:
     """Operand sets on the device, each with other weights."""
 
     shape: str
@@ -54,7 +54,7 @@ def uncached_bytes(device: str) -> int:
     return max(_LEAST_BYTES, _CACHES * getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0))
 
 
-def rotation(contract: Contract, bank: Bank, device: str, seed: int, wanted: int) -> Rotation:
+def operand_sets(contract: Contract, bank: Bank, device: str, seed: int, wanted: int) -> OperandSets:
     """Draw operands at the contract's first shape, until their weights take `wanted` bytes."""
     shape = contract.shapes[0].complete()
     packed, unpacked, weights = [], [], list[tuple[torch.Tensor, ...]]()
@@ -74,7 +74,7 @@ def rotation(contract: Contract, bank: Bank, device: str, seed: int, wanted: int
         if len(weights) * sum(each.nbytes for each in weights[0]) >= wanted or len(weights) == _MOST_SETS:
             break
     assert operands.provenance
-    return Rotation(shape.label, operands.provenance.source, packed, unpacked, weights)
+    return OperandSets(shape.label, operands.provenance.source, packed, unpacked, weights)
 
 
 def capture(kernel: Kernel, sets: Sequence[tuple[Any, ...]]) -> Callable[[], float]:

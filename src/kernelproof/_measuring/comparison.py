@@ -12,11 +12,11 @@ from kernelproof._running.selection import request_of
 from kernelproof.kernels._parents import PARENTS
 from kernelproof.kernels._registry import BUILTINS, Kernel, Unavailable
 
-from .bench import Timing, alternate, capture, rotation, uncached_bytes
+from .bench import Timing, alternate, capture, operand_sets, uncached_bytes
 
 
 @dataclass
-class Comparison:
+class Benchmark:
     contract: str
     kernel: str
     verdict: str  # of the contract
@@ -44,14 +44,12 @@ class Comparison:
         ]
 
 
-def compare(
-    contract: Contract, results: list[Result], runner: Runner, parent: str | None
-) -> list[Comparison]:
-    found = [Comparison(r.contract, r.kernel, r.verdict, r.environment, _objection(r)) for r in results]
+def compare(contract: Contract, results: list[Result], runner: Runner, parent: str | None) -> list[Benchmark]:
+    found = [Benchmark(r.contract, r.kernel, r.verdict, r.environment, _why_untimed(r)) for r in results]
     if not (ready := [each for each in found if not each.reason]):
         return found
     device = machine.select_device(runner.options.device)
-    sets = rotation(contract, runner.bank, device, runner.options.seed, uncached_bytes(device))
+    sets = operand_sets(contract, runner.bank, device, runner.options.seed, uncached_bytes(device))
     if parent:
         trials = {"parent": capture(_load(parent, contract, device), sets.packed)}
     else:
@@ -72,14 +70,14 @@ def compare(
     return found
 
 
-def untimed(found: list[Comparison]) -> str | None:
+def untimed(found: list[Benchmark]) -> str | None:
     """Names the pairs that ran but were not timed, if there are any."""
     pairs = [f"{e.contract} on {e.kernel}" for e in found if e.reason and e.verdict != "skipped"]
     verb = "was" if len(pairs) == 1 else "were"
     return f"No evidence: {', '.join(pairs)} {verb} not timed." if pairs else None
 
 
-def _objection(result: Result) -> str | None:
+def _why_untimed(result: Result) -> str | None:
     if result.verdict != "pass":
         return result.reason or "it does not pass its contract"
     if result.ran_on == "emulator":

@@ -7,7 +7,7 @@ from typing import Literal
 from kernelproof._errors import InputError
 from kernelproof._text import open_regular
 
-from .limits import Limits
+from .limits import GateLimits
 from .logs import Log, check_has_prompts, check_same_documents, first_difference, read_log
 from .statistics import MOST_PAIRS, interval, mcnemar, pairs_needed
 
@@ -27,7 +27,7 @@ class Score:
         correct, invalid = sum(log.correct.values()), sum(row.invalid for row in log.rows.values())
         return cls(str(log.path), len(log.rows), correct, correct / len(log.rows), invalid)
 
-    def fault(self, limits: Limits) -> str | None:
+    def fault(self, limits: GateLimits) -> str | None:
         """Why a run with this score could not serve as a control."""
         if self.invalid / self.documents > limits.max_control_invalid:
             return (
@@ -43,7 +43,7 @@ class Score:
 
 
 @dataclass
-class Comparison:
+class PairedResult:
     """Its fields are those of the JSON. Nothing is paired with an invalid control."""
 
     verdict: Verdict
@@ -73,12 +73,12 @@ class Comparison:
 
 
 def compare(
-    control_path: Path, candidate_path: Path, limits: Limits, filter_name: str | None, metric: str | None
-) -> Comparison:
+    control_path: Path, candidate_path: Path, limits: GateLimits, filter_name: str | None, metric: str | None
+) -> PairedResult:
     with open_regular(candidate_path):  # a mistyped name is bad input, whatever the control is like
         control = read_log(control_path, filter_name, metric)
     score = Score.of(control)
-    result = Comparison("invalid-control", False, "", control.filter, control.metric, dict(limits), score)
+    result = PairedResult("invalid-control", False, "", control.filter, control.metric, dict(limits), score)
     for kind, asked, taken, others in (
         ("filter", filter_name, control.filter, control.other_filters),
         ("metric", metric, control.metric, control.other_metrics),
@@ -109,7 +109,7 @@ def compare(
     return result
 
 
-def _count(result: Comparison, control: Log, candidate: Log) -> None:
+def _count(result: PairedResult, control: Log, candidate: Log) -> None:
     for doc_id, row in sorted(control.rows.items()):
         twin, gain = candidate.rows[doc_id], candidate.correct[doc_id] - control.correct[doc_id]
         if gain:
@@ -128,7 +128,7 @@ def _more_invalid(control: Log, candidate: Log, alpha: float) -> str | None:
     return None
 
 
-def _judge(result: Comparison, fault: str | None, limits: Limits) -> None:
+def _judge(result: PairedResult, fault: str | None, limits: GateLimits) -> None:
     """`fault` is why the candidate cannot pass, whatever its accuracy."""
     result.p_value = mcnemar(result.wins, result.losses)
     result.difference = (result.wins - result.losses) / result.pairs

@@ -13,7 +13,7 @@ _DEFAULTS = Path(__file__).with_name("limits.toml")
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class Limits(Table):
+class GateLimits(Table):
     alpha: Annotated[float, Field(gt=0, le=0.5)]
     min_control_accuracy: _Share
     max_control_invalid: _Share
@@ -21,8 +21,8 @@ class Limits(Table):
     same_prompts: bool
 
 
-def load_limits(path: Path | None) -> Limits:
+def load_limits(path: Path | None) -> GateLimits:
     path = path or _DEFAULTS
     if not (declared := read_toml(path)):  # the defaults must not stand in unnoticed
         raise InputError(f"{path} declares no limit")
-    return validate(Limits, read_toml(_DEFAULTS) | declared, path)
+    return validate(GateLimits, read_toml(_DEFAULTS) | declared, path)

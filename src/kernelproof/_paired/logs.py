@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelproof._errors import InputError
 
-from .rows import PROMPT, Row, read_rows
+from .rows import PROMPT, LogRow, read_rows
 
 _USUAL_FILTERS = ("strict-match", "strict_match")
 _USUAL_METRICS = ("exact_match", "acc")
@@ -21,7 +21,7 @@ class Log:
     metric: str
     other_filters: list[str]
     other_metrics: list[str]
-    rows: dict[int, Row]
+    rows: dict[int, LogRow]
     correct: dict[int, bool]
 
 
@@ -29,7 +29,7 @@ def read_log(path: Path, filter_name: str | None, metric: str | None) -> Log:
     everything = read_rows(path)
     filters = sorted({row.filter for row in everything})
     filter_name = _choose(path, "filter", filter_name, filters, _USUAL_FILTERS)
-    rows: dict[int, Row] = {}
+    rows: dict[int, LogRow] = {}
     for row in everything:
         if row.filter == filter_name and rows.setdefault(row.doc_id, row) is not row:
             raise InputError(
@@ -96,7 +96,7 @@ def _choose(path: Path, kind: str, asked: str | None, present: list[str], usual:
     raise InputError(f"{path} has no {kind} {asked or usual[0]!r}; it has {listed}")
 
 
-def _outcome(path: Path, row: Row, metric: str) -> bool:
+def _outcome(path: Path, row: LogRow, metric: str) -> bool:
     where = f"{path}: line {row.line}: document {row.doc_id}"
     if metric not in row.metrics:
         raise InputError(f"{where} has no value for the metric {metric!r}")

@@ -4,22 +4,22 @@ import json
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from .gate import Comparison
+from .gate import PairedResult
 
 FORMAT = 1
 _SHOWN_DOCUMENTS = 20
 
 
-def to_json(result: Comparison) -> str:
+def to_json(result: PairedResult) -> str:
     return json.dumps({"format": FORMAT} | asdict(result), indent=1, allow_nan=False) + "\n"
 
 
-def headline(result: Comparison) -> str:
+def headline(result: PairedResult) -> str:
     doubt = "" if result.conclusive or result.verdict == "invalid-control" else " (inconclusive)"
     return f"{result.verdict}{doubt}: {result.reason}."
 
 
-def figures(result: Comparison) -> Iterator[str]:
+def figures(result: PairedResult) -> Iterator[str]:
     yield f"Filter {result.filter}, metric {result.metric}"
     for role, score in (("control", result.control), ("candidate", result.candidate)):
         if score:

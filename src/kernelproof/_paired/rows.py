@@ -20,21 +20,21 @@ _HINT = "paired reads the samples_TASK_DATE.jsonl that lm_eval --log_samples wri
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class AnswerChoice:
     likelihood: float
     text: str
     unconditional: bool  # asked with no context, for acc_mutual_info
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class LogRow:
     line: int
     doc_id: int
     filter: str
     metrics: dict[str, Any]
     document: dict[str, bytes]  # a digest of each key that says what was asked
     prompt: dict[str, bytes]  # and how
-    response: bytes | tuple[Choice, ...]
+    response: bytes | tuple[AnswerChoice, ...]
     invalid: bool
 
     def answer(self, metric: str) -> bytes | int:
@@ -54,8 +54,8 @@ class Row:
         return max(range(len(values)), key=lambda i: math.inf if math.isnan(values[i]) else values[i])
 
 
-def read_rows(path: Path) -> list[Row]:
-    rows: list[Row] = []
+def read_rows(path: Path) -> list[LogRow]:
+    rows: list[LogRow] = []
     for number, line in read_lines(path, _MOST_BYTES):
         if number > _MOST_LINES:
             raise InputError(f"{path}: longer than the limit of {_MOST_LINES:,} lines")
@@ -69,7 +69,7 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def _row(content: Any, line: int, where: str) -> Row:
+def _row(content: Any, line: int, where: str) -> LogRow:
     if not isinstance(content, dict) or "doc_id" not in content:
         raise InputError(f"{where}: not an object with a doc_id; {_HINT}")
     doc_id, name, listed = content["doc_id"], content.get("filter", "none"), content.get("metrics", [])
@@ -83,7 +83,7 @@ def _row(content: Any, line: int, where: str) -> Row:
     responses = content.get("filtered_resps")
     if not isinstance(responses, list) or not responses:  # invalid responses could not be counted
         raise InputError(f"{where}: filtered_resps should be a list of responses, not {responses!r:.60}")
-    return Row(
+    return LogRow(
         line,
         int(doc_id),
         name,
@@ -94,7 +94,7 @@ def _row(content: Any, line: int, where: str) -> Row:
     )
 
 
-def _response(responses: list[Any], arguments: Any) -> tuple[bytes | tuple[Choice, ...], bool]:
+def _response(responses: list[Any], arguments: Any) -> tuple[bytes | tuple[AnswerChoice, ...], bool]:
     likelihoods = [each for each in map(_likelihood, responses) if each is not None]
     if len(likelihoods) < len(responses):
         return _digest(responses), _is_no_answer(responses)
@@ -105,10 +105,10 @@ def _response(responses: list[Any], arguments: Any) -> tuple[bytes | tuple[Choic
     return tuple(_choice(each, arguments, i) for i, each in enumerate(likelihoods)), invalid
 
 
-def _choice(likelihood: float, arguments: Any, index: int) -> Choice:
+def _choice(likelihood: float, arguments: Any, index: int) -> AnswerChoice:
     request = arguments.get(f"gen_args_{index}") if isinstance(arguments, dict) else None
     request = request if isinstance(request, dict) else {}
-    return Choice(likelihood, str(request.get("arg_1", "")), request.get("arg_0") == "")
+    return AnswerChoice(likelihood, str(request.get("arg_1", "")), request.get("arg_0") == "")
 
 
 def _likelihood(response: Any) -> float | None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kernelproof._errors import InputError, suggestion
 
-from .recorder import Recorder, Takes
+from .recorder import CallRecorder, Takes
 from .sample import Recording
 
 _RECORDER = "__kernelproof_recorder"  # begins the name of a global that a rerouted function calls
@@ -19,7 +19,7 @@ def attach(module: Any, path: str, recording: Recording) -> None:
     *parents, name = path.split(".")
     owner = reduce(_attribute, parents, module)
     target = _attribute(owner, name)
-    if isinstance(target, Recorder):
+    if isinstance(target, CallRecorder):
         return
     only: Takes | None = partial(_belongs_to, owner) if _is_inherited(owner, name) else None
     if isinstance(target, type) and hasattr(target, "forward"):
@@ -42,7 +42,7 @@ def attach(module: Any, path: str, recording: Recording) -> None:
     elif not callable(target) or inspect.ismethoddescriptor(target):
         raise InputError(f"{path} is not a function")
     else:
-        setattr(owner, name, Recorder(target, recording))
+        setattr(owner, name, CallRecorder(target, recording))
 
 
 def _attribute(owner: Any, name: str) -> Any:
@@ -79,7 +79,7 @@ def _reroute(function: FunctionType, recording: Recording, only: Takes | None) -
     vars(copy).pop("__wrapped__")
     vars(copy).update(vars(function))
     name = f"{_RECORDER}_{id(function)}__"
-    function.__globals__[name] = Recorder(copy, recording, only)
+    function.__globals__[name] = CallRecorder(copy, recording, only)
     # Python requires the new code to have the old one's free variables, though it never reaches them.
     free = ", ".join(code.co_freevars)
     scope: dict[str, Any] = {}

@@ -16,7 +16,7 @@ Takes = Callable[[Any], bool]  # says of a method's `self` whether its calls are
 _MOST_LAYOUTS = 1 << 16  # that are counted at once
 
 
-class Recorder:
+class CallRecorder:
     """Stands in for a callable. Whatever goes wrong in recording a call, the call itself goes ahead."""
 
     def __init__(self, function: Callable[..., Any], recording: Recording, only: Takes | None = None) -> None:

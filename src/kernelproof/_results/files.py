@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from kernelproof._errors import InputError
+from kernelproof._text import replace_whole
 
 
 def check_writable(path: Path) -> None:
@@ -29,16 +30,10 @@ def _check_writable(path: Path) -> None:
 
 def write(path: Path, content: bytes) -> None:
     """A regular file is replaced whole or not at all."""
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout
             path.write_bytes(content)
-            return
-        try:
-            partial.write_bytes(content)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        else:
+            replace_whole(path.resolve(), content)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

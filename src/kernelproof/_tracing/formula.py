@@ -10,6 +10,7 @@ import numpy as np
 
 from kernelproof._checks.elements import compare
 from kernelproof._errors import InputError
+from kernelproof._model.job import identical
 from kernelproof.operations._formula import reference
 from kernelproof.operations._operation import Arguments, Expected, Numerics, Reference
 from kernelproof.oracles._rounding import bits
@@ -42,7 +43,8 @@ class TorchFormula:
         traced = self._traced(operands, numerics)
         plain = reference.expect_of(traced.tape, operands, numerics)
         tape = traced.tape
-        before = [None] * (len(tape.outputs) - len(tape.in_place)) + [operands[i] for i in tape.in_place]
+        before: list[Any] = [None] * (len(tape.outputs) - len(tape.in_place))
+        before += [operands[i] for i in tape.in_place]
         scratch = [old is not None and _is_scratch(tape, i) for i, old in enumerate(before)]
         with_own = plain.given(traced.outputs) if plain.given else plain.outputs
         outputs = tuple(map(self._holding, with_own, traced.outputs, before))
@@ -53,12 +55,12 @@ class TorchFormula:
 
         def sparing_scratch(way: Sequence[Expected], theirs: list[np.ndarray]) -> tuple[Expected, ...]:
             return tuple(
-                Expected(each.name, each.axes, got) if may_stay and _same_bits(got, old) else each
+                Expected(each.name, each.axes, got) if may_stay and identical([got], [old]) else each
                 for each, got, old, may_stay in zip(way, theirs, before, scratch, strict=True)
             )
 
         def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
-            is_same = all(map(_same_bits, theirs, traced.outputs))
+            is_same = identical(theirs, traced.outputs)
             found = sparing_scratch(plain.given(theirs) if plain.given and not is_same else outputs, theirs)
             if not other_ways or _holds(found, theirs):
                 return found
@@ -127,10 +129,6 @@ def _holds(expected: Sequence[Expected], outputs: list[np.ndarray]) -> bool:
     return not any(
         compare(each, got, 0, None).wrong.any() for each, got in zip(expected, outputs, strict=True)
     )
-
-
-def _same_bits(one: np.ndarray, other: Any) -> bool:
-    return np.array_equal(bits(one), bits(other))
 
 
 def _digest(operands: Sequence[Any], numerics: Numerics) -> bytes:

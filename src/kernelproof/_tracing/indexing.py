@@ -13,21 +13,21 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kernelproof._execution.buffers import to_numpy
+from kernelproof._execution.buffers import numpy_dtype, to_numpy
 from kernelproof.oracles._tape.choices import TopK
 from kernelproof.oracles._tape.values import Value, concatenate
 
 from .arithmetic import EXACT, along, back_to
-from .memory import Memory
-from .recorder import TorchRecorder, Trait, common_dtype, expanded, numpy_dtype, reshaped
+from .memory import TensorValues
+from .recorder import TorchRecorder, Trait, common_dtype, expanded, reshaped
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     """One operator, after torch has run it."""
 
     tape: TorchRecorder
-    memory: Memory
+    memory: TensorValues
     operator: Any
     results: list[torch.Tensor]
 
@@ -41,7 +41,7 @@ class Call:
 Operator = Callable[..., Value | tuple[Value, ...]]
 
 
-def _rearranged(call: Call, *args: Any, **kwargs: Any) -> Value:
+def _rearranged(call: OperatorCall, *args: Any, **kwargs: Any) -> Value:
     """Runs the operator again on the numbers of the elements, of which 0 stands for a zero that it adds."""
     parts, count = [], 1
 
@@ -58,12 +58,12 @@ def _rearranged(call: Call, *args: Any, **kwargs: Any) -> Value:
     return concatenate([zero, *parts])[places]
 
 
-def _padded(call: Call, x: torch.Tensor, sizes: list[int], value: float = 0) -> Value:
+def _padded(call: OperatorCall, x: torch.Tensor, sizes: list[int], value: float = 0) -> Value:
     inside = call.tape.constant(call.operator(torch.ones(x.shape, dtype=torch.bool), sizes).numpy())
     return EXACT["where"](call.tape, inside, _rearranged(call, x, sizes), value)
 
 
-def _key(call: Call, indices: list[Any], rank: int) -> tuple[tuple[Any, ...], Value | None]:
+def _key(call: OperatorCall, indices: list[Any], rank: int) -> tuple[tuple[Any, ...], Value | None]:
     """Gives NumPy's form of an advanced index, and the condition for each element that it selects."""
     key = tuple(slice(None) if each is None else to_numpy(each) for each in indices)
     conditions = [
@@ -80,7 +80,7 @@ def _key(call: Call, indices: list[Any], rank: int) -> tuple[tuple[Any, ...], Va
     return key, reshaped(condition, (*condition.shape, *[1] * (rank - before - own)))
 
 
-def _where_true(call: Call, mask: torch.Tensor) -> Value:
+def _where_true(call: OperatorCall, mask: torch.Tensor) -> Value:
     """Gives the condition for each element that a mask selects.
 
     What a top-k may leave out of one mask, it has put into another. Any other mask must be certain.
@@ -91,20 +91,22 @@ def _where_true(call: Call, mask: torch.Tensor) -> Value:
     return condition[to_numpy(mask)]
 
 
-def _index(call: Call, x: torch.Tensor, indices: list[Any]) -> Value:
+def _index(call: OperatorCall, x: torch.Tensor, indices: list[Any]) -> Value:
     key, condition = _key(call, indices, call.results[0].dim())
     value = call.read(x)[key]
     return value if condition is None else call.tape.provided(value, condition)
 
 
-def _nonzero(call: Call, x: torch.Tensor) -> Value:
+def _nonzero(call: OperatorCall, x: torch.Tensor) -> Value:
     mask = x if x.dtype == torch.bool else x != 0
     if mask is not x:
         call.memory.assign(mask, call.tape.rounded(call.read(x), torch.bool))
     return call.tape.provided(call.read(call.results[0]), _where_true(call, mask)[:, None])
 
 
-def _index_put(call: Call, x: torch.Tensor, indices: list[Any], new: Any, accumulate: bool = False) -> Value:
+def _index_put(
+    call: OperatorCall, x: torch.Tensor, indices: list[Any], new: Any, accumulate: bool = False
+) -> Value:
     first = indices[0]
     if len(indices) == 1 and first.dtype == torch.bool and new.numel() == 1 and not accumulate:
         mask = reshaped(call.read(first), (*first.shape, *[1] * (x.dim() - first.dim())))
@@ -129,7 +131,7 @@ def _is_chosen(value: Value) -> bool:
     return step.op != "provided"
 
 
-def _put(call: Call, x: torch.Tensor, places: np.ndarray, source: Value, accumulate: bool) -> Value:
+def _put(call: OperatorCall, x: torch.Tensor, places: np.ndarray, source: Value, accumulate: bool) -> Value:
     tape, flat = call.tape, reshaped(call.read(x), (x.numel(),))
     if accumulate:
         order = np.argsort(places, axis=None, kind="stable")
@@ -149,13 +151,13 @@ def _beside(x: Value, index: torch.Tensor, dim: int) -> Value:
     return along(x[key], dim)
 
 
-def _gather(call: Call, x: torch.Tensor, dim: int, index: torch.Tensor, **_: Any) -> Value:
+def _gather(call: OperatorCall, x: torch.Tensor, dim: int, index: torch.Tensor, **_: Any) -> Value:
     rows, places = _beside(call.read(x), index, dim), along(call.read(index), dim)
     return back_to(call.tape.add("gather", [rows, places], places.shape, rows._step.dtype), dim)
 
 
 def _scatter(
-    accumulate: bool, call: Call, x: torch.Tensor, dim: int, index: Any, new: Any, **rest: Any
+    accumulate: bool, call: OperatorCall, x: torch.Tensor, dim: int, index: Any, new: Any, **rest: Any
 ) -> Value:
     if rest:
         return NotImplemented
@@ -173,7 +175,12 @@ def _scatter(
 
 
 def _topk(
-    call: Call, x: torch.Tensor, k: int, dim: int | None = -1, largest: bool = True, ordered: bool = True
+    call: OperatorCall,
+    x: torch.Tensor,
+    k: int,
+    dim: int | None = -1,
+    largest: bool = True,
+    ordered: bool = True,
 ) -> tuple[Value, Value]:
     tape, rows, traced = call.tape, along(call.read(x), dim), call.results[-1]
     keys, shape = rows if largest else -rows, (*rows.shape[:-1], k)
@@ -187,16 +194,18 @@ def _topk(
     return (values, indices) if k == 1 else (back_to(values, dim or 0), back_to(indices, dim or 0))
 
 
-def _sort(call: Call, x: torch.Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
+def _sort(call: OperatorCall, x: torch.Tensor, dim: int = -1, descending: bool = False, **_: Any) -> Any:
     return _topk(call, x, x.shape[dim], dim, descending)
 
 
-def _extreme(largest: bool, call: Call, x: torch.Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+def _extreme(
+    largest: bool, call: OperatorCall, x: torch.Tensor, dim: Any = None, keepdim: bool = False
+) -> Any:
     values = EXACT["amax" if largest else "amin"](call.tape, call.read(x), dim)
     return values if dim is None else (values, _topk(call, x, 1, dim, largest)[1])
 
 
-def _sign_bit(call: Call, x: torch.Tensor) -> Value:
+def _sign_bit(call: OperatorCall, x: torch.Tensor) -> Value:
     """The sign of a zero is the one that torch has."""
     tape, value = call.tape, call.read(x)
     return EXACT["where"](
@@ -204,7 +213,7 @@ def _sign_bit(call: Call, x: torch.Tensor) -> Value:
     )
 
 
-def _product(call: Call, a: torch.Tensor, b: torch.Tensor) -> Value:
+def _product(call: OperatorCall, a: torch.Tensor, b: torch.Tensor) -> Value:
     if not a.numel():
         return call.tape.constant(0)
     return call.tape.dot(call.read(a), call.read(b.mT))

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelproof._execution.buffers import to_numpy
+from kernelproof._execution.buffers import numpy_dtype, to_numpy
 from kernelproof.oracles._tape.values import Value
 
-from .recorder import TorchRecorder, numpy_dtype, reshaped
+from .recorder import TorchRecorder, reshaped
 
 Layout = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset
 # In any other pair of dtypes, bits are known only where every sound kernel has the same value.
@@ -29,7 +29,7 @@ class _Contents:
     flat: Value | None = None  # in the order of the storage
 
 
-class Memory:
+class TensorValues:
     def __init__(self, recorder: TorchRecorder) -> None:
         self._recorder = recorder
         self._contents: dict[int, _Contents] = {}

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from enum import Flag, auto
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 
-from kernelproof._execution.buffers import to_numpy
+from kernelproof._execution.buffers import numpy_dtype, to_numpy
 from kernelproof.oracles._envelope import ACCUMULATORS, UNIT
 from kernelproof.oracles._formats import BF16, F16, F32, F64
 from kernelproof.oracles._tape.dot import Summing
@@ -18,7 +17,7 @@ from kernelproof.oracles._tape.model import Step
 from kernelproof.oracles._tape.values import Recorder, Value
 
 BOOL = np.dtype(bool)
-_MASKS_FROM = -1e4  # a constant from here down stands for minus infinity among logits
+MASKS_FROM = -1e4  # a constant from here down stands for minus infinity among logits
 _SCALING = ("may_round", "round", "multiply", "quotient", "where", "provided")
 
 
@@ -153,11 +152,6 @@ class TorchRecorder(Recorder):
                 waiting += step.inputs
 
 
-def numpy_dtype(dtype: torch.dtype) -> np.dtype:
-    name = str(dtype).removeprefix("torch.")
-    return np.dtype(getattr(ml_dtypes, name, name))
-
-
 def common_dtype(*values: Value) -> np.dtype | None:
     dtypes = {each._step.dtype for each in values}
     return dtypes.pop() if len(dtypes) == 1 else None
@@ -202,4 +196,4 @@ def _mask_of(step: Step) -> float:
     if step.op != "constant" or is_integer(step.dtype):
         return -math.inf
     values = widen(np.asarray(step.detail))
-    return float(values[values <= _MASKS_FROM].max(initial=-math.inf))
+    return float(values[values <= MASKS_FROM].max(initial=-math.inf))

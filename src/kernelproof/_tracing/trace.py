@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from kernelproof._emulated_gpu import emulating
-from kernelproof._execution.buffers import to_numpy, to_torch
+from kernelproof._execution.buffers import numpy_dtype, to_numpy, to_torch
 from kernelproof.oracles._formats import F32, Format
 from kernelproof.oracles._tape.dtypes import is_fp8, is_wide
 from kernelproof.oracles._tape.model import Step, Tape
 from kernelproof.oracles._tape.values import Value
 
 from .memory import storage_of
-from .recorder import CannotFollow, TorchRecorder, numpy_dtype
+from .recorder import CannotFollow, TorchRecorder
 from .tracer import Tracer
 
 

@@ -16,14 +16,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelproof._execution.buffers import to_numpy
+from kernelproof._execution.buffers import numpy_dtype, to_numpy
 from kernelproof.oracles._tape.values import Value, expression_of
 
 from .arithmetic import ARITHMETIC, EXACT, ON_BITS, along
 from .decompositions import COMPLEX, DECOMPOSITIONS
-from .indexing import OPERATORS, Call
-from .memory import Memory, storage_of, whole_storage
-from .recorder import CannotFollow, TorchRecorder, Trait, expanded, numpy_dtype
+from .indexing import OPERATORS, OperatorCall
+from .memory import TensorValues, storage_of, whole_storage
+from .recorder import CannotFollow, TorchRecorder, Trait, expanded
 from .results import tensors_in
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -39,7 +39,7 @@ _CLOSE = 2.0**-20  # how near to torch's own a value must be to leave the tape a
 class Tracer(TorchDispatchMode):
     def __init__(self, tape: TorchRecorder) -> None:
         super().__init__()
-        self.tape, self.memory = tape, Memory(tape)
+        self.tape, self.memory = tape, TensorValues(tape)
         self.own: dict[int, Tensor] = {}  # by storage: the operands, and all that the function has made
         self.written: set[int] = set()  # storages
         self.problem: CannotFollow | None = None  # which counts even if the function catches it
@@ -127,10 +127,10 @@ class Tracer(TorchDispatchMode):
                 if not results or Trait.TOP_K not in self.tape.traits(self.memory.read(each)):
                     self.release(each)
         elif followed or (any(map(_is_real, results)) and name not in OPERATORS) or name in ("mm", "bmm"):
-            self._record(Call(self.tape, self.memory, func, results), name, args, kwargs)
+            self._record(OperatorCall(self.tape, self.memory, func, results), name, args, kwargs)
         return result
 
-    def _record(self, call: Call, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _record(self, call: OperatorCall, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         inputs, is_real = _tensors((args, kwargs)), any(map(_is_real, call.results))
         if not is_real and not any(map(self._follows, inputs)):
             return
@@ -213,7 +213,9 @@ class Tracer(TorchDispatchMode):
             self.tape.depth -= 1
         return [self.memory.read(_real_view(each)) for each in _tensors(parts)]
 
-    def _computed_by_torch(self, call: Call, result: Tensor, inputs: list[Tensor], dims: Any = None) -> Value:
+    def _computed_by_torch(
+        self, call: OperatorCall, result: Tensor, inputs: list[Tensor], dims: Any = None
+    ) -> Value:
         """Gives a result as torch has it, wherever every sound kernel has the same inputs for it."""
         tape, followed = self.tape, list(filter(self._follows, inputs))
         conditions = list(map(call.is_as_traced, followed))
