@@ -4,6 +4,7 @@ The peak is the runner's plus the worker's, though they seldom coincide. A ratio
 """
 
 import ctypes
+import os
 import re
 import sys
 import tempfile
@@ -55,6 +56,10 @@ def figure(process: int | str, name: str) -> int:
     return int(found[1]) * 1024
 
 
+def children(process: int | str) -> list[str]:
+    return Path(f"/proc/{process}/task/{process}/children").read_text().split()
+
+
 def measure(name: str, keys: str, large: bool) -> None:
     bank = open_bank("synthetic")
     with tempfile.NamedTemporaryFile("w", suffix=".toml") as file:
@@ -64,9 +69,8 @@ def measure(name: str, keys: str, large: bool) -> None:
     cases = [case for case in plan(contract, 1, 0, large) if case.shape in shapes and case.kind != "refusal"]
     with closing(WorkerExecutor("torch", "cpu", 600)) as executor:
         executor.load(request_of(contract))
-        assert executor._process
-        supervisor = executor._process.pid
-        processes = ("self", *Path(f"/proc/{supervisor}/task/{supervisor}/children").read_text().split())
+        (server,) = children(os.getpid())
+        processes = ("self", *(worker for each in children(server) for worker in children(each)))
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # forget the peak so far
         before = sum(figure(each, "VmRSS") for each in processes)

@@ -36,4 +36,8 @@ Json = Annotated[Path | None, Option("--json", metavar="OUT", help="Also write t
 Timeout = Annotated[
     float, Option("--timeout", metavar="SECONDS", help="How long one call of a kernel may take.")
 ]
+Jobs = Annotated[
+    int | None,
+    Option("--jobs", metavar="N", help="How many cores to use. Default: those that memory allows."),
+]
 Large = Annotated[bool, Option("--large", help="Also try offsets past 2^31. Needs tens of GB of memory.")]

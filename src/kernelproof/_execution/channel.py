@@ -9,6 +9,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+FREE_ON_GPU = "free on the GPU"  # asks a worker for that many bytes
+
 
 def send(connection: socket.socket, message: object) -> None:
     """Arrays follow the message as raw bytes, so that large operands are not copied on the way."""

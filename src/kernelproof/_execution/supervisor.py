@@ -1,16 +1,14 @@
-"""The main program of the process that starts a kernel's program or worker, and clears up after it.
+"""The process that starts a kernel's program or worker, and clears up after it.
 
-With no arguments it makes a folder, and prints its path. For each line of input it then runs a program once,
-and prints how that ended. Given a descriptor and a command, it runs that worker, and ends as the worker does.
-When its input closes, as it does even if the runner is killed, it leaves no process and no file.
-It imports nothing of kernelproof, so that it starts at once.
+As a main program it makes a folder, and prints its path. For each line of input it then runs a program once,
+and prints how that ended. When its input closes, as it does even if the runner is killed, it leaves no
+process and no file. It imports nothing of kernelproof, so that it starts at once.
 """
 
 import contextlib
 import ctypes
 import json
 import os
-import resource
 import select
 import signal
 import subprocess
@@ -18,7 +16,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
 COMMAND = (sys.executable, "-I", "-S", __file__)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -26,57 +23,45 @@ _KEPT_BYTES = 2000  # of the end of standard error
 _DYING_SECONDS = 10  # a wedged driver can hold a process
 
 
-def main() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a child that leaves the program's session is still found
+def fork_worker(lifeline: int, connection: int) -> None:
+    """Returns in a new process. This one ends it when the lifeline closes, or sends its status there."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if (worker := os.fork()) == 0:
+        os.close(lifeline)
+        os.setsid()
+        end_with_parent()
+        return
+    os.close(connection)
+    signals = _signals()
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):  # none may cut the clearing short
+        signal.signal(number, lambda *_: None)
+    while not (ended := os.waitpid(worker, os.WNOHANG))[0]:
+        ready = select.select([lifeline, signals], [], [])[0]
+        if lifeline in ready or set(os.read(signals, 1 << 16)) != {signal.SIGCHLD}:
+            break
+    _kill_all(worker)
+    with contextlib.suppress(OSError):
+        os.write(lifeline, b"%d" % (os.waitstatus_to_exitcode(ended[1]) if ended[0] else -signal.SIGKILL))
+    os._exit(0)
+
+
+def end_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _signals() -> int:
+    """Gives a descriptor from which the number of each signal can be read, that of a child's end too."""
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    if sys.argv[1:]:
-        _end_with(_keep_worker(int(sys.argv[1]), sys.argv[2:], signals))
-    else:
-        _serve_program(signals)
+    return signals
 
 
-def _keep_worker(descriptor: int, command: list[str], signals: int) -> int:
-    """Gives the worker's exit status, once nothing is left that it started."""
-    # A second one must not cut the clearing short.
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda *_: None)
-    process = _start(command, pass_fds=[descriptor])
-    os.close(descriptor)
-    try:
-        while process.poll() is None:
-            if 0 in select.select([0, signals], [], [])[0] or set(os.read(signals, 1 << 16)) != {
-                signal.SIGCHLD
-            }:
-                break
-    finally:
-        _kill_all(process)
-    return -signal.SIGKILL if process.returncode is None else process.returncode
-
-
-def _end_with(status: int) -> None:
-    if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
-            signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-    sys.exit(status)
-
-
-def _start(command: list[str], **options: Any) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        command,
-        stdin=subprocess.DEVNULL,
-        stdout=2,  # what a kernel prints must not mix with the results
-        start_new_session=True,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-        **options,
-    )
-
-
-def _serve_program(signals: int) -> None:
+def main() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a child that leaves the program's session is still found
+    signals = _signals()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with (
@@ -92,7 +77,14 @@ def _serve_program(signals: int) -> None:
 def _run(command: list[str], timeout: float, signals: int) -> tuple[int | str, str]:
     """The exit status, `hung` or `unstarted`, and the end of standard error."""
     try:
-        process = _start(command, stderr=subprocess.PIPE)
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=2,  # what a kernel prints must not mix with the results
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+            preexec_fn=end_with_parent,
+        )
     except OSError as error:
         return "unstarted", str(error.strerror)
     assert process.stderr
@@ -110,17 +102,16 @@ def _run(command: list[str], timeout: float, signals: int) -> tuple[int | str, s
                     elif ready == errors:
                         said = (said + more)[-_KEPT_BYTES:]
         finally:
-            _kill_all(process)
+            _kill_all(process.pid)
         said += process.stderr.read() or b""
     return "hung" if status is None else status, said[-_KEPT_BYTES:].decode(errors="replace").strip()
 
 
-def _kill_all(process: subprocess.Popen[bytes]) -> None:
+def _kill_all(leader: int) -> None:
     deadline = time.monotonic() + _DYING_SECONDS
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    with contextlib.suppress(ChildProcessError, subprocess.TimeoutExpired):
-        process.wait(_DYING_SECONDS)
+        os.killpg(leader, signal.SIGKILL)
+    with contextlib.suppress(ChildProcessError):
         while time.monotonic() < deadline:
             if not os.waitpid(-1, os.WNOHANG)[0]:
                 _kill_children()

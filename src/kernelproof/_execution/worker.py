@@ -1,25 +1,29 @@
-"""The main program of a kernel's process."""
+"""What a kernel's process does: it loads the kernel, and answers one job after another."""
 
 import faulthandler
 import os
 import socket
 import sys
 
+import torch
+
 from kernelproof._errors import InputError
 from kernelproof._model.job import Job
-from kernelproof.kernels._registry import Unavailable
+from kernelproof.kernels._registry import BUILTINS, Unavailable
 
 from . import channel
 from .footprint import Footprint, Survey
 from .local_executor import LocalExecutor
 
 
-def main(descriptor: int, kernel: str, device: str) -> None:
+def main(descriptor: int, kernel: str, device: str | None) -> None:
+    if kernel in BUILTINS and "OMP_NUM_THREADS" not in os.environ:  # several of these run side by side
+        torch.set_num_threads(max((os.cpu_count() or 1) // 4, 1))
     faulthandler.enable()
     sys.stdout = sys.stderr
     os.set_inheritable(descriptor, False)
     connection = socket.socket(fileno=descriptor)
-    executor = LocalExecutor(kernel, device or None, announce=lambda how: channel.send(connection, how))
+    executor = LocalExecutor(kernel, device, announce=lambda how: channel.send(connection, how))
     footprint = Footprint(kernel)
     while True:
         try:
@@ -32,6 +36,8 @@ def main(descriptor: int, kernel: str, device: str) -> None:
             reply = executor.collect()
         elif isinstance(message, Survey):
             reply = footprint.survey(message)
+        elif message == channel.FREE_ON_GPU:
+            reply = torch.cuda.mem_get_info()[0]
         else:
             request, copies, search_path = message
             if copies and not copies.traced:
@@ -50,7 +56,3 @@ def _silence() -> None:
     with open(os.devnull, "wb") as nowhere:
         for descriptor in (1, 2):
             os.dup2(nowhere.fileno(), descriptor)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2], sys.argv[3])

@@ -1,28 +1,19 @@
 """An executor whose kernel lives in a process of its own, which it may crash or hang."""
 
-import contextlib
 import os
 import signal
-import socket
-import subprocess
 import sys
+from typing import cast
 
 from kernelproof._errors import InputError
 from kernelproof._model.environment import Environment
 from kernelproof._model.job import Copies, Job, Outcome
 from kernelproof.kernels._registry import BUILTINS, Request
 
-from . import channel, supervisor
+from . import channel
+from .worker_process import WorkerProcess
 
 _LOAD_SECONDS = 300
-
-
-def _defaults(kernel: str) -> dict[str, str]:
-    """Spinning threads would starve the oracle, and large buffers are quicker to touch in huge pages."""
-    defaults = {"OMP_WAIT_POLICY": "PASSIVE", "THP_MEM_ALLOC_ENABLE": "1"}
-    if kernel in BUILTINS:  # up to four of these run side by side
-        defaults["OMP_NUM_THREADS"] = str(max((os.cpu_count() or 1) // 4, 1))
-    return defaults
 
 
 class _Lost(Exception):
@@ -38,7 +29,7 @@ class WorkerExecutor:
         self._request: Request | None = None
         self.copies: Copies | None = None  # for the next `load` to import
         self._lost: Outcome | None = None
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: WorkerProcess | None = None
         self._start()
 
     @property
@@ -75,36 +66,22 @@ class WorkerExecutor:
             self.close()
         return outcome
 
+    def free_on_gpu(self) -> int:
+        """Gives the free bytes of the GPU on which the kernel has been loaded, or 0 if that fails."""
+        try:
+            self._send(channel.FREE_ON_GPU)
+            return cast(int, self._receive(_LOAD_SECONDS))
+        except _Lost:
+            return 0
+
     def close(self) -> None:
         if self._process is not None:
-            assert self._process.stdin
-            self._process.terminate()  # the supervisor, which kills the worker and all that it started
-            self._process.stdin.close()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # a wedged driver can hold a process
-                self._process.wait(10)
-            self._connection.close()
+            self._process.end()
             self._process = None
 
     def _start(self) -> None:
-        self._connection, theirs = socket.socketpair()
-        # -P keeps the working directory from shadowing a library.
-        arguments = [
-            "-P",
-            "-m",
-            f"{__package__}.worker",
-            str(theirs.fileno()),
-            self._kernel,
-            self._device or "",
-        ]
-        with theirs:
-            self._process = subprocess.Popen(
-                [*supervisor.COMMAND, str(theirs.fileno()), sys.executable, *arguments],
-                stdin=subprocess.PIPE,  # the supervisor sees it close, even if this process is killed
-                stdout=2,  # what a kernel prints must not mix with the results
-                env={**_defaults(self._kernel), **os.environ},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
+        self._process = WorkerProcess(self._kernel, self._device)
+        self._connection = self._process.connection
 
     def _load(self) -> Environment:
         if self._process is None:
@@ -139,9 +116,7 @@ class WorkerExecutor:
 
     def _lose(self, how: str, waited: float | None) -> _Lost:
         assert self._process is not None
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(0 if waited else 5)
-        code = self._process.returncode
+        code = self._process.status(0 if waited else 5)
         self.close()
         where = f" ({how})" if how else ""
         if code is None and waited:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from kernelproof._model.contract import Contract
 from kernelproof._model.result import Result
 from kernelproof._pyproject import find_pyproject
 from kernelproof._results import files
+from kernelproof._running.jobs import Jobs
 from kernelproof._running.options import DEFAULT_TIMEOUT, Options
 from kernelproof._running.runner import Runner
 from kernelproof._running.selection import Selection, select
@@ -31,6 +33,8 @@ class Checking:
         elsewhere = not find_pyproject(self._started_in) and find_pyproject(config.rootpath)
         self._folder = elsewhere.parent if elsewhere else self._started_in
         self._ready: dict[tuple[str, str], Result] = {}
+        self._jobs: Jobs | None = None
+        self._started: dict[tuple[str, str], Contract] = {}
         named = self._option.kernelproof_contract_json
         self.json_path: Path | None = self._started_in / named if named else None
         if self.json_path:
@@ -61,17 +65,29 @@ class Checking:
             )
             return Runner(options, in_processes)
 
-    def result(self, contract: Contract, kernel: str, together: list[str]) -> Result:
-        """The kernels that run together share the oracle's work."""
+    def result(self, contract: Contract, kernel: str, to_come: Sequence[tuple[Contract, str]]) -> Result:
+        """The first test sets going all the pairs that are to come, so that they share oracles and cores."""
         if (contract.name, kernel) not in self._ready:
             with contextlib.chdir(self._folder):
-                self.runner.prepare(Selection([(contract, together)], (), ()))
-                results = self.runner.run(contract, together)
+                if not self._jobs or (contract.name, kernel) not in self._started:
+                    self._start([*to_come, (contract, kernel)], None if to_come else 1)
+                assert self._jobs
+                results = self._jobs.results(contract)
             if self._folder != self._started_in:
                 for case in (case for result in results for case in result.cases if case.repeat):
                     case.repeat = f"(cd {shlex.quote(str(self._folder))} && {case.repeat})"
             self._ready |= {(result.contract, result.kernel): result for result in results}
         return self._ready[contract.name, kernel]
+
+    def _start(self, pairs: list[tuple[Contract, str]], count: int | None) -> None:
+        self._started = {(contract.name, kernel): contract for contract, kernel in pairs}
+        by_name: dict[str, tuple[Contract, list[str]]] = {}
+        for (name, kernel), contract in self._started.items():
+            by_name.setdefault(name, (contract, []))[1].append(kernel)
+        asked = self._option.kernelproof_jobs
+        selection = Selection(list(by_name.values()), (), ())
+        self._jobs = Jobs(self.runner, selection, count if asked is None else asked)
+        self._jobs.start()
 
     @property
     def so_far(self) -> list[Result]:
@@ -93,5 +109,5 @@ class Checking:
         return list(summary.lines(report)), None if report.holds else list(summary.problems(report))
 
     def close(self) -> None:
-        if "runner" in vars(self):
-            self.runner.close()
+        if self._jobs:
+            self._jobs.close()

@@ -34,6 +34,11 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "kernel-timeout": {"type": float, "metavar": "S", "help": "seconds that one call of a kernel may take"},
     "no-known-failures": {"action": "store_true", "help": "count known failures as failures"},
     "large": {"action": "store_true", "help": "also try offsets past 2^31; needs tens of GB of memory"},
+    "jobs": {
+        "type": int,
+        "metavar": "N",
+        "help": "how many cores to use (default: those that memory allows)",
+    },
     "contract-json": {"metavar": "OUT", "help": "also write the results as JSON"},
 }
 TAKEN = pytest.StashKey[list[str]]()  # the short names that were given, but are the project's own

@@ -112,11 +112,12 @@ class Suite:
         def check() -> None:
             __tracebackhide__ = True
             contract, kernel = request.param
-            # A contract's first test runs all its kernels, unless other workers may be given them.
-            pairs = [] if self._is_worker else [_param(item, _CONTRACT) for item in request.session.items]
-            together = dict.fromkeys([*(pair[1] for pair in pairs if pair and pair[0] is contract), kernel])
+            items = [] if self._is_worker else request.session.items  # other workers may be given them
+            to_come = [
+                pair for item in items if (pair := _param(item, _CONTRACT)) and not _is_marked_off(item)
+            ]
             with self._bad_input_ends_the_run(request.node):
-                result = self.checking.result(contract, kernel, list(together))
+                result = self.checking.result(contract, kernel, to_come)
             _tell(request.node, result=result, **self.checking.told)
             if result.status == "skipped":
                 pytest.skip(printable(str(result.unchecked)))
@@ -235,6 +236,10 @@ class Suite:
 
 def _param(item: pytest.Item, fixture: str) -> Any:
     return item.callspec.params.get(fixture) if hasattr(item, "callspec") else None
+
+
+def _is_marked_off(item: pytest.Item) -> bool:
+    return any(item.get_closest_marker(name) for name in ("skip", "skipif"))
 
 
 def _tell(item: pytest.Item, **found: Any) -> None:

@@ -1,7 +1,7 @@
 """A case made ready: its operands and its oracle, which all its kernels share."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from threadpoolctl import threadpool_limits
@@ -33,6 +33,7 @@ class PreparedCase:
     case: Case
     operands: Operands
     lost: dict[str, float] | None = None  # the quantization error, where the original weights are not at hand
+    _standard: Standard | None = field(default=None, init=False)
 
     @classmethod
     def of(
@@ -62,8 +63,17 @@ class PreparedCase:
             through=self.operands.through,
         )
 
-    @cached_property
+    @property
     def standard(self) -> Standard:
+        """It is kept by hand, since on Python 3.11 a cached property lets only one thread in at a time."""
+        self._standard = self._standard or self._work_out()
+        return self._standard
+
+    def run_oracle(self) -> None:
+        if self.case.kind != "refusal":
+            _ = self.standard
+
+    def _work_out(self) -> Standard:
         contract, case, from_bank = self.contract, self.case, self.case.kind == "bank"
         operation, numerics = contract.operation, numerics_of(contract, case)
         if case.kind == "call":
@@ -106,16 +116,12 @@ class PreparedCase:
             )
         return " and ".join(each.name for each in outputs)
 
-    def run(
-        self, *executors: Executor, meanwhile: Callable[[], None] = lambda: None
-    ) -> list[tuple[CaseResult, Outcome]]:
-        """The oracle works while the kernels do, and then `meanwhile`."""
+    def run(self, *executors: Executor) -> list[tuple[CaseResult, Outcome]]:
+        """Calls the kernels and judges them. The oracle works while they do."""
         for executor in executors:
             executor.submit(self.job)
         try:
-            if self.case.kind != "refusal":
-                _ = self.standard
-            meanwhile()
+            self.run_oracle()
         except Exception:  # an interruption does not wait for the kernels
             for executor in executors:
                 executor.collect()

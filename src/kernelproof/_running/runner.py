@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, Self
@@ -17,6 +17,7 @@ from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._locate import SYNTHETIC, open_bank
 from kernelproof.kernels._registry import Unavailable
 
+from .ahead import Ahead, Build
 from .cases import find, plan
 from .conventions import Conventions
 from .diagnosis import Suspects, name_fault, narrow, passing
@@ -29,7 +30,6 @@ from .selection import Selection, request_of
 from .trial import Memory, Trial
 
 STOPPED = "the run was stopped first"
-_MOST_AHEAD = 1 << 26  # elements of a case that is held beside another
 Progress = Callable[[str, int, int], None]  # takes a contract, its cases done and its cases in all
 
 
@@ -69,6 +69,7 @@ class Runner:
         if options.cases == 0 and not options.calls:
             self.notices.append("With no bank cases, no limit of a contract was applied: only probes ran.")
         self.unfinished: list[Result] = []  # of the contract that an interruption or bad input cut short
+        self.threads = 1  # on which the next cases are made ready
         self._executors: dict[str, Executor] = {}
         self._loaded: dict[str, tuple[str, Environment]] = {}  # by kernel: for which contract, and where
 
@@ -82,6 +83,12 @@ class Runner:
         """Ends the kernels' processes. A later case starts fresh ones."""
         for executor in self._executors.values():
             executor.close()
+        self._executors, self._loaded = {}, {}
+
+    @property
+    def devices(self) -> dict[str, str]:
+        """Gives the device of each kernel that is loaded."""
+        return {kernel: environment.device for kernel, (_, environment) in self._loaded.items()}
 
     def executor(self, kernel: str) -> Executor:
         """Gives the kernel's executor, and starts it if this is the first time."""
@@ -129,12 +136,10 @@ class Runner:
         devices = [self._environment(kernel, contract).device for kernel in at_once]
         return PreparedCase.of(contract, case, bank or self.bank, devices)
 
-    def call(
-        self, prepared: PreparedCase, kernels: list[str], meanwhile: Callable[[], None] = lambda: None
-    ) -> list[Answer]:
+    def call(self, prepared: PreparedCase, kernels: list[str]) -> list[Answer]:
         """Runs these kernels on one case, and judges them."""
         places, start = [self._environment(kernel, prepared.contract) for kernel in kernels], time.monotonic()
-        judged = prepared.run(*map(self.executor, kernels), meanwhile=meanwhile)
+        judged = prepared.run(*map(self.executor, kernels))
         return [
             Answer(kernel, prepared, result, outcome, place, time.monotonic() - start)
             for kernel, place, (result, outcome) in zip(kernels, places, judged, strict=True)
@@ -148,26 +153,23 @@ class Runner:
         progress: Progress | None = None,
     ) -> Iterator[Answer]:
         """Runs each case on the kernels that take it, and yields each answer as it was recorded."""
-        ready: dict[int, PreparedCase] = {}
 
-        def work_ahead(index: int) -> None:
-            if index < len(cases) and all(
-                c.shape.elements() <= _MOST_AHEAD for c in cases[index - 1 : index + 1]
-            ):
-                callers = [kernel for kernel, tracker in trackers.items() if tracker.calls(cases[index])]
-                with suppress(InputError):  # it may fit in its turn, or else is refused then
-                    if callers and self._run_apart(callers):
-                        ready[index] = self.build(contract, cases[index], callers)
+        def builder(case: Case) -> Build | None:
+            callers = [kernel for kernel, tracker in trackers.items() if tracker.calls(case)]
+            if not callers or not self._run_apart(callers):
+                return None
+            devices = [self._environment(kernel, contract).device for kernel in callers]
+            return partial(PreparedCase.of, contract, case, self.bank, devices)
 
-        for done, case in enumerate(cases):
-            if progress:
-                progress(contract.name, done, len(cases))
-            prepared = ready.pop(done, None)
-            takers = [kernel for kernel, tracker in trackers.items() if tracker.takes(case)]
-            for batch in self._batches(takers):
-                prepared = prepared or self.build(contract, case, takers)
-                answers = self.call(prepared, batch, partial(work_ahead, done + 1))
-                yield from [self._recorded(answer, trackers[answer.kernel]) for answer in answers]
+        with closing(Ahead(contract, cases, self.threads)) as ahead:
+            for done, case in enumerate(cases):
+                if progress:
+                    progress(contract.name, done, len(cases))
+                prepared = ahead.take(done, builder)
+                takers = [kernel for kernel, tracker in trackers.items() if tracker.takes(case)]
+                for batch in self._batches(takers):
+                    prepared = prepared or self.build(contract, case, takers)
+                    yield from [self._recorded(a, trackers[a.kernel]) for a in self.call(prepared, batch)]
 
     @one_blas_thread
     def run(

@@ -1,0 +1,76 @@
+"""Sharing a run's work among the cores, within the memory of the machine and of its GPU."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelproof._execution.worker_executor import WorkerExecutor
+from kernelproof._model.case import Case
+from kernelproof._model.contract import Contract
+from kernelproof.kernels._registry import BUILTINS
+
+from .memory import available, needed
+from .runner import Runner
+from .selection import Selection
+
+_WORKER_BYTES = 1 << 30  # that a kernel's process takes for itself, of the machine and of a GPU
+_MOST_THREADS = 8
+_CASE_ELEMENTS = 1 << 18  # as long as these take, any case takes
+
+
+@dataclass(frozen=True)
+class Shares:
+    processes: int
+    threads: int  # in each process, for the oracles of its next cases
+    groups: list[list[str]]  # of the sources of contracts, which one process runs in turn; the longest first
+
+
+def share(runner: Runner, selection: Selection, count: int | None) -> Shares:
+    """The runner has loaded its kernels. With no count, this takes the cores that memory allows."""
+    cases = {c.source: runner.cases(c, selection.cases.get(c.source)) for c, _ in selection.pairs}
+    costs = {
+        contract.source: len(kernels)
+        * sum(_CASE_ELEMENTS + c.shape.elements() for c in cases[contract.source])
+        for contract, kernels in selection.pairs
+    }
+    on_gpu = [kernel for kernel, device in runner.devices.items() if device.startswith("cuda")]
+    groups = sorted(_groups(selection, bool(on_gpu)), key=lambda group: -sum(map(costs.__getitem__, group)))
+    cores = count or len(os.sched_getaffinity(0))
+    processes = min(cores, len(groups)) or 1
+    threads = min(math.ceil(2 * cores / processes) if cores > 1 else 1, cores, _MOST_THREADS)
+    if count is None:
+        needs = [_need(runner, *pair, cases[pair[0].source]) for pair in selection.pairs]
+        workers = _WORKER_BYTES * len({kernel for _, kernels in selection.pairs for kernel in kernels})
+        gpu, host, largest = _free_on_gpu(runner, on_gpu), available(), sorted(needs, reverse=True)
+        while processes > 1 and sum(largest[:processes]) + workers * processes > min(gpu, host / 2):
+            processes -= 1
+        threads = max(min(threads, int(min(host / (sum(largest[:processes]) or 1), _MOST_THREADS)) - 2), 1)
+    return Shares(processes, threads, groups)
+
+
+def _groups(selection: Selection, on_gpu: bool) -> list[list[str]]:
+    """A user's kernel meets its contracts in one process, in order, since it may keep state between them.
+
+    On a GPU all such kernels take turns, as they may use any amount of its memory.
+    """
+    groups: list[tuple[set[str], list[str]]] = []
+    order = [contract.source for contract, _ in selection.pairs]
+    for contract, kernels in selection.pairs:
+        own = {"" if on_gpu else kernel for kernel in kernels if kernel not in BUILTINS}
+        joined = [group for group in groups if group[0] & own]
+        groups = [group for group in groups if group not in joined]
+        sources = [contract.source, *(source for _, its in joined for source in its)]
+        groups.append((own.union(*(its for its, _ in joined)), sorted(sources, key=order.index)))
+    return [sources for _, sources in groups]
+
+
+def _need(runner: Runner, contract: Contract, kernels: list[str], cases: Sequence[Case]) -> int:
+    devices = [runner.devices.get(kernel, "cpu") for kernel in kernels]
+    largest = max(cases, key=lambda case: case.shape.elements(), default=None)
+    return needed(contract, largest, runner.bank, devices) if largest else 0
+
+
+def _free_on_gpu(runner: Runner, on_gpu: list[str]) -> float:
+    workers = (runner.executor(kernel) for kernel in on_gpu)
+    return next((each.free_on_gpu() for each in workers if isinstance(each, WorkerExecutor)), math.inf)
