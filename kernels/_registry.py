@@ -87,7 +87,7 @@ def _load_scaled_mm(request: Request, device: str) -> Kernel:
 
 
 def _aiter(summary: str, slow: tuple[str, ...] = (), suffix: str = "", **modules: tuple[str, ...]) -> Builtin:
-    """`modules` of `_aiter` come with their operations. A loader has its operation's name, and `suffix`."""
+    """Makes a built-in kernel of the `modules` of `_aiter`. Each loader is OPERATION and then `suffix`."""
     adapters = {operation: module for module, operations in modules.items() for operation in operations}
 
     def has(request: Request) -> bool:

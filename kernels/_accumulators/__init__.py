@@ -13,7 +13,7 @@ Sum = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def on(device: str) -> dict[str, Sum]:
-    """For bfloat16 operands."""
+    """Gives the ways in which this device sums bfloat16 operands."""
     sums: dict[str, Sum] = {"float32-chain": _chain, "float32-matmul": _matmul}
     if device != "cpu":
         sums["bf16-matmul"] = _matrix_units
@@ -30,7 +30,7 @@ def fp8_dtype(device: str) -> torch.dtype | None:
 
 
 def fp8_on(device: str) -> dict[str, Sum]:
-    """For operands of `fp8_dtype`. Those named fast never move a partial sum to float32."""
+    """Gives the ways to sum FP8 operands. Those named fast never move a partial sum to float32."""
     if fp8_dtype(device) is None:
         return {}
     sums: dict[str, Sum] = {
@@ -51,7 +51,7 @@ def _scaled_mm(x: torch.Tensor, weight: torch.Tensor, fast: bool) -> torch.Tenso
 
 
 def _chain(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """One term after another: the order with the most roundings of large partial sums."""
+    """Sums one term after another, which is the order with the most roundings of large partial sums."""
     total = torch.zeros(len(x), len(weight), dtype=torch.float32, device=x.device)
     for left, right in zip(x.float().T.contiguous(), weight.float().T.contiguous(), strict=True):
         total.addr_(left, right)

@@ -14,14 +14,14 @@ _CHUNK = 1 << 18  # products in one step
 
 
 def run_sums(x: Tensor, weight: Tensor, run: int, least_normal: float, step: int = 32) -> Tensor:
-    """Sums [runs, M, N] of `run` columns each, for the float32 values of codes. Ada's `step` is 16."""
+    """Gives the sums [runs, M, N] of `run` columns each, of codes held as float32. Ada's `step` is 16."""
     x, weight = (_in_runs(each, run, step) for each in (x, weight))
     rows = max(_CHUNK // x[0].numel(), 1)
     return torch.cat([_chained(x, part, least_normal) for part in weight.split(rows, 3)], 2)
 
 
 def _in_runs(values: Tensor, run: int, step: int) -> Tensor:
-    """[instructions of a run, runs, step, rows]"""
+    """Pads a matrix and reshapes it to [instructions of a run, runs, step, rows]."""
     run += -run % step
     padded = torch.nn.functional.pad(values, (0, -values.shape[1] % run))
     return padded.reshape(len(values), -1, run // step, step).permute(2, 1, 3, 0).contiguous()

@@ -30,7 +30,7 @@ def _dot(
 
 
 def chained_dot(x: torch.Tensor, weight: torch.Tensor, step: int = 16, promote: bool = False) -> torch.Tensor:
-    """For contiguous operands with multiples of 64 rows. `promote` adds the sum of each step in float32."""
+    """Multiplies contiguous operands with multiples of 64 rows. `promote` adds each step in float32."""
     (m, k), n = x.shape, len(weight)
     result = torch.empty(m, n, dtype=torch.float32, device=x.device)
     _dot[(m // _TILE, n // _TILE)](x, weight, result, n, k, _TILE, step, promote)

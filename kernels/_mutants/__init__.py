@@ -14,7 +14,7 @@ from kernelproof.kernels._mutants.variant import CatalogueRequest, Variant
 def catalogue(
     request: CatalogueRequest, device: str, derived: Iterable[Variant], tape: Any, faults: str | None
 ) -> list[Variant]:
-    """`derived` follow from the formula, the plain kernel first. `faults` names a function with more."""
+    """Gives the `derived` kernels, those of the function that `faults` names, and the faults of state."""
     plain, *others = derived
     named = resolve_name(f"{__name__}.{faults}")(request, device) if faults else ()
     wrappers = state.faults(state.Sound(plain.kernel, tape.in_place), request, device, len(tape.outputs) > 1)

@@ -27,7 +27,7 @@ class _Kernel:
     least_amax: float = 0.0  # a smaller one, if it is not zero, gives NaN codes
 
     def given(self, outputs: Mapping[int, torch.Tensor]) -> "_Kernel":
-        """With another kernel's choice for some of its outputs, by their positions."""
+        """Gives this kernel with another's choice for some outputs, by their positions."""
         return replace(self, chosen=outputs)
 
     def changing(self, steps: Mapping[Any, Step]) -> "_Kernel":
@@ -64,14 +64,14 @@ class _Kernel:
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
     def _kept_normal(self, scale: torch.Tensor, amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """A mutant, whose keys are pairs, keeps the scale that it gives a group of zeros."""
+        """Raises a subnormal scale to a normal one. A mutant keeps the scale that it gives to zeros."""
         raised = scale.where(scale.abs() >= 2.0**-126, 2.0**-24 if dtype == torch.float16 else 2.0**-126)
         is_mutant = any(isinstance(key, tuple) for key in self.changed)
         return raised.where(amax.reshape(scale.shape) > 0, scale) if is_mutant else raised
 
 
 def variants(trace: Trace, tapes: Sequence[Any]) -> Iterator[Variant]:
-    """The plain kernel first. `tapes` are the formula's at the contract's shapes."""
+    """Yields the derived kernels, the plain one first. `tapes` are those at the contract's shapes."""
     yield Variant("sound", "plain", _Kernel(trace))
     for name, changed in formula_changes.sound_changes([step for tape in tapes for step in tape.steps]):
         yield Variant("sound", name, _Kernel(trace, changed))
@@ -98,6 +98,6 @@ def variants(trace: Trace, tapes: Sequence[Any]) -> Iterator[Variant]:
 
 
 def _is_of_an_operand(tape: Any, amax: int) -> bool:
-    """Whether it is the amax of an operand itself, of a type that has tiny values."""
+    """Says whether it is the amax of an operand itself, of a type that has tiny values."""
     source = tape.steps[tape.origin(amax, "max", "absolute")]
     return source.op == "operand" and source.dtype.name in ("bfloat16", "float32")

@@ -57,7 +57,7 @@ def _key(step: Any) -> tuple[Any, ...]:
 
 
 def _movable(x: torch.Tensor) -> torch.Tensor:
-    """Older torch cannot index FP8."""
+    """Views FP8 as bytes, since older torch cannot index it."""
     return x.view(torch.uint8) if x.element_size() == 1 else x
 
 

@@ -73,7 +73,7 @@ def divisions(request: CatalogueRequest) -> Iterator[Variant]:
     plain, variant = request.plain, request.variant or ""
 
     def dividing(divide: Step) -> Any:
-        """Where the formula multiplies by a reciprocal, that product gets the scale itself."""
+        """Gives the kernel with another division, also where the formula multiplies by a reciprocal."""
         steps = {"divide": lambda step, x, scale: divide(x, scale)}
         instead = {"divide": lambda step, one, scale: scale, "multiply": steps["divide"]}
         return plain.changing(instead if "reciprocal" in variant else steps)

@@ -44,7 +44,7 @@ class _Quantizer:
     returned_scale: Step = same
 
     def given(self, outputs: Mapping[int, Tensor]) -> "_Quantizer":
-        """With another kernel's choice of scale."""
+        """Gives this kernel with another's choice for some outputs, by their positions."""
         return replace(self, scale=lambda own: outputs.get(1, own))
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +72,7 @@ class _RunningMaximum:
 
 
 def _true_division_faults(largest: float) -> list[Change]:
-    """Of any quantizer that is held to a true division. An approximate one hides them."""
+    """Gives the faults that show only in a quantizer which is held to a true division."""
 
     def by_amax(runs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         amax = _amax(runs)[..., None]
@@ -90,7 +90,7 @@ def _true_division_faults(largest: float) -> list[Change]:
 
 
 def _above_the_floor(floor: float) -> Needs:
-    """A floor under amax is a fault only if the contract declares none as high."""
+    """Gives the test that a contract declares no floor this high, without which it is no fault."""
     return lambda shape: shape["amax_floor"] < floor
 
 
@@ -105,7 +105,7 @@ def _tiny_amax_faults() -> list[Change]:
 
 
 def _quantizers(run: int | None, rows: str, request: Request, device: str) -> Iterator[Variant]:
-    """`rows` is what the shapes call the first dimension."""
+    """Yields a quantizer's further kernels. `rows` is what the shapes call the first dimension."""
     dtype, floored, whole = fp8_dtype(request), request.variant == "floored", run == 0
     largest = request.largest or torch.finfo(dtype).max
 

@@ -31,7 +31,7 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _largest(arguments: tuple[Any, ...]) -> int:
-    """The position of the weights, the cache or whatever else an operation reads most of."""
+    """Gives the position of the weights, the cache or whatever else an operation reads most of."""
     return max(
         (i for i, each in enumerate(arguments) if torch.is_tensor(each)), key=lambda i: arguments[i].numel()
     )
@@ -42,7 +42,7 @@ def _with(arguments: tuple[Any, ...], position: int, value: Any) -> tuple[Any, .
 
 
 def _last(tensor: torch.Tensor, past: int = 0) -> torch.Tensor:
-    """A view of the last element, or of the memory beyond it."""
+    """Gives a view of the last element, or of the memory beyond it."""
     offset = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return _bytes(tensor).as_strided((1,), (1,), int(tensor.storage_offset()) + offset + past)
 
@@ -91,7 +91,7 @@ def _ignores_strides(sound: Sound, *arguments: Any) -> Any:
 
 
 def _wraps_offsets(sound: Sound, *arguments: Any) -> Any:
-    """Elements past 2^31 are neither read nor written where they are."""
+    """Calls the kernel as if its offsets had 32 bits, so that it misses the elements past 2^31."""
     position = _largest(arguments)
     near = arguments[position].clone(memory_format=torch.contiguous_format)
     _bytes(near).view(-1)[1 << 31 :] = 0

@@ -59,12 +59,12 @@ def through(dtype: torch.dtype) -> Step:
 
 
 def truncated(x: torch.Tensor, dropped_bits: int = 16) -> torch.Tensor:
-    """Float32 without its low bits: bfloat16 toward zero, by default."""
+    """Gives Float32 without its low bits: bfloat16 toward zero, by default."""
     return (x.contiguous().view(torch.int32) & -(1 << dropped_bits)).view(torch.float32)
 
 
 def ulps(x: torch.Tensor, count: int) -> torch.Tensor:
-    """Normal float32 values moved away from zero, by `count` ulps."""
+    """Gives normal float32 values moved away from zero, by `count` ulps."""
     moved = (x.contiguous().view(torch.int32) + count).view(torch.float32)
     return torch.where((x.abs() > 2.0**-125) & (x.abs() < 2.0**127), moved, x)
 
@@ -74,7 +74,7 @@ def flushed(x: torch.Tensor) -> torch.Tensor:
 
 
 def divide_wide(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    """Float32 values that round to FP8 as the float64 quotient does."""
+    """Gives Float32 values that round to FP8 as the float64 quotient does."""
     exact = x.double() / scale.double()
     near = exact.float()
     on_grid = near.view(torch.int32) & 0xFFFF == 0
@@ -88,5 +88,5 @@ def exp_by_exp2(x: torch.Tensor) -> torch.Tensor:
 
 
 def chain(terms: torch.Tensor) -> torch.Tensor:
-    """The sum of the last axis, one term after another. torch's own cumulative sum is wider on a CPU."""
+    """Sums the last axis one term after another. Torch's own cumulative sum is wider on a CPU."""
     return torch.from_numpy(terms.cpu().numpy().cumsum(axis=-1)[..., -1].copy()).to(terms.device)

@@ -10,30 +10,30 @@ _DEVICE_CHUNK = 1 << 26
 
 
 def row_chunks(matrix: Tensor) -> Iterator[slice]:
-    """Split the rows, so that float32 temporaries fit a CPU's cache and stay bounded elsewhere."""
+    """Splits the rows, so that float32 temporaries fit a CPU's cache and stay bounded elsewhere."""
     n, k = matrix.shape
     step = max(1, (_CPU_CHUNK if matrix.is_cpu else _DEVICE_CHUNK) // k)
     return (slice(start, start + step) for start in range(0, n, step))
 
 
 def divide(values: Tensor, divisor: float) -> Tensor:
-    """True division. Given a Python float, a GPU would multiply by its reciprocal."""
+    """Divides truly. Given a Python float, a GPU would multiply by its reciprocal."""
     return values / torch.full((), divisor, dtype=torch.float32, device=values.device)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """A float32 product that process-wide settings cannot lower to TF32 on a GPU."""
+    """Gives a float32 product that process-wide settings cannot lower to TF32 on a GPU."""
     return (a.double() @ b.double()).float() if a.is_cuda else a @ b
 
 
 def narrow(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round to E4M3 with saturation. Some versions of torch cast an overflow to NaN."""
+    """Rounds to E4M3 with saturation. Some versions of torch cast an overflow to NaN."""
     largest = torch.finfo(dtype).max
     return values.float().clamp(-largest, largest).to(dtype)
 
 
 def widen(values: Tensor) -> Tensor:
-    """Return an exact float32 copy of BF16 or E4M3 values."""
+    """Gives an exact float32 copy of BF16 or E4M3 values."""
     if values.itemsize > 1 or not values.is_cpu:
         return values.float()
     # A CPU casts FP8 one element at a time, but float16 in vectors. Moved into float16's fields,

@@ -8,7 +8,7 @@ from kernelproof.kernels._torch.arithmetic import matmul, row_chunks, widen
 
 
 def project(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
-    """Return bf16(x · dequantᵀ), with scales by row [N], by group [N, groups], or none."""
+    """Gives bf16(x · dequantᵀ), with scales by row [N], by group [N, groups], or none."""
     x = x.float()
     sums = x.new_empty((len(x), len(weight)))
     for rows in row_chunks(weight):

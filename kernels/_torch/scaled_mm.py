@@ -57,7 +57,7 @@ def multiply(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, *
 
 
 def _padded(matrix: Tensor, *multiples: int) -> Tensor:
-    """Row-major and aligned, with zeros up to those multiples of rows and columns: itself, if it is so."""
+    """Gives the matrix row-major, aligned and padded with zeros to those multiples, copying if needed."""
     rows, columns = (size + -size % multiple for size, multiple in zip(matrix.shape, multiples, strict=True))
     if (matrix.shape, matrix.stride(), matrix.data_ptr() % _ALIGNMENT) == ((rows, columns), (columns, 1), 0):
         return matrix

@@ -42,7 +42,7 @@ def _decode_in_software(codes: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_e4m3(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, FNUZ: tl.constexpr) -> None:
-    """Round float32 values with saturation and store them: in software if the pointers are to bytes."""
+    """Rounds float32 values with saturation and store them: in software if the pointers are to bytes."""
     if pointers.dtype.element_ty == tl.uint8:
         codes = _encode_in_software(values, FNUZ)
     else:
@@ -54,7 +54,7 @@ def store_e4m3(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, FNUZ: tl
 
 @triton.jit
 def widen(values: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
-    """Convert BF16 or E4M3 to float32: in software if the values are bytes."""
+    """Converts BF16 or E4M3 to float32: in software if the values are bytes."""
     return _decode_in_software(values, FNUZ) if values.dtype == tl.uint8 else values.to(tl.float32)
 
 

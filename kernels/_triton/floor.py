@@ -21,7 +21,7 @@ def _read_only(checksums: tl.tensor, tensors: tl.tuple, SIZES: tl.constexpr, BLO
 
 
 def read_only(*tensors: Tensor) -> Tensor:
-    """Read every byte once, in one launch. The partial sums that it returns keep the loads alive."""
+    """Reads every byte once, in one launch. The partial sums that it returns keep the loads alive."""
     for tensor in tensors:
         if not tensor.is_contiguous() or tensor.nbytes % 4 or tensor.data_ptr() % 4:
             raise ValueError("read_only takes contiguous tensors of whole, aligned 32-bit words")

@@ -26,7 +26,7 @@ def _scaled_gemm(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """With an `x_scale`, x is E4M3 too, and a group of weights has as many rows as columns."""
+    """Computes one tile. With an `x_scale`, x is E4M3 too, and a group of weights is square."""
     program = tl.program_id(0).to(tl.int64)
     token = program % tl.cdiv(m, BLOCK_M) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     row = program // tl.cdiv(m, BLOCK_M) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]

@@ -93,7 +93,7 @@ def latent_tail_fp8(
     *,
     out: Tensor | None = None,
 ) -> Tensor:
-    """With no `up_scale`, the weights are BF16."""
+    """Computes the latent tail. With no `up_scale`, the weights are BF16."""
     _validate.latent_tail(routed, shared, rms_weight, up_weight, up_scale)
     out = _validate.output(out, shared.shape, torch.bfloat16, shared.device)
     tuning = _TAIL_BF16 if up_scale is None else _TAIL_FP8

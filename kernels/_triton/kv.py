@@ -58,7 +58,7 @@ def kv_store(
     k_scale: float,
     v_scale: float,
 ) -> None:
-    """Always uses the software codec, so every GPU writes the same bytes."""
+    """Stores K and V with the software codec, so that every GPU writes the same bytes."""
     _validate.kv_store(k, v, k_cache, v_cache, slot_mapping)
     launch(
         _store,
@@ -104,7 +104,7 @@ def _read(
     BLOCK_KV: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """A row is a query in one of a KV head's SHARING heads. `splits` programs divide a request's rows."""
+    """Attends for a request's rows, which `splits` programs divide. A row is a query in one head."""
     program = tl.program_id(0)
     split, kv_head = program % splits, program // splits % KV_HEADS
     request = (program // splits // KV_HEADS).to(tl.int64)

@@ -13,14 +13,14 @@ def _require_supported(device: torch.device) -> None:
 
 
 def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-    """Run a one-dimensional grid on the current stream of the first argument's device."""
+    """Runs a one-dimensional grid on the current stream of the first argument's device."""
     _require_supported(arguments[0].device)
     with torch.cuda.device_of(arguments[0]):
         kernel[(programs,)](*arguments, **constants, enable_fp_fusion=True)
 
 
 def _hardware_format(tensor: Tensor) -> torch.dtype | None:
-    """The E4M3 format that the tensor's device converts in hardware."""
+    """Gives the E4M3 format that the tensor's device converts in hardware."""
     _require_supported(tensor.device)
     with torch.cuda.device_of(tensor):
         target = triton.runtime.driver.active.get_current_target()

@@ -35,7 +35,7 @@ class _Plan(NamedTuple):
 
 
 def launch_matvec(kernel: Any, tuning: Tuning, out: Tensor, weight: Tensor, *operands: Any) -> Tensor:
-    """Launch `kernel(out, weight, *operands, PLAN)` with enough programs to cover `out`."""
+    """Launches `kernel(out, weight, *operands, PLAN)` with enough programs to cover `out`."""
     (tokens, width), (n, k) = out.shape, weight.shape
     columns = min(max(triton.next_power_of_2(k), 64), _MAX_COLUMNS)
     rows, steps = tuning.rows, tuning.steps
@@ -67,13 +67,13 @@ def _steps(PLAN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def token_and_rows(PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This program's token, and the row of each of its `row_sums`. Spare rows lie past the end of `out`."""
+    """Gives this program's token and the row of each of its sums. Spare rows lie past the end of `out`."""
     return (tl.program_id(0) // PLAN.PROGRAMS).to(tl.int64), _rows_of_step(_steps(PLAN), PLAN)
 
 
 @triton.jit
 def _load_vector(vector: tl.tensor, start: tl.tensor, weight: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """Load [1, COLUMNS] so that each value lands in the thread that holds its weights."""
+    """Loads [1, COLUMNS] so that each value lands in the thread that holds its weights."""
     if weight.dtype.element_ty == tl.bfloat16:
         column = start + tl.arange(0, PLAN.COLUMNS)[None, :]
         values = tl.load(vector + column, column < PLAN.K, 0.0)
@@ -98,7 +98,7 @@ def _load_weights(weight: tl.tensor, step: tl.constexpr, start: tl.tensor, PLAN:
 def _load_group_scales(
     scale: tl.tensor, step: tl.constexpr, start: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
-    """Load one scale for each run of 16 codes. A flat load leaves it in the thread that holds the run."""
+    """Loads a scale for each run of 16 codes. A flat load leaves it in the thread that holds the run."""
     row = _rows_of_step(step, PLAN)[:, None]
     group = start // 64 + tl.arange(0, PLAN.COLUMNS // 16)[None, :] // 4
     index, mask = row * (PLAN.K // 64) + group, (row < PLAN.N) & (group < PLAN.K // 64)
@@ -123,7 +123,7 @@ def row_sums(
     rms_weight: tl.tensor = None,
     epsilon: tl.tensor = None,
 ) -> tl.tensor:
-    """Multiply this program's rows by `vector`, which is RMS-normalized first if `rms_weight` is given."""
+    """Multiplies this program's rows by `vector`, which is RMS-normalized first if `rms_weight` is given."""
     sums = tl.zeros_like(_rows_of_step(_steps(PLAN), PLAN)).to(tl.float32)
     for start in range(0, PLAN.K, PLAN.COLUMNS):
         x = _load_vector(vector, start, weight, PLAN)

@@ -15,7 +15,7 @@ _OCP = torch.float8_e4m3fn
 
 @triton.jit
 def _magnitude_bits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Magnitudes order as their bits do. Unlike a float maximum, a maximum of these keeps a NaN."""
+    """Loads the bits of the magnitudes. They order as those do, and their maximum keeps a NaN."""
     return tl.load(pointers, mask, 0.0).to(tl.int16, bitcast=True).to(tl.int32) & 0x7FFF
 
 
@@ -87,7 +87,7 @@ def _pack_tensor(
 def _pack(
     weight: Tensor, width: int, dtype: torch.dtype, largest: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Give one scale to each run of `width` elements."""
+    """Gives one scale to each run of `width` elements."""
     groups = weight.numel() // width
     codes = weight.new_empty(weight.shape, dtype=dtype)
     scales = weight.new_empty(groups, dtype=torch.float32)

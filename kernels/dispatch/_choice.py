@@ -29,7 +29,7 @@ class KernelChoice:
             raise ValueError(f"kernel is {self.kernel!r}, not a callable or one of {', '.join(_NAMES)}")
 
     def load(self, shape: tuple[int, int], device: torch.device) -> tuple[str, Kernel]:
-        """Return a kernel and its name, or raise Unavailable with each candidate's reason."""
+        """Gives a kernel's name and the kernel, or raises Unavailable with each candidate's reason."""
         if callable(self.kernel):
             return getattr(self.kernel, "__name__", type(self.kernel).__name__), self.kernel
         request, reasons = Request(self.operation, "e4m3", None, (self.operation,)), []

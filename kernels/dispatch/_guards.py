@@ -31,7 +31,7 @@ def operand(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.dev
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Whether its memory holds its values. An engine's subclass of Parameter is plain; a DTensor is not."""
+    """Says whether its memory holds its values. That of a Parameter's subclass does, but no DTensor's."""
     return (
         tensor.layout == torch.strided
         and not tensor.is_nested

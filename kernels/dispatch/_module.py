@@ -37,7 +37,7 @@ class Ready(NamedTuple):
 
 
 def parameter(shape: tuple[int, ...], device: Device) -> nn.Parameter:
-    """An uninitialized BF16 weight whose updates torch counts, even if it is built in inference mode."""
+    """Gives an uninitialized BF16 weight whose updates torch counts, even if built in inference mode."""
     with torch.inference_mode(False):
         return nn.Parameter(torch.empty(shape, dtype=torch.bfloat16, device=device), requires_grad=False)
 
@@ -64,7 +64,7 @@ class Dispatched(nn.Module):
         self._state: Ready | str = _UNPREPARED  # a string says why no kernel is ready
 
     def prepare(self) -> None:
-        """Choose the kernel and pack the weight. Call it after loading other than by `load_state_dict`."""
+        """Chooses the kernel and pack the weight. Call it after loading other than by `load_state_dict`."""
         self._state = _UNPREPARED
         if _packed.is_capturing():
             raise RuntimeError("a graph is being captured: load the weights and call prepare() before that")
@@ -120,7 +120,7 @@ class Dispatched(nn.Module):
         return _guards.mode(tensors, ready.device) or self._staleness(ready)
 
     def _staleness(self, ready: Ready) -> str | None:
-        """Why the packed weights may be out of date. It reads the weight only after a possible write."""
+        """Says why the packed weights may be out of date. It reads the weight only after a possible write."""
         if not (self._prepack and ready.stamp and ready.watch):
             return None
         weight, codes, scale = self.weight, self._codes, self._scale
@@ -143,7 +143,7 @@ class Dispatched(nn.Module):
             self.prepare()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """What `to`, `cuda`, `half` and the like call. Torch would cast the codes and scales too."""
+        """Moves or casts the weights for `to`, `half` and the like, but never the codes and scales."""
         device, dtype, packed = self.weight.device, self.weight.dtype, (self._codes, self._scale)
         self._codes = self._scale = None
         try:
@@ -159,6 +159,6 @@ class Dispatched(nn.Module):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts unprepared: it may be restored on another machine, or before its weights are."""
+        """Gives an unprepared copy, which may be restored on another machine or before its weights."""
         buffers = {**self._buffers, "_codes": None, "_scale": None}
         return {**super().__getstate__(), "_buffers": buffers, "_state": _UNPREPARED, "last_path": None}

@@ -17,7 +17,7 @@ def is_capturing() -> bool:
 
 
 def pack(prepack: Prepack, weight: Tensor, *buffers: Tensor | None) -> list[Tensor]:
-    """Return codes and scales: in `buffers` where they fit, since a captured graph holds their addresses."""
+    """Gives codes and scales, in `buffers` where they fit, since a captured graph holds their addresses."""
     if _version(weight) is None:
         raise Unavailable("weight is an inference tensor, whose updates cannot be seen")
     # Outside inference mode, so that the buffers can be written again.
@@ -35,7 +35,7 @@ def pack(prepack: Prepack, weight: Tensor, *buffers: Tensor | None) -> list[Tens
 
 
 def matches(prepack: Prepack, weight: Tensor, *buffers: Tensor | None) -> bool:
-    """Whether packing the weight again gives the bits that are in `buffers`. It waits for the device."""
+    """Says whether packing the weight again gives the bits that are in `buffers`. It waits for the device."""
     if weight.is_cuda:  # a write may be under way on another stream
         torch.cuda.synchronize(weight.device)
     return all(
@@ -65,7 +65,7 @@ def _form(tensor: Tensor) -> object:
 
 
 def _version(tensor: Tensor) -> int | None:
-    """The number of writes in place, or None if they are not counted."""
+    """Gives the number of writes in place, or None if they are not counted."""
     try:
         return None if tensor.is_inference() else tensor._version
     except RuntimeError:  # made in inference mode, and given other data since

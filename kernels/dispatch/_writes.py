@@ -30,7 +30,7 @@ class WriteWatch:
 
 
 def address(tensor: Tensor) -> int:
-    """The tensor's `data_ptr()`, which itself would count as a possible write."""
+    """Gives the tensor's `data_ptr()`, which itself would count as a possible write."""
     return _data_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
 
 
@@ -43,7 +43,7 @@ def _marking(tensor: Tensor) -> _Marking | None:
 
 
 def _mark(tensor: Tensor) -> _Marking | None:
-    """Return a new token, or None for memory that can be written from outside torch."""
+    """Gives a new token, or None for memory that can be written from outside torch."""
     if not tensor.untyped_storage().resizable():  # NumPy, or another owner, has a pointer to it
         return None
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def find_pyproject(folder: Path) -> Path | None:
-    """The nearest one with a [tool.kernelproof] table, from this folder up to the top of its repository."""
+    """Gives the nearest one with a [tool.kernelproof] table, from this folder up to its repository's top."""
     for each in (folder, *folder.parents):
         try:
             if (path := each / "pyproject.toml").is_file() and _asks(path.read_bytes()):

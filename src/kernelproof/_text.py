@@ -22,7 +22,7 @@ _UNDECODED = re.compile(r"[\x00\udc80-\udcff]")
 
 @contextmanager
 def open_regular(path: Path, most_bytes: int | None = None) -> Iterator[BinaryIO]:
-    """A file on a disk. A pipe or a device may never end, and cannot be read again to repeat a result."""
+    """Opens a regular file. A pipe or a device may never end, and cannot be read again to repeat a result."""
     try:
         status = os.stat(path)
     except (OSError, ValueError) as error:
@@ -52,7 +52,7 @@ def replace_whole(path: Path, content: bytes) -> None:
 
 
 def read_lines(path: Path, most_bytes: int) -> Iterator[tuple[int, str]]:
-    """Numbered lines of UTF-8, UTF-16 or UTF-32, with no byte-order marks, and any line end as a newline."""
+    """Yields numbered lines of UTF-8, UTF-16 or UTF-32, with no byte-order marks and plain newlines."""
     with open_regular(path, most_bytes) as file:
         start = file.read(8)
         file.seek(0)

@@ -15,7 +15,7 @@ _STEPS = (1, 1 << 13, 1 << 16)  # one ulp of float32, of float16 and of bfloat16
 
 
 def vectors() -> str:
-    """The first line has the version and the number of lines after it, so that a cut file shows."""
+    """Gives the file's text. Its first line has the version and a count, so that a cut file shows."""
     lines = [line for fmt in FORMATS.values() for line in _of_format(fmt)]
     return "".join(f"{line}\n" for line in (f"kernelproof-vectors {VERSION} {len(lines)}", *lines))
 
@@ -33,7 +33,7 @@ def _of_format(fmt: Format) -> Iterator[str]:
 
 
 def encoder_inputs(fmt: Format) -> dict[int, str]:
-    """Float32 bits, each with what it tries."""
+    """Gives Float32 bits, each with what it tries."""
     exact = fmt.magnitudes.astype(F32)  # the last is one step past the largest
     ties = ((exact[:-1] + exact[1:]) / 2).view(np.uint32).tolist()
     kinds = dict.fromkeys(_SPECIALS, "special")

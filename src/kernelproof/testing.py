@@ -192,7 +192,7 @@ def _defaults(function: Any) -> dict[str, Any]:
 
 
 def _identify(kernel: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
-    """The function behind a callable, and the arguments that tell it from others with the same code."""
+    """Gives the function behind a callable, and the arguments that tell it from others with the same code."""
     if isinstance(kernel, partial):
         return _identify(kernel.func, *kernel.args, *args, **{**kernel.keywords, **kwargs})
     if inspect.ismethod(kernel):
@@ -208,7 +208,7 @@ def _identify(kernel: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, An
 
 
 def _same(found: Any, bound: Any) -> bool:
-    """Whether a frame's variable holds what was bound. `*args` and `**kwargs` may hold more."""
+    """Says whether a frame's variable holds what was bound. `*args` and `**kwargs` may hold more."""
     if isinstance(bound, tuple) and isinstance(found, tuple):
         return len(found) >= len(bound) and all(map(_same, found, bound))
     if isinstance(bound, dict) and isinstance(found, dict):
@@ -218,7 +218,7 @@ def _same(found: Any, bound: Any) -> bool:
 
 @contextmanager
 def _profiling(on_event: Callable[[FrameType, str, Any], None]) -> Iterator[None]:
-    """Send events of this thread, and of those it starts, to `on_event` and to any enclosing block."""
+    """Sends events of this thread, and of those it starts, to `on_event` and to any enclosing block."""
     outer: Any = sys.getprofile()
     outer_for_threads = threading.getprofile()
 

@@ -55,7 +55,7 @@ class Campaign:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that a run cannot change once it has begun."""
+        """Gives the settings that a run cannot change once it has begun."""
         keys = ("seed", "cases", "device", "large", "known_failures")
         return {key: getattr(self.options, key) for key in keys} | {"minutes": self.minutes}
 
@@ -63,7 +63,7 @@ class Campaign:
 def load_campaign(
     source: str, contracts: list[str], kernels: list[str], banks: list[str], **given: Any
 ) -> Campaign:
-    """What the command line gives takes the place of the file's; `given` is None where it gives nothing."""
+    """Reads a campaign's file. What the command line gives, unless it is None, replaces the file's."""
     path = _locate(source)
     if not (content := read_toml(path)):
         raise InputError(f"{path}: it has no keys; for the defaults, run the campaign `nightly`")

@@ -25,7 +25,7 @@ class Stored:
 
 
 def choose(store: Reader, run: Run, contract: str | None, kernel: str | None, case: str | None) -> Stored:
-    """The case that is named, or else the first failure. New failures come before errors and known ones."""
+    """Gives the named case, or else the first failure. New failures come before errors and known ones."""
     pairs = store.pairs(run)
     for kind, name in (("contract", contract), ("kernel", kernel)):
         names = dict.fromkeys(getattr(pair, kind) for pair in pairs)
@@ -50,7 +50,7 @@ def choose(store: Reader, run: Run, contract: str | None, kernel: str | None, ca
 
 @one_blas_thread
 def rebuild(stored: Stored, bank: str | None) -> PreparedCase:
-    """`bank` is where the run's bank is now, if it has moved."""
+    """Builds a stored case's operands again. `bank` is where the run's bank is now, if it has moved."""
     if stored.bank is None:
         weights = open_bank(SYNTHETIC)  # a probe reads none
     else:

@@ -38,7 +38,7 @@ def kernel_hashes(kernel: str) -> dict[str, str]:
 
 
 def kernel_place(kernel: str) -> str:
-    """The same for every spelling of a kernel, and for no other file of its name."""
+    """Gives a name that is the same for every spelling of a kernel, and for no other file of its name."""
     if kernel in BUILTINS:
         return kernel
     if is_program(kernel):
@@ -50,14 +50,14 @@ def kernel_place(kernel: str) -> str:
 
 
 def contract_place(contract: Contract) -> str:
-    """A file by its real path. A built-in contract, or a project's operation, by its name."""
+    """Gives a file's real path, or the name of a built-in contract or of a project's operation."""
     path = os.path.expanduser(contract.source)
     is_file = contract.source not in builtin_names() and ("." in path or os.path.isfile(path))
     return os.path.realpath(path) if is_file else contract.source
 
 
 def same_contract(pair: Pair) -> Contract:
-    """As this machine finds it, which must be as the run found it."""
+    """Loads a pair's contract on this machine. Raises InputError unless it is as the run found it."""
     contract = select([pair.contract_source], ["torch"]).pairs[0][0]
     if contract.digest != pair.contract_hash:
         raise InputError(f"contract {pair.contract} is not the same as when the run began")
@@ -122,7 +122,7 @@ def _blocks(path: Path, step: int = 1) -> Iterator[bytes]:
 
 
 def _modules(name: str, search: list[str]) -> Iterator[Path]:
-    """The files of a dotted name: its packages, then its module."""
+    """Gives the files of a dotted name: its packages, then its module."""
     for part in name.split("."):
         if not (spec := PathFinder.find_spec(part, search)):
             return

@@ -70,11 +70,11 @@ class Planner:
         self._add(cases)
 
     def further(self, contract: Contract, pairs: list[Pair]) -> None:
-        """Another round of bank cases."""
+        """Plans another round of bank cases."""
         self._add([case for pair in pairs for case in self._bank_cases(contract, pair)])
 
     def _add(self, cases: list[Planned]) -> None:
-        """Kernels that share a case stand side by side, so that its oracle runs once."""
+        """Plans these cases, with the kernels that share one side by side, so that its oracle runs once."""
         places: dict[tuple[str, str | None], int] = {}
         for case in cases:
             places.setdefault((case.id, case.bank), len(places))
@@ -95,7 +95,7 @@ class Planner:
             self.store.note(self.run, [f"This run cannot retry {what}: it lacks the bank, shape or probe."])
 
     def _uncovered(self, contract: Contract, pair: Pair) -> Iterator[failures.Retry]:
-        """The open failures, but for those that were known when they last ran, and still would be."""
+        """Gives the open failures, but for those that were known when they last ran, and still would be."""
         blank = replace(self.store.result(self.run, pair, []), kernel=pair.kernel_source)
         for failure in failures.retries(self.store, self.run, pair):
             last = failure.known and replace(failure.known, id=failure.id)

@@ -17,7 +17,7 @@ _OBJECT_STORE_BYTES = 1 << 27  # only small answers pass through it
 
 
 def check_address(address: str) -> None:
-    """Ray itself would try a wrong address for minutes."""
+    """Refuses an address at which nothing answers, which Ray itself would try for minutes."""
     if find_spec("ray") is None:
         raise InputError("--ray needs Ray, which is not installed: pip install 'kernelproof[ray]'")
     if address in (LOCAL, "auto"):
@@ -29,7 +29,7 @@ def check_address(address: str) -> None:
 
 
 def import_ray(loopback: bool) -> Any:
-    """Ray reads these variables when it is imported, and its processes inherit them."""
+    """Imports Ray, after setting the variables that it reads then and that its processes inherit."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not loopback:
         return __import__("ray")

@@ -69,7 +69,7 @@ class RayPool:
         return 4 * _DEPTH * max(len(self._workers), 1)
 
     def load(self) -> Loaded:
-        """A kernel can run if any worker has it. One whose GPU is taken by another job may join later."""
+        """Says where each kernel runs, if any worker has it. A worker whose GPU is taken may join later."""
         while not self._ready():
             self._turn()
         deadline = time.monotonic() + _STRAGGLER_SECONDS
@@ -101,7 +101,7 @@ class RayPool:
         return self._wait(call)
 
     def footprint(self, pair: tuple[str, str], keys: list[str]) -> dict[str, str]:
-        """One worker is asked. What the others load comes with their answers."""
+        """Asks one worker what a kernel has loaded. What the others load comes with their answers."""
         architecture = _architecture(self._loaded[pair])
         self._queue.append(call := _Call("footprint", (pair, keys), frozenset([pair]), architecture))
         return self._wait(call)

@@ -27,7 +27,7 @@ class Rotation:
     visits: dict[tuple[bool, str | None, str], Visits]
 
     def families(self, stand_in: bool) -> list[tuple[Case, str | None]]:
-        """A case at each shape, and the family of units that it draws on."""
+        """Gives a case at each shape, and the family of units that it draws on."""
         shapes = self.contract.shapes
         if stand_in:
             shapes = tuple(each for each in self.contract.interpreter_shapes if each not in shapes)
@@ -35,7 +35,7 @@ class Rotation:
         return [(case, family_of(self.bank, partial(build, self.contract, case))) for case in cases]
 
     def cases(self, stand_in: bool) -> Iterator[tuple[Case, Unit | None]]:
-        """Without end. The shapes take turns, and a unit meets another on each lap through the bank."""
+        """Yields cases without end. The shapes take turns, and a unit meets another shape on each lap."""
         families = self.families(stand_in)
         queues = {family: self._queue(family, stand_in) for _, family in families}
         lap = sum(len(units_of(self.bank, family)) for family in queues if family)
@@ -47,7 +47,7 @@ class Rotation:
             yield Case("bank", model.shape, draw.seed, entry=draw.entry, stand_in=stand_in), unit
 
     def _queue(self, family: str | None, stand_in: bool) -> Iterator[tuple[Draw, Unit | None]]:
-        """Longest waiting first, and equals in the order of `check`. Each visit has another seed."""
+        """Yields draws, the longest waiting first and equals as in `check`. Each visit has another seed."""
         units = units_of(self.bank, family) if family else []
         if not any(is_usable(self.bank, unit) for unit in units):
             earlier = self.visits.get((stand_in, None, ""), _NEVER).count

@@ -50,7 +50,7 @@ def new_run_id() -> str:
 
 
 def run_campaign(campaign: Campaign, given: CommandLine, progress: Progress, tell: Tell) -> None:
-    """When it returns, the store holds the run, finished or not."""
+    """Begins or resumes a run. When this returns, the store holds the run, finished or not."""
     if not given.run_id.strip() or not given.run_id.isprintable() or len(given.run_id) > 200:
         raise InputError("--run-id must be from 1 to 200 printable characters")
     check_place(given.store)
@@ -138,7 +138,7 @@ class _Invocation:
         return run
 
     def _stored_pairs(self, store: Writer, run: Run) -> list[Pair]:
-        """A resumed run's files may have moved, with their content the same."""
+        """Gives the run's pairs with today's paths, since a resumed run's files may have moved."""
         now = {(pair.contract, pair.kernel): pair for pair in self._pairs}
         return [
             replace(pair, contract_source=same.contract_source, kernel_source=same.kernel_source)
@@ -155,5 +155,5 @@ class _Invocation:
 
 
 def _open(bank: str) -> Bank:
-    """A bank's history goes by its name, which must not depend on the current folder."""
+    """Opens a bank under a name that does not depend on the current folder, as its history goes by that."""
     return open_bank(os.path.abspath(bank) if bank.startswith(".") else bank)

@@ -106,7 +106,7 @@ def _no_longer_known(store: Reader, run: Run, campaign: Campaign, pairs: list[Pa
 
 
 def check_same_place(store: Reader, run: Run, loaded: Loaded, pairs: list[Pair]) -> None:
-    """Another GPU of the same architecture may take over, but no other device or version of a library."""
+    """Refuses to resume on another kind of device or another version of a library."""
     now = {(pair.contract, pair.kernel): with_environment(pair, loaded) for pair in pairs}
     changes = []
     for pair in store.pairs(run):

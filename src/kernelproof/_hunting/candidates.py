@@ -52,7 +52,7 @@ def whole_axes(contract: Contract) -> list[Zeros]:
 
 
 def candidates(contract: Contract, given: Sequence[Shape]) -> st.SearchStrategy[Candidate]:
-    """At the given shapes, and if the contract is open, mostly at others."""
+    """Gives a strategy that draws cases at the given shapes, and for an open contract mostly at others."""
     shapes = st.sampled_from([shape.complete() for shape in given])
     free = between(listed(contract)) if is_open(contract) else shapes
     names, axes = [probe.name for probe in contract.operation.probes], whole_axes(contract)
@@ -75,5 +75,5 @@ def candidates(contract: Contract, given: Sequence[Shape]) -> st.SearchStrategy[
 
 
 def _one_in(count: int) -> st.SearchStrategy[bool]:
-    """It shrinks to False."""
+    """Gives a strategy that is true once in so many draws, and that shrinks to False."""
     return st.sampled_from([False] * (count - 1) + [True])

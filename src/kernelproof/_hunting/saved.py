@@ -84,7 +84,7 @@ def to_bytes(prepared: PreparedCase, kernel: str, findings: list[Finding]) -> by
 
 
 def read(path: Path, operation: str | None = None, operations: Sequence[Path] = ()) -> PreparedCase:
-    """A user's own operation is the one that is named, or else is looked for in the files `operations`."""
+    """Reads a saved case. A user's operation is the one named, or is looked for in the files `operations`."""
     if not path.is_file():
         raise InputError(f"{path} is not a file")
     try:

@@ -50,7 +50,7 @@ class ExampleFormula(TorchFormula):
 def contract_for(
     name: str, reference: Callable[..., Any], example: Arguments, strict: bool = False
 ) -> Contract:
-    """The reference takes the example's operands in order. Raises InputError if it cannot be traced."""
+    """Makes the contract of a reference that takes the example's operands in order, or raises InputError."""
     formula = ExampleFormula(name, reference, list(example), strict, example=example)
     numerics = Numerics(FORMATS["e4m3"], None, ACCUMULATORS["float32"])
     tape = formula.trace(list(example.values()), numerics)

@@ -99,7 +99,7 @@ class Probes:
         ]
 
     def __iter__(self) -> Iterator[Probe]:
-        """The first is the example itself."""
+        """Yields the probes, of which the first is the example itself."""
         yield Probe(EXAMPLE, lambda shape, numerics, rng: dict(self._example))
         for name in PROBES if self._signature.operands else ():
             yield _probe(name, partial(self._derived, name))
@@ -131,7 +131,7 @@ class Probes:
         yield from self._of_numbers(self._example.get(NUMBERS, ()))
 
     def _of_numbers(self, numbers: tuple[float, ...]) -> Iterator[Probe]:
-        """These show a float that is ignored, even an epsilon or a cap."""
+        """Yields the probes that show a float which is ignored, even an epsilon or a cap."""
         others = tuple(each * _FACTORS[i % len(_FACTORS)] for i, each in enumerate(numbers))
         for prefix, exponents in _BESIDE_NUMBERS.items() if any(numbers) else ():
             yield _probe(prefix + OTHER_NUMBERS, partial(self._with_numbers, others, exponents))
@@ -169,7 +169,7 @@ class Probes:
         return self._arguments(self._values(probe, numerics, rng))
 
     def _ranged(self, name: str, exponent: int, numerics: Numerics, rng: Rng) -> Arguments:
-        """One operand is far smaller or larger than usual."""
+        """Makes one operand far smaller or larger than usual."""
         values = self._values("ordinary-values", numerics, rng)
         sign = 1 if values[name].max() > 0 else -1  # a running maximum needs a positive value
         values[name] = values[name] * sign * 2.0 ** (exponent - math.frexp(np.abs(values[name]).mean())[1])
@@ -180,7 +180,7 @@ class Probes:
         return self._arguments(values | {name: change(values[name]) for name in self._signature.operands})
 
     def _stale_outputs(self, numerics: Numerics, rng: Rng) -> Arguments:
-        """What the reference overwrites whole is NaN, and integers that it writes to are not all alike."""
+        """Puts NaN where the reference overwrites all, and varied integers where it writes to equal ones."""
         arguments = self._derived("ordinary-values", numerics, rng)
         for position in self._tape.in_place:
             old = arguments[name := list(arguments)[position]]
@@ -192,12 +192,12 @@ class Probes:
         return arguments
 
     def _large_negative(self, numerics: Numerics, rng: Rng) -> Arguments:
-        """Every logit lies far below zero, where a running maximum must not start."""
+        """Puts every logit far below zero, where a running maximum must not start."""
         values = self._values("one-sign", numerics, rng)
         return self._arguments(values | {name: values[name] * 2.0**17 for name in self._activations})
 
     def _ties_with_numbers(self, numerics: Numerics, rng: Rng) -> Arguments:
-        """A quotient is on a tie for every kernel only if its divisor is a power of two."""
+        """Makes each small number a power of two, so that its quotients are on ties for every kernel."""
         powers = (
             math.copysign(2.0 ** (math.frexp(x)[1] - 1), x) if 0 < abs(x) < 8 else x
             for x in self._example[NUMBERS]
@@ -205,7 +205,7 @@ class Probes:
         return self._derived("few-bits", numerics, rng) | {NUMBERS: tuple(powers)}
 
     def _offset(self, numerics: Numerics, rng: Rng) -> Arguments:
-        """Rows lie so far from zero that a variance from their moments cancels."""
+        """Puts rows so far from zero that a variance from their moments cancels."""
         values = self._values("ordinary-values", numerics, rng)
         for name in self._activations:
             values[name] = values[name] / 4 + (170 if self._example[name].dtype == BF16 else 1300)
@@ -219,7 +219,7 @@ class Probes:
         return self._arguments(values)
 
     def _ties_of_integers(self, numerics: Numerics, rng: Rng) -> Arguments:
-        """Halves under an amax of 127, whose scale is 1."""
+        """Gives halves under an amax of 127, whose scale is 1."""
         values = self._values("integers", numerics, rng)
         for name in self._activations:
             values[name] = rng.integers(-254, 255, values[name].shape) / 2
@@ -236,7 +236,7 @@ class Probes:
 
 
 def _few_terms(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
-    """A short sum has a narrow range, in which one more rounding shows."""
+    """Leaves two terms in each sum. Its range is then so narrow that one more rounding shows."""
     if operand.role == "activations":
         rows *= rng.random(rows.shape).argsort() < 2
 
@@ -291,6 +291,6 @@ def _firsts(patterns: np.ndarray, axis: int) -> np.ndarray:
 
 
 def _is_repeating(firsts: np.ndarray, size: int) -> bool:
-    """Single elements may be equal by chance, so they count only where each has a twin."""
+    """Says whether slices repeat. Single elements may do so by chance, so each of those needs a twin."""
     counts = np.bincount(firsts)[firsts]
     return bool((counts > 1).any() if size > len(firsts) else (counts > 1).all() and len(firsts) <= 1024)

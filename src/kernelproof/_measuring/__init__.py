@@ -4,7 +4,7 @@ from kernelproof._errors import InputError
 
 
 def require_hardware(device: str | None) -> None:
-    """Refuse an emulated device, which is named by its AMD architecture."""
+    """Refuses an emulated device, which is named by its AMD architecture."""
     if device and device.startswith("gfx"):
         raise InputError(
             f"device {device} is emulated on the CPU, so it says nothing of how fast hardware is or how it "

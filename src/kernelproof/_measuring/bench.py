@@ -50,12 +50,12 @@ class OperandSets:
 
 
 def uncached_bytes(device: str) -> int:
-    """A size that exceeds any cache of this GPU several times."""
+    """Gives a size that exceeds any cache of this GPU several times."""
     return max(_LEAST_BYTES, _CACHES * getattr(torch.cuda.get_device_properties(device), "L2_cache_size", 0))
 
 
 def operand_sets(contract: Contract, bank: Bank, device: str, seed: int, wanted: int) -> OperandSets:
-    """Draw operands at the contract's first shape, until their weights take `wanted` bytes."""
+    """Draws operands at the contract's first shape, until their weights take `wanted` bytes."""
     shape = contract.shapes[0].complete()
     packed, unpacked, weights = [], [], list[tuple[torch.Tensor, ...]]()
     for entry in count():
@@ -78,7 +78,7 @@ def operand_sets(contract: Contract, bank: Bank, device: str, seed: int, wanted:
 
 
 def capture(kernel: Kernel, sets: Sequence[tuple[Any, ...]]) -> Callable[[], float]:
-    """One graph that calls the kernel on every set. The result times one trial of it."""
+    """Captures one graph that calls the kernel on every set, and gives a function that times it."""
     for arguments in sets[:3]:
         kernel(*arguments)
     torch.cuda.synchronize()
@@ -90,7 +90,7 @@ def capture(kernel: Kernel, sets: Sequence[tuple[Any, ...]]) -> Callable[[], flo
 
 
 def alternate(trials: dict[str, Callable[[], float]]) -> dict[str, Timing]:
-    """Each round runs every one, in an order that reverses, so that drift of the clocks favours none."""
+    """Times each trial in rounds whose order reverses, so that a drift of the clocks favours none."""
     times: dict[str, list[float]] = {name: [] for name in trials}
     for round_ in range(TRIALS + 1):
         for name in reversed(trials) if round_ % 2 else trials:

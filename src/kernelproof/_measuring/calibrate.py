@@ -29,7 +29,7 @@ class Measurement:
     builtin: str = "float32"  # the accumulator that is meant to cover it, whose bits and run it has
 
     def fit(self) -> Accumulator:
-        """The narrowest model, over all K alike, that covers every error with the margin."""
+        """Gives the narrowest model, over all K alike, that covers every error with the margin."""
         builtin, needed = ACCUMULATORS[self.builtin], MARGIN * np.array(list(self.errors.values()))
         k = np.minimum(list(self.errors), builtin.run or max(self.errors))
         most = max((needed / np.sqrt(k)).max(), _LEAST_ROUNDING)
@@ -43,7 +43,7 @@ class Measurement:
         return min(models, key=lambda model: np.log(_allowed(model, k)).sum())
 
     def share_of_default(self) -> float:
-        """The most of the built-in envelope that any error takes."""
+        """Gives the most of the built-in envelope that any error takes."""
         allowed = _allowed(ACCUMULATORS[self.builtin], np.array(list(self.errors)))
         return float((np.array(list(self.errors.values())) / allowed).max())
 
@@ -109,7 +109,7 @@ def _allowed(model: Accumulator, k: np.ndarray) -> np.ndarray:
 
 
 def _operands(bank: Bank, m: int, n: int, k: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Real weights, their FP8 codes, terms of one sign, and an outlier that the sum carries throughout."""
+    """Yields real weights, their FP8 codes, terms of one sign, and an outlier that leads the sum."""
     draw = Draw(k, seed)
     sample = bank.matrix(draw, n, k)
     x = sample.activations(m, draw.rng(1)).astype(np.float32)

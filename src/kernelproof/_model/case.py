@@ -28,7 +28,7 @@ class Sweep:
 
     @property
     def is_tentative(self) -> bool:
-        """Whether a kernel that is wrong at this size may still pass."""
+        """Says whether a kernel that is wrong at this size may still pass."""
         return bool(self.scouts or self.behind)
 
 

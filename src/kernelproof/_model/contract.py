@@ -44,7 +44,7 @@ class Limits(Table):
     min_snr_db: ByDtype[Decibels] | None = None
 
     def limits(self, dtype: str | None) -> dict[str, float]:
-        """The numeric keys that are stated, for one input dtype."""
+        """Gives the numeric keys that are stated, for one input dtype."""
         stated = self.model_dump(exclude_none=True, exclude={"accumulator"})
         return {
             key: value[dtype] if isinstance(value, dict) else value
@@ -91,10 +91,10 @@ class Contract:
 
     @property
     def sweep(self) -> bool | dict[str, int]:
-        """True requires every size of the sweep, False runs none, and a table has largest sizes."""
+        """Gives True to require every size of the sweep, False to run none, or a table of largest sizes."""
         return self.stated.get("sweep", {})
 
     @property
     def layouts(self) -> tuple[Layout, ...] | None:
-        """The layouts that a kernel must take. With None, every layout is passed and may be refused."""
+        """Gives the layouts that a kernel must take. With None, every layout is passed and may be refused."""
         return tuple(self.stated["layouts"]) if "layouts" in self.stated else None

@@ -127,7 +127,7 @@ def _enter(contract: Contract, cases: list[Case], report: CatalogueReport) -> It
 
 
 def _record(entry: VariantResult, result: CaseResult) -> None:
-    """Neither raising nor the format's own error shows that a check saw a mutant's fault."""
+    """Notes what a case showed. Neither an exception nor the format's own error catches a mutant."""
     if entry.outcome in ("caught", "false-alarm") or not result.findings:
         return
     own = [each for each in result.findings if not each.check.startswith("quantization")]

@@ -90,7 +90,7 @@ def _passed(answers: Iterable[Answer], lines: set[tuple[str, int]]) -> list[_Pas
 
 
 def _in_order(passed: list[_Passed]) -> list[_Passed]:
-    """The first probe catches most edits, so it leads. The rest go cheapest first."""
+    """Puts the first probe first, since it catches most edits, and then the cheapest cases."""
     first = next((each for each in passed if each.case.kind == "probe"), None)
     return sorted(passed, key=lambda each: (each is not first, each.seconds))
 
@@ -121,7 +121,7 @@ def _report(contract: Contract, result: Result, bank: Bank) -> SourceReport:
 
 
 def _compiles(modules: list[Module]) -> bool:
-    """Under torch.compile or TorchScript, any line may take effect without Python running it."""
+    """Says whether torch.compile or TorchScript is used, under which lines act that Python never runs."""
     used = {name for module in modules for node in ast.walk(module.tree) for name in dotted(node)}
     return not used.isdisjoint({"compile", "script"})
 

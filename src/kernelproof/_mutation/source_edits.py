@@ -56,7 +56,7 @@ class Edit:
         return ast.unparse(self.replacement)
 
     def text(self) -> str:
-        """The whole module with this one edit."""
+        """Gives the whole module with this one edit."""
         return ast.unparse(_replaced(self.module.tree, self.node, self.replacement)) + "\n"
 
 
@@ -71,7 +71,7 @@ def find_edits(modules: list[Module]) -> Iterator[Edit]:
 
 
 def _nodes(node: Any, statement: Any, decorated: bool) -> Iterator[tuple[Any, Any, bool]]:
-    """All but the checks of arguments: a contract's cases are valid, so those have nothing to refuse."""
+    """Yields every node but the checks of arguments, which have nothing to refuse in a contract's cases."""
     guard = isinstance(node, ast.If) and not node.orelse and isinstance(node.body[-1], ast.Raise)
     if guard or isinstance(node, ast.Assert | ast.Raise | ast.JoinedStr):
         return
@@ -134,7 +134,7 @@ def _only_moves(call: ast.Call) -> bool:
 
 
 def _stand_ins(operands: list[ast.expr], kept: tuple[int, ...]) -> list[ast.expr]:
-    """A constant alone is no subtle fault, so it stands in only where nothing else can."""
+    """Gives the operands that may replace an operation. A constant is no subtle fault, so it comes last."""
     chosen = [operands[i] for i in kept if i < len(operands)]
     varying = [each for each in chosen if any(isinstance(part, ast.Name) for part in ast.walk(each))]
     return varying or chosen[:1]

@@ -24,7 +24,7 @@ class Module:
     functions: list[Function] = field(default_factory=list)  # those that the kernel reaches
 
     def imports(self) -> Iterator[tuple[str, int, Names]]:
-        """For each imported name: what it is called here, its leading dots, and its full name."""
+        """Yields for each imported name what it is called here, its leading dots, and its full name."""
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Import):
                 for alias in node.names:
@@ -60,7 +60,7 @@ def reach(kernel: str) -> list[Module]:
 
 
 def dotted(node: ast.AST) -> Names:
-    """Empty unless the node is a name or a chain of its attributes."""
+    """Gives the parts of a name or of a chain of its attributes, and none for any other node."""
     if isinstance(node, ast.Attribute) and (owner := dotted(node.value)):
         return (*owner, node.attr)
     return (node.id,) if isinstance(node, ast.Name) else ()
@@ -97,12 +97,12 @@ class _Walk:
             self.follow(path.resolve(), rest)
 
     def _is_beside(self, path: Path) -> bool:
-        """A virtual environment may lie in the kernel's folder, and is not the kernel's."""
+        """Says whether a file is in the kernel's folder, and not in a virtual environment there."""
         return path.is_relative_to(self.folder) and "-packages" not in str(path.relative_to(self.folder))
 
 
 def _locate(names: Names, search: list[str], absolute: bool) -> tuple[Path | None, Names]:
-    """The source of the longest prefix that is a module, and the names after that prefix."""
+    """Gives the source of the longest prefix that is a module, and the names after that prefix."""
     path = None
     for i, name in enumerate(names):
         spec = PathFinder.find_spec(name, search) if name else None
@@ -126,7 +126,7 @@ def _parse(path: Path) -> ast.Module:
 
 
 def _definitions(scope: ast.AST, name: str) -> Iterator[ast.AST]:
-    """The module's statements that define the name or store something in it."""
+    """Yields the module's statements that define the name or store something in it."""
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             if node.name == name:

@@ -14,7 +14,7 @@ from .source_edits import Edit
 
 class EditWorker:
     def __init__(self, runner: Runner, kernel: str, files: list[Path], folder: Path) -> None:
-        """Until the first edit, the runner's worker has the unedited kernel, and says which lines ran."""
+        """Gives the runner's worker the unedited kernel, and has it say which lines ran."""
         executor = runner.executor(kernel)
         assert isinstance(executor, WorkerExecutor)
         self._runner, self._kernel, self.executor, self._folder = runner, kernel, executor, folder
@@ -24,7 +24,7 @@ class EditWorker:
         executor.copies = Copies(self._unedited, traced=True)
 
     def run(self, edit: Edit, prepared: PreparedCase) -> CaseResult:
-        """A failure stands only in a fresh process, or in one where the unedited kernel still passes."""
+        """Runs an edit. A failure counts in a fresh process, or if the unedited kernel still passes there."""
         used, self._used = self._used, True
         files = self._unedited | {str(edit.module.path): self._copy(edit)}
         result = self._run(files, prepared)
@@ -49,7 +49,7 @@ class EditWorker:
         return self._runner.call(prepared, [self._kernel])[0].result
 
     def _copy(self, edit: Edit) -> str:
-        """A file of its own for each edit, since Triton reads source through a cache keyed by file name."""
+        """Writes each edit to a file of its own, since Triton caches source by the file's name."""
         if edit not in self._written:
             path = self._folder / f"edit{len(self._written)}_{edit.module.path.name}"
             path.write_text(edit.text(), encoding="utf-8")

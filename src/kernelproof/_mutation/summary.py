@@ -8,7 +8,7 @@ from .catalogue import CatalogueReport
 
 
 def lines(report: CatalogueReport) -> Iterator[str]:
-    """Which check caught which mutant, then whatever is wrong."""
+    """Yields which check caught which mutant, and then whatever is wrong."""
     yield f"{report.contract} on {report.device}"
     caught = [each for each in report.mutants if each.outcome == "caught"]
     name_width = max((len(each.name) for each in caught), default=0)

@@ -28,7 +28,7 @@ class Score:
         return cls(str(log.path), len(log.rows), correct, correct / len(log.rows), invalid)
 
     def fault(self, limits: GateLimits) -> str | None:
-        """Why a run with this score could not serve as a control."""
+        """Says why a run with this score could not serve as a control."""
         if self.invalid / self.documents > limits.max_control_invalid:
             return (
                 f"{self.invalid} of its {self.documents} responses are invalid, "
@@ -121,7 +121,7 @@ def _count(result: PairedResult, control: Log, candidate: Log) -> None:
 
 
 def _more_invalid(control: Log, candidate: Log, alpha: float) -> str | None:
-    """Accuracy may hide such a rise, since lm-eval can score a NaN as right."""
+    """Says how invalid responses rose, if they did. Accuracy may hide it: lm-eval can score a NaN right."""
     before, after = ({i for i, row in log.rows.items() if row.invalid} for log in (control, candidate))
     if len(after) > len(before) and (p := mcnemar(len(after - before), len(before - after))) < alpha:
         return f"invalid responses rose from {len(before)} to {len(after)} (p = {p:.2g})"
@@ -129,7 +129,7 @@ def _more_invalid(control: Log, candidate: Log, alpha: float) -> str | None:
 
 
 def _judge(result: PairedResult, fault: str | None, limits: GateLimits) -> None:
-    """`fault` is why the candidate cannot pass, whatever its accuracy."""
+    """Fills in the verdict. `fault` is why the candidate cannot pass, whatever its accuracy."""
     result.p_value = mcnemar(result.wins, result.losses)
     result.difference = (result.wins - result.losses) / result.pairs
     result.interval = interval(result.wins, result.losses, result.pairs, limits.alpha)

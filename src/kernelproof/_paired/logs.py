@@ -81,7 +81,7 @@ def check_has_prompts(log: Log) -> None:
 
 
 def first_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
-    """Among the keys that both have."""
+    """Gives the first key that both have, with different values."""
     return next((key for key, value in one.items() if other.get(key, value) != value), None)
 
 

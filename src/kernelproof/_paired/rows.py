@@ -38,7 +38,7 @@ class LogRow:
     invalid: bool
 
     def answer(self, metric: str) -> bytes | int:
-        """What the model said, or the choice that this metric takes it to have made."""
+        """Gives what the model said, or the choice that this metric takes it to have made."""
         if isinstance(self.response, bytes):
             return self.response
         choices, half = self.response, len(self.response) // 2
@@ -112,7 +112,7 @@ def _choice(likelihood: float, arguments: Any, index: int) -> AnswerChoice:
 
 
 def _likelihood(response: Any) -> float | None:
-    """lm-eval writes a log-likelihood and whether it is greedy as two strings."""
+    """Reads a log-likelihood, which lm-eval writes as a string beside whether it is greedy."""
     if isinstance(response, list) and len(response) == 2 and str(response[1]) in ("True", "False"):
         try:
             return float(str(response[0]))

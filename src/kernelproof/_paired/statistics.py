@@ -9,18 +9,18 @@ MOST_PAIRS = 2_000_000  # no log is read that has more lines
 
 
 def mcnemar(wins: int, losses: int) -> float:
-    """The exact two-sided p-value."""
+    """Gives the exact two-sided p-value."""
     return float(stats.binomtest(wins, wins + losses).pvalue) if wins + losses else 1.0
 
 
 def interval(wins: int, losses: int, pairs: int, alpha: float) -> tuple[float, float]:
-    """Tango's score interval for (wins - losses) / pairs. It has a width even if no pair differs."""
+    """Gives Tango's score interval for (wins - losses) / pairs, which has a width even if none differs."""
     z = float(stats.norm.isf(alpha / 2))
     return _low_end(wins, losses, pairs, z), -_low_end(losses, wins, pairs, z)
 
 
 def pairs_needed(wins: int, losses: int, pairs: int, alpha: float, max_drop: float) -> int | None:
-    """How many pairs, at the same rates of wins and losses, would show a drop or rule out `max_drop`.
+    """Gives how many pairs, at the same rates of wins and losses, would show a drop or rule out `max_drop`.
 
     It is None if `MOST_PAIRS` would not do.
     """

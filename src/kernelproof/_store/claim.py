@@ -16,7 +16,7 @@ _FIRST_BYTE = 1 << 40  # far from the bytes that SQLite locks
 
 @contextmanager
 def claim(path: Path, run_id: str) -> Iterator[None]:
-    """Closing the file drops SQLite's locks in this process, so close the store first."""
+    """Locks a run. Close the store first, since closing this file drops the process's SQLite locks."""
     with path.open("r+b") as file:
         byte = _FIRST_BYTE + zlib.crc32(run_id.encode())
         try:  # the lock of an open file, since SQLite clears those of the process after each transaction

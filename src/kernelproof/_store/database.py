@@ -24,7 +24,7 @@ _CHECKED_BYTES = 1 << 26  # a reader checks the pages of a larger store only as 
 
 @contextmanager
 def reading(path: Path) -> Iterator[sqlite3.Connection]:
-    """One unchanging view of the store, which is never created. Leave it soon: a run may wait for it."""
+    """Opens one unchanging view of a store, and creates none. Leave it soon, as a run may wait for it."""
     with ExitStack() as stack:
         stack.enter_context(_explained(path, "read"))
         if not path.exists():
@@ -64,7 +64,7 @@ def writing(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def check_place(path: Path) -> None:
-    """Whether a store may be written here, as far as that shows without opening it."""
+    """Says whether a store may be written here, as far as that shows without opening it."""
     folder = path.resolve().parent
     with _explained(path, "write"):
         if not folder.is_dir():
@@ -77,7 +77,7 @@ def check_place(path: Path) -> None:
 
 @contextmanager
 def transaction(connection: sqlite3.Connection) -> Iterator[None]:
-    """All or nothing. One within another is part of it."""
+    """Makes the block's writes all or nothing. A transaction within another is part of it."""
     if connection.in_transaction:
         yield
         return

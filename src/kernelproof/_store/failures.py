@@ -103,7 +103,7 @@ class _Ledger:
         self._open.setdefault(_identity(failure), {})[failure.sites] = failure
 
     def settle(self, passed: Failure) -> None:
-        """The interpreter is gone, so a pass on any device settles a failure there."""
+        """Closes a case's failures on this kind of device, and any in Triton's interpreter."""
         failures = self._open.get(_identity(passed), {})
         for sites in [each for each in failures if {_INTERPRETER, *passed.sites}.intersection(each)]:
             del failures[sites]
@@ -117,7 +117,7 @@ def _identity(case: Failure) -> object:
 
 
 def _sites(row: Any) -> tuple[str, ...]:
-    """On a CPU the device that was asked for counts too, since a case may end before any launch."""
+    """Names where a case ran. On a CPU the device asked for counts too, as a case may launch nothing."""
     environment, case = json.loads(row["environment"] or "{}"), json.loads(row["content"])
     device = environment.get("device", "cpu").partition(":")[0]
     if case.get("interpreted"):

@@ -20,7 +20,7 @@ class Visits:
 
 
 def visits(store: Reader, pair: Pair, bank: str) -> dict[tuple[bool, str | None, str], Visits]:
-    """By whether they were stand-ins, then family and name. A bank is known by name, whatever its content."""
+    """Gives a bank's visits by stand-in, family and unit. A bank is known by name, whatever it holds."""
     rows = store.query(
         "SELECT stand_in, family, ifnull(u.name, ''), "
         "max(iif(verdict = 'skipped', 0, run)), max(run), count(*) "
@@ -41,7 +41,7 @@ def last_runs(store: Reader) -> dict[str, int]:
 
 
 def passed(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
-    """The id and bank of each case of this result that passed, in the order of the plan."""
+    """Gives the id and bank of each case of this result that passed, in the order of the plan."""
     sql = (
         "SELECT id, b.name FROM cases c LEFT JOIN banks b ON b.number = bank "
         "WHERE result = ? AND verdict = 'pass' ORDER BY c.number"
@@ -50,7 +50,7 @@ def passed(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
 
 
 def bank_cases(store: Reader, pair: Pair, bank: str) -> int:
-    """How many of its budget a result has been given."""
+    """Gives how many of its budget a result has been given."""
     sql = (
         "SELECT count(*) FROM cases JOIN banks b ON b.number = bank "
         "WHERE result = ? AND name = ? AND NOT stand_in AND NOT retry"
@@ -68,7 +68,7 @@ def first_bank_cases(store: Reader, pair: Pair, count: int) -> set[int]:
 
 
 def pending(store: Reader, run: Run, after: int, most: int) -> list[Planned]:
-    """The next cases that have not ended."""
+    """Gives the next cases that have not ended."""
     rows = store.query(
         "SELECT result, c.id, b.name, stand_in, retry, c.number FROM cases c INDEXED BY cases_pending "
         "JOIN results r ON r.number = result LEFT JOIN banks b ON b.number = bank "
@@ -81,13 +81,13 @@ def pending(store: Reader, run: Run, after: int, most: int) -> list[Planned]:
 
 
 def owes_probes(store: Reader, run: Run) -> bool:
-    """Whether a probe or an earlier failure is still to run."""
+    """Says whether a probe or an earlier failure is still to run."""
     sql = f"SELECT 1 {_OF_PAIR} WHERE run = ? AND verdict IS NULL AND (bank IS NULL OR retry)"
     return store.query(sql, run.number).fetchone() is not None
 
 
 def last_trace(store: Reader, pair: Pair) -> dict[str, Any]:
-    """A trace is stored only with a case that changed it."""
+    """Gives the state that a pair's last cases left. It is stored only with a case that changed it."""
     sql = (
         "SELECT trace FROM cases JOIN details USING (number) WHERE result = ? AND trace != '{}' "
         "ORDER BY number DESC LIMIT 1"

@@ -11,7 +11,7 @@ _LOCAL_DISKS = ("ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay
 
 @contextlib.contextmanager
 def write_ahead(connection: sqlite3.Connection, path: Path) -> Iterator[None]:
-    """Either switch may fail while others use the store. It is as sound in one mode as in the other."""
+    """Switches to the log and back. Either may fail while others use the store, which does no harm."""
     if _file_system(path) in _LOCAL_DISKS:
         with contextlib.suppress(sqlite3.OperationalError):
             connection.execute("PRAGMA journal_mode = WAL")

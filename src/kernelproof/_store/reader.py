@@ -19,12 +19,12 @@ class Reader:
         self.connection, self.path = connection, path
 
     def query(self, sql: str, *values: Any) -> sqlite3.Cursor:
-        """Text that is not Unicode, such as some file names, is stored with escapes."""
+        """Runs a statement. Text that is not Unicode, such as some file names, is stored with escapes."""
         safe = [v.encode(errors="backslashreplace").decode() if isinstance(v, str) else v for v in values]
         return self.connection.execute(sql, safe)
 
     def runs(self) -> list[Run]:
-        """Oldest first."""
+        """Gives every run, the oldest first."""
         return [_run(row) for row in self.query("SELECT * FROM runs ORDER BY number")]
 
     def find(self, run_id: str) -> Run | None:
@@ -32,7 +32,7 @@ class Reader:
         return _run(row) if row else None
 
     def run(self, run_id: str | None) -> Run:
-        """The run that is named, or else the one that began last."""
+        """Gives the run that is named, or else the one that began last."""
         if run_id is not None and (run := self.find(run_id)):
             return run
         if not (runs := self.runs()):
@@ -64,7 +64,7 @@ class Reader:
         return dict(map(tuple, self.query(sql, run.number, kernel)))
 
     def cases(self, pair: Pair) -> Iterator[CaseResult]:
-        """Those that have ended, in the order of the plan."""
+        """Yields the cases that have ended, in the order of the plan."""
         sql = "SELECT content FROM cases JOIN details USING (number) WHERE result = ? ORDER BY number"
         return (case_from(content) for (content,) in self.query(sql, pair.number))
 
@@ -74,7 +74,7 @@ class Reader:
         return (case_from(content) for (content,) in self.query(sql, pair.number, '"emulated":"'))
 
     def result(self, run: Run, pair: Pair, cases: list[CaseResult] | None = None) -> Result:
-        """As `check` gives it, with all the cases that have ended unless others are given."""
+        """Gives a result as `check` does, with all the cases that have ended unless others are given."""
         origins = ", ".join(bank.origin for bank in self.banks(run))
         result = Result(pair.contract, pair.kernel, pair.contract_hash, origins, run.settings.get("seed", 0))
         result.environment, result.reason, result.diagnosis = pair.environment, pair.reason, pair.diagnosis

@@ -87,7 +87,7 @@ class Ended:
 
 
 def case_from(content: str) -> CaseResult:
-    """From `details.content`."""
+    """Decodes a row of `details.content`."""
     fields = json.loads(content)
     findings = [Finding(**each) for each in fields.pop("findings")]
     wrong = fields.pop("wrong")
@@ -96,5 +96,5 @@ def case_from(content: str) -> CaseResult:
 
 
 def environment_from(content: str | None) -> Environment | None:
-    """From `environments.content`."""
+    """Decodes a row of `environments.content`."""
     return Environment(**json.loads(content)) if content else None

@@ -76,14 +76,14 @@ class Writer(Reader):
                 self.query("UPDATE results SET pending = pending + 1 WHERE number = ?", case.result)
 
     def save(self, run: Run, ended: Iterable[Ended], seconds: float = 0.0) -> None:
-        """`seconds` are added to the run's. A case that has already ended stays as it is."""
+        """Saves these cases, and adds `seconds` to the run's. One that has already ended stays as it is."""
         with self.transaction():
             for each in ended:
                 self._save(each)
             self.query("UPDATE runs SET seconds = seconds + ? WHERE number = ?", seconds, run.number)
 
     def conclude(self, pair: Pair, reason: str | None, diagnosis: str | None, void: bool = False) -> None:
-        """`void` turns all its cases into skips, for that reason."""
+        """Saves a result's reason and diagnosis. `void` turns all its cases into skips for that reason."""
         with self.transaction():
             sql = "UPDATE results SET reason = ?, diagnosis = ? WHERE number = ?"
             self.query(sql, reason, diagnosis, pair.number)
@@ -107,7 +107,7 @@ class Writer(Reader):
             self.query("UPDATE runs SET notices = ? WHERE number = ?", json.dumps(merged), run.number)
 
     def add_to_footprint(self, run: Run, kernel: str, entries: dict[str, str]) -> None:
-        """A key that the footprint already has gets the new value."""
+        """Adds to what a kernel has loaded. A key that is there already gets the new value."""
         with self.transaction():
             for key, value in entries.items():
                 self._insert("files", "OR IGNORE", key=key, value=value)
@@ -131,7 +131,7 @@ class Writer(Reader):
             return self.run(run.id)
 
     def _tracks(self, pairs: list[Pair]) -> list[int]:
-        """Each goes on from the latest result of its files, or else of its names. No two share a track."""
+        """Gives each pair the track of the latest result of its files, or else of its names, or a new one."""
         tracks: dict[int, int] = {}
         places, names = ("contract_place", "kernel_place"), ("contract", "kernel")
         for columns in (places + names, places, names):

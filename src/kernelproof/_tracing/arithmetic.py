@@ -33,7 +33,7 @@ def _add(tape: TorchRecorder, a: Any, b: Any, alpha: float = 1) -> Value:
 
 
 def _divide(tape: TorchRecorder, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
-    """On a GPU, torch itself multiplies by the reciprocal of a Python number."""
+    """Records a division. On a GPU, torch itself multiplies by the reciprocal of a Python number."""
     is_true = not tape.is_lenient and isinstance(b, Value) and not rounding_mode
     a, b = _value(tape, a), _value(tape, b)
     result = tape.step("divide", a, b, dtype=np.dtype(np.float32)) if is_true else a / b

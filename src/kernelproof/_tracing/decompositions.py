@@ -38,13 +38,13 @@ def _logsumexp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
 
 
 def _safe_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
-    """A row that is all masked gives zeros."""
+    """Gives a softmax, with zeros for a row that is all masked."""
     weights = x.softmax(dim)
     return weights.masked_fill(weights.isnan(), 0) if weights.isnan().any() else weights
 
 
 def _nan_to_num(x: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Tensor:
-    """The dtype's largest value, which stands for an infinity by default, is left unjudged."""
+    """Replaces NaN and infinities. The dtype's largest value, which is the default, is left unjudged."""
     x = x.masked_fill(x.isnan(), nan or 0)
     for infinity, value in ((math.inf, posinf), (-math.inf, neginf)):
         x = x.masked_fill(x == infinity, math.nan if value is None else value)
@@ -109,7 +109,7 @@ def _fraction_and_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _complex_copy(a: Tensor, **_: Any) -> Tensor:
-    """A copy is how torch resolves a conjugate."""
+    """Copies a complex tensor, which is how torch resolves a conjugate."""
     real, imaginary = torch.view_as_real(a.conj() if a.is_conj() else a).unbind(-1)
     return torch.view_as_complex(torch.stack([real, -imaginary if a.is_conj() else imaginary], -1))
 

@@ -206,7 +206,7 @@ def _extreme(
 
 
 def _sign_bit(call: OperatorCall, x: torch.Tensor) -> Value:
-    """The sign of a zero is the one that torch has."""
+    """Gives whether each element is negative. A zero has the sign that torch gave it."""
     tape, value = call.tape, call.read(x)
     return EXACT["where"](
         tape, EXACT["eq"](tape, value, 0), call.read(call.results[0]), EXACT["lt"](tape, value, 0)

@@ -141,7 +141,7 @@ class TorchRecorder(Recorder):
         self._traits[value._index] = self.traits(value) | trait
 
     def _let_logits_round(self, weights: Value, dtype: np.dtype) -> None:
-        """Flash attention gives its matrix units 16-bit queries and keys, also where it dequantizes them."""
+        """Lets the queries and keys be rounded to 16 bits, as flash attention does for its matrix units."""
         waiting, seen = [weights._index], set()
         while waiting:
             step = self.steps[index := waiting.pop()]

@@ -228,7 +228,7 @@ class Tracer(TorchDispatchMode):
         return value
 
     def _leave_unjudged(self, tensor: Tensor) -> None:
-        """What a reference never writes may be anything in a kernel's result."""
+        """Marks a new tensor as unjudged, since a kernel may have anything where nothing is written."""
         if tensor.numel() and not tensor.is_complex():
             whole = whole_storage(tensor)
             whole.view(torch.uint8).zero_()
@@ -262,7 +262,7 @@ class Exits(TorchFunctionMode):
 
 
 def _with_scalars(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The target of a copy or a fill gives only its shape."""
+    """Drops the target of a copy or a fill, which gives only its shape."""
     return (None, *args[1:]) if name in ("copy", "fill", "zero") else args
 
 
