@@ -1,9 +1,9 @@
 """The attention step of a formula in torch, done soundly or not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from math import frexp
+from math import frexp, log
 from typing import Any
 
 import numpy as np
@@ -29,14 +29,17 @@ def online(
     carry: Step = same,
     start: float = -torch.inf,
     rescales_total: bool = True,
+    carry_total: Step = same,
+    lag: float = 0,  # by how much a logit must pass the running maximum to raise it
 ) -> torch.Tensor:
     peak = torch.full_like(logits[..., :1], start)
     total, mixed = torch.zeros_like(peak), torch.zeros_like(peak)
     for part, values in zip(logits.split(block, -1), v.split(block, 1), strict=True):
         higher = torch.maximum(peak, part.amax(-1, keepdim=True))
+        higher = higher.where((higher - peak > lag) | higher.isnan(), peak)
         shrink = torch.where(higher > peak, exp(peak - higher), 1.0)
         p = exp(part - higher).where(higher != -torch.inf, 0)
-        total = total * (shrink if rescales_total else 1) + p.sum(-1, keepdim=True)
+        total = carry_total(total * (shrink if rescales_total else 1) + p.sum(-1, keepdim=True))
         mixed, peak = carry(mixed * shrink + weights(p, dtype) @ values), higher
     return mixed / total
 
@@ -67,7 +70,9 @@ class Attention:
     dequantized: Step = same
     logits: Step = lambda q, k, scale, dtype: q @ k.mT * scale
     visible: Step = lambda position, last: position <= last
+    in_window: Step = lambda position, first: position >= first
     masked: float = -torch.inf
+    sinks: Step = same  # takes them and the softmax scale. Each becomes the logit of a last key of no value
     mix: Step = lambda logits, v, dtype: logits.softmax(-1) @ v
     store: Step = same  # takes the result and its dtype
 
@@ -77,30 +82,37 @@ class Attention:
         held = torch.float32 if half is None else getattr(torch, half.name)
         count, (softmax_scale, k_scale, v_scale) = (
             partial(torch.arange, device=q.device),
-            self.scales(*scales),
+            self.scales(*scales[:3]),
         )
-        heads = self.kv_head(count(q.shape[1]), q.shape[1], k.shape[1])
+        heads = self.kv_head(count(q.shape[1]), q.shape[1], k.shape[1]) if k.shape[1] > 1 else slice(None)
         for tokens in _requests(detail):
-            keys = slice(detail.first[tokens[0]], detail.stop[tokens].max())
-            last = torch.tensor(detail.stop[tokens, None] - 1 - keys.start, device=q.device)
+            keys = slice(detail.first[tokens].min(), detail.stop[tokens].max())
+            first, last = (
+                torch.tensor(each[tokens, None] - keys.start, device=q.device)
+                for each in (detail.first, detail.stop - 1)
+            )
             mask = True if detail.mask is None else torch.tensor(detail.mask[tokens, keys], device=q.device)
             if keys.start >= keys.stop:
                 continue
-            visible = self.visible(count(keys.stop - keys.start), last) & mask
+            positions = count(keys.stop - keys.start)
+            visible = self.visible(positions, last) & self.in_window(positions, first) & mask
             own_k, own_v = (
                 self.dequantized(x[keys] * scale, held).transpose(0, 1)[heads]
                 for x, scale in ((k, k_scale), (v, v_scale))
             )
             logits = self.logits(q[tokens].transpose(0, 1), own_k, softmax_scale, held)
-            results[tokens] = (
-                self.mix(logits.where(visible, self.masked), own_v, held).transpose(0, 1).float()
-            )
+            logits = logits.where(visible, self.masked)
+            if scales[3:]:
+                sinks = self.sinks(scales[3], softmax_scale)[:, None, None].expand(-1, len(tokens), 1)
+                logits, own_v = torch.cat([logits, sinks], -1), torch.nn.functional.pad(own_v, (0, 0, 0, 1))
+            results[tokens] = self.mix(logits, own_v, held).transpose(0, 1).float()
         return self.store(results, dtype).to(dtype).float()
 
 
 def _requests(detail: Any) -> list[np.ndarray]:
-    """Gives each run of queries whose keys start at one place."""
-    return np.split(np.arange(len(detail.first)), np.flatnonzero(np.diff(detail.first)) + 1)
+    """Gives each run of queries whose keys overlap."""
+    apart = (detail.first[1:] >= detail.stop[:-1]) | (detail.stop[1:] <= detail.first[:-1])
+    return np.split(np.arange(len(detail.first)), np.flatnonzero(apart) + 1)
 
 
 def _rounded_both_ways(logits: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -123,13 +135,47 @@ SOUND = {
 }
 
 
+def _cut(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return _as_q(truncated(x, 16 if dtype == torch.bfloat16 else 13), dtype)
+
+
+def _scaling_queries(factor: float) -> Attention:
+    return Attention(
+        logits=lambda q, k, s, dtype: _as_q(q * (s * factor), dtype) @ k.mT / factor,
+        mix=partial(online, block=64, weights=_as_q),
+    )
+
+
+# By the freedom that each takes.
+_SOUND_WITH = {
+    "truncated_weights": {
+        "truncates the weights": Attention(mix=partial(online, block=32, weights=_cut)),
+        "rescales lazily": Attention(mix=partial(online, block=32, weights=_as_q, lag=5.5)),
+        "rescales lazily, and truncates the weights": Attention(mix=partial(online, weights=_cut, lag=5.5)),
+    },
+    "scaled_queries": {
+        "rounds the scaled q": _scaling_queries(1.0),
+        "rounds q, scaled for exp2": _scaling_queries(1 / log(2)),
+    },
+    "truncated_result": {"truncates its result": Attention(mix=partial(online, weights=_as_q), store=_cut)},
+}
+
+
+def sound(steps: Sequence[Any]) -> dict[str, Attention]:
+    """Gives the ways that are sound for every attention among these steps."""
+    freedoms, found = [step.detail.freedoms for step in steps if step.op == "attention"], dict(SOUND)
+    for name, ways in _SOUND_WITH.items():
+        found |= ways if all(getattr(each, name) and each.half is not None for each in freedoms) else {}
+    return found
+
+
 def faults(tape: Any, step: Any) -> Iterator[tuple[Kind, str, Step]]:
     """Yields those that can change the result of this step."""
     inputs = [tape.steps[each] for each in step.inputs]
     longest = (step.detail.stop - step.detail.first).max()
     families: dict[Kind, Iterator[tuple[str, Attention]]] = {
         "indexing": _of_indexing(step.detail, inputs[0].shape[1], inputs[1].shape[1]),
-        "scale": _of_scales(*inputs[3:]),
+        "scale": _of_scales(*inputs[3:6]),
         "precision": _of_precision(step, inputs, longest),
         "nonlinear": _of_softmax(longest),
     }
@@ -138,7 +184,7 @@ def faults(tape: Any, step: Any) -> Iterator[tuple[Kind, str, Step]]:
 
 
 def _of_indexing(detail: Any, heads: int, kv_heads: int) -> Iterator[tuple[str, Attention]]:
-    stops = [detail.stop[tokens] - detail.first[tokens] for tokens in _requests(detail)]
+    stops = [detail.stop[tokens] - detail.first[tokens].min() for tokens in _requests(detail)]
     yield "misses each query's last key", Attention(visible=lambda at, last: at < last.clamp(min=1))
     if any(each.min() < each.max() for each in stops):
         yield "has no causal mask", Attention(visible=lambda at, last: at <= last.max())
@@ -150,6 +196,13 @@ def _of_indexing(detail: Any, heads: int, kv_heads: int) -> Iterator[tuple[str, 
         )
     if any(each.max() > 256 for each in stops):
         yield "drops position 255", Attention(visible=lambda at, last: (at <= last) & (at != 255))
+    if any(np.ptp(detail.first[tokens]) for tokens in _requests(detail)):
+        yield "has a window one key too long", Attention(in_window=lambda at, first: at >= first - 1)
+        yield (
+            "has a window one key too short",
+            Attention(in_window=lambda at, first: at >= first + (first > 0)),
+        )
+        yield "gives all queries the first one's window", Attention(in_window=lambda at, first: at >= 0)
     if 1 < kv_heads < heads:
         yield "gives heads their KV heads in turn", Attention(kv_head=lambda head, _, count: head % count)
 
@@ -178,8 +231,9 @@ def _with_logits(logits: Step) -> Attention:
 
 
 def _of_precision(step: Any, inputs: list[Any], longest: int) -> Iterator[tuple[str, Attention]]:
-    half, tf32 = step.detail.freedoms.half, partial(truncated, dropped_bits=13)
-    is_scaled = any(each.op != "constant" for each in inputs[4:])
+    freedoms = step.detail.freedoms
+    half, tf32 = freedoms.half, partial(truncated, dropped_bits=13)
+    is_scaled = any(each.op != "constant" for each in inputs[4:6])
     if is_scaled and half != np.float16:
         yield "passes K or V through f16", Attention(dequantized=_f16)
     if is_scaled and half is None:
@@ -188,14 +242,19 @@ def _of_precision(step: Any, inputs: list[Any], longest: int) -> Iterator[tuple[
         yield "computes logits in TF32", _with_logits(lambda q, k, s: tf32(q) @ tf32(k).mT * s)
         yield "rounds the weights to f16 for an f32 q", Attention(mix=partial(online, weights=_f16))
         yield "rounds the results of splits to bf16", Attention(mix=partial(_in_splits, part=_bf16))
-    if not _is_power_of_two(inputs[3]):
+    if not _is_power_of_two(inputs[3]) and not (
+        freedoms.scaled_queries and half is not None and half != np.float16
+    ):
         yield "rounds the scaled q to bf16", _with_logits(lambda q, k, s: _bf16(q * s) @ k.mT)
     yield "rounds logits to bf16", _with_logits(lambda q, k, s: _bf16(q @ k.mT * s))
     yield "rounds logits to f16", _with_logits(lambda q, k, s: _f16(q @ k.mT * s))
     yield "rounds the weights to E4M3", Attention(mix=partial(online, weights=through(torch.float8_e4m3fn)))
     if longest > 32:
         yield "accumulates in bf16", Attention(mix=partial(online, carry=_bf16))
-    if step.dtype.name == "bfloat16":
+    if freedoms.truncated_weights and not freedoms.fp8 and longest > 64:
+        yield "rounds its total to bf16", Attention(mix=partial(online, block=1 << 20, carry_total=_bf16))
+        yield "sums its total in bf16", Attention(mix=partial(online, block=64, carry_total=_bf16))
+    if step.dtype.name == "bfloat16" and not freedoms.truncated_result:
         cut = Attention(store=lambda y, dtype: truncated(y) if dtype == torch.bfloat16 else y)
         yield "truncates instead of rounding", cut
 

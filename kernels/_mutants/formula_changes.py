@@ -64,7 +64,7 @@ def sound_changes(steps: Sequence[Any]) -> Iterator[tuple[str, dict[str, Step]]]
         "flushes subnormals": dict.fromkeys(("operand", "round", *inexact), _after(flushed)),
         "makes the optional roundings": {"may_round": lambda step, x: x.to(torch_dtype(step.detail)).float()},
     }
-    changes |= {name: {"attention": each} for name, each in formula_attention.SOUND.items()}
+    changes |= {name: {"attention": each} for name, each in formula_attention.sound(steps).items()}
     ops = {step.op for step in steps}
     return ((name, changed) for name, changed in changes.items() if ops.intersection(changed))
 

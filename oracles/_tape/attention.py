@@ -1,18 +1,20 @@
 """Softmax attention over a ragged batch, as one step that ends in a rounding point."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from .._rounding import round_to
 from .attention_range import Freedoms, sound_range
 from .attention_value import Part, attend
 from .bounds import Bounds, settle
 from .roundings import rounded
 
 _CHUNK = 1 << 19  # logits held at once
+_MOST_TOKENS = 64  # in a band, so that few of its logits are masked
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,14 +28,25 @@ class Attention:
 
 
 def attention(at: Any, *inputs: Bounds) -> Bounds:
-    """Takes q, k and v, and the scales of the logits, of k and of v."""
+    """Takes q, k and v, and the scales of the logits, of k and of v, and perhaps each head's sink."""
     step = at.step
     value, low, high = (np.full(step.shape, np.nan) for _ in range(3))
     for where, part in _parts(step.detail, *map(settle, inputs)):
         value[where] = attend(part, step.dtype)
         if at.bounded:
             low[where], high[where] = sound_range(part, step.detail.freedoms, at.accumulator)
+    if step.detail.freedoms.truncated_result:
+        low, high = (
+            np.minimum(low, _truncated(low, step.dtype)),
+            np.maximum(high, _truncated(high, step.dtype)),
+        )
     return rounded(Bounds(value, np.minimum(low, value), np.maximum(high, value)), step.dtype, None, at.ieee)
+
+
+def _truncated(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    nearest = round_to(x, dtype)
+    below = np.nextafter(nearest, np.zeros_like(nearest))
+    return np.where(np.abs(nearest.astype(x.dtype)) > np.abs(x), below, nearest).astype(x.dtype)
 
 
 def logits_at_once(step: Any) -> int:
@@ -43,7 +56,14 @@ def logits_at_once(step: Any) -> int:
 
 
 def _parts(
-    detail: Attention, q: Bounds, k: Bounds, v: Bounds, scale: Bounds, k_scale: Bounds, v_scale: Bounds
+    detail: Attention,
+    q: Bounds,
+    k: Bounds,
+    v: Bounds,
+    scale: Bounds,
+    k_scale: Bounds,
+    v_scale: Bounds,
+    sinks: Bounds | None = None,
 ) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], Part]]:
     """Yields the token and head of some queries, and those queries with their keys and values."""
     kv_heads = k.value.shape[1]
@@ -52,21 +72,45 @@ def _parts(
         (scale.value.item(), k_scale.value.item(), v_scale.value.item()),
     )
     q_slack, k_slack, v_slack = _slack(q, scale, k_scale), _slack(k), _slack(v, v_scale)
-    for tokens, keys in _requests(detail):
-        rows = max(_CHUNK // ((keys.stop - keys.start) * group), 1)
+    for tokens, keys in _bands(detail, group):
+        token, head = np.divmod(np.arange(tokens.start * group, tokens.stop * group), group)
+        visible = _visible(detail, token, keys)
         for kv_head in range(kv_heads):
-            own = keys, kv_head
+            where, own = (token, head + kv_head * group), (keys, kv_head)
             held_k, held_v = (np.ascontiguousarray(each.value[own]) for each in (k, v))
-            for start in tokens[::rows]:
-                token, head = np.divmod(
-                    np.arange(start * group, min(start + rows, tokens.stop) * group), group
-                )
-                where = token, head + kv_head * group
-                slacks = _taken(q_slack, where), _taken(k_slack, own), _taken(v_slack, own)
-                yield (
-                    where,
-                    Part(q.value[where], held_k, held_v, _visible(detail, token, keys), *scales, *slacks),
-                )
+            slacks = _taken(q_slack, where), _taken(k_slack, own), _taken(v_slack, own)
+            part = Part(q.value[where], held_k, held_v, visible, *scales, *slacks)
+            yield where, part if sinks is None else _with_sinks(part, sinks, where[1])
+
+
+def _bands(detail: Attention, group: int) -> Iterator[tuple[range, slice]]:
+    """Yields a few queries of a request at a time, with the keys that any of them sees."""
+    for tokens, keys in _requests(detail):
+        rows = min(max(_CHUNK // ((keys.stop - keys.start) * group), 1), _MOST_TOKENS)
+        for start in tokens[::rows]:
+            band = range(start, min(start + rows, tokens.stop))
+            if (least := int(detail.first[band].min())) < (most := int(detail.stop[band].max())):
+                yield band, slice(least, most)
+
+
+def _with_sinks(part: Part, sinks: Bounds, heads: np.ndarray) -> Part:
+    """A sink is one more key, whose logit is given and whose value is zero. One of -∞ is not seen."""
+
+    def extended(x: Any) -> Any:
+        return None if x is None else np.pad(x, ((0, 1), (0, 0)))
+
+    if not (present := sinks.value[heads] != -np.inf).any():
+        return part
+    return replace(
+        part,
+        keys=extended(part.keys),
+        values=extended(part.values),
+        k_slack=extended(part.k_slack),
+        v_slack=extended(part.v_slack),
+        visible=np.column_stack([part.visible, present]),
+        sinks=np.where(present, sinks.value[heads], 0.0),
+        sink_slack=np.where(present, _radius(sinks)[heads], 0.0),
+    )
 
 
 def _taken(slack: np.ndarray | None, key: Any) -> np.ndarray | None:

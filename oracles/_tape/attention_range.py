@@ -1,16 +1,20 @@
 """The range of attention under the freedoms of an online softmax, and of FP8 matrix units."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from .._envelope import FEW_ULPS, TINY, UNIT, Accumulator
-from .._formats import F32, F64, Format
+from .._formats import F16, F32, F64, Format
 from .._rounding import round_to
 from .attention_value import Part, softmax
 from .bounds import LARGEST
 from .dtypes import narrow, widen
+from .softmax import rounding_together
 
 _BF16_UNIT = 2.0**-8
 _LEAST_AMAX = 1e-6
@@ -23,6 +27,23 @@ class Freedoms:
     half: np.dtype | None = None  # K, V and the weights may be rounded to this 16-bit type
     fp8: Format | None = None  # each query may be quantized by its own amax, and the weights cut to bfloat16
     fp8_weights: bool = False  # or the weights may be quantized too
+    truncated_weights: bool = False  # the weights may be cut toward zero in `half`, under any maximum
+    scaled_queries: bool = False  # q may be rounded to `half` after the scale, or the scale times log2(e)
+    truncated_result: bool = False
+
+    @classmethod
+    def named(cls, names: Sequence[str], half: np.dtype | None, fmt: Format) -> "Freedoms":
+        """Gives the freedoms that a formula's `allows` names."""
+        known: dict[str, dict[str, Any]] = {
+            "fp8-queries": {"fp8": fmt},
+            "fp8-queries-and-weights": {"fp8": fmt, "fp8_weights": True},
+            "truncated-weights": {"truncated_weights": True},
+            "scaled-queries": {"scaled_queries": True},
+            "truncated-result": {"truncated_result": True},
+        }
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"attention allows {', '.join(known)}, not {unknown[0]!r}")
+        return cls(half, **{key: each for name in names for key, each in known[name].items()})
 
 
 def sound_range(part: Part, freedoms: Freedoms, accumulator: Accumulator) -> tuple[np.ndarray, np.ndarray]:
@@ -30,19 +51,39 @@ def sound_range(part: Part, freedoms: Freedoms, accumulator: Accumulator) -> tup
     low, high = np.array(np.inf), np.array(-np.inf)
     all_keys = _dequantizations(part.keys, part.k_slack, part.k_scale, freedoms.half)
     all_values = _dequantizations(_finite(part.values), part.v_slack, part.v_scale, freedoms.half)
-    for held in [part, _with_fp8_queries(part, freedoms.fp8)] if freedoms.fp8 else [part]:
+    for held in _ways_to_hold_queries(part, freedoms):
         for keys, k_slack in all_keys:
             weights, change, error = _weights(held, keys, k_slack, accumulator)
             rounding = _weight_rounding(held, weights, change, error, freedoms)
             for values, v_slack in all_values:
                 mean = weights @ values
                 radius = _radius(held, weights, change, values, mean, accumulator)
-                if rounding is not None:
+                cut_mean = mean
+                if rounding is not None and freedoms.truncated_weights and not freedoms.fp8:
+                    radius += _rounded_at_random(weights, rounding, values, mean, freedoms)
+                    cut_mean = mean - rounding @ values
+                elif rounding is not None:
                     radius += _rounded_weights(rounding, values, mean)
                 if v_slack is not None:
                     radius += (weights + change + (0 if rounding is None else 2 * rounding)) @ v_slack
-                low, high = np.minimum(low, mean - radius), np.maximum(high, mean + radius)
+                low = np.minimum(low, np.minimum(mean, cut_mean) - radius)
+                high = np.maximum(high, np.maximum(mean, cut_mean) + radius)
     return low, high
+
+
+def _ways_to_hold_queries(part: Part, freedoms: Freedoms) -> Iterator[Part]:
+    yield part
+    if freedoms.fp8:
+        yield _with_fp8_queries(part, freedoms.fp8)
+    if freedoms.scaled_queries and freedoms.half is not None and part.softmax_scale:
+        for factor in (part.softmax_scale, part.softmax_scale / math.log(2)):
+            reach = 4 * UNIT * np.abs(part.queries) + (0.0 if part.q_slack is None else part.q_slack)
+            low, high = (
+                round_to((part.queries + s * reach) * factor, freedoms.half).astype(F64) / factor
+                for s in (-1, 1)
+            )
+            if not np.array_equal(low, part.queries) or not np.array_equal(high, part.queries):
+                yield replace(part, queries=(low + high) / 2, q_slack=(high - low) / 2)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
@@ -93,6 +134,9 @@ def _weights(
         error += abs(part.softmax_scale) * (q_slack @ np.abs(keys).T)
     if k_slack is not None:
         error += abs(part.softmax_scale) * ((np.abs(part.queries) + q_slack) @ k_slack.T)
+    if part.sinks is not None:  # a kernel may divide it by the scale, and hold it as it does any other logit
+        logits[:, -1], sizes[:, -1] = part.sinks, np.abs(part.sinks)
+        error[:, -1] = 2 * FEW_ULPS * sizes[:, -1] + part.sink_slack
     # One exp for the weight, and one for each time that the running maximum rescales it.
     exps = 3 + _new_maxima(np.where(part.visible, logits, -np.inf))
     weights, change = softmax(logits, error + FEW_ULPS * exps, part.visible)
@@ -115,8 +159,13 @@ def _weight_rounding(
         return np.maximum(most * 2.0 ** -(fmt.mantissa_bits + 1), np.minimum(most, subnormal))
     if freedoms.half is None:
         return None
-    # A weight that is 1 both before and after it is normalized has nothing to round.
     limits = ml_dtypes.finfo(freedoms.half)
+    if freedoms.truncated_weights:
+        # Two logits of exactly zero that share all the weight have nothing to round, and nor has a sink.
+        is_exact = (error == 0) & (np.abs(weights - 0.5) < 2.0**-30)
+        is_exact[:, -1] |= part.sinks is not None
+        return np.where(is_exact, 0.0, (weights + change) * float(limits.eps) / 2)
+    # A weight that is 1 both before and after it is normalized has nothing to round.
     share = np.minimum(float(limits.eps) / 2, 1 - weights + np.where(part.visible, error, 0.0))
     return np.maximum(weights * share, np.minimum(weights, float(limits.smallest_subnormal) / 2))
 
@@ -147,6 +196,23 @@ def _rounded_weights(rounding: np.ndarray, values: np.ndarray, mean: np.ndarray)
     return np.maximum(rounding @ np.abs(values), _scatter(rounding, values, mean)) * (1 + 2 * _BF16_UNIT)
 
 
+def _rounded_at_random(
+    weights: np.ndarray, rounding: np.ndarray, values: np.ndarray, mean: np.ndarray, freedoms: Freedoms
+) -> np.ndarray:
+    """Gives how far rounded weights move each output, beside the pull toward zero of truncated ones.
+
+    The errors of unequal weights cancel as a random walk does. So a total in 16 bits shows.
+    """
+    variances = rounding_together(weights, rounding)
+    own = np.minimum(rounding @ np.abs(values), np.sqrt(variances @ values**2))
+    followed = np.minimum(_scatter(rounding, values, mean), np.sqrt(_squares_about(variances, values, mean)))
+    radius = np.maximum(own, followed) * (1 + 4 * _BF16_UNIT)
+    if freedoms.half != F16:
+        return radius
+    underflow = np.minimum(weights, 2.0**-24) * (rounding > 0)
+    return radius + underflow @ np.abs(values) + underflow.sum(axis=1, keepdims=True) * np.abs(mean)
+
+
 def _new_maxima(logits: np.ndarray) -> np.ndarray:
     """How often the running maximum rises, from the first position on and from the last one back."""
     peaks = (np.maximum.accumulate(each, axis=1) for each in (logits, logits[:, ::-1]))
@@ -156,6 +222,11 @@ def _new_maxima(logits: np.ndarray) -> np.ndarray:
 def _scatter(change: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """A bound on Σ change × |v - mean|: the lesser of Cauchy-Schwarz's and the triangle inequality's."""
     total = change.sum(axis=1, keepdims=True)
-    squares = change @ values**2
-    centred = np.abs(squares - 2 * mean * (change @ values) + mean**2 * total) + 2.0**-48 * squares
+    centred = _squares_about(change, values, mean)
     return np.minimum(np.sqrt(total * centred), change @ np.abs(values) + total * np.abs(mean))
+
+
+def _squares_about(weights: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """Gives a bound on Σ weight × (v - mean)²."""
+    squares, total = weights @ values**2, weights.sum(axis=1, keepdims=True)
+    return np.abs(squares - 2 * mean * (weights @ values) + mean**2 * total) + 2.0**-48 * squares

@@ -28,6 +28,8 @@ class Part:
     q_slack: np.ndarray | None = None
     k_slack: np.ndarray | None = None
     v_slack: np.ndarray | None = None
+    sinks: np.ndarray | None = None  # [Q]: the logits of the last key, which is all zeros, as its value is
+    sink_slack: np.ndarray | float = 0.0
 
 
 def softmax(logits: np.ndarray, error: np.ndarray, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -61,7 +63,10 @@ def attend(part: Part, dtype: np.dtype) -> np.ndarray:
     scale = part.softmax_scale * part.k_scale  # exact, as both are float32
     # 2^-51 is four times float64's unit roundoff, which leaves room for any platform's exp.
     error = 2.0**-51 * ((size + 4) * abs(scale) * (np.abs(part.queries) @ np.abs(part.keys).T) + 4)
-    weights, change = softmax(scale * (part.queries @ part.keys.T), error, part.visible)
+    logits = scale * (part.queries @ part.keys.T)
+    if part.sinks is not None:
+        logits[:, -1], error[:, -1] = part.sinks, 2.0**-51 * (np.abs(part.sinks) + 4)
+    weights, change = softmax(logits, error, part.visible)
     # A NaN must reach the queries that see it and no others, but 0 × NaN is NaN.
     unusable = ~np.isfinite(part.values)
     values = np.where(unusable, 0.0, part.values) * part.v_scale
@@ -74,7 +79,8 @@ def attend(part: Part, dtype: np.dtype) -> np.ndarray:
     redo = undecided(low, high) & (radius > 0)
     for query in np.flatnonzero(redo.any(axis=1)):
         seen = part.visible[query]
-        exact = ExactSoftmax(part.queries[query], part.keys[seen], Fraction(scale))
+        sink = Fraction(part.sinks[query]) if part.sinks is not None and seen[-1] else Fraction(0)
+        exact = ExactSoftmax(part.queries[query], part.keys[seen], Fraction(scale), sink)
         for d in np.flatnonzero(redo[query]):
             compare = partial(exact.compare, part.values[seen, d], Fraction(part.v_scale))
             result[query, d] = round_exactly(compare, low[query, d], high[query, d])

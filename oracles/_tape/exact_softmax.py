@@ -12,10 +12,11 @@ from .._exact_sum import sums_as_fractions
 class ExactSoftmax:
     """The attention weights of one query over float64 keys whose products with it are exact."""
 
-    def __init__(self, query: np.ndarray, keys: np.ndarray, scale: Fraction) -> None:
+    def __init__(self, query: np.ndarray, keys: np.ndarray, scale: Fraction, sink: Fraction) -> None:
+        """`sink` is added to the logit of the last key."""
         positions = defaultdict(list)
         for position, product in enumerate(sums_as_fractions(keys * query)):
-            positions[product * scale].append(position)
+            positions[product * scale + (sink if position == len(keys) - 1 else 0)].append(position)
         self._logits = sorted(positions, reverse=True)
         self._counts = [len(positions[logit]) for logit in self._logits]
         self._order = np.concatenate([positions[logit] for logit in self._logits])

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from .._envelope import ACCUMULATORS, FEW_ULPS, UNIT, Accumulator
+from .._formats import F64
 from .._rounding import bits, round_to
 from .bounds import Bounds, in_float32, settle
 from .dot import dot
@@ -90,6 +91,16 @@ def weighted_sum(
     shared = (rounding + width).sum(-1, keepdims=True)
     slack = apart + shared / np.where(total > 0, total, 1) * sums.magnitude
     return replace(sums, low=sums.low - slack, high=sums.high + slack)
+
+
+def rounding_together(weights: np.ndarray, rounding: np.ndarray) -> np.ndarray:
+    """Gives each weight's share in the square of six deviations of a row's sum of rounding errors.
+
+    Weights whose mantissas begin alike are taken to round alike, and the others at random.
+    """
+    rows = np.arange(weights.size // weights.shape[-1]).reshape(*weights.shape[:-1], 1)
+    groups = rows << 7 | np.ascontiguousarray(weights, F64).view(np.int64) >> 45 & 127
+    return 16 * rounding * np.bincount(groups.ravel(), rounding.ravel())[groups]
 
 
 def _is_flat(weights: np.ndarray) -> np.ndarray:

@@ -281,15 +281,18 @@ def attention(
     k_scale: Value | float = 1,
     v_scale: Value | float = 1,
     *,
+    sinks: Value | None = None,
     dtype: str | None = None,
-    allows: str | None = None,
+    allows: str | Sequence[str] | None = None,
 ) -> Value:
     """Gives softmax(scale × q · (k_scale × k)ᵀ) · (v_scale × v), rounded to `dtype` or else to that of q.
 
     q is [T, heads, D], k is [N, kv_heads, D] and v is [N, kv_heads, E]. `visible` is a mask [T, N], or each
-    query's first key and the one past its last. `allows` names what FP8 matrix units may round.
+    query's first key and the one past its last. `sinks` has a logit for each head, which joins the
+    denominator alone. `allows` names one or more further freedoms.
     """
-    q, k, v, *scales = inputs = _values(q, k, v, scale, k_scale, v_scale)
+    inputs = _values(q, k, v, scale, k_scale, v_scale, *([] if sinks is None else [sinks]))
+    q, k, v, *scales = inputs[:6]
     ranks = {len(each.shape) for each in (q, k, v)}
     if ranks != {3} or k.shape[:2] != v.shape[:2] or q.shape[2] != k.shape[2] or q.shape[1] % k.shape[1]:
         raise ValueError(
@@ -298,14 +301,16 @@ def attention(
         )
     if any(math.prod(each.shape) != 1 for each in scales):
         raise ValueError("each scale of attention is one number")
-    if allows not in (None, "fp8-queries", "fp8-queries-and-weights"):
-        raise ValueError(f"attention allows fp8-queries or fp8-queries-and-weights, not {allows!r}")
+    if sinks is not None and inputs[6].shape != q.shape[1:2]:
+        raise ValueError(
+            f"sinks must have shape [{q.shape[1]}], one for each head, not {list(inputs[6].shape)}"
+        )
     result = WIDE.get(dtype) if dtype else q._step.dtype
     if not is_wide(result):
         raise TypeError("the result of attention needs a dtype of bf16, f16 or f32: its own, or that of q")
     held = q._step.dtype if is_wide(q._step.dtype) else result
-    fmt = q._recorder.fmt if allows else None
-    freedoms = Freedoms(None if held == F32 else held, fmt, allows == "fp8-queries-and-weights")
+    names = [allows] if isinstance(allows, str) else allows or []
+    freedoms = Freedoms.named(names, None if held == F32 else held, q._recorder.fmt)
     detail = Attention(*_windows(visible, q.shape[0], k.shape[0]), freedoms)
     return q._recorder.add("attention", inputs, (*q.shape[:2], v.shape[2]), result, detail, "attention")
 

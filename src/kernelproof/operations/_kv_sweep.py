@@ -1,14 +1,17 @@
-"""The sweep of the KV read, which puts many lengths or query counts in one batch."""
+"""The sweep of attention, paged or not, which puts many lengths or query counts in one batch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import cycle, groupby, islice
 
+from ._attention_batch import Ragged
 from ._kv_batch import Read
 from ._operation import Shape
 from ._sweep import ALWAYS, Dimension, Sizes, affordable, dimensions
 
+_Batch = Read | Ragged
+_Geometry = tuple[tuple[str, object], ...]
 _MOST_REQUESTS = 64  # in a batch of lengths, so that a limit on the batch hides none of them
 _EDGE_BUDGET, _DENSE_BUDGET = 1 << 21, 1 << 23  # elements of K
 _EDGES_ALWAYS = 27  # the lengths around each power of two up to 1024, and below the other usual tiles
@@ -17,7 +20,7 @@ _REQUEST_BUDGET = 1 << 11  # requests times KV heads
 
 
 @dimensions.register
-def _(first: Read, own: Sequence[Read], further: Sequence[Read]) -> list[Dimension]:
+def _(first: _Batch, own: Sequence[_Batch], further: Sequence[_Batch]) -> list[Dimension]:
     shapes = [*own, *further]
     lengths = frozenset(length for shape in shapes for length in shape.lengths)
     queries = frozenset(count for shape in shapes for count in shape.new)
@@ -32,7 +35,7 @@ def _(first: Read, own: Sequence[Read], further: Sequence[Read]) -> list[Dimensi
     return [replace(each, is_batched=True) for each in found]
 
 
-def _lengths(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
+def _lengths(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: Sizes) -> list[Shape]:
     """The edges at each geometry of the contract's own shapes, and the lengths between at the cheapest.
 
     A kernel may have another path for several queries, so the cheapest prefill gets the edges too.
@@ -54,7 +57,7 @@ def _lengths(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> list[
     ]
 
 
-def _query_counts(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
+def _query_counts(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: Sizes) -> list[Shape]:
     """A few counts at each geometry that prefills, and many at the cheapest. Their lengths are edges too."""
     prefills = [shape for shape in shapes if max(shape.new) > 1] or list(shapes)
     cheapest = min(prefills, key=lambda shape: (shape.head_size < 8, shape.heads, shape.head_size))
@@ -69,7 +72,7 @@ def _query_counts(own: Sequence[Read], shapes: Sequence[Read], sizes: Sizes) -> 
     return batches
 
 
-def _request_counts(shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
+def _request_counts(shapes: Sequence[_Batch], sizes: Sizes) -> list[Shape]:
     """Batches of the contract's shortest requests."""
     base = _cheapest(shapes)
     every = sorted({pair for shape in shapes for pair in zip(shape.lengths, shape.new, strict=True)})
@@ -79,11 +82,11 @@ def _request_counts(shapes: Sequence[Read], sizes: Sizes) -> list[Shape]:
     return [_batch(base, *map(list, zip(*islice(cycle(short), count), strict=True))) for count in counts]
 
 
-def _edges(base: Read, sizes: Sizes) -> list[int]:
+def _edges(base: _Batch, sizes: Sizes) -> list[int]:
     return affordable(sizes.edges, lambda length: length, _EDGE_BUDGET // _width(base), _EDGES_ALWAYS)
 
 
-def _cheapest(shapes: Sequence[Read]) -> Read:
+def _cheapest(shapes: Sequence[_Batch]) -> _Batch:
     return min(shapes, key=lambda shape: (shape.head_size < 8, _width(shape), shape.heads))
 
 
@@ -94,23 +97,23 @@ def _in_batches(sizes: Sequence[int]) -> Iterator[list[int]]:
             yield batch
 
 
-def _batch(base: Read, lengths: list[int], queries: list[int]) -> Shape:
+def _batch(base: _Batch, lengths: list[int], queries: list[int]) -> Shape:
     new = queries if max(queries) > 1 else None
-    return base.model_copy(update={"lengths": lengths, "queries": new, "blocks": None})
+    return type(base).model_validate(dict(_geometry(base), lengths=lengths, queries=new))
 
 
-def _geometries(shapes: Sequence[Read]) -> dict[tuple[object, ...], Read]:
+def _geometries(shapes: Sequence[_Batch]) -> dict[_Geometry, _Batch]:
     return {_geometry(shape): shape for shape in shapes}
 
 
-def _geometry(shape: Read) -> tuple[object, ...]:
-    return shape.heads, shape.kv_heads, shape.head_size, shape.block_size, shape.dtype
+def _geometry(shape: _Batch) -> _Geometry:
+    return tuple((key, each) for key, each in shape if key not in ("lengths", "queries", "blocks"))
 
 
-def _width(shape: Read) -> int:
+def _width(shape: _Batch) -> int:
     return shape.kv_heads * shape.head_size
 
 
-def _has_history(shape: Read) -> bool:
+def _has_history(shape: _Batch) -> bool:
     """Whether some request attends to tokens of an earlier call."""
     return shape.lengths != shape.new

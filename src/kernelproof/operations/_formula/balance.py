@@ -48,6 +48,8 @@ def _conditions(tape: Tape) -> list[np.ndarray]:
         )
         if step.op == "attention":
             conditions.append(inputs[0] + inputs[1] + inputs[3] + inputs[4])
+            conditions += inputs[6:]  # its sinks, which are logits themselves
+            inputs = inputs[:6]
         if step.op in _POWERS:
             power = np.array(_POWERS[step.op]) @ inputs
         elif step.kind.approximate or (step.op == "round" and (step.is_fp8 or step.dtype == F16)):

@@ -1,0 +1,96 @@
+"""A ragged batch of requests for `attention`, and the operands that hold it."""
+
+import operator
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from kernelproof.fixtures._values import DTYPES
+from kernelproof.oracles._formats import F32
+
+from ._operation import Arguments, Shape, Size
+
+_Sizes = Annotated[list[Size], Field(min_length=1)]
+
+
+class Ragged(Shape):
+    """`lengths` has each request's keys, and `queries` its queries (one, if left out)."""
+
+    lengths: _Sizes
+    queries: _Sizes | None = None
+    heads: Size
+    kv_heads: Size
+    head_size: Size
+    value_size: Size | None = None
+    window: Size | None = None
+    causal: bool | None = None  # it is, if left out
+    sinks: bool | None = None
+    dtype: Literal["bf16", "f16"]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(self.new) != len(self.lengths):
+            raise ValueError("queries needs one count for each of lengths")
+        if self.is_causal and any(map(operator.gt, self.new, self.lengths)):
+            raise ValueError("under a causal mask, no count of queries may be above its length")
+        if self.window and not self.is_causal:
+            raise ValueError("a window needs a causal mask")
+        if self.heads % self.kv_heads:
+            raise ValueError("heads must be a multiple of kv_heads")
+        return self
+
+    @property
+    def new(self) -> list[int]:
+        return self.queries or [1] * len(self.lengths)
+
+    @property
+    def is_causal(self) -> bool:
+        return self.causal is not False
+
+    @property
+    def channels(self) -> int:
+        return self.value_size or self.head_size
+
+    def elements(self) -> int:
+        rows = max(sum(self.lengths) * self.kv_heads, sum(self.new) * self.heads)
+        return rows * max(self.head_size, self.channels)
+
+    def terms(self) -> int:
+        return sum(map(operator.mul, self.new, self.lengths)) * self.heads * self.head_size
+
+    def seen_by(self, queries: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Gives the first and the last key that each query of a request sees."""
+        last = np.arange(length - queries, length) if self.is_causal else np.full(queries, length - 1)
+        return np.maximum(last + 1 - (self.window or length), 0), last
+
+
+def operands(
+    shape: Ragged, tensors: Sequence[np.ndarray], softmax_scale: float, sinks: np.ndarray | float
+) -> Arguments:
+    """Takes q, k and v. The sinks are left out unless the shape has some."""
+    q, k, v = (each.astype(DTYPES[shape.dtype], copy=False) for each in tensors)
+    return {
+        "q": q,
+        "k": k,
+        "v": v,
+        "cu_seqlens_q": np.cumsum([0, *shape.new], dtype=np.int32),
+        "cu_seqlens_k": np.cumsum([0, *shape.lengths], dtype=np.int32),
+        "softmax_scale": float(F32.type(softmax_scale)),
+        "causal": shape.is_causal,
+        "window": shape.window or 0,
+        "sinks": np.full(shape.heads, sinks if shape.sinks else -np.inf, F32),
+    }
+
+
+def telling_sinks(shape: Ragged, q: np.ndarray, k: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Gives each head a sink that takes a fair share of some query's weight. `q` has the scale in it."""
+    counts = list(zip(shape.new, shape.lengths, strict=True))
+    starts = np.repeat(np.cumsum(shape.lengths) - shape.lengths, shape.new)
+    first, last = np.hstack([shape.seen_by(*each) for each in counts]) + starts
+    sinks = rng.uniform(-2, 1, shape.heads)
+    for head, token in enumerate(rng.integers(len(q), size=shape.heads)):
+        keys = k[first[token] : last[token] + 1, head * shape.kv_heads // shape.heads]
+        sinks[head] += np.logaddexp.reduce(keys.astype(float) @ q[token, head].astype(float))
+    return sinks
