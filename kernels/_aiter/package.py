@@ -42,20 +42,24 @@ def find(function: str, *modules: str) -> str:
 
 def operator(target: Target, function: str, *modules: str, absent: Sequence[str] = ()) -> ModuleType:
     """Imports the module that has the function. Off ROCm, the modules named as `absent` are left out."""
-    folder, name = locate(), find(function, *modules)
+    found = module(target, find(function, *modules), absent)
+    if not hasattr(found, function):
+        raise _lacks(function)
+    return found
+
+
+def module(target: Target, name: str, absent: Sequence[str] = ()) -> ModuleType:
+    """Imports one of AITER's modules by its full name."""
+    folder = locate()
     if name.startswith("aiter.ops.triton.") and find_spec("triton") is None:
         raise Unavailable("no Triton: the package triton is not installed")
     _used.add(folder)
     try:
         if target.rocm:
-            module = importlib.import_module(name)
-        else:
-            module = off_rocm.import_module(folder, name, target, absent)
+            return importlib.import_module(name)
+        return off_rocm.import_module(folder, name, target, absent)
     except (Exception, SystemExit) as error:  # AITER exits when a build fails
         raise Broken(f"broken AITER in {folder}: {name} cannot be imported: {cause(error)}") from None
-    if not hasattr(module, function):
-        raise _lacks(function)
-    return module
 
 
 def _lacks(function: str) -> Unavailable:

@@ -73,8 +73,8 @@ class Target:
     def fp8(self) -> torch.dtype:
         return FP8_DTYPES[self.fmt]
 
-    def require_amd(self, *architectures: str) -> None:
-        """AITER fixes its FP8 type by architecture, so the contract's format must be that one."""
+    def require_amd(self, *architectures: str, fp8: bool = True) -> None:
+        """AITER fixes its FP8 type by architecture, so a contract that has `fp8` must have that format."""
         architectures = architectures or tuple(_FORMAT_OF)
         if not self.amd:
             raise Unavailable(
@@ -85,7 +85,7 @@ class Target:
             raise Unavailable(
                 f"wrong architecture: it needs {' or '.join(architectures)}, not {self.architecture}"
             )
-        if (native := _FORMAT_OF[self.architecture]) != self.fmt:
+        if fp8 and (native := _FORMAT_OF[self.architecture]) != self.fmt:
             raise Unavailable(
                 f"wrong architecture: AITER's FP8 on {self.architecture} is {_NAMES[native]}, "
                 f"not {_NAMES[self.fmt]}"

@@ -57,8 +57,13 @@ def spotlight(draft: Draft) -> None:
 def uniform(draft: Draft) -> None:
     """Equal weights, and each position in a channel of its own, so that one lost position shows."""
     draft.q *= 0
-    position = np.arange(len(draft.v))[:, None, None]
-    draft.v = (position % draft.size == np.arange(draft.size)) * (1 + np.abs(draft.v))
+    _spread_out(draft)
+
+
+def _spread_out(draft: Draft) -> None:
+    """Leaves each position one channel of the values."""
+    length, _, width = draft.v.shape
+    draft.v = (np.arange(length)[:, None, None] % width == np.arange(width)) * (1 + np.abs(draft.v))
 
 
 def every_position(draft: Draft) -> None:
@@ -66,10 +71,10 @@ def every_position(draft: Draft) -> None:
 
     The two ends have large values. An unused slot, whose key is all positive, would take all the weight.
     """
-    length = len(draft.v)
+    length, _, width = draft.v.shape
     draft.q *= np.where(draft.q.sum(axis=2, keepdims=True) < 0, -0.7, 0.7) / np.sqrt(draft.size)
-    draft.v = (np.arange(length)[:, None, None] % draft.size == np.arange(draft.size)) * (1 + np.abs(draft.v))
-    draft.v[[0, -1]] *= min(1 + length / draft.size, 64)
+    _spread_out(draft)
+    draft.v[[0, -1]] *= min(1 + length / width, 64)
 
 
 def constant(draft: Draft) -> None:
