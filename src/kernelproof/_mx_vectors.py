@@ -26,7 +26,7 @@ _MATRICES = ((32, 3), (288, 11))  # of scales: part of a tile, and several with 
 
 
 def vectors() -> str:
-    """The first line has the version and the number of lines after it, so that a cut file shows."""
+    """Gives the file's text. Its first line has the version and a count, so that a cut file shows."""
     lines = [*_decoded(E8M0, 256)]
     for element in (E2M1, E2M3, E3M2):
         lines += [*_decoded(element, 1 << element.bits), *_encoded(element)]
@@ -51,7 +51,7 @@ def _encoded(element: Format) -> Iterator[str]:
 
 
 def _shared_scales(fmt: BlockFormat) -> Iterator[str]:
-    """Each rule meets the steps of all rules, so that no two can be mistaken for each other."""
+    """Yields each rule's scales at the steps of all rules, so that no two can be mistaken for each other."""
     steps = {rule.step(fmt.element) for rule in RULES.values()}
     amaxes = {0.0: "special", 2.0**-149: "special", 2.0**-126: "special", np.nan: "special"}
     for step in sorted(np.ldexp(step, exponent) for step in steps for exponent in (-100, 0, 3, 126)):
@@ -77,7 +77,7 @@ def _mx_blocks(fmt: BlockFormat) -> Iterator[str]:
 
 
 def _nvfp4_blocks() -> Iterator[str]:
-    """Ties meet only scales that are powers of two, where a reciprocal gives what a division does."""
+    """Yields NVFP4 blocks. Ties meet only scales that are powers of two, whose reciprocals are exact."""
     exact = _blocks(NVFP4, np.full(4, E2M1.max)) * np.array([[2.0**-6], [0.5], [4], [256]])
     rounded = _blocks(NVFP4, np.array([5.3125, 6.3125, 7.0625, 7.9375]))
     rounded[:, 1:] *= 1 + 2.0**-5 + 2.0**-7

@@ -151,7 +151,7 @@ class _Launcher:
         }
 
     def _keeping_errors(self, function: Callable[..., None], *arguments: Any) -> None:
-        """No exception can cross C code, so the first is kept until the host function has returned."""
+        """Calls a function from C code, and keeps its first exception until the host function returns."""
         if self._error is None:
             try:
                 function(*arguments)

@@ -56,11 +56,11 @@ class _Driver:
         return GPUTarget("hip", self._architecture, 64)
 
     def get_current_device(self) -> int:
-        """Triton keeps its binaries by this number, so each architecture has its own."""
+        """Gives a number for each architecture, since Triton keeps its binaries by it."""
         return int(self._architecture.removeprefix("gfx"))
 
     def get_current_stream(self, device: int | None = None) -> int:
-        """Triton asks this at each call of a kernel, before it compiles it."""
+        """Gives the stream, which Triton asks for at each call of a kernel before it compiles it."""
         if gpu := active():
             gpu.unlaunched += 1
         return 0
@@ -72,7 +72,7 @@ class _Driver:
         return torch.cuda
 
     def get_benchmarker(self) -> Any:
-        """Every config runs once, and they all tie."""
+        """Gives a benchmark under which every config runs once, and they all tie."""
         return lambda call, quantiles: (call(), [0.0] * len(quantiles))[1]
 
     def get_empty_cache_for_benchmark(self) -> NoReturn:

@@ -99,7 +99,7 @@ def run(
 
 
 def _workgroups(count: int, most: int, order: Order) -> Iterator[np.ndarray]:
-    """Out of step, they are dealt into a few parts, so that most end before most others start.
+    """Yields the workgroups in batches. Out of step, most of them end before most others start.
 
     The deal is seeded and follows no pattern, since any stride may be the one between workgroups that race.
     """

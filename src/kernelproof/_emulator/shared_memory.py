@@ -105,7 +105,7 @@ class Lds:
         return items
 
     def write(self, groups: np.ndarray, where: Access, items: np.ndarray) -> None:
-        """`items` has one for every lane of every workgroup."""
+        """Writes `items`, which has one for every lane of every workgroup."""
         self._note(groups, where, writes=True)
         items = items if where.is_whole else items[np.broadcast_to(where.lanes, items.shape)]
         if where.indices is None:

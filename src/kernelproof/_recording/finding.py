@@ -61,7 +61,7 @@ class _Finder:
             self._recording.note("unattached", str(error))
 
     def await_main(self, frame: FrameType, event: str, argument: Any) -> Any:
-        """Is the trace function until the main script starts, or it is clear that none will."""
+        """Traces until the main script starts, or until it is clear that none will."""
         code, variables = frame.f_code, frame.f_globals
         if code.co_name == "<module>" and variables.get("__name__") in _MAIN:
             if _STARTERS & set(code.co_names) and "__file__" not in variables:

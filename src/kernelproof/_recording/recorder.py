@@ -20,7 +20,7 @@ class CallRecorder:
     """Stands in for a callable. Whatever goes wrong in recording a call, the call itself goes ahead."""
 
     def __init__(self, function: Callable[..., Any], recording: Recording, only: Takes | None = None) -> None:
-        """`only` is for a method that other classes or instances share with the one that was named."""
+        """Wraps a function. `only` is for a method that other classes or instances share."""
         self.__wrapped__, self._recording, self._only = function, recording, only
         self._signature = inspect.signature(lambda *args, **kwargs: None)
         with suppress(ValueError, TypeError):  # a function in C may have none
@@ -36,7 +36,7 @@ class CallRecorder:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A function that is sent by value may land on another machine, so it goes without its recorder."""
+        """Pickles the function without its recorder, since it may land on another machine."""
         return partial, (self.__wrapped__,)
 
     def _see(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

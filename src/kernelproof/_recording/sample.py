@@ -37,11 +37,11 @@ class Recording:
 
     @property
     def partial(self) -> Path:
-        """The file that is being written."""
+        """Gives the file that is being written."""
         return Path(self.out, f".{self.prefix}.partial")
 
     def wants(self, call: Candidate) -> bool:
-        """Whether the call would enter the sample as that is now."""
+        """Says whether the call would enter the sample as that is now."""
         return self._sample_with(call, self._held()) is not None
 
     def offer(self, call: Candidate, content: bytes) -> None:

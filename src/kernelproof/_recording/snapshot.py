@@ -35,11 +35,11 @@ class Snapshot:
             raise Unsaveable("no argument is a torch tensor")
 
     def layout(self) -> str:
-        """Is equal for calls that differ only in their values, numbers and strings."""
+        """Gives a text that is equal for calls that differ only in their values, numbers and strings."""
         return repr(([(t.dtype, *t.shape, t.stride()) for t in self._tensors.values()], self._flags))
 
     def family(self) -> str:
-        """Is equal for layouts whose sizes lie between the same powers of two."""
+        """Gives a text that is equal for layouts whose sizes lie between the same powers of two."""
         tensors = [
             (t.dtype, t.is_contiguous(), [size.bit_length() for size in t.shape])
             for t in self._tensors.values()

@@ -30,7 +30,7 @@ _FLOAT_TESTS: dict[str, Test] = {
 
 
 def _is_of_class(dtype: np.dtype, bits: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """The bits of `classes` are the two NaNs, then -inf, -normal, -subnormal, -0 and the same going up."""
+    """Tests for the `classes`: two NaNs, then -inf, -normal, -subnormal, -0 and the same going up."""
     value = bits.view(dtype)
     size = np.abs(value)
     rank = (size > 0).astype(U32) + (size >= np.finfo(dtype).smallest_normal) + np.isinf(size)

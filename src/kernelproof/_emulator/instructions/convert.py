@@ -87,7 +87,7 @@ rows(
 
 
 def _scale_exponent(operand: Operand) -> Read:
-    """Only the exponent of a scale counts, as an E8M0 number. Its NaN comes out as NaN."""
+    """Reads a scale's exponent, which alone counts, as an E8M0 number. Its NaN comes out as NaN."""
     read = word(plain(operand), 0, F32)
     return lambda waves: (read(waves) >> 23 & 0xFF).view(I32) - 127
 
@@ -157,7 +157,7 @@ def _widen_block(name: str, result: str, instruction: Instruction) -> Step:
 
 
 def _without_nans(waves: Waves, name: str, value: np.ndarray, extreme: np.ndarray) -> np.ndarray:
-    """FP6 and FP4 have no NaN. rocjitsu gives the largest value in one place, and zero in another."""
+    """Replaces NaN, which FP6 and FP4 lack. rocjitsu has the largest value in one place, zero in another."""
     is_nan = np.isnan(value) if waves.active is None else np.isnan(value) & waves.active
     if not is_nan.any():
         return value
@@ -178,7 +178,7 @@ def _narrowing(name: str, source: str, instruction: Instruction) -> Callable[[Wa
     largest = float(ml_dtypes.finfo(dtype).max)
 
     def code(waves: Waves, value: np.ndarray, power: np.ndarray) -> np.ndarray:
-        """FP6 and FP4 always saturate. For FP8, MODE says whether overflow and infinity do."""
+        """Gives the codes. FP6 and FP4 always saturate, and MODE says whether FP8 does."""
         scaled = _scaled(value, power, -1)
         if width_of(dtype) < 8:
             scaled = _without_nans(waves, instruction.name, scaled, np.copysign(largest, value))

@@ -51,7 +51,7 @@ class Dpp:
         return from_other_lanes
 
     def destination(self, operand: Operand) -> Write:
-        """A lane with nothing to read is left as it is, unless `bound_ctrl` has it read zero."""
+        """Gives the write. A lane with nothing to read stays as it is, unless `bound_ctrl` gives it 0."""
         first = plain(operand).value
         everywhere = self._enabled.all() and (self._reads_zero or self._exists.all())
 

@@ -69,7 +69,7 @@ def _median(waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.nda
 
 @WithWaves
 def _half_product(waves: Waves, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """An MI350X flushes a product that would be subnormal if it were rounded to all 11 bits."""
+    """Multiplies halves. An MI350X flushes a product that would be subnormal if rounded to all 11 bits."""
     product = a * b
     if modes.keeps_subnormals(waves, F16):
         return product
@@ -85,7 +85,7 @@ def _fraction(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _approximation(name: str, function: Callable[[np.ndarray], np.ndarray]) -> WithWaves:
-    """One way rounds to the nearest, and the other is as far off as hardware may be."""
+    """Gives an approximate function, which rounds to the nearest or is as far off as hardware may be."""
     dtype, is_periodic = {"16": F16, "32": F32, "64": F64}[name[-2:]], name in ("v_sin_f32", "v_cos_f32")
     flushes = dtype == F32 and not is_periodic  # whatever the mode
 

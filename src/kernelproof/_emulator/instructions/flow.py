@@ -96,7 +96,7 @@ def _trap(instruction: Instruction) -> Step:
     "buffer_inv",
 )
 def _nothing(instruction: Instruction) -> Step:
-    """Every instruction is complete before the next starts, and there are no caches."""
+    """Does nothing, since every instruction is complete before the next starts, and there are no caches."""
     instruction.take("sc0")
     instruction.take("sc1")
     return lambda waves: None
@@ -137,7 +137,7 @@ def _set_skip(instruction: Instruction) -> Step:
 
 @instruction("s_set_gpr_idx_on")
 def _start_indexing(instruction: Instruction) -> Step:
-    """M0 gets the index, and the choice of the operands that it is added to."""
+    """Puts the index in M0, with the choice of the operands that it is added to."""
     index, choice = word(plain(instruction.operands[0])), instruction.immediate >> 8 & 15
 
     def step(waves: Waves) -> None:

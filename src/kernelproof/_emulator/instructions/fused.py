@@ -52,7 +52,7 @@ def add_in_turn(products: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 
 def _may_round_twice(total: np.ndarray, rounded: np.ndarray) -> np.ndarray:
-    """Rounding twice differs only on a tie, which lies at another bit among subnormals."""
+    """Says where rounding twice may differ: on a tie, which lies at another bit among subnormals."""
     return (total.view(I64) & _BELOW_FLOAT32 == _TIE) | ((np.abs(rounded) <= 2.0**-126) & (total != 0))
 
 

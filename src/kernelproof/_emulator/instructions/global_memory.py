@@ -48,7 +48,7 @@ def _pointer(instruction: Instruction, operands: list[Operand], size: int) -> Ad
 
 
 def _buffer(instruction: Instruction, operands: list[Operand], size: int) -> Addresses:
-    """The scalar offset counts in the range check, as it does on gfx950, whatever the manual says."""
+    """Gives a buffer's addresses. The scalar offset counts in the range check, as it does on gfx950."""
     vector, descriptor, scalar = map(plain, operands)
     indexed, has_offset = bool(instruction.take("idxen")), instruction.take("offen")
     fields, skip = [word(descriptor, index) for index in range(4)], word(scalar)
@@ -150,7 +150,7 @@ def _load(size: int, instruction: Instruction) -> Step:
 
 
 def _load_into_lds(size: int, instruction: Instruction) -> Step:
-    """The lanes' items go side by side from the address in M0, and each takes at least a dword."""
+    """Loads the lanes' items side by side from the address in M0, each into at least a dword."""
     if "_sbyte" in instruction.name or "_sshort" in instruction.name or "_d16" in instruction.name:
         raise instruction.unsupported("this size of a load into LDS")
     places = instruction.modifiers.get("offset", 0) + LANE * (16 if size > 4 else 4)

@@ -223,7 +223,7 @@ def _with_carry(instruction: Instruction) -> Step:
 
 @instruction("v_mad_u64_u32", "v_mad_i64_i32")
 def _wide_multiply_add(instruction: Instruction) -> Step:
-    """The flag is bit 64 of the exact result."""
+    """Multiplies and adds in 64 bits. The flag is bit 64 of the exact result."""
     target, carry_out, *operands = instruction.operands
     narrow, wide = (U32, U64) if "u64" in instruction.name else (I32, I64)
     lanewise = Lanewise(instruction)

@@ -17,7 +17,7 @@ def _from_lanes(value: np.ndarray, sources: np.ndarray) -> np.ndarray:
 
 
 def _from_active_lanes(waves: Waves, value: np.ndarray, sources: np.ndarray) -> np.ndarray:
-    """An inactive lane gives zero."""
+    """Reads from other lanes, of which an inactive one gives zero."""
     return _from_lanes(value if waves.active is None else value * waves.active, sources)
 
 
@@ -95,7 +95,7 @@ def _swizzle(instruction: Instruction) -> Step:
 
 @instruction("ds_bpermute_b32", "ds_permute_b32")
 def _permute(instruction: Instruction) -> Step:
-    """The address names the lane to read from, or else the lane to send to."""
+    """Moves values between lanes. The address names the lane to read from, or else to send to."""
     target, address, source = instruction.operands
     write, place, read = destination(target), word(address), word(source)
     offset = instruction.take("offset", 0)

@@ -77,7 +77,7 @@ def _write(size: int, instruction: Instruction) -> Step:
 
 
 def _read_transposed(width: int, instruction: Instruction) -> Step:
-    """Each 16 lanes read a tile of 16 columns, row by row, and each of them gets one column."""
+    """Reads a tile of 16 columns for each 16 lanes, row by row, and gives each lane one column."""
     target, address = instruction.operands
     (place,), put = _addresses(instruction, address, 8), destination(target)
 

@@ -78,14 +78,14 @@ class _Mfma:
         return [_NARROW_FORMATS[code] for code in codes]
 
     def _take_scales(self, operands: list[Operand]) -> list[Read]:
-        """Each scale is the byte of its register that op_sel and op_sel_hi pick."""
+        """Gives the readers of the scales. Each is the byte that op_sel and op_sel_hi pick."""
         if any(each.kind not in ("vector", "scalar") for each in operands):
             raise self._instruction.unsupported("a constant as a block scale")
         picks = [self._instruction.take(name, [0, 0, 0]) for name in ("op_sel", "op_sel_hi") if operands]
         return [partial(_scale, word(each), picks[0][i] + 2 * picks[1][i]) for i, each in enumerate(operands)]
 
     def _take_broadcast(self) -> np.ndarray:
-        """In each run of 2^cbsz blocks, all multiply by the A of block `abid`."""
+        """Gives the block whose A each block takes. In a run of 2^cbsz, that is block `abid`."""
         run, chosen = 1 << self._instruction.take("cbsz"), self._instruction.take("abid", 0)
         if not chosen < run <= self._blocks:
             raise self._instruction.unsupported("this broadcast")
@@ -205,7 +205,7 @@ for _name in _NAMES:
 
 @instruction("v_dot2_f32_f16", "v_dot2c_f32_f16", "v_dot2_f32_bf16", "v_dot2c_f32_bf16")
 def _dot2(instruction: Instruction) -> Step:
-    """On an MI350X these use the matrix adder, whatever the mode. On gfx942 that is a guess."""
+    """Sums two products on the matrix adder in any mode, as an MI350X does. On gfx942 that is a guess."""
     target, *operands = instruction.operands
     name, is_guess = instruction.name.rpartition("_")[2], instruction.architecture != "gfx950"
     if any(each.kind == "float" for each in operands[:2]):

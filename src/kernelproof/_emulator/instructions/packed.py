@@ -89,7 +89,7 @@ def _move(instruction: Instruction) -> Step:
 
 @instruction("v_fma_mix_f32", "v_fma_mixlo_f16", "v_fma_mixhi_f16")
 def _mixed(instruction: Instruction) -> Step:
-    """Here op_sel_hi says which sources are halves, and op_sel which half each is.
+    """Multiplies and adds mixed types. op_sel_hi says which sources are halves, and op_sel which half.
 
     An MI350X rounds to a half in one step, though the manual goes through float32. On gfx942 that is a guess.
     """

@@ -27,7 +27,7 @@ _SCC, _EXEC = parse_operand("scc"), parse_operand("exec")
 
 
 def _rows(types: str, flag: Function | None, **functions: Function) -> None:
-    """`flag` gives SCC from the result as computed, the result as stored, and the sources.
+    """Defines instructions. `flag` gives SCC from the result as computed and as stored, and the sources.
 
     Sources beyond an instruction's own are its destination in the `k` forms, and SCC otherwise.
     """

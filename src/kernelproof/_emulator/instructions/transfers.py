@@ -80,7 +80,7 @@ def _add_halves(name: str, old: np.ndarray, data: np.ndarray) -> np.ndarray:
 
 
 def compare_and_swap(old: np.ndarray, data: np.ndarray) -> np.ndarray:
-    """Each item of `data` is the new value and then the expected one."""
+    """Swaps where the old value is as expected. Each item of `data` is the new value, then that one."""
     new, expected = data.view(old.dtype).reshape(-1, 2).T
     return np.where(old == expected, new, old)
 
