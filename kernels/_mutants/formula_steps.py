@@ -89,7 +89,7 @@ _WITH_DETAIL: dict[str, Any] = {
     "about": lambda step, x: x,
     "cast": lambda step, x: x.trunc(),
     "dot": lambda step, x, w: x @ w.mT,
-    "sum": lambda step, x: x.sum(-1),
+    **dict.fromkeys(("sum", "atomic_sum"), lambda step, x: x.sum(-1)),
     "cumsum": lambda step, x: x.cumsum(-1),
     "max": lambda step, x: x.amax(-1),
     "softmax": lambda step, x: x.softmax(-1),

@@ -157,7 +157,8 @@ def _result(at: At, tape: Tape, operands: Sequence[Any], known: dict[int, Held])
     if 0 in step.shape:
         return Bounds.point(np.zeros(step.shape))
     if step.op == "packed":
-        return Packed.in_blocks(operands[step.inputs[0]], operands[step.inputs[1]], *step.detail)
+        codes, scale = (_stored(known[each], tape.steps[each].dtype).value for each in step.inputs)
+        return Packed.in_blocks(codes, scale, *step.detail)
     inputs = [known[each] for each in step.inputs]
     widened = (_widened(known[each], tape.steps[each]) for each in step.inputs)
     if step.kind.move:
@@ -209,7 +210,7 @@ def _widened(held: Held, step: Step) -> Bounds:
         return Bounds(value, low, high) if is_exact else bounds.in_float32(value, low, high)
 
 
-def _stored(held: Held, dtype: np.dtype) -> Envelope:
+def _stored(held: Held, dtype: Any) -> Envelope:
     if isinstance(held, Envelope):
         return held
     assert isinstance(held, Bounds)

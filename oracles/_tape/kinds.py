@@ -9,6 +9,7 @@ import numpy as np
 
 from .._envelope import UNIT, Accumulator
 from . import bit_patterns, block_scales, bounds, choices, functions, moves, roundings, softmax, stored
+from .atomic_sum import atomic_sum
 from .attention import attention
 from .bounds import Bounds
 from .dot import dot, exact_dot, running_totals, total
@@ -177,6 +178,9 @@ KINDS: dict[str, Kind] = {
     # These work along the last axis.
     "dot": Kind(_dot, inexact=True, loses_zero_sign=True),
     "sum": Kind(_sum, along_last_axis=True, inexact=True, loses_zero_sign=True),
+    "atomic_sum": Kind(
+        lambda at, x: atomic_sum(x, at.step.detail), along_last_axis=True, inexact=True, loses_zero_sign=True
+    ),
     "cumsum": Kind(
         lambda at, x: running_totals(x, at.accumulator),
         along_last_axis=True,

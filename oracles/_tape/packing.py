@@ -24,7 +24,7 @@ def _packed(step: Step, tape: Tape) -> Step | None:
     if step.op != "multiply" or len(step.shape) != 2:
         return None
     codes, spread = (tape.steps[each] for each in step.inputs)
-    if codes.op != "operand" or spread.op != "spread" or tape.steps[spread.inputs[0]].op != "operand":
+    if spread.op != "spread" or not (_is_stored(step.inputs[0], tape) and _is_stored(spread.inputs[0], tape)):
         return None
     (n, k), (height, width) = step.shape, spread.detail[1]
     if codes.shape != spread.detail[0] or k % (width or k):
@@ -32,3 +32,8 @@ def _packed(step: Step, tape: Tape) -> Step | None:
     return Step(
         "packed", (step.inputs[0], spread.inputs[0]), step.shape, None, (height or n, width or k), step.text
     )
+
+
+def _is_stored(index: int, tape: Tape) -> bool:
+    """Says whether a step is an operand or a part of one, such as one expert of a stack."""
+    return tape.steps[tape.origin(index)].op == "operand"
