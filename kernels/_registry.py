@@ -14,7 +14,9 @@ from kernelproof.kernels._aiter.choice import Choice
 
 Kernel = Callable[..., Any]
 _QUANTIZERS = ("quantize_token", "quantize_group128", "quantize_tensor")
-_ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64", *_QUANTIZERS)
+_TO_FP8_BLOCKS = ("quantize_mxfp8", "quantize_group128_ue8m0")
+_BLOCK_QUANTIZERS = ("quantize_mxfp4", "quantize_nvfp4", *_TO_FP8_BLOCKS)
+_ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64", *_QUANTIZERS, *_TO_FP8_BLOCKS)
 _KIMI = ("kda_input", "latent_tail_bf16", "latent_tail_fp8", "mla_gate")
 _W8A8 = ("gemm_w8a8", "gemm_w8a8_block")
 # AITER gives even the smallest product a tile of up to 128 × 256, and compiles it for each K.
@@ -41,6 +43,8 @@ class Request:
     lineage: tuple[str, ...]  # the built-in contracts that it is or extends
     largest: float | None = None  # of a quantizer's codes, where that is not the format's
     choice: str | None = None  # ARCHITECTURE-NAME of the one binary or tile that is to run
+    scale_rule: str | None = None  # with None, any one will do
+    ties: str = "even"
 
 
 @dataclass(frozen=True)
@@ -71,11 +75,22 @@ def _load_ours(package: str, request: Request, device: str) -> Kernel:
     name = "kv_store_reciprocal" if _is_reciprocal_store(request) else request.operation
     if not callable(kernel := getattr(module, name, None)):
         raise Unavailable(_NO_KERNEL)
+    if request.operation in _BLOCK_QUANTIZERS:
+        kernel = partial(kernel, **_block_settings(request))
     if request.operation in _ENCODERS and request.fmt == "e4m3fnuz":
         kernel = partial(kernel, dtype=torch.float8_e4m3fnuz)
     if request.operation in _QUANTIZERS and request.largest:
         kernel = partial(kernel, largest=request.largest)
     return kernel
+
+
+def _block_settings(request: Request) -> dict[str, Any]:
+    settings = {
+        "scale_rule": request.scale_rule,
+        "ties": request.ties,
+        "inverse": request.variant == "inverse",
+    }
+    return {key: value for key, value in settings.items() if value}
 
 
 def _load_scaled_mm(request: Request, device: str) -> Kernel:

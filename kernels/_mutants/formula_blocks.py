@@ -8,52 +8,22 @@ from typing import Any
 import torch
 
 from kernelproof.kernels._mutants.variant import Kind, Step
-
-_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_TO_WHOLE: dict[str, Step] = {
-    "even": torch.round,
-    "away": lambda x: x.floor() + (x - x.floor() >= 0.5),
-    "toward-zero": lambda x: x.floor() + (x - x.floor() > 0.5),
-}
-
-
-def from_fp4(packed: torch.Tensor) -> torch.Tensor:
-    nibbles = torch.stack([packed.long() & 15, packed.long() >> 4], -1).flatten(-2)
-    magnitudes = torch.tensor(_FP4, device=packed.device)
-    return torch.cat([magnitudes, -magnitudes])[nibbles]
-
-
-def to_fp4(values: torch.Tensor) -> torch.Tensor:
-    codes = torch.bucketize(values.abs().contiguous(), torch.tensor(_FP4[:-1], device=values.device))
-    codes = (codes + 8 * values.signbit()).to(torch.uint8)
-    return codes[..., ::2] | codes[..., 1::2] << 4
-
-
-def from_e8m0(codes: torch.Tensor) -> torch.Tensor:
-    return (codes.int() << 23).clamp(min=1 << 22).view(torch.float32).where(codes < 255, torch.nan)
-
-
-def to_e8m0(scales: torch.Tensor) -> torch.Tensor:
-    return (scales.contiguous().view(torch.int32) >> 23 & 255).to(torch.uint8)
+from kernelproof.kernels._torch.block_formats import TO_WHOLE, nearest, shared_scale
+from kernelproof.kernels._torch.block_formats import from_e8m0 as from_e8m0
+from kernelproof.kernels._torch.block_formats import from_fp4 as from_fp4
+from kernelproof.kernels._torch.block_formats import to_e8m0 as to_e8m0
+from kernelproof.kernels._torch.block_formats import to_fp4 as to_fp4
 
 
 def _scale(sharing: Any, amax: torch.Tensor) -> torch.Tensor:
-    half, exponent = torch.frexp(amax)
-    is_past = 2 * half >= sharing.step if sharing.inclusive else 2 * half > sharing.step
-    codes = (exponent + 126 - sharing.element.emax + is_past).clamp(0, 254).where(amax > 0, 0)
-    return from_e8m0(codes.where(amax.isfinite(), 255))
-
-
-def _nearest(step: Any, x: torch.Tensor, to_whole: Step | None) -> torch.Tensor:
-    element = step.detail.element
-    size = x.abs().clamp(max=element.max)
-    unit = from_e8m0(to_e8m0(size).int().clamp(min=128 - element.bias) - element.mantissa_bits)
-    rounded = ((to_whole or _TO_WHOLE[step.detail.ties])(size / unit) * unit).copysign(x)
-    return rounded if element.has_negative_zero else rounded + 0
+    return shared_scale(amax, sharing.element.emax, sharing.step, sharing.inclusive)
 
 
 def _quantize(step: Any, x: torch.Tensor, scale: torch.Tensor, to_whole: Step | None = None) -> torch.Tensor:
-    codes = _nearest(step, x / scale, to_whole)
+    element = step.detail.element
+    codes = nearest(
+        x / scale, element.max, element.mantissa_bits, element.bias, to_whole or TO_WHOLE[step.detail.ties]
+    )
     return codes * scale if step.op == "requantize" else codes
 
 
@@ -61,6 +31,7 @@ STEPS: dict[str, Step] = {
     "mx_scale": lambda step, amax: _scale(step.detail, amax),
     "quantize": _quantize,
     "requantize": _quantize,
+    "anywhere": lambda step, usual, low, high: usual,
 }
 
 
@@ -72,7 +43,7 @@ def faults(tape: Any, index: int) -> Iterator[tuple[Kind, str, Step]]:
         if is_returned:
             yield "scale", "has a scale four times as large", lambda step, amax: _scale(step.detail, amax * 4)
             yield "scale", "changes its rule with the magnitude", _by_magnitude
-    elif step.op in STEPS and index in tape.live:
+    elif step.op in ("quantize", "requantize") and index in tape.live:
         yield "format", "truncates instead of rounding", partial(_quantize, to_whole=torch.floor)
         yield "format", "flushes subnormal codes", _flushing
         if step.op == "requantize":
@@ -80,9 +51,9 @@ def faults(tape: Any, index: int) -> Iterator[tuple[Kind, str, Step]]:
         elif step.detail.element.bits == 4 and is_returned:
             yield "format", "has its nibbles swapped", _swapping
         if _has_few_bits(tape, step.inputs[0]):
-            for ties in sorted(_TO_WHOLE.keys() - {step.detail.ties}):
+            for ties in sorted(TO_WHOLE.keys() - {step.detail.ties}):
                 words = f"rounds ties {'to even' if ties == 'even' else ties.replace('-', ' ')}"
-                yield "format", words, partial(_quantize, to_whole=_TO_WHOLE[ties])
+                yield "format", words, partial(_quantize, to_whole=TO_WHOLE[ties])
 
 
 def _has_few_bits(tape: Any, index: int) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from kernelproof._model.contract import Contract
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import CaseResult
-from kernelproof._schema.load import restore_contract
+from kernelproof._schema.load import amend_contract
 from kernelproof._schema.own_operations import names_python_file
 from kernelproof._schema.toml_files import read_toml
 from kernelproof.operations._amax_floor import needed_floor
@@ -29,7 +29,9 @@ _HABITS = {
     "layouts": "is meant for contiguous operands only",
     "refuses": "need not refuse E5M2 caches",
     "amax_floor": "is meant to keep amax from falling below a floor",
+    "ties": "is meant to round ties so",
 }
+_TIES = ("away", "toward-zero")
 
 
 @dataclass
@@ -41,12 +43,12 @@ class Conventions:
 
     @property
     def amended(self) -> Contract:
-        return _amend(self.contract, self.keys or {})
+        return amend_contract(self.contract, self.keys or {})
 
     @property
     def values_are_right(self) -> bool:
-        """A variant gives other values than the contract asks for, where the other keys do not."""
-        return self.keys is not None and "variant" not in self.keys
+        """A variant and a rule for ties change the values that are asked for. The other keys do not."""
+        return self.keys is not None and not self.keys.keys() & {"variant", "ties"}
 
     def see(self, prepared: PreparedCase, result: CaseResult, outcome: Outcome) -> None:
         """The outputs that failed are judged again, so that a fault which comes and goes is not missed."""
@@ -71,8 +73,12 @@ class Conventions:
         assert self.keys
         contract, keys = self.contract, self.keys
         verdict = "Its values are right, and only a convention keeps it from passing."
-        if not self.values_are_right:
+        if "variant" in keys:
             verdict = f"It passes the variant `{keys['variant']}` of the operation."
+        elif "ties" in keys:
+            verdict = (
+                f"It rounds ties {keys['ties'].replace('-', ' ')}, and not to even, and is otherwise right."
+            )
         habits = (_VARIANTS[value] if key == "variant" else _HABITS[key] for key, value in keys.items())
         head = f"{verdict} If it {' and '.join(habits)},"
         lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
@@ -103,7 +109,7 @@ class Conventions:
             return False
         for keys in (self.keys | more for more in self._candidates(prepared, outcome)):
             if keys.keys() - {"layouts", "refuses"}:
-                judged = replace(prepared, contract=_amend(self.contract, keys)).judge(outcome)
+                judged = replace(prepared, contract=amend_contract(self.contract, keys)).judge(outcome)
             else:  # the oracle's work stands
                 judged = prepared.judge(outcome)
             if not judged.findings:
@@ -115,10 +121,16 @@ class Conventions:
         """Further keys to try, the fewest first. What the contract states already is never changed."""
         operation, stated = self.contract.operation, self.contract.numerics
         variants = [each for each in _VARIANTS if stated.variant is None and each in operation.variants]
-        for keys in ({}, *({"variant": each} for each in variants)):
+        ties = (
+            _TIES
+            if "ties" in operation.formula.settings - {*self.contract.stated, *(self.keys or ())}
+            else ()
+        )
+        misfits = any(each.check in ("type", "dtype", "shape") for each in prepared.judge(outcome).findings)
+        for keys in ({}, *({"variant": each} for each in variants), *({"ties": each} for each in ties)):
             yield keys
-            if operation.takes_amax and not stated.amax_floor and outcome.runs:
-                numerics = _amend(self.contract, (self.keys or {}) | keys).numerics
+            if operation.takes_amax and not stated.amax_floor and outcome.runs and not misfits:
+                numerics = amend_contract(self.contract, (self.keys or {}) | keys).numerics
                 floor = needed_floor(
                     operation, prepared.operands.arguments, numerics, outcome.runs[0].outputs
                 )
@@ -130,11 +142,6 @@ def _lost_on_a_view(prepared: PreparedCase, outcome: Outcome) -> bool:
     """A lost process leaves only the name of its last call, which for a view starts with the operand's."""
     operands = "|".join(["each operand", "out", *prepared.operands.arguments])
     return outcome.status in ("crashed", "hung") and bool(re.search(rf"\(({operands})[ ,]", outcome.message))
-
-
-def _amend(contract: Contract, keys: Keys) -> Contract:
-    amended = restore_contract(contract.stated | keys, contract.lineage, Path(contract.source), contract)
-    return replace(amended, name=contract.name, source=contract.source, unasked=contract.unasked)
 
 
 def _replacing(keys: Keys, stated: Keys) -> str:

@@ -73,7 +73,9 @@ def tally(results: list[Result]) -> str:
 def request_of(contract: Contract) -> Request:
     numerics = contract.numerics
     asked = numerics.fmt.name, numerics.variant, contract.lineage, numerics.largest
-    return Request(contract.operation.name, *asked, contract.stated.get("choice"))
+    return Request(
+        contract.operation.name, *asked, contract.stated.get("choice"), numerics.scale_rule, numerics.ties
+    )
 
 
 def select(

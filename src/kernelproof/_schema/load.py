@@ -208,6 +208,9 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         merged.refuse("operation", "missing; name one, or a contract to extend")
     merged.choose("operation", file.operation, [own.name] if own else OPERATIONS)
     operation = own or OPERATIONS[file.operation]
+    operation = replace(
+        operation, shape=operation.shapes_of_variants.get(file.variant or "", operation.shape)
+    )
     if file.shapes is None:
         merged.refuse("shapes", "missing, so the contract checks nothing")
     shapes = {key: _shapes(merged, key, operation) for key in _SHAPE_KEYS}

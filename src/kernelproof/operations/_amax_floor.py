@@ -1,5 +1,6 @@
 """Inferring a quantizer's floor under amax from the scales that it returns."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from decimal import ROUND_CEILING, Context
@@ -9,7 +10,9 @@ import numpy as np
 from kernelproof.oracles._formats import F64
 from kernelproof.oracles._scales import MOST_FLOOR
 
-from ._operation import Arguments, Numerics, Operation
+from ._operation import Arguments, Expected, Numerics, Operation
+
+_POWERS_OF_TEN = [0.0, *(float(f"1e{each}") for each in range(-37, -1))]
 
 
 def needed_floor(
@@ -21,6 +24,8 @@ def needed_floor(
     """
     if not operation.takes_amax:
         return None
+    if operation.formula.scale_rules:
+        return _needed_power_of_ten(operation, arguments, numerics, outputs)
     without, most = (
         operation.expect(arguments, replace(numerics, amax_floor=floor)).outputs
         for floor in (1e-45, MOST_FLOOR)
@@ -37,3 +42,19 @@ def needed_floor(
             return None
         share = ((theirs - start)[above] / (end - start)[above]).max(initial=share)
     return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal(share * MOST_FLOOR * (1 - 1e-5)))
+
+
+def _needed_power_of_ten(
+    operation: Operation, arguments: Arguments, numerics: Numerics, outputs: Sequence[np.ndarray]
+) -> float | None:
+    """A block's scale rises in steps, which tell the floor only roughly."""
+
+    def explains(floor: float) -> bool:
+        reference = operation.expect(arguments, replace(numerics, amax_floor=floor))
+        theirs = reference.unpacked(outputs)
+        wanted = reference.given(theirs) if reference.given else reference.outputs
+        return not any(map(Expected.outside, wanted, theirs))
+
+    if not explains(MOST_FLOOR):
+        return None
+    return _POWERS_OF_TEN[bisect_left(_POWERS_OF_TEN, True, key=explains)]

@@ -12,6 +12,7 @@ from kernelproof.fixtures._bank import Bank, Draw, Provenance
 from kernelproof.oracles._envelope import Accumulator
 from kernelproof.oracles._formats import Format
 from kernelproof.oracles._tape.block_formats import from_bytes
+from kernelproof.oracles._tape.dtypes import widen
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.packed import Packed
 
@@ -109,6 +110,12 @@ class Expected:
     signed_zero: bool = True  # of FP8 codes; a wider zero inside an envelope may always have either sign
     unfair: np.ndarray | None = None  # elements that are not judged, since a sound kernel may overflow there
 
+    def outside(self, theirs: np.ndarray) -> int:
+        """Counts a kernel's judged elements that lie outside the envelope."""
+        low, high = (widen(self.value if end is None else end) for end in (self.low, self.high))
+        sound = (low <= widen(theirs)) & (widen(theirs) <= high)
+        return int(np.count_nonzero(~(sound if self.unfair is None else sound | self.unfair)))
+
     def adopting(self, theirs: np.ndarray) -> "Expected":
         """With a kernel's own element as the reference wherever that is another sound value."""
         if self.low is None or self.high is None:
@@ -193,6 +200,7 @@ class Operation:
     fp8: bool = True  # it has an FP8 format
     takes_amax: bool = False  # it computes a scale from the largest magnitude of a group
     variants: tuple[str, ...] = ()
+    shapes_of_variants: Mapping[str, type[Shape]] = field(default_factory=dict)  # in place of `shape`
     # By operand: the axes along which whole slices may be zeroed, with every probe still fair and as exact.
     zeroable: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # By the word that the refusal must hold: how to turn sound arguments into ones to be refused.

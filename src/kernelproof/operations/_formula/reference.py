@@ -140,13 +140,7 @@ class _Reading:
 
 
 def _outside(expected: Iterable[Expected], theirs: Sequence[np.ndarray]) -> int:
-    """Counts the judged elements that lie outside their envelopes."""
-    count = 0
-    for each, got in zip(expected, map(widen, theirs), strict=True):
-        low, high = (widen(each.value if end is None else end) for end in (each.low, each.high))
-        sound = (low <= got) & (got <= high)
-        count += int(np.count_nonzero(~(sound if each.unfair is None else sound | each.unfair)))
-    return count
+    return sum(map(Expected.outside, expected, theirs))
 
 
 def _under_rules(
