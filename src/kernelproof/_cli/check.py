@@ -26,6 +26,7 @@ def check(
         bool, typer.Option("--no-known-failures", help="Count known failures as failures.")
     ] = False,
     large: options.Large = False,
+    jobs: options.Jobs = None,
     calls: Annotated[
         str | None, typer.Option(metavar="DIR", help="Run the calls that `record` saved, and no other case.")
     ] = None,
@@ -43,6 +44,7 @@ def check(
     from kernelproof._matching.calls import select_calls
     from kernelproof._results import terminal
     from kernelproof._results.json_report import to_json
+    from kernelproof._running.jobs import Jobs
     from kernelproof._running.options import Options
     from kernelproof._running.runner import Runner
     from kernelproof._running.scale_rules import pinned
@@ -62,10 +64,11 @@ def check(
     )
     results = []
     try:
-        with runner, progress(len(selection.pairs)) as update:
-            runner.prepare(selection)
-            for contract, chosen in selection.pairs:
-                results += runner.run(contract, chosen, update, selection.cases.get(contract.source))
+        with Jobs(runner, selection, jobs) as running:
+            running.start()  # which forks, and so comes before the progress bar's thread
+            with progress(len(selection.pairs)) as update:
+                for contract, _ in selection.pairs:
+                    results += running.results(contract, update)
         status, summary = selection.status(results)
     except InputError:
         terminal.show_failures(results + runner.unfinished)
