@@ -100,3 +100,7 @@ def _most_from_here_on(values: np.ndarray) -> np.ndarray:
 
 def _places(index: Bounds, of: Bounds) -> np.ndarray:
     return np.nan_to_num(index.value).clip(0, of.value.shape[-1] - 1).astype(np.int64)
+
+
+def anywhere(usual: Bounds, low: Bounds, high: Bounds) -> Bounds:
+    return Bounds(*np.broadcast_arrays(usual.value, settle(low).low, settle(high).high))

@@ -141,6 +141,8 @@ KINDS: dict[str, Kind] = {
         elementwise=True,
         loses_zero_sign=True,
     ),
+    # The first input is the oracle's value, and a kernel may take any from the second to the third.
+    "anywhere": _elementwise(choices.anywhere),
     # A number that a kernel may compute for itself, and so miss by the share in the detail.
     "about": Kind(lambda at, x: roundings.about(x, at.step.detail), elementwise=True),
     # Bit patterns. The first input is the result that a reference has computed.
