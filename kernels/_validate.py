@@ -93,6 +93,17 @@ def w8a8(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, *, bl
     _tensor("weight_scale", weight_scale, (torch.float32,), (rows, *along_k), device)
 
 
+def fp4_gemm(
+    x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, block: int, scales: torch.dtype
+) -> None:
+    device = weight.device
+    _tensor("weight", weight, (torch.uint8,), ("N", "K/2"), device)
+    _tensor("x", x, (torch.uint8,), ("M", weight.shape[1]), device)
+    blocks = _groups(2 * weight.shape[1], block)
+    _tensor("x_scale", x_scale, (scales,), (len(x), blocks), device)
+    _tensor("weight_scale", weight_scale, (scales,), (len(weight), blocks), device)
+
+
 def latent_tail(
     routed: Tensor, shared: Tensor, rms_weight: Tensor, up_weight: Tensor, up_scale: Tensor | None
 ) -> None:

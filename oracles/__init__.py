@@ -4,6 +4,7 @@ FP8 values are `uint8` codes and BF16 is `ml_dtypes.bfloat16`. Only the names in
 """
 
 from ._codec import decode, encode
+from ._fp4_products import gemm_mxfp4, gemm_nvfp4
 from ._kv_read import kv_read
 from ._kv_store import kv_store, kv_store_reciprocal
 from ._products import (
@@ -22,6 +23,8 @@ __all__ = [
     "decode",
     "encode",
     "gemm_group64",
+    "gemm_mxfp4",
+    "gemm_nvfp4",
     "gemm_row",
     "gemm_w8a8",
     "gemm_w8a8_block",

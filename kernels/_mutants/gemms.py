@@ -30,16 +30,16 @@ _BF16, _F16 = through(torch.bfloat16), through(torch.half)
 _IN_16_BITS = partial(add_up, carry=partial(truncated, dropped_bits=8))
 
 
-def _tf32(x: Tensor) -> Tensor:
+def tf32(x: Tensor) -> Tensor:
     """To 11 significant bits, with ties away from zero."""
     return truncated(ulps(x, 1 << 12), 13)
 
 
-def _past(size: int, dimension: str = "k") -> Needs:
+def past(size: int, dimension: str = "k") -> Needs:
     return lambda shape: shape[dimension] > size
 
 
-def _on_a_path(when: str, only: Needs, change: Change) -> Change:
+def on_a_path(when: str, only: Needs, change: Change) -> Change:
     def needs(shape: dict[str, int]) -> bool:
         return only(shape) and change.needs(shape)
 
@@ -64,9 +64,9 @@ def ties_away(what: str) -> Change:
     return Change("precision", f"{what} rounds ties away from zero", store=away)
 
 
-def _of_any_product(rounded: str, run: int) -> list[Change]:
+def of_any_product(rounded: str, run: int) -> list[Change]:
     """`rounded` is what the operation calls the rounding of its sum."""
-    long = _past(BLOCK)
+    long = past(BLOCK)
     return [
         Change("sound", "scales the sum of each run"),
         ties_away(rounded),
@@ -84,7 +84,7 @@ def _of_any_product(rounded: str, run: int) -> list[Change]:
         Change(
             "indexing",
             "rows past the 16th repeat it",
-            _past(16, "m"),
+            past(16, "m"),
             inputs=picking(0, lambda i: i.clamp(max=15)),
         ),
         *map(_without_k_tail, (16, 32, 64, 128, 256, 2048)),
@@ -106,9 +106,9 @@ def _of_scales(scale: str, step: str) -> list[Change]:
     ]
 
 
-def _along_k(scale: str, step: str, run: int, has_rows: Needs) -> list[Change]:
+def along_k(scale: str, step: str, run: int, has_rows: Needs) -> list[Change]:
     """Gives the faults of scales that change from one run of K to the next."""
-    several = _past(run)
+    several = past(run)
     misread = {
         "is the first block's throughout": (several, picking(1, torch.zeros_like)),
         "is that of the block before along K": (several, picking(1, lambda i: (i - 1).clamp(min=0))),
@@ -130,7 +130,7 @@ def _rounded_before_scales(name: str, rounding: Any) -> Change:
 
 def of_bf16_activations(device: str, rounded: str, scales: Scales) -> list[Change]:
     changes = [
-        *_of_any_product(rounded, GROUP),
+        *of_any_product(rounded, GROUP),
         Change("sound", "sums one term after another", of_dequantized=steps.term_by_term(chain)),
         Change("sound", "sums in 7 splits, the last first", of_dequantized=steps.in_seven_splits),
         Change(
@@ -140,7 +140,7 @@ def of_bf16_activations(device: str, rounded: str, scales: Scales) -> list[Chang
             parts=lambda x, w, run: block_sums(x.double(), w.double(), run),
             store=lambda y: -flushed((0 - y).bfloat16().float()),
         ),
-        Change("precision", "accumulates in 16 significant bits", _past(BLOCK), total=_IN_16_BITS),
+        Change("precision", "accumulates in 16 significant bits", past(BLOCK), total=_IN_16_BITS),
         Change(
             "precision",
             "products are rounded to bf16",
@@ -156,9 +156,9 @@ def of_bf16_activations(device: str, rounded: str, scales: Scales) -> list[Chang
     return [
         *changes,
         *_of_scales("scale", "weight_scales"),
-        Change("scale", "scale is the row before's", _past(1, "n"), weight_scales=lambda s: s.roll(1, 0)),
+        Change("scale", "scale is the row before's", past(1, "n"), weight_scales=lambda s: s.roll(1, 0)),
         *(
-            _along_k("scale", "weight_scales", GROUP, _past(1, "n"))
+            along_k("scale", "weight_scales", GROUP, past(1, "n"))
             if scales == "groups"
             else [_rounded_before_scales("bf16", _BF16)]
         ),
@@ -168,9 +168,9 @@ def of_bf16_activations(device: str, rounded: str, scales: Scales) -> list[Chang
 def _in_fp8_units(request: CatalogueRequest, blocked: bool) -> list[Change]:
     """Which of these are sound depends on the contract's accumulator."""
     on_units = partial(run_sums, least_normal=torch.finfo(fp8_dtype(request)).smallest_normal)
-    coarse, long = request.bits < 24, _past(4 * BLOCK)
+    coarse, long = request.bits < 24, past(4 * BLOCK)
     name = "sums runs of 128 as Hopper's FP8 tensor cores do"
-    changes = [Change("sound" if coarse else "precision", name, _past(0 if coarse else 64), parts=on_units)]
+    changes = [Change("sound" if coarse else "precision", name, past(0 if coarse else 64), parts=on_units)]
     if coarse:
         changes.append(Change("sound", "sums runs of 128 as Ada's do", parts=partial(on_units, step=16)))
     how: dict[str, Any] = {"parts": lambda x, w, run: on_units(x, w, x.shape[1])}
@@ -183,7 +183,7 @@ def _in_fp8_units(request: CatalogueRequest, blocked: bool) -> list[Change]:
     return [
         *changes,
         fast := Change("precision", name, long, **how),
-        _on_a_path("past 64 tokens", _past(64, "m"), fast),
+        on_a_path("past 64 tokens", past(64, "m"), fast),
         Change("precision", "accumulates in 16 significant bits", long, total=_IN_16_BITS),
     ]
 
@@ -191,23 +191,23 @@ def _in_fp8_units(request: CatalogueRequest, blocked: bool) -> list[Change]:
 def _of_w8a8(request: CatalogueRequest, blocked: bool) -> list[Change]:
     splits = Change("precision", "split-K parts are rounded to bf16", total=steps.in_two_splits)
     in_bf16 = Change("scale", "the scales' product is held in bf16", combine=lambda a, b: _BF16(a * b))
-    batched = _past(1, "m")
+    batched = past(1, "m")
     return [
-        *_of_any_product("the result", BLOCK),
+        *of_any_product("the result", BLOCK),
         *_of_scales("x_scale", "x_scales"),
         *_in_fp8_units(request, blocked),
         Change("precision", "sums of 128 are held in f16", parts=lambda *a: _F16(block_sums(*a))),
-        _on_a_path("from K of 4096", _past(4095), splits),
+        on_a_path("from K of 4096", past(4095), splits),
         in_bf16,
-        _on_a_path("for one token", lambda shape: shape["m"] == 1, in_bf16),
-        _on_a_path("past 1024 channels", _past(1024, "n"), in_bf16),
+        on_a_path("for one token", lambda shape: shape["m"] == 1, in_bf16),
+        on_a_path("past 1024 channels", past(1024, "n"), in_bf16),
         Change("scale", "an x_scale of 0 is taken for 1", batched, x_scales=lambda s: s.where(s != 0, 1)),
         Change("scale", "divides by weight_scale", weight_scales=torch.reciprocal),
         Change(
             "scale", "every token takes the first one's scale", batched, x_scales=picking(0, torch.zeros_like)
         ),
         Change(
-            "indexing", "x_scale wraps after 64 tokens", _past(64, "m"), x_scales=picking(0, lambda i: i % 64)
+            "indexing", "x_scale wraps after 64 tokens", past(64, "m"), x_scales=picking(0, lambda i: i % 64)
         ),
     ]
 
@@ -220,21 +220,21 @@ def gemm_w8a8(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     changes = [
         Change("scale", "the two scales are swapped", lambda s: s["m"] > 1 or s["n"] > 1, combine=swapped),
         _rounded_before_scales("bf16", _BF16),
-        _rounded_before_scales("tf32", _tf32),
+        _rounded_before_scales("tf32", tf32),
     ]
     return further(Gemm(), [*_of_w8a8(request, blocked=False), *changes])
 
 
 def gemm_w8a8_block(request: CatalogueRequest, device: str) -> Iterator[Variant]:
-    tall = _past(BLOCK, "n")
+    tall = past(BLOCK, "n")
 
     def padded(scales: Tensor) -> Tensor:
         rows, blocks = scales.shape
         return torch.nn.functional.pad(scales.flatten(), (0, -blocks % 4 * rows)).view(rows, -1)[:, :blocks]
 
     changes = [
-        *_along_k("x_scale", "x_scales", BLOCK, _past(1, "m")),
-        *_along_k("weight_scale", "weight_scales", BLOCK, tall),
+        *along_k("x_scale", "x_scales", BLOCK, past(1, "m")),
+        *along_k("weight_scale", "weight_scales", BLOCK, tall),
         Change(
             "scale",
             "rows of weight_scale are read as padded to four",
@@ -257,8 +257,8 @@ def gemm_w8a8_block(request: CatalogueRequest, device: str) -> Iterator[Variant]
             scale_rows=lambda rows, count: rows // -(-len(rows) // count),
         ),
         Change(
-            "nonlinear", "rescales its sum by the ratio of two scales", _past(BLOCK), total=steps.rescaling
+            "nonlinear", "rescales its sum by the ratio of two scales", past(BLOCK), total=steps.rescaling
         ),
-        Change("precision", "sums of 128 are rounded to tf32", parts=lambda *a: _tf32(block_sums(*a))),
+        Change("precision", "sums of 128 are rounded to tf32", parts=lambda *a: tf32(block_sums(*a))),
     ]
     return further(Gemm(), [*_of_w8a8(request, blocked=True), *changes])

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from kernelproof.kernels._torch.codec import e4m3_decode, e4m3_encode
+from kernelproof.kernels._torch.fp4_gemm import gemm_mxfp4, gemm_nvfp4
 from kernelproof.kernels._torch.gemm import gemm_group64, gemm_row
 from kernelproof.kernels._torch.kimi import kda_input, latent_tail_bf16, latent_tail_fp8, mla_gate
 from kernelproof.kernels._torch.kv import kv_read, kv_store, kv_store_reciprocal

@@ -40,7 +40,7 @@ class Operand:
 
     @property
     def is_coded(self) -> bool:
-        return self.dtype in ("fp8", "fp4")
+        return self.dtype in ("fp8", "fp4") and self.role != "scales"
 
     def shape(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(sizes[each] if isinstance(each, str) else each for each in self.dims)
@@ -58,8 +58,8 @@ def weights(*dims: str | int, dtype: str = "bf16") -> Operand:
 
 def scales(of: str, block: Block, dtype: str = "f32") -> Operand:
     """One for each block of an FP8 or FP4 operand. A side of None spans its axis, which is dropped."""
-    if dtype not in (*WIDE, "e8m0"):
-        raise ValueError(f"the dtype of scales is one of {', '.join(WIDE)} and e8m0, not {dtype!r}")
+    if dtype not in (*WIDE, "fp8", "e8m0"):
+        raise ValueError(f"the dtype of scales is one of {', '.join(WIDE)}, fp8 and e8m0, not {dtype!r}")
     if not all(each is None or (isinstance(each, int) and each > 0) for each in block):
         raise ValueError(f"the sides of a block are positive integers or None, not {block}")
     return Operand("scales", dtype=dtype, of=of, block=tuple(block))

@@ -1,0 +1,238 @@
+"""The FP4 GEMMs: the faults that are not derived from their formulas."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kernelproof.kernels._mutants import gemm_steps as steps
+from kernelproof.kernels._mutants.gemm_steps import add_up, block_sums, picking
+from kernelproof.kernels._mutants.gemms import along_k, of_any_product, on_a_path, past, tf32
+from kernelproof.kernels._mutants.variant import (
+    CatalogueRequest,
+    Change,
+    Needs,
+    Step,
+    Variant,
+    flushed,
+    further,
+    same,
+    through,
+    truncated,
+)
+
+_BF16, _F16 = through(torch.bfloat16), through(torch.half)
+_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_SUMS_AT_ONCE = 1 << 21
+
+
+def _decoder(*magnitudes: float, negative_zero: float = -0.0) -> Step:
+    table = torch.tensor([*magnitudes, negative_zero, *(-each for each in magnitudes[1:])])
+    return lambda nibbles: table.to(nibbles.device)[nibbles]
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    return torch.stack([packed & 15, packed >> 4], -1).flatten(1).long()
+
+
+def _scales(stored: Tensor) -> Tensor:
+    return (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
+
+
+@dataclass(frozen=True)
+class Fp4Gemm:
+    """Sums the products of each block's codes, and then scales and adds those sums."""
+
+    x_nibbles: Step = _nibbles
+    weight_nibbles: Step = _nibbles
+    decode: Step = _decoder(*_MAGNITUDES)
+    inputs: Step = same  # the values of x's codes
+    read_scales: Step = _scales
+    x_scales: Step = same  # [M, blocks]
+    weight_scales: Step = same  # [N, blocks]
+    combine: Step = torch.mul  # the scales [blocks, M, 1] and [blocks, 1, N]
+    parts: Step = block_sums  # [blocks, M, N], unscaled
+    total: Step = lambda parts, scales: (parts * scales).sum(0)
+    of_dequantized: Step | None = None  # in place of those three, takes the scaled x and weights
+    with_alpha: Step = torch.mul
+    store: Step = _BF16
+    only: Needs = lambda shape: True  # the sizes at which the steps are these, and not the defaults
+
+    def __call__(
+        self, x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, alpha: float = 1.0
+    ) -> Tensor:
+        (m, blocks), k = x_scale.shape, 2 * x.shape[1]
+        if not self.only({"m": m, "n": len(weight), "k": k}):
+            return Fp4Gemm()(x, weight, x_scale, weight_scale, alpha)
+        tokens, size = self.inputs(self.decode(self.x_nibbles(x))), k // blocks
+        weights = self.decode(self.weight_nibbles(weight))
+        by_token = self.x_scales(self.read_scales(x_scale.contiguous()))
+        by_row = self.weight_scales(self.read_scales(weight_scale.contiguous()))
+        height, sums = max(_SUMS_AT_ONCE // (m * blocks), 1), []
+        for w, s in zip(weights.split(height), by_row.split(height), strict=True):
+            if self.of_dequantized:
+                left, right = (a * b.repeat_interleave(size, 1) for a, b in ((tokens, by_token), (w, s)))
+                sums.append(self.of_dequantized(left, right))
+            else:
+                both = self.combine(by_token.T[..., None], s.T[:, None])
+                sums.append(self.total(self.parts(tokens, w, size), both))
+        return self.store(self.with_alpha(torch.cat(sums, 1), tokens.new_tensor(alpha))).bfloat16()
+
+
+def _as_swizzled(scales: Tensor) -> Tensor:
+    """Reads plain scales at the offsets of NVIDIA's 128 × 4 tiles, wrapped into the matrix."""
+    rows, columns = (torch.arange(each, device=scales.device) for each in scales.shape)
+    rows, width = rows[:, None], len(columns) + -len(columns) % 4
+    tile = rows // 128 * 128 * width + columns // 4 * 512
+    return scales.flatten()[(tile + rows % 32 * 16 + rows % 128 // 32 * 4 + columns % 4) % scales.numel()]
+
+
+def _with_padded_rows(scales: Tensor) -> Tensor:
+    rows, blocks = scales.shape
+    return torch.nn.functional.pad(scales.flatten(), (0, -blocks % 4 * rows)).view(rows, -1)[:, :blocks]
+
+
+def _with_the_next_rows_first(scales: Tensor) -> Tensor:
+    """A K tail whose codes are masked and whose scales are not adds zero times the next row's first scale."""
+    return scales + 0 * scales[:, :1].roll(-1, 0) if scales.shape[1] % 4 else scales
+
+
+def _of_codes() -> list[Change]:
+    def halves(packed: Tensor) -> Tensor:
+        return _nibbles(packed).unflatten(1, (-1, 8, 2)).transpose(2, 3).flatten(1)
+
+    tables = {
+        "codes are read as integers": _decoder(*(each / 2 for each in range(8))),
+        "the largest code is read as 5": _decoder(*_MAGNITUDES[:-1], 5),
+        "the subnormal code gets a leading one": _decoder(0, 0.75, *_MAGNITUDES[2:]),
+        "the code of -0 is read as -0.5": _decoder(*_MAGNITUDES, negative_zero=-0.5),
+    }
+    return [
+        *(Change("format", name, decode=decode) for name, decode in tables.items()),
+        Change("format", "a byte of the weights is read as columns 8 apart", weight_nibbles=halves),
+        Change("format", "x's high nibbles lose their sign", x_nibbles=lambda x: _nibbles(x & 0x7F)),
+    ]
+
+
+def _of_scales(scale: str, rows: str, size: int) -> list[Change]:
+    """`scale` names the operand, and `rows` the dimension of its rows."""
+    several, blocks = past(1, rows), past(size)
+
+    def is_ragged(shape: dict[str, int]) -> bool:
+        return several(shape) and shape["k"] % (4 * size) > 0
+
+    misread = {
+        "is the row before's": (several, lambda s: s.roll(1, 0)),
+        "wraps after 128 rows": (past(128, rows), picking(0, lambda i: i % 128)),
+        "has rows 16 apart swapped": (past(31, rows), picking(0, lambda i: (i ^ 16).clamp(max=len(i) - 1))),
+        "is read as swizzled": (several, _as_swizzled),
+        "is read with its rows padded to four": (is_ragged, _with_padded_rows),
+        "is read unmasked past the end of K": (is_ragged, _with_the_next_rows_first),
+        "has the middle two of each four blocks swapped": (
+            past(2 * size),
+            picking(1, lambda i: (i & ~3 | (i & 1) << 1 | i >> 1 & 1).clamp(max=len(i) - 1)),
+        ),
+        "wraps after 256 blocks": (past(256 * size), picking(1, lambda i: i % 256)),
+        "is that of the block before in a ragged last tile": (
+            lambda shape: blocks(shape) and shape["k"] % (4 * size) == size,
+            picking(1, lambda i: i.clamp(max=max(len(i) - 1 - (len(i) % 4 == 1), 0))),
+        ),
+    }
+    step = f"{scale}s"
+    return [
+        *along_k(scale, step, size, several),
+        *(
+            Change("scale", f"{scale} {words}", needs, **{step: how})
+            for words, (needs, how) in misread.items()
+        ),
+    ]
+
+
+def _of_any_fp4_product(size: int) -> list[Change]:
+    long, batched = past(4 * size), past(1, "m")
+    splits = Change("precision", "split-K parts are rounded to bf16", total=steps.in_two_splits)
+    narrow_blocks = Change("precision", "a block's sum is held in f16", parts=lambda *a: _F16(block_sums(*a)))
+    return [
+        *of_any_product("the result", size),
+        *_of_codes(),
+        *_of_scales("x_scale", "m", size),
+        *_of_scales("weight_scale", "n", size),
+        Change("sound", "dequantizes to bf16 first", of_dequantized=lambda x, w: _BF16(x) @ _BF16(w).T),
+        Change("sound", "sums in 7 splits, the last first", of_dequantized=steps.in_seven_splits),
+        Change("sound", "flushes subnormal scales and their products", combine=_flushed_product),
+        narrow_blocks,
+        on_a_path("for one token", lambda shape: shape["m"] == 1, narrow_blocks),
+        on_a_path("past 64 tokens", past(64, "m"), narrow_blocks),
+        on_a_path("from K of 4096", past(4095), splits),
+        Change("precision", "the sum is rounded to tf32", long, total=lambda *a: tf32(add_up(*a))),
+        Change(
+            "precision",
+            "accumulates in 19 significant bits",
+            long,
+            total=partial(add_up, carry=partial(truncated, dropped_bits=5)),
+        ),
+        Change("scale", "a scale byte of 0 is taken for 1", read_scales=_with_byte_as(0, 1.0)),
+        Change("scale", "a NaN scale is taken for 0", batched, read_scales=lambda s: _scales(s).nan_to_num()),
+    ]
+
+
+def _flushed_product(a: Tensor, b: Tensor) -> Tensor:
+    return flushed(flushed(a) * flushed(b))
+
+
+def _with_byte_as(byte: int, value: float) -> Step:
+    return lambda stored: _scales(stored).where(stored.view(torch.uint8) != byte, value)
+
+
+def _shifted(exponents: Tensor) -> Tensor:
+    """Moves a biased exponent into float32's field, which makes 0 a zero and 255 infinite."""
+    return (exponents.int() << 23).view(torch.float32)
+
+
+def gemm_mxfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    changes = [
+        Change("sound", "shifts a scale's byte into a float32", read_scales=_shifted),
+        Change("sound", "decodes a scale by exp2", read_scales=lambda s: torch.exp2(s.float() - 127)),
+        Change("scale", "scale bytes are read as signed", read_scales=lambda s: _scales(s) * (s < 128)),
+        Change("scale", "a scale byte of 254 is taken for NaN", read_scales=_with_byte_as(254, torch.nan)),
+        Change("scale", "scales are clamped to 2^-120", read_scales=lambda s: _scales(s.clamp(min=7))),
+        Change("scale", "scales are held in f16", read_scales=lambda s: _F16(_scales(s))),
+        Change(
+            "scale",
+            "the sum of two exponents wraps in 8 bits",
+            read_scales=Tensor.int,
+            combine=lambda a, b: _shifted(a + b - 127 & 255).where((a < 255) & (b < 255), torch.nan),
+        ),
+        Change("precision", "dequantizes to f16", of_dequantized=lambda x, w: _F16(x) @ _F16(w).T),
+        Change("nonlinear", "rescales its sum by the ratio of two scales", past(32), total=steps.rescaling),
+    ]
+    return further(Fp4Gemm(), [*_of_any_fp4_product(32), *changes])
+
+
+def gemm_nvfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+    def of_alpha(change: Step) -> Step:
+        return lambda sums, alpha: sums * change(alpha)
+
+    changes = [
+        Change("sound", "dequantizes to f16 first", of_dequantized=lambda x, w: _F16(x) @ _F16(w).T),
+        Change("scale", "divides by alpha", with_alpha=torch.div),
+        Change("scale", "alpha is held in bf16", with_alpha=of_alpha(_BF16)),
+        Change("scale", "alpha keeps 16 bits", with_alpha=of_alpha(lambda a: truncated(a, 8))),
+        Change("scale", "alpha is clamped to 1e-10", with_alpha=of_alpha(lambda a: a.clamp(min=1e-10))),
+        Change("scale", "scales are raised to 2^-6", read_scales=lambda s: s.float().clamp(min=2.0**-6)),
+        Change("scale", "scales saturate at 240", read_scales=lambda s: s.float().clamp(max=240)),
+        Change("scale", "the scales' product is held in f16", combine=lambda a, b: _F16(a * b)),
+        Change("precision", "the sum is rounded to bf16 before alpha", with_alpha=lambda y, a: _BF16(y) * a),
+        Change(
+            "precision",
+            "dequantizes to E4M3",
+            of_dequantized=lambda x, w: _in_e4m3(x) @ _in_e4m3(w).T,
+        ),
+    ]
+    return further(Fp4Gemm(), [*_of_any_fp4_product(16), *changes])
+
+
+def _in_e4m3(x: Tensor) -> Tensor:
+    return (x / 8).to(torch.float8_e4m3fn).float() * 8

@@ -1,0 +1,46 @@
+"""FP4 activations times FP4 weights."""
+
+import torch
+from torch import Tensor
+
+from kernelproof.kernels import _validate
+from kernelproof.kernels._torch.arithmetic import matmul, row_chunks, widen
+
+
+def _dequantized(packed: Tensor, scale: Tensor) -> Tensor:
+    nibbles = torch.stack([packed & 15, packed >> 4], -1).view(*scale.shape, -1)
+    steps = (nibbles & 7).float()
+    values = torch.where(steps < 4, steps / 2, torch.where(steps < 7, steps - 2, 6.0))
+    factors = scale.view(torch.float8_e8m0fnu).float() if scale.dtype == torch.uint8 else widen(scale)
+    return values.where(nibbles < 8, -values).mul_(factors[..., None]).flatten(1)
+
+
+def _gemm(
+    x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, alpha: float, out: Tensor | None
+) -> Tensor:
+    out = _validate.output(out, (len(x), len(weight)), torch.bfloat16, x.device)
+    tokens = _dequantized(x.contiguous(), x_scale.contiguous())
+    for rows in row_chunks(weight):
+        weights = _dequantized(weight[rows].contiguous(), weight_scale[rows].contiguous())
+        out[:, rows] = matmul(tokens, weights.T) * alpha
+    return out
+
+
+def gemm_mxfp4(
+    x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, *, out: Tensor | None = None
+) -> Tensor:
+    _validate.fp4_gemm(x, weight, x_scale, weight_scale, 32, torch.uint8)
+    return _gemm(x, weight, x_scale, weight_scale, 1.0, out)
+
+
+def gemm_nvfp4(
+    x: Tensor,
+    weight: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    alpha: float,
+    *,
+    out: Tensor | None = None,
+) -> Tensor:
+    _validate.fp4_gemm(x, weight, x_scale, weight_scale, 16, torch.float8_e4m3fn)
+    return _gemm(x, weight, x_scale, weight_scale, alpha, out)

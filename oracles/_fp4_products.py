@@ -1,0 +1,62 @@
+"""The products of two FP4 matrices: their formulas, and the oracles that call those on arrays."""
+
+import numpy as np
+
+from . import _arguments as check
+from ._envelope import TINY
+from ._formats import E2M1, FORMATS
+from ._microscaling import MXFP4, NVFP4, BlockFormat
+from ._products import w8a8
+from ._tape import values as kp
+from ._tape.block_formats import from_bytes
+from ._tape.oracle import results_of
+from ._tape.values import Value
+
+
+def mxfp4(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> Value:
+    return w8a8(x, weight, x_scale, weight_scale)
+
+
+def nvfp4(x: Value, weight: Value, x_scale: Value, weight_scale: Value, alpha: Value) -> Value:
+    x, weight = kp.dequantize(x, x_scale), kp.dequantize(weight, weight_scale)
+    # A kernel may apply alpha anywhere. Here it leaves the sum as the last step, whose rounding is exact.
+    return kp.bf16(kp.dot(x * alpha, weight))
+
+
+def gemm_mxfp4(
+    x: np.ndarray, weight: np.ndarray, x_scale: np.ndarray, weight_scale: np.ndarray
+) -> np.ndarray:
+    """Gives bf16(dequant(x) · dequant(weight)ᵀ), for packed codes and an E8M0 scale for each 32."""
+    operands = _checked(MXFP4, x, weight, x_scale, weight_scale)
+    return results_of(mxfp4, FORMATS["e4m3"], _blocks(MXFP4), **operands)[0]
+
+
+def gemm_nvfp4(
+    x: np.ndarray, weight: np.ndarray, x_scale: np.ndarray, weight_scale: np.ndarray, alpha: float
+) -> np.ndarray:
+    """Gives bf16(alpha × dequant(x) · dequant(weight)ᵀ), for packed codes and an E4M3 scale for each 16."""
+    operands = _checked(NVFP4, x, weight, x_scale, weight_scale)
+    alpha = check.scalar("alpha", alpha, least=TINY)
+    return results_of(nvfp4, FORMATS["e4m3"], _blocks(NVFP4), **operands, alpha=alpha)[0]
+
+
+def _blocks(fmt: BlockFormat) -> dict[str, kp.Block]:
+    return dict.fromkeys(("x_scale", "weight_scale"), (1, fmt.size))
+
+
+def _checked(
+    fmt: BlockFormat, x: np.ndarray, weight: np.ndarray, x_scale: np.ndarray, weight_scale: np.ndarray
+) -> dict[str, np.ndarray]:
+    """Gives the operands unpacked, each in its own dtype."""
+    byte = np.dtype(np.uint8)
+    weight = check.array("weight", weight, ("N", "K/2"), byte)
+    x = check.array("x", x, ("M", weight.shape[1]), byte)
+    blocks, dtype = check.runs(2 * weight.shape[1], fmt.size), fmt.scale.dtype
+    return {
+        "x": from_bytes(x, E2M1.dtype),
+        "weight": from_bytes(weight, E2M1.dtype),
+        "x_scale": check.array("x_scale", x_scale, (len(x), blocks), byte, dtype).view(dtype),
+        "weight_scale": check.array("weight_scale", weight_scale, (len(weight), blocks), byte, dtype).view(
+            dtype
+        ),
+    }
