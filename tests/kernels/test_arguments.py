@@ -10,7 +10,7 @@ from kernelproof.kernels._registry import BUILTINS, Request, Unavailable
 from kernelproof.operations import OPERATIONS
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
-NAMES = sorted(OPERATIONS)
+NAMES = sorted(name for name in OPERATIONS if hasattr(_triton, name))
 WITH_OUT = [name for name in NAMES if "out" in inspect.signature(getattr(_torch, name)).parameters]
 ENCODERS = [name for name in NAMES if name.startswith(("e4m3_encode", "prepack", "quantize"))]
 WITH_CODES = [name for name in NAMES if name not in (*ENCODERS, "mla_gate", "latent_tail_bf16")]

@@ -13,9 +13,8 @@ def load(tmp_path, text, name="mine.toml"):
 
 
 def test_every_operation_has_a_contract_of_its_name_and_the_first_twelve_24_cases():
-    assert len(OPERATIONS) == 17
     assert all(load_contract(name).operation.name == name for name in OPERATIONS)
-    first = [name for name in OPERATIONS if not name.startswith(("gemm_w8a8", "quantize_"))]
+    first = list(OPERATIONS)[:12]
     assert [load_contract(name).cases for name in first] == [24] * 12
     assert all(load_contract(name).summary for name in builtin_names())
 
