@@ -161,13 +161,16 @@ BUILTINS = {
     ),
     "aiter-triton": _aiter(
         "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
-        _LARGE_TILES,
+        (*_LARGE_TILES, "attention"),
+        triton_attention=("attention",),
         triton_gemm=_LARGE_TILES,
         triton_kv=("kv_store", "kv_read"),
         triton_quant=("prepack_row", *_QUANTIZERS),
     ),
     "aiter-asm": _aiter(
-        "AITER's hand-written assembly: the binaries of paged attention over an FP8 cache",
+        "AITER's hand-written assembly: the binaries that its wrappers choose from",
+        ("attention",),
+        asm_attention=("attention",),
         asm_kv=("kv_read",),
     ),
     "aiter-triton-k128": replace(

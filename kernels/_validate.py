@@ -148,3 +148,25 @@ def kv_read(
     _tensor("block_table", block_table, (torch.int32,), ("R", "max_blocks"), device)
     _tensor("seq_lens", seq_lens, (torch.int32,), (len(block_table),), device)
     _tensor("query_start", query_start, (torch.int32,), (len(block_table) + 1,), device)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_starts: Tensor,
+    k_starts: Tensor,
+    causal: bool,
+    window: int,
+    sinks: Tensor,
+) -> None:
+    _tensor("q", q, (torch.bfloat16, torch.float16), ("T", "H", "D"), q.device)
+    _tensor("k", k, (q.dtype,), ("N", "kv_heads", q.shape[2]), q.device)
+    _tensor("v", v, (q.dtype,), (*k.shape[:2], "E"), q.device)
+    if q.shape[1] % k.shape[1]:
+        raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the {k.shape[1]} KV heads")
+    _tensor("cu_seqlens_q", q_starts, (torch.int32,), ("R + 1",), q.device)
+    _tensor("cu_seqlens_k", k_starts, (torch.int32,), q_starts.shape, q.device)
+    _tensor("sinks", sinks, (torch.float32,), (q.shape[1],), q.device)
+    if window < 0 or (window and not causal):
+        raise ValueError(f"window must be 0 for none, or positive under a causal mask, not {window}")

@@ -3,6 +3,7 @@
 FP8 values are `uint8` codes and BF16 is `ml_dtypes.bfloat16`. Only the names in `__all__` are public.
 """
 
+from ._attention import attention
 from ._codec import decode, encode
 from ._fp4_products import gemm_mxfp4, gemm_nvfp4
 from ._kv_read import kv_read
@@ -20,6 +21,7 @@ from ._products import (
 from ._quantizers import prepack_group64, prepack_row, quantize_group128, quantize_tensor, quantize_token
 
 __all__ = [
+    "attention",
     "decode",
     "encode",
     "gemm_group64",

@@ -13,4 +13,5 @@ from kernelproof.kernels._torch.prepack import (
     quantize_tensor,
     quantize_token,
 )
+from kernelproof.kernels._torch.ragged_attention import attention
 from kernelproof.kernels._torch.w8a8 import gemm_w8a8, gemm_w8a8_block

@@ -1,0 +1,98 @@
+"""Unified attention, for sinks and windows, and flash attention for the rest."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelproof.kernels import _validate
+from kernelproof.kernels._aiter import arguments, package
+from kernelproof.kernels._aiter.choice import Choice
+from kernelproof.kernels._aiter.target import Target
+from kernelproof.kernels._registry import Kernel
+
+_BLOCK_SIZE = 16
+_GPT_OSS = {"heads": 8, "kv_heads": 1, "head_size": 64, "sinks": True}
+_PREFILL = {"lengths": [33, 300], "queries": [33, 260], "heads": 2, "kv_heads": 1}
+# The wrappers choose a kernel and its tile by the batch, so each label has a batch that leads to it.
+_BATCHES: dict[str, dict[str, Any]] = {
+    "unified-2d-decode": {**_GPT_OSS, "lengths": [17, 300], "window": 128},
+    "unified-2d-mixed": {**_GPT_OSS, "lengths": [17, 300], "queries": [17, 5], "window": 128},
+    "unified-2d-prefill": {**_GPT_OSS, **_PREFILL, "window": 128},
+    "unified-2d-32-heads": {**_GPT_OSS, "lengths": [17, 200], "queries": [3, 1], "heads": 32},
+    "unified-3d-decode": {**_GPT_OSS, "lengths": [17, 2100]},
+    "unified-3d-mixed": {**_GPT_OSS, "lengths": [17, 530], "queries": [17, 4]},
+    "unified-3d-few-segments": {**_GPT_OSS, "lengths": [530, *[3] * 7], "heads": 16, "kv_heads": 8},
+    "flash-causal": {**_PREFILL, "head_size": 128},
+    "flash-noncausal": {**_PREFILL, "head_size": 128, "causal": False},
+    "flash-192-causal": {**_PREFILL, "head_size": 192, "value_size": 128},
+    "flash-192-noncausal": {**_PREFILL, "head_size": 192, "value_size": 128, "causal": False},
+}
+
+
+def choices(architecture: str) -> Iterator[Choice]:
+    for name, batch in _BATCHES.items():
+        contract = "attention" if batch.get("sinks") else "attention_prefill"
+        yield Choice(name, contract, {"shapes": [batch | {"dtype": "bf16"}], "layouts": ["contiguous"]})
+
+
+def attention(target: Target) -> Kernel:
+    unified = package.operator(
+        target, "unified_attention", "triton.attention.unified_attention", "triton.unified_attention"
+    )
+    flash = package.operator(target, "flash_attn_varlen_func", "triton.attention.mha", "triton.mha")
+
+    def kernel(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        softmax_scale: float,
+        causal: bool,
+        window: int,
+        sinks: Tensor,
+    ) -> Tensor:
+        """Reads the lengths on the host, so it cannot be captured in a graph."""
+        _validate.attention(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, sinks)
+        arguments.dense(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, sinks=sinks)
+        arguments.dense(1, q=q, k=k, v=v)
+        lengths, has_sinks = cu_seqlens_k.diff(), not sinks.isneginf().all()
+        most_queries, most_keys = int(cu_seqlens_q.diff().max()), int(lengths.max())
+        if not window and not has_sinks:
+            batch = cu_seqlens_q, cu_seqlens_k, most_queries, most_keys
+            return flash.flash_attn_varlen_func(q, k, v, *batch, softmax_scale=softmax_scale, causal=causal)
+        if not causal or v.shape != k.shape:
+            raise ValueError(
+                "with sinks or a window, AITER needs a causal mask, and values of the keys' size"
+            )
+        k_cache, v_cache, block_table = _paged(k, v, lengths)
+        out = q.new_empty(q.shape)
+        unified.unified_attention(
+            *(q, k_cache, v_cache, out, cu_seqlens_q, most_queries, lengths, most_keys, softmax_scale),
+            causal=True,
+            window_size=(window - 1, 0) if window else (-1, -1),
+            block_table=block_table,
+            softcap=0,
+            q_descale=None,
+            k_descale=None,
+            v_descale=None,
+            sinks=sinks if has_sinks else None,
+        )
+        return out
+
+    return kernel
+
+
+def _paged(k: Tensor, v: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives both caches and their table. The blocks run backward, and unused slots hold zeros."""
+    pages = (lengths + _BLOCK_SIZE - 1) // _BLOCK_SIZE
+    blocks, positions = int(pages.sum()), torch.arange(int(lengths.max()), device=k.device)
+    table = (blocks - 1 - (pages.cumsum(0) - pages)[:, None] - positions[::_BLOCK_SIZE] // _BLOCK_SIZE).clamp(
+        min=0
+    )
+    request, position = (positions < lengths[:, None]).nonzero(as_tuple=True)
+    caches = k.new_zeros((2, blocks, _BLOCK_SIZE, *k.shape[1:]))
+    caches[:, table[request, position // _BLOCK_SIZE], position % _BLOCK_SIZE] = torch.stack([k, v])
+    return caches[0].clone(), caches[1].clone(), table.int()

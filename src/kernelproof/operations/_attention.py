@@ -1,0 +1,75 @@
+"""attention."""
+
+import math
+
+import numpy as np
+
+from kernelproof.fixtures._bank import Bank, Draw, project, rms
+from kernelproof.fixtures._values import DTYPES, widen
+from kernelproof.oracles._attention import formula
+from kernelproof.oracles._formats import BF16, F64
+
+from . import _formula as kp
+from ._attention_batch import Ragged, operands, telling_sinks
+from ._attention_probes import ORDINARY, PROBES
+from ._formula.definition import hollow
+from ._formula.operands import size
+from ._formula.reference import Result
+from ._operation import Arguments, Numerics, Operands
+
+_LOGIT_RMS = 1.5
+_OPERANDS = {
+    "q": kp.activations("tokens", "heads", "head_size"),
+    "k": kp.activations("keys", "kv_heads", "head_size"),
+    "v": kp.activations("keys", "kv_heads", "value_size"),
+    "cu_seqlens_q": kp.indices("starts", below="tokens"),
+    "cu_seqlens_k": kp.indices("starts", below="keys"),
+    "softmax_scale": kp.number(2.0**-126, 2.0**126),
+    "causal": size("causal"),
+    "window": size("window"),
+    "sinks": kp.weights("heads", dtype="f32"),
+}
+
+
+def _sizes(shape: Ragged) -> list[tuple[int, int, int]]:
+    """Gives the shapes of q, k and v."""
+    keys = sum(shape.lengths), shape.kv_heads
+    return [(sum(shape.new), shape.heads, shape.head_size), (*keys, shape.head_size), (*keys, shape.channels)]
+
+
+def _from_bank(bank: Bank, draw: Draw, shape: Ragged, numerics: Numerics) -> Operands:
+    sizes, rng = _sizes(shape), draw.rng(2)
+    tensors, origins = [], []
+    for letters, own in (("q", sizes[:1]), ("kv", sizes[1:])):
+        widths = {letter: heads * width for letter, (_, heads, width) in zip(letters, own, strict=True)}
+        projected, provenance = bank.attention(draw, own[0][0], widths)
+        tensors += [x.astype(F64).reshape(each) for x, each in zip(projected, own, strict=True)]
+        origins.append(provenance)
+    q, k, v = tensors
+    scale, group = 1 / math.sqrt(shape.head_size), shape.heads // shape.kv_heads
+    some_q, some_k = (x[:: len(x) // 32 + 1].astype(BF16) for x in (q, k))
+    logit_rms = [rms(project(some_q[:, head], some_k[:, head // group])) for head in range(shape.heads)]
+    q *= np.array([_LOGIT_RMS / scale / (each or 1.0) for each in logit_rms])[:, None]
+    sinks = telling_sinks(shape, q * scale, k, rng)
+    stored = [widen(x, DTYPES[shape.dtype], rng) for x in (q, k, v)]
+    return Operands(operands(shape, stored, scale, sinks), origins[-1])
+
+
+def _outline(shape: Ragged, numerics: Numerics) -> Arguments:
+    return operands(shape, [hollow(each, DTYPES[shape.dtype]) for each in _sizes(shape)], 1.0, 0.0)
+
+
+OPERATIONS = (
+    kp.operation(_OPERANDS, variants=["truncated-result"])(formula)._built_in(
+        PROBES,
+        [Result("result", ("token", "head", "channel"))],
+        _outline,
+        name="attention",
+        shape=Ragged,
+        from_bank=_from_bank,
+        faults="attention:attention",
+        zeroable={"v": (0, 1, 2)},
+        for_behaviour=ORDINARY,
+        drafts=True,
+    ),
+)

@@ -1,0 +1,117 @@
+"""Probes of `attention`. Each drafts one request at a time, with the softmax scale folded into q."""
+
+from collections.abc import Callable
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from kernelproof.fixtures._values import DTYPES
+
+from . import _attention_drafts as drafts
+from ._attention_batch import Ragged, operands, telling_sinks
+from ._attention_drafts import Draft
+from ._operation import Arguments, Numerics, Probe
+
+_Change = Callable[[Draft, Ragged], None]
+_Sinks = Callable[[np.ndarray], np.ndarray]  # takes sinks that have a fair share of the weight
+
+
+def _any_shape(change: Callable[[Draft], None]) -> _Change:
+    return lambda draft, shape: change(draft)
+
+
+def _spotlight(draft: Draft, shape: Ragged) -> None:
+    """Each query reads back one key, often at an edge, and would as soon have those just past the edges."""
+    (queries, heads, _), length = draft.q.shape, len(draft.k)
+    first, last = (each[:, None] for each in shape.seen_by(queries, length))
+    anywhere = draft.rng.integers(first, last + 1, size=(queries, heads))
+    places = [first, last, np.maximum(anywhere & ~15, first), np.minimum(anywhere | 15, last), anywhere]
+    target = np.choose(draft.rng.integers(len(places), size=anywhere.shape), places)
+    draft.k = np.sign(draft.k)
+    padded = np.pad(draft.k, ((0, 1), (0, 0), (0, 0)))  # with a key of zeros, at -1 and past the end
+    kv_head = np.arange(heads) // (heads // shape.kv_heads)
+    draft.q = sum(padded[each, kv_head] for each in (target, first - 1, last + 1)) * 32 / draft.size
+
+
+def _two_keys(draft: Draft, shape: Ragged) -> None:
+    """Two keys share all the weight, so that only the result is rounded. Their mean is never on a tie."""
+    steps = 2 ** ml_dtypes.finfo(DTYPES[shape.dtype]).nmant
+    first = max(len(draft.k) - len(draft.q) - 1, 0)
+    draft.q[...], draft.k[..., 0] = 0, 8
+    draft.q[..., 0], draft.k[first : first + 2, :, 0] = -8, 0
+    odd = 2 * draft.rng.integers(steps // 2, steps * 3 // 4, draft.v.shape) + 1
+    draft.v = np.sign(draft.v[:1]) * odd / steps
+    draft.v[first] /= 16
+
+
+def _far_from_zero(draft: Draft, shape: Ragged) -> None:
+    """The logits of every other head lie near -2^17, below the masks of -1e4 and -5e4, and the rest above."""
+    draft.q[..., 2:] = 0
+    draft.k[..., 0] = 512
+    draft.q[..., 0] = np.resize([-256, 256], shape.heads)
+
+
+def _faint_values(draft: Draft, shape: Ragged) -> None:
+    """Every 16th key takes nearly all the weight and has no value, so the result rests on tiny weights."""
+    draft.q[..., 1:] *= 2 / np.sqrt(draft.size)
+    draft.k[..., 0] = 0
+    draft.k[::16, :, 0], draft.v[::16] = 8, 0
+    draft.q[..., 0] = draft.rng.uniform(*((2, 8) if shape.dtype == "bf16" else (0.5, 1)), draft.q.shape[:2])
+
+
+def _scaled(exponents: tuple[int, int], draft: Draft, shape: Ragged) -> None:
+    """K and V are far from 1, and q makes up for it. The second exponent is for float16."""
+    drafts.ordinary(draft)
+    factor = 2.0 ** exponents[shape.dtype == "f16"]
+    draft.q, draft.k, draft.v = draft.q / factor, draft.k * factor, draft.v * factor
+
+
+def _of_any_size(sinks: np.ndarray) -> np.ndarray:
+    """A sink of zero is one like any other. One of 100 overflows an exponential, unless it is taken out."""
+    own = np.arange(len(sinks)) % 4
+    return np.choose(own, [0, sinks + 8, -100, 100])
+
+
+def _build(
+    change: _Change,
+    shape: Ragged,
+    numerics: Numerics,
+    rng: np.random.Generator,
+    scale: float | None = 0.125,
+    sinks: _Sinks = lambda sinks: sinks,
+) -> Arguments:
+    requests = []
+    for length, queries in zip(shape.lengths, shape.new, strict=True):
+        sizes = (queries, shape.heads, shape.head_size), (length, shape.kv_heads, shape.head_size)
+        normal = (rng.standard_normal(size) for size in (*sizes, (length, shape.kv_heads, shape.channels)))
+        draft = Draft(next(normal), next(normal), next(normal), numerics.fmt, rng)
+        change(draft, shape)
+        requests.append((draft.q, draft.k, draft.v))
+    q, k, v = map(np.concatenate, zip(*requests, strict=True))
+    scale = scale or rng.uniform(0.05, 0.2)
+    return operands(shape, (q / scale, k, v), scale, sinks(telling_sinks(shape, q, k, rng)))
+
+
+def _probe(name: str, change: _Change, everywhere: bool = False, **keywords: float | _Sinks | None) -> Probe:
+    return Probe(name, partial(_build, change, **keywords), everywhere=everywhere)  # type: ignore[arg-type]
+
+
+ORDINARY = _probe("ordinary", _any_shape(drafts.ordinary), scale=None)
+
+PROBES = (
+    _probe("every-position-counts", _any_shape(drafts.every_position)),
+    _probe("raised-logits", _any_shape(drafts.raised), True, sinks=lambda sinks: sinks.clip(min=-48)),
+    _probe("constant-values", _any_shape(drafts.constant), True, sinks=lambda sinks: sinks - 4),
+    _probe("one-position-each", _spotlight),
+    _probe("two-keys", _two_keys, sinks=lambda sinks: np.full_like(sinks, -60)),
+    _probe("sinks-of-any-size", _any_shape(drafts.ordinary), sinks=_of_any_size),
+    _probe("sharp-logits", _any_shape(drafts.sharp), scale=0.11),
+    _probe("offset-logits", _any_shape(drafts.offset)),
+    _probe("rising-logits", _any_shape(drafts.rising)),
+    _probe("logits-far-from-zero", _far_from_zero),
+    _probe("zero-tokens", _any_shape(drafts.zero_tokens)),
+    _probe("faint-values", _faint_values, scale=0.11),
+    _probe("large-keys-and-values", partial(_scaled, (40, 12))),
+    _probe("tiny-keys-and-values", partial(_scaled, (-40, -9))),
+)
