@@ -31,7 +31,7 @@ STEPS: dict[str, Step] = {
     "mx_scale": lambda step, amax: _scale(step.detail, amax),
     "quantize": _quantize,
     "requantize": _quantize,
-    "anywhere": lambda step, usual, low, high: usual,
+    "free_unless": lambda step, x, holds: x.where((holds > 0) | x.isfinite(), 0),
 }
 
 

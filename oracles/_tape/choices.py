@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .bounds import Bounds, monotone, settle
+from .bounds import Bounds, monotone, settle, where
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,12 @@ def provided(x: Bounds, condition: Bounds) -> Bounds:
     """Gives x where the condition holds for every sound kernel."""
     shape = np.broadcast_shapes(x.value.shape, condition.value.shape)
     return monotone(lambda values: np.broadcast_to(values, shape), x).unjudged(condition.low != 1)
+
+
+def free_unless(x: Bounds, condition: Bounds, low: float, high: float) -> Bounds:
+    """Gives x where the condition holds, and else any value between the ends."""
+    usual = np.where(np.isfinite(x.value), x.value, 0)
+    return where(condition, x, Bounds(usual, np.array(low), np.array(high)))
 
 
 def gather(x: Bounds, index: Bounds) -> Bounds:
@@ -100,7 +106,3 @@ def _most_from_here_on(values: np.ndarray) -> np.ndarray:
 
 def _places(index: Bounds, of: Bounds) -> np.ndarray:
     return np.nan_to_num(index.value).clip(0, of.value.shape[-1] - 1).astype(np.int64)
-
-
-def anywhere(usual: Bounds, low: Bounds, high: Bounds) -> Bounds:
-    return Bounds(*np.broadcast_arrays(usual.value, settle(low).low, settle(high).high))

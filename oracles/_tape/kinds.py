@@ -119,6 +119,7 @@ KINDS: dict[str, Kind] = {
     # These choose elements by values that are computed.
     "where": _elementwise(bounds.where),
     "provided": _elementwise(choices.provided),
+    "free_unless": Kind(lambda at, x, holds: choices.free_unless(x, holds, *at.step.detail), elementwise=True),
     "gather": Kind(lambda at, x, index: choices.gather(x, index)),
     "scatter": Kind(lambda at, target, index, source: choices.scatter(target, index, source)),
     "topk": Kind(lambda at, x: choices.topk(x, at.step.detail, at.chosen)),
@@ -141,8 +142,6 @@ KINDS: dict[str, Kind] = {
         elementwise=True,
         loses_zero_sign=True,
     ),
-    # The first input is the oracle's value, and a kernel may take any from the second to the third.
-    "anywhere": _elementwise(choices.anywhere),
     # A number that a kernel may compute for itself, and so miss by the share in the detail.
     "about": Kind(lambda at, x: roundings.about(x, at.step.detail), elementwise=True),
     # Bit patterns. The first input is the result that a reference has computed.
