@@ -12,6 +12,7 @@ import torch
 from kernelproof.kernels._mutants.variant import Kind, Step, exp_by_exp2, same, through, truncated, ulps
 
 _bf16, _f16 = through(torch.bfloat16), through(torch.half)
+_e4m3 = through(torch.float8_e4m3fnuz)  # whose subnormals reach lower, so that it is sound in both formats
 
 
 def _as_q(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -158,6 +159,17 @@ _SOUND_WITH = {
         "rounds q, scaled for exp2": _scaling_queries(1 / log(2)),
     },
     "truncated_result": {"truncates its result": Attention(mix=partial(online, weights=_as_q), store=_cut)},
+    "rounded_splits": {
+        "rounds the results of splits": Attention(
+            mix=lambda logits, v, dtype: _in_splits(logits, v, dtype, weights=_as_q, part=through(dtype))
+        )
+    },
+    "cast_weights": {
+        "casts the weights to E4M3": Attention(mix=partial(online, block=32, weights=_e4m3)),
+        "casts the weights times 240": Attention(
+            mix=partial(online, weights=lambda p, _: _e4m3(p * 240) / 240)
+        ),
+    },
 }
 
 
@@ -248,7 +260,11 @@ def _of_precision(step: Any, inputs: list[Any], longest: int) -> Iterator[tuple[
         yield "rounds the scaled q to bf16", _with_logits(lambda q, k, s: _bf16(q * s) @ k.mT)
     yield "rounds logits to bf16", _with_logits(lambda q, k, s: _bf16(q @ k.mT * s))
     yield "rounds logits to f16", _with_logits(lambda q, k, s: _f16(q @ k.mT * s))
-    yield "rounds the weights to E4M3", Attention(mix=partial(online, weights=through(torch.float8_e4m3fn)))
+    if not freedoms.cast_weights:
+        yield (
+            "rounds the weights to E4M3",
+            Attention(mix=partial(online, weights=through(torch.float8_e4m3fn))),
+        )
     if longest > 32:
         yield "accumulates in bf16", Attention(mix=partial(online, carry=_bf16))
     if freedoms.truncated_weights and not freedoms.fp8 and longest > 64:

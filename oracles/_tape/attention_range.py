@@ -30,6 +30,8 @@ class Freedoms:
     truncated_weights: bool = False  # the weights may be cut toward zero in `half`, under any maximum
     scaled_queries: bool = False  # q may be rounded to `half` after the scale, or the scale times log2(e)
     truncated_result: bool = False
+    cast_weights: Format | None = None  # weights under a running maximum may be cast to FP8, scaled up or not
+    rounded_splits: bool = False  # the results of splits may be rounded to `half` before they are merged
 
     @classmethod
     def named(cls, names: Sequence[str], half: np.dtype | None, fmt: Format) -> "Freedoms":
@@ -40,6 +42,8 @@ class Freedoms:
             "truncated-weights": {"truncated_weights": True},
             "scaled-queries": {"scaled_queries": True},
             "truncated-result": {"truncated_result": True},
+            "fp8-weights": {"cast_weights": fmt},
+            "rounded-splits": {"rounded_splits": True},
         }
         if unknown := [name for name in names if name not in known]:
             raise ValueError(f"attention allows {', '.join(known)}, not {unknown[0]!r}")
@@ -66,6 +70,10 @@ def sound_range(part: Part, freedoms: Freedoms, accumulator: Accumulator) -> tup
                     radius += _rounded_weights(rounding, values, mean)
                 if v_slack is not None:
                     radius += (weights + change + (0 if rounding is None else 2 * rounding)) @ v_slack
+                if freedoms.rounded_splits and freedoms.half is not None:
+                    radius += _rounded_splits(
+                        weights, values, radius + np.abs(mean - cut_mean), freedoms.half
+                    )
                 low = np.minimum(low, np.minimum(mean, cut_mean) - radius)
                 high = np.maximum(high, np.maximum(mean, cut_mean) + radius)
     return low, high
@@ -166,7 +174,13 @@ def _weight_rounding(
         is_exact[:, -1] |= part.sinks is not None
         return np.where(is_exact, 0.0, (weights + change) * float(limits.eps) / 2)
     # A weight that is 1 both before and after it is normalized has nothing to round.
-    share = np.minimum(float(limits.eps) / 2, 1 - weights + np.where(part.visible, error, 0.0))
+    below_one = 1 - weights + np.where(part.visible, error, 0.0)
+    if fmt := freedoms.cast_weights:
+        most = weights + change
+        subnormal = fmt.magnitudes[1] / 2 * most.max(axis=1, keepdims=True)
+        share = np.minimum(2.0 ** -(fmt.mantissa_bits + 1), below_one)
+        return np.maximum(most * share, np.minimum(most * np.minimum(below_one * 2, 1), subnormal))
+    share = np.minimum(float(limits.eps) / 2, below_one)
     return np.maximum(weights * share, np.minimum(weights, float(limits.smallest_subnormal) / 2))
 
 
@@ -211,6 +225,23 @@ def _rounded_at_random(
         return radius
     underflow = np.minimum(weights, 2.0**-24) * (rounding > 0)
     return radius + underflow @ np.abs(values) + underflow.sum(axis=1, keepdims=True) * np.abs(mean)
+
+
+def _rounded_splits(
+    weights: np.ndarray, values: np.ndarray, radius: np.ndarray, half: np.dtype
+) -> np.ndarray:
+    """Gives how far each output moves if the results of splits, which are off by `radius`, are rounded.
+
+    A rounding moves none further than to the rounded value of the heaviest key, so a truncation still shows.
+    """
+    limits, top = ml_dtypes.finfo(half), weights.argmax(axis=1)
+    heaviest, weight = values[top], weights.max(axis=1, keepdims=True)
+    rounded, magnitude = round_to(heaviest, half).astype(F64), weights @ np.abs(values)
+    others = np.abs(magnitude - weight * np.abs(heaviest)) + (1 - weight) * np.abs(rounded)
+    by_size = (magnitude + radius) * float(limits.eps) / 2 + float(limits.smallest_subnormal) * (
+        magnitude > 0
+    )
+    return np.fmin(by_size, np.abs(heaviest - rounded) + others + radius)
 
 
 def _new_maxima(logits: np.ndarray) -> np.ndarray:

@@ -19,6 +19,7 @@ from kernelproof._schema.load import load_contract
 
 ROOT = Path(__file__).resolve().parents[2]
 _KIMI = "{ m = 1, n = 204, k = 448 }"
+_LATENT = "{ lengths = [1, 20, 130], queries = [1, 2, 3], heads = 4, head_size = 128, block_size = 16 }"
 SMALL_SHAPES = {
     "e4m3_encode": '{ size = [67, 131], dtype = "f32" }',
     "e4m3_decode": "{ size = [19, 33] }",
@@ -33,6 +34,9 @@ SMALL_SHAPES = {
     "kv_store": '{ tokens = 19, kv_heads = 2, head_size = 40, block_size = 7, dtype = "f32" }',
     "kv_read": "{ lengths = [1, 37], queries = [1, 5], heads = 4, kv_heads = 2, head_size = 16, "
     'block_size = 8, dtype = "f32" }',
+    **dict.fromkeys(("mla_store", "mla_store_fp8"), "{ tokens = 19, head_size = 128, block_size = 7 }"),
+    **dict.fromkeys(("mla_decode", "mla_decode_fp8", "mla_decode_fp8_q"), _LATENT),
+    **dict.fromkeys(("gemm_mxfp4", "gemm_nvfp4"), "{ m = 5, n = 131, k = 288 }"),
     "gemm_w8a8": "{ m = 3, n = 131, k = 203 }",
     "gemm_w8a8_block": "{ m = 3, n = 131, k = 256 }",
     "quantize_token": "{ m = 33, k = 203 }",

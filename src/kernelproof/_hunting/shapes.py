@@ -1,6 +1,6 @@
 """The shapes at which a contract may be hunted."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -46,8 +46,8 @@ def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
         else:
             is_size = isinstance(seen[0], int)
             fields[name] = draw(_size(seen, step) if is_size else st.sampled_from(list(dict.fromkeys(seen))))
-    if model in _RELATIONS:
-        fields |= _RELATIONS[model](draw, fields, examples)
+    if issubclass(model, Read):  # independent draws of its fields would seldom be valid
+        fields |= _read_relations(draw, fields, examples)
     try:
         shape = model.model_validate(fields)
     except ValidationError:
@@ -92,7 +92,3 @@ def _read_relations(draw: st.DrawFn, fields: _Fields, examples: list[Any]) -> _F
         "queries": [draw(_size([1, min(length, most)], 1)) for length in fields["lengths"]],
         "heads": max(fields["heads"] // fields["kv_heads"], 1) * fields["kv_heads"],
     }
-
-
-# For shapes whose fields depend on each other so closely that independent draws would seldom be valid.
-_RELATIONS: dict[type[Shape], Callable[[st.DrawFn, _Fields, list[Any]], _Fields]] = {Read: _read_relations}
