@@ -161,7 +161,8 @@ BUILTINS = {
     ),
     "aiter-triton": _aiter(
         "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
-        (*_LARGE_TILES, "attention"),
+        (*_LARGE_TILES, "attention", *_BLOCK_QUANTIZERS),
+        triton_block_quant=("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4"),
         triton_attention=("attention",),
         triton_gemm=_LARGE_TILES,
         triton_kv=("kv_store", "kv_read"),

@@ -83,6 +83,13 @@ def quantize(x: Tensor, dtype: torch.dtype, *, grouped: bool = False) -> None:
         _groups(x.shape[1], BLOCK)
 
 
+def block_quantize(x: Tensor, multiple: int, global_scale: Tensor | None = None) -> None:
+    _tensor("x", x, _BF16, ("M", "K"), x.device)
+    _groups(x.shape[1], multiple)
+    if global_scale is not None:
+        _tensor("global_scale", global_scale, (torch.float32,), (1,), x.device)
+
+
 def w8a8(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, *, blocked: bool) -> None:
     device = weight.device
     _tensor("weight", weight, E4M3, ("N", "K"), device)

@@ -4,6 +4,7 @@ FP8 values are `uint8` codes and BF16 is `ml_dtypes.bfloat16`. Only the names in
 """
 
 from ._attention import attention
+from ._block_quantizers import quantize_group128_ue8m0, quantize_mxfp4, quantize_mxfp8, quantize_nvfp4
 from ._codec import decode, encode
 from ._fp4_products import gemm_mxfp4, gemm_nvfp4
 from ._kv_read import kv_read
@@ -40,6 +41,10 @@ __all__ = [
     "prepack_group64",
     "prepack_row",
     "quantize_group128",
+    "quantize_group128_ue8m0",
+    "quantize_mxfp4",
+    "quantize_mxfp8",
+    "quantize_nvfp4",
     "quantize_tensor",
     "quantize_token",
 ]

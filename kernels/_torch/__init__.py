@@ -1,6 +1,12 @@
 """The operations in plain torch, for any device."""
 
 # ruff: noqa: F401
+from kernelproof.kernels._torch.block_quantizers import (
+    quantize_group128_ue8m0,
+    quantize_mxfp4,
+    quantize_mxfp8,
+    quantize_nvfp4,
+)
 from kernelproof.kernels._torch.codec import e4m3_decode, e4m3_encode
 from kernelproof.kernels._torch.fp4_gemm import gemm_mxfp4, gemm_nvfp4
 from kernelproof.kernels._torch.gemm import gemm_group64, gemm_row

@@ -1,11 +1,35 @@
 """Operations: each binds a kernel's signature to its oracle, envelope, operands and probes. Private."""
 
-from . import _attention, _codec, _fp4_gemm, _gate, _gemm, _kv_read, _kv_store, _prepack, _tail, _w8a8
+from . import (
+    _attention,
+    _block_quantizers,
+    _codec,
+    _fp4_gemm,
+    _gate,
+    _gemm,
+    _kv_read,
+    _kv_store,
+    _prepack,
+    _tail,
+    _w8a8,
+)
 from . import _kv_sweep as _kv_sweep  # it registers the dimensions of attention
 from ._operation import Operation
 
 OPERATIONS: dict[str, Operation] = {
     operation.name: operation
-    for family in (_codec, _prepack, _gemm, _tail, _gate, _kv_store, _kv_read, _w8a8, _fp4_gemm, _attention)
+    for family in (
+        _codec,
+        _prepack,
+        _gemm,
+        _tail,
+        _gate,
+        _kv_store,
+        _kv_read,
+        _w8a8,
+        _block_quantizers,
+        _fp4_gemm,
+        _attention,
+    )
     for operation in family.OPERATIONS
 }
