@@ -1,8 +1,10 @@
-"""Runs the reproducers of docs/aiter-defects.md on an emulated gfx950, and checks the output shown."""
+"""Runs reproducers on an emulated gfx950, and checks the output shown. By default it runs aiter_*.md."""
 
 import doctest
+import re
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -10,23 +12,30 @@ from kernelproof._emulated_gpu import emulating
 from kernelproof.kernels._aiter import asm_binaries, hip_source, off_rocm, package
 from kernelproof.kernels._aiter.target import Target
 
-PAGE = Path(__file__).parents[2] / "docs" / "aiter-defects.md"
+FOLDER = Path(__file__).parents[2] / "reproducers"
+# These are C++ on ROCm, and our launchers here.
+LAUNCHERS = {
+    "pa_fwd_asm": lambda target: asm_binaries.launcher(asm_binaries.table(target.architecture)),
+    "reshape_and_cache_flash": hip_source.load,
+}
 
 
-def provide_aiter(target):
-    """Makes the page's imports work without ROCm. Two of them are C++ there, and our launchers here."""
-    for name in ("gemm_a16w8_blockscale", "gemm_a8w8", "quant", "unified_attention"):
-        off_rocm.import_module(package.locate(), f"aiter.ops.triton.{name}", target)
-    vars(sys.modules["aiter"]).update(
-        pa_fwd_asm=asm_binaries.launcher(asm_binaries.table(target.architecture)),
-        reshape_and_cache_flash=hip_source.load(target),
-    )
+def provide_aiter(text, target):
+    """Makes a page's imports work without ROCm."""
+    for name in ("aiter.ops.triton.quant", *re.findall(r">>> from (aiter\.ops\.triton\S+) import", text)):
+        off_rocm.import_module(package.locate(), name, target)
+    for name in LAUNCHERS.keys() & set(re.findall(r"\w+", text)):
+        setattr(sys.modules["aiter"], name, LAUNCHERS[name](target))
 
 
-with emulating("gfx950"), torch.device("cuda"):
-    provide_aiter(Target("cuda:0", "gfx950", "e4m3", emulated=True))
-    failed, tried = doctest.testfile(
-        str(PAGE), module_relative=False, encoding="utf-8", optionflags=doctest.ELLIPSIS
-    )
+failed = tried = 0
+for page in map(Path, sys.argv[1:] or sorted(FOLDER.glob("aiter_*.md"))):
+    # A page's own call would disturb the modes by which torch sees the emulated GPU.
+    with emulating("gfx950"), torch.device("cuda"), patch.object(torch, "set_default_device"):
+        provide_aiter(page.read_text(), Target("cuda:0", "gfx950", "e4m3", emulated=True))
+        counts = doctest.testfile(
+            str(page), module_relative=False, encoding="utf-8", optionflags=doctest.ELLIPSIS
+        )
+    failed, tried = failed + counts.failed, tried + counts.attempted
 print(f"{tried - failed} of {tried} statements gave the output shown")
 sys.exit(bool(failed) or not tried)
