@@ -31,7 +31,7 @@ def provide_aiter(text, target):
 failed = tried = 0
 for page in map(Path, sys.argv[1:] or sorted(FOLDER.glob("aiter_*.md"))):
     # A page's own call would disturb the modes by which torch sees the emulated GPU.
-    with emulating("gfx950"), torch.device("cuda"), patch.object(torch, "set_default_device"):
+    with emulating("gfx950"), torch.device("cuda"), patch("torch.set_default_device", return_value=None):
         provide_aiter(page.read_text(), Target("cuda:0", "gfx950", "e4m3", emulated=True))
         counts = doctest.testfile(
             str(page), module_relative=False, encoding="utf-8", optionflags=doctest.ELLIPSIS
