@@ -41,14 +41,8 @@ def nvfp4(
     blocks, positive = kp.in_blocks(x, NVFP4.size), kp.provided(g, g > 0)
     amax = kp.max(abs(blocks))
     wanted = kp.provided(amax, amax < math.inf) / (6 * positive)
-    scale = kp.fp8(
-        kp._elementwise(
-            "free_unless", kp.maximum(wanted, LEAST_SCALES[scale_rule]), amax > 0, detail=(0, 448)
-        )
-    )
-    quotient = kp._elementwise(
-        "free_unless", blocks / (scale * positive)[..., None], scale[..., None] > 0, detail=(-6, 6)
-    )
+    scale = kp.fp8(kp.free_unless(kp.maximum(wanted, LEAST_SCALES[scale_rule]), amax > 0, 0, 448))
+    quotient = kp.free_unless(blocks / (scale * positive)[..., None], scale[..., None] > 0, -6, 6)
     codes = kp.fp4(kp.provided(quotient, amax[..., None] < math.inf), ties=ties)
     return kp.from_blocks(codes, x.shape[-1]), scale
 

@@ -89,5 +89,5 @@ def choices(architecture: str) -> Iterator[Choice]:
     shapes |= {f"{height}x32-one-wave": (m, 1056) for height, m in rows.items()}
     shapes |= {"32x128": (35, 1184), "64x64": (33, 16416), "downcast": (131, 96), "asm-layout": (131, 96)}
     for name, (m, k) in shapes.items():
-        yield Choice(name, "quantize_mxfp4_aiter", {"shapes": [{"m": m, "k": k}]})
+        yield Choice(name, "quantize_mxfp4_aiter_narrow", {"shapes": [{"m": m, "k": k}]})
     yield Choice("downcast", "quantize_mxfp8", {"shapes": [{"m": 131, "k": 96}]})

@@ -104,7 +104,11 @@ def _shared(request: CatalogueRequest) -> Iterator[Variant]:
         quantize=_overflowing,
     )
     yield _changed(
-        request, "format", "shifts a tiny element by its exponent modulo 32", quantize=_wrapping_shift
+        request,
+        "format",
+        "shifts a tiny element by its exponent modulo 32",
+        lambda _: request.variant != "narrow",
+        quantize=_wrapping_shift,
     )
     if "fp4" in request.operation:
         yield _changed(

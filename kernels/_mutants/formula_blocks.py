@@ -9,10 +9,6 @@ import torch
 
 from kernelproof.kernels._mutants.variant import Kind, Step
 from kernelproof.kernels._torch.block_formats import TO_WHOLE, nearest, shared_scale
-from kernelproof.kernels._torch.block_formats import from_e8m0 as from_e8m0
-from kernelproof.kernels._torch.block_formats import from_fp4 as from_fp4
-from kernelproof.kernels._torch.block_formats import to_e8m0 as to_e8m0
-from kernelproof.kernels._torch.block_formats import to_fp4 as to_fp4
 
 
 def _scale(sharing: Any, amax: torch.Tensor) -> torch.Tensor:
@@ -50,8 +46,8 @@ def faults(tape: Any, index: int) -> Iterator[tuple[Kind, str, Step]]:
             yield "precision", "is not quantized", lambda step, x, scale: x
         elif step.detail.element.bits == 4 and is_returned:
             yield "format", "has its nibbles swapped", _swapping
-        if _has_few_bits(tape, step.inputs[0]):
-            for ties in sorted(TO_WHOLE.keys() - {step.detail.ties}):
+        if _has_few_bits(tape, step.inputs[0]) and step.detail.ties != "either":
+            for ties in sorted(TO_WHOLE.keys() - {step.detail.ties, "either"}):
                 words = f"rounds ties {'to even' if ties == 'even' else ties.replace('-', ' ')}"
                 yield "format", words, partial(_quantize, to_whole=TO_WHOLE[ties])
 

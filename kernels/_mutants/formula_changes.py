@@ -174,7 +174,10 @@ def _repeating(axis: int) -> Step:
 def _of_rounding(tape: Any, index: int) -> Iterator[Fault]:
     step = tape.steps[index]
     if step.is_fp8:
-        fp8, source = torch_dtype(step.dtype), tape.steps[step.inputs[0]]
+        fp8, source = (
+            torch_dtype(step.dtype),
+            tape.steps[tape.origin(step.inputs[0], "maximum", "free_unless")],
+        )
         limit = step.detail or torch.finfo(fp8).max
         is_loose = source.op == "quotient" or (source.op == "divide" and source.detail is not None)
         for words, encoder in cast_faults(fp8).items():

@@ -10,6 +10,7 @@ import torch
 
 from kernelproof.kernels._mutants import formula_blocks
 from kernelproof.kernels._mutants.formula_attention import Attention
+from kernelproof.kernels._torch.block_formats import from_e8m0, from_fp4, to_e8m0, to_fp4
 
 # These take FP8 as it is stored, so that a vast cache is never widened.
 KEEP_DTYPE = ("operand", "index", "put")
@@ -27,15 +28,15 @@ def compute(step: Any, *inputs: torch.Tensor) -> torch.Tensor:
 
 def as_returned(x: torch.Tensor, dtype: np.dtype) -> torch.Tensor:
     """Gives values of this dtype as a kernel returns them, with FP4 and E8M0 in bytes."""
-    in_bytes = {"float4_e2m1fn": formula_blocks.to_fp4, "float8_e8m0fnu": formula_blocks.to_e8m0}
+    in_bytes = {"float4_e2m1fn": to_fp4, "float8_e8m0fnu": to_e8m0}
     return in_bytes[dtype.name](x) if dtype.name in in_bytes else x.to(torch_dtype(dtype))
 
 
 def _operand(step: Any, x: torch.Tensor) -> torch.Tensor:
     if str(step.dtype) == "float4_e2m1fn":
-        return formula_blocks.from_fp4(x)
+        return from_fp4(x)
     if str(step.dtype) == "float8_e8m0fnu":
-        return formula_blocks.from_e8m0(x)
+        return from_e8m0(x)
     return x if step.is_fp8 else x.float()
 
 

@@ -9,7 +9,7 @@ _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 ToWhole = Callable[[Tensor], Tensor]
 # By the way that ties go: what rounds a magnitude to a whole number.
 TO_WHOLE: dict[str, ToWhole] = {
-    "even": torch.round,
+    **dict.fromkeys(("even", "either"), torch.round),
     "away": lambda x: x.floor() + (x - x.floor() >= 0.5),
     "toward-zero": lambda x: x.floor() + (x - x.floor() > 0.5),
 }

@@ -9,9 +9,10 @@ from .._envelope import TINY
 from .._formats import E8M0, F32, F64, Format
 from .._microscaling import RULES, shared_scale
 from .bounds import Bounds, grain_of, in_float32, settle, true_quotient
+from .roundings import about
 
-# By a rule for ties: the factor that moves a tie to its side, and leaves every other float32 on its own.
-TIES = {"even": 1.0, "away": 1 + 2.0**-40, "toward-zero": 1 - 2.0**-40}
+_NUDGE = 2.0**-40  # a share that moves a tie to one side, and leaves every other float32 on its own
+_TIES = {"even": 1.0, "away": 1 + _NUDGE, "toward-zero": 1 - _NUDGE, "either": 1.0}
 _LEAST, _MOST = E8M0.values[[0, -2]]
 _OF_A_LOGARITHM = 2.0**-16  # how far past a rule's step an amax may lie before a float32 log2 shows it
 
@@ -41,12 +42,11 @@ class Rounding:
     ties: str
 
     def __post_init__(self) -> None:
-        if self.ties not in TIES:
-            raise ValueError(f"ties go {', '.join(TIES)}, not {self.ties!r}")
+        if self.ties not in _TIES:
+            raise ValueError(f"ties go {', '.join(_TIES)}, not {self.ties!r}")
 
     def nearest(self, x: np.ndarray) -> np.ndarray:
-        moved = x if self.ties == "even" else x * TIES[self.ties]
-        return np.asarray(self.element.values[encode_as(moved, self.element)])
+        return np.asarray(self.element.values[encode_as(x * _TIES[self.ties], self.element)])
 
 
 def block_scale(amax: Bounds, sharing: Sharing, amax_floor: float) -> Bounds:
@@ -73,6 +73,8 @@ def block_scale(amax: Bounds, sharing: Sharing, amax_floor: float) -> Bounds:
 def codes(x: Bounds, scale: Bounds, rounding: Rounding) -> Bounds:
     """Under the least or the largest scale, a code may shrink to zero: it or its reciprocal is subnormal."""
     ratio = true_quotient(x, scale)
+    if rounding.ties == "either":
+        ratio = about(ratio, _NUDGE)
     value = rounding.nearest(ratio.value)
     low, high = (value, value) if ratio.is_point else map(rounding.nearest, (ratio.low, ratio.high))
     if (at_an_end := (scale.low <= _LEAST) | (scale.high >= _MOST)).any():

@@ -189,7 +189,7 @@ def fp8(x: Value, largest: float | None = None) -> Value:
 
 
 def fp4(x: Value, *, ties: str = "even") -> Value:
-    """A rounding point: to E2M1, saturating. Ties go to `even`, `away` or `toward-zero`."""
+    """A rounding point: to E2M1, saturating. Ties go to `even`, `away`, `toward-zero` or `either` way."""
     return _elementwise("quantize", x, 1, dtype=E2M1.dtype, detail=Rounding(E2M1, ties))
 
 
@@ -353,6 +353,11 @@ def where(condition: Value | np.ndarray, a: Value | float, b: Value | float) -> 
 def provided(x: Value, condition: Value) -> Value:
     """Gives x, of which only those elements are judged for which the comparison surely holds."""
     return _elementwise("provided", x, condition, dtype=x._step.dtype)
+
+
+def free_unless(x: Value, condition: Value, low: float, high: float) -> Value:
+    """Gives x. Where the comparison fails, a kernel may take any value from `low` to `high` for it."""
+    return _elementwise("free_unless", x, condition, detail=(low, high))
 
 
 def concatenate(parts: Sequence[Value], axis: int = -1) -> Value:

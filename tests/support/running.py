@@ -39,6 +39,8 @@ SMALL_SHAPES = {
     **dict.fromkeys(("gemm_mxfp4", "gemm_nvfp4"), "{ m = 5, n = 131, k = 288 }"),
     "gemm_w8a8": "{ m = 3, n = 131, k = 203 }",
     "gemm_w8a8_block": "{ m = 3, n = 131, k = 256 }",
+    **dict.fromkeys(("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4"), "{ m = 33, k = 288 }"),
+    "quantize_group128_ue8m0": "{ m = 33, k = 640 }",
     "quantize_token": "{ m = 33, k = 203 }",
     "quantize_group128": "{ m = 33, k = 256 }",
     "quantize_tensor": "{ m = 33, k = 203 }",

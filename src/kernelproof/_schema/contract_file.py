@@ -25,7 +25,7 @@ class ContractFile(Table):
     largest: Annotated[float, Field(gt=0)] | None = None
     amax_floor: Annotated[float, Field(gt=0, le=MOST_FLOOR)] | None = None
     scale_rule: str | None = None
-    ties: Literal["even", "away", "toward-zero"] | None = None
+    ties: Literal["even", "away", "toward-zero", "either"] | None = None
     cases: Annotated[int, Field(ge=1, le=MOST_CASES)] = 24
     shapes: Annotated[_Shapes, Field(min_length=1)] | None = None
     probe_shapes: _Shapes = Field(default_factory=list)

@@ -23,6 +23,7 @@ from ._operation import Arguments, Numerics, Operands, Operation, Probe
 _X = {"x": kp.activations("m", "k")}
 _RESULTS = (Result("codes"), Result("scale", ("row", "block")))
 _DERIVED = ("integers", "ordinary-values", "few-bits", "one-hot", "zeros", "one-sign", "any-magnitude")
+_NARROW = 2.0**-30
 _GLOBAL_SCALES = 2.0**-100, 2.0**117  # within which no product or reciprocal of one leaves float32's range
 
 
@@ -37,6 +38,13 @@ def _with_powers_of_two(
 
         return Probe(label, build, everywhere=everywhere)
 
+    def build_narrowed(probe: Probe, shape: Any, numerics: Numerics, rng: probes.Rng) -> Arguments:
+        return _narrowed(probe.build(shape, numerics, rng), numerics, size)
+
+    def from_bank(bank: Bank, draw: Draw, shape: Any, numerics: Numerics) -> Operands:
+        found = definition._operation.from_bank(bank, draw, shape, numerics)
+        return Operands(_narrowed(found.arguments, numerics, size), found.provenance)
+
     turns = range(len(probes.steps_of(element or FORMATS["e4m3"])))
     own = [
         *(probe(f"rule-steps-{turn}", probes.rule_steps(turn), True) for turn in turns),
@@ -47,12 +55,13 @@ def _with_powers_of_two(
         probe("far-below-amax", probes.far_below_amax),
         probe("not-finite", probes.not_finite),
     ]
-    definition = kp.operation(_X, multiple_of={"k": size}, variants=["ragged"])(formula)
+    definition = kp.operation(_X, multiple_of={"k": size}, variants=["ragged", "narrow"])(formula)
     ragged = shape_model(replace(definition._signature, multiple_of={"k": 2 if element else 1}))
     return definition._built_in(
-        [*own, *_derived(definition)],
+        [replace(each, build=partial(build_narrowed, each)) for each in (*own, *_derived(definition))],
         _RESULTS,
         name=name,
+        from_bank=from_bank,
         faults="block_quantizers:powers_of_two",
         drafts=True,
         shapes_of_variants={"ragged": ragged},
@@ -103,6 +112,15 @@ def _nvfp4() -> Operation:
 
 def _derived(definition: Definition) -> list[Probe]:
     return [replace(each, everywhere=False) for each in definition._operation.probes if each.name in _DERIVED]
+
+
+def _narrowed(arguments: Arguments, numerics: Numerics, size: int) -> Arguments:
+    """The variant `narrow` takes the elements far below their block's amax out of its cases."""
+    if numerics.variant == "narrow":
+        blocks = arguments["x"].reshape(-1, size)
+        sizes = np.abs(blocks.astype(F64))
+        blocks[sizes < _NARROW * np.nan_to_num(sizes, posinf=0).max(-1, keepdims=True)] = 0
+    return arguments
 
 
 def _blocks(shape: Any) -> probes.Blocks:
