@@ -260,6 +260,11 @@ def sum(x: Value) -> Value:
     return x._recorder.add("sum", [x], x.shape[:-1])
 
 
+def atomic_sum(x: Value, dtype: np.dtype) -> Value:
+    """Sums the last axis. A kernel may keep the total in this 16-bit dtype, and add in any order."""
+    return x._recorder.add("atomic_sum", [x], x.shape[:-1], detail=dtype)
+
+
 def max(x: Value) -> Value:
     """Over the last axis, which is dropped."""
     (x,) = _values(x)
@@ -375,19 +380,20 @@ def pad(x: Value, size: int) -> Value:
     return concatenate([x, x._recorder.constant(zeros)]) if zeros.size else x
 
 
-def dequantize(codes: Value, scale: Value) -> Value:
-    """Each code times the scale of its block, not rounded."""
+def dequantize(codes: Value, scale: Value, block: Block | None = None) -> Value:
+    """Gives each code times the scale of its block, not rounded. Slices of the two need their `block`."""
     codes, scale = _values(codes, scale)
-    if scale._block is None or len(scale._block) != len(codes.shape):
+    block = block or scale._block
+    if block is None or len(block) != len(codes.shape):
         raise TypeError(
             "dequantize takes an FP8 or FP4 operand, and the operand that is declared as its scales"
         )
-    blocks = [-(-size // side) for size, side in zip(codes.shape, scale._block, strict=True) if side] or [1]
+    blocks = [-(-size // side) for size, side in zip(codes.shape, block, strict=True) if side] or [1]
     if math.prod(scale.shape) != math.prod(blocks):
         raise ValueError(f"`{scale._step.text}` must have shape {blocks}, not {list(scale.shape)}")
-    shape = tuple(size if each else 1 for size, each in zip(codes.shape, scale._block, strict=True))
+    shape = tuple(size if each else 1 for size, each in zip(codes.shape, block, strict=True))
     return codes * scale._recorder.add(
-        "spread", [scale], shape, scale._step.dtype, (codes.shape, scale._block), scale._step.text
+        "spread", [scale], shape, scale._step.dtype, (codes.shape, block), scale._step.text
     )
 
 
