@@ -27,3 +27,4 @@ bench: setup
 
 setup:
 	@$(PYTHON) tools/set_up.py
+	@$(BIN)/python -m compileall -q src kernels oracles fixtures  # for the many processes that import them

@@ -1,5 +1,7 @@
 """The `kernelproof` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -31,6 +33,8 @@ app.add_typer(bank.app, name="bank")
 
 
 def main() -> None:
+    gc.set_threshold(10_000)  # or collections would take a third of the time of torch's import
+    atexit.register(gc.freeze)  # and as long again at the end
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers are ended, as on Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name with an accent, in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")

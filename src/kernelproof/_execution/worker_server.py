@@ -4,18 +4,24 @@ It never touches a GPU or a kernel, so each worker begins as a fresh process wou
 stands a supervisor, which clears up after that worker.
 """
 
+import gc
 import json
 import os
 import signal
 import socket
 import sys
 
-from . import supervisor, worker
+from . import supervisor
 
 _MOST_BYTES = 1 << 20
 
 
 def main(requests: socket.socket) -> None:
+    gc.disable()  # collections take a third of the time of torch's import, and find nothing
+    from . import worker
+
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that supervisors leave no zombies
     while True:
         request, descriptors, _, _ = socket.recv_fds(requests, _MOST_BYTES, 4)
