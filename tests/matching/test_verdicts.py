@@ -84,7 +84,7 @@ def test_a_cast_to_fp8_is_part_of_the_meaning():
     [
         ("norm", "tail", "`h.pow(2).mean(-1, keepdim=True)` misses its last term"),
         ("norm", "no epsilon", "+ eps` leaves out `1e-05`"),
-        ("norm", "fixed epsilon", "ignores a float argument"),
+        ("norm", "fixed epsilon", "may ignore a float argument"),
         ("add and norm", "no write", "residual"),
         ("linear", "tail", "misses its last term"),
         ("linear", "sums in fp16", "less precise"),
@@ -93,7 +93,11 @@ def test_a_cast_to_fp8_is_part_of_the_meaning():
 )
 def test_a_failure_names_the_likely_fault(name, fault, words):
     lines = failure(name, fault).splitlines()
-    assert any(words in line for line in lines if line.startswith(("matches: ", "Likely fault: ")))
+    assert any(
+        words in line
+        for line in lines
+        if line.startswith(("matches: ", "likely fault: ", "wrong elements: ", "failed cases: "))
+    )
 
 
 def test_a_failure_shows_the_worst_element_and_repeats_with_its_case():
@@ -118,7 +122,7 @@ def test_a_kernel_that_remembers_its_weights_fails():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_epsilon_that_is_built_in_shows_however_small_it_is(dtype):
     args = randn(1, 64, dtype=dtype), randn(64, dtype=dtype), 1e-8
-    with pytest.raises(AssertionError, match="ignores a float argument"):
+    with pytest.raises(AssertionError, match="may ignore a float argument"):
         assert_matches(lambda x, weight, eps: llama_norm(x, weight, 1e-8), llama_norm, args)
 
 

@@ -3,15 +3,13 @@
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from kernelproof._execution.watched_executor import in_watched_processes, take_footprint
-from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
 from kernelproof._model.environment import Environment
 from kernelproof._model.job import Attempt, Outcome
 from kernelproof._model.result import CaseResult
-from kernelproof._running.diagnosis import Suspects, narrow, passing
+from kernelproof._running.diagnosis import Leads, Suspects, diagnose, passing
 from kernelproof._running.options import Options
 from kernelproof._running.prepared import PreparedCase, one_blas_thread
 from kernelproof._running.runner import Answer, Runner
@@ -30,7 +28,7 @@ class Task:
     contract: str  # its source
     case: str
     bank: str | None  # None for a probe
-    kernels: dict[str, Suspects]  # each with the faults that still fit its failures
+    kernels: dict[str, Leads]  # each with what its failures have shown
     in_full: bool = False  # it is to be emulated, however large it is
 
 
@@ -41,7 +39,6 @@ class Reply:
     result: CaseResult
     outcome: Outcome  # without its outputs
     environment: Environment
-    limits: dict[str, dict[str, float]]
     suspects: Suspects
     footprint: dict[str, str]  # what the kernel has loaded since its last answer
     host: str
@@ -109,24 +106,7 @@ class CaseRunner:
             result,
             replace(outcome, runs=[Attempt(run.how, []) for run in outcome.runs]),
             answer.environment,
-            _limits(contract, case),
-            narrow(task.kernels[kernel], answer.prepared, result, outcome),
+            diagnose(task.kernels[kernel], answer.prepared, result, outcome).suspects,
             take_footprint(self._runner.executor(kernel)),
             socket.gethostname(),
         )
-
-
-def _limits(contract: Contract, case: Case) -> dict[str, dict[str, float]]:
-    """By kind of figure, then by the figure's name."""
-    stated: dict[str, Any] = {"implementation": contract.implementation}
-    if not case.stand_in:
-        stated["quantization"] = contract.quantization
-    limits: dict[str, dict[str, float]] = {"envelope": {"outside": 0}}
-    for kind, section in stated.items():
-        limits[kind] = {
-            key.partition("_")[2] or "tolerance_ratio": limit if "_" in key else 1.0
-            for key, limit in section.limits(case.shape.input_dtype).items()
-        }
-    if contract.implementation.byte_identical:
-        limits["implementation"]["code_distance"] = 0
-    return limits

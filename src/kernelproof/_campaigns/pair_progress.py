@@ -6,7 +6,7 @@ from typing import Any
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
 from kernelproof._model.result import CaseResult, Result
-from kernelproof._running.diagnosis import Suspects
+from kernelproof._running.diagnosis import Leads
 from kernelproof._running.notices import notices_of
 from kernelproof._running.options import Options
 from kernelproof._running.scope import scope_of
@@ -30,7 +30,7 @@ class PairProgress:
         self.trial = Trial(blank, False, Memory(**trace.get("memory", {})), scope_of(contract, blank))
         self._leading = history.first_bank_cases(store, pair, len(contract.shapes))
         self._saved: dict[str, Any] = {}
-        self.suspects: Suspects = trace.get("suspects")
+        self.leads = Leads(trace.get("suspects"), trace.get("searched", ()))
 
     @property
     def alive(self) -> bool:
@@ -57,18 +57,15 @@ class PairProgress:
         self.trial.result.cases.clear()
         alone = replace(self.trial.result, environment=answer.environment, cases=[result])
         mark_known(alone, self.contract, self._known)
-        if answer.suspects is not None:
-            self.suspects = [
-                each for each in answer.suspects if self.suspects is None or each in self.suspects
-            ]
-        trace = {"memory": asdict(self.trial.memory), "suspects": self.suspects}
+        self.leads = self.leads.after(result, answer.suspects)
+        trace = {"memory": asdict(self.trial.memory), **asdict(self.leads)}
         changed, self._saved = trace != self._saved, trace
         return Ended(
             planned,
             self._named(result, planned),
             answer.environment,
             case.shape.input_dtype,
-            answer.limits,
+            result.limits,
             trace if changed else {},
         )
 

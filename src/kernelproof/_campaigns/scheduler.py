@@ -107,7 +107,7 @@ class Scheduler:
 
     def _submit(self, step: _Step, answers: dict[str, Reply]) -> Promise | None:
         kernels = {
-            tracker.pair.kernel_source: tracker.suspects
+            tracker.pair.kernel_source: tracker.leads
             for tracker, planned in step.takers
             if tracker.needs(planned, step.case) and tracker.pair.kernel_source not in answers
         }
@@ -144,9 +144,9 @@ class Scheduler:
 
     def _diagnosis(self, tracker: PairProgress) -> str | None:
         contract = tracker.contract
-        passed = history.passed(self._store, tracker.pair) if tracker.suspects else []
+        passed = history.passed(self._store, tracker.pair) if tracker.leads.suspects else []
         tasks = (Task(contract.source, case, bank, {}) for case, bank in passed)
         return name_fault(
-            tracker.suspects,
+            tracker.leads.suspects,
             ((find_planned(contract, task.case), partial(self._pool.passing, task)) for task in tasks),
         )

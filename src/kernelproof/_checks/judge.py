@@ -14,7 +14,7 @@ from kernelproof.oracles._tape.dtypes import IN_BYTES
 
 from .elements import Comparison, compare, tightness
 from .location import locate, wrong_map
-from .thresholds import breaches, tolerance
+from .thresholds import breaches, by_figure, tolerance
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def judge(result: CaseResult, outcome: Outcome, standard: Standard) -> None:
         result.findings.append(Finding("refused", f"the contract requires this case; {outcome.message}"))
     if standard.thresholds_bind and not bits(standard.reference.outputs[0].value).any():
         result.notes.append("not much evidence: the bank gives a reference of all zeros")
-    result.quantization = standard.quantization
+    result.quantization, result.limits = standard.quantization, _limits(standard)
     if standard.quantization_binds and outcome.runs:
         limits = standard.contract.quantization.limits(standard.dtype)
         result.findings += [
@@ -82,6 +82,17 @@ def conclude(result: CaseResult, outcome: Outcome) -> None:
         result.findings.append(Finding(outcome.status, outcome.message))
     elif outcome.status in ("too-large", "unsupported") and not result.findings:
         result.verdict, result.reason = "skipped", outcome.message
+
+
+def _limits(standard: Standard) -> dict[str, dict[str, float]]:
+    declared, found = standard.contract.implementation, {}
+    if standard.thresholds_bind:
+        exact = {"code_distance": 0.0} if declared.byte_identical else {}
+        found["envelope"] = {"outside": 0.0}
+        found["implementation"] = by_figure(declared.limits(standard.dtype)) | exact
+    if standard.quantization_binds:
+        found["quantization"] = by_figure(standard.contract.quantization.limits(standard.dtype))
+    return found
 
 
 def _passes(outputs: list[np.ndarray], standard: Standard) -> bool:

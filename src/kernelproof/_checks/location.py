@@ -1,5 +1,7 @@
 """Where in an output the wrong elements are, since the pattern points to the fault."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from kernelproof._model.result import WrongMap
@@ -21,12 +23,19 @@ def wrong_map(output: str, wrong: np.ndarray, axes: tuple[str, ...]) -> WrongMap
 
 
 def locate(wrong: np.ndarray, axes: tuple[str, ...]) -> str:
-    parts = []
+    return "; ".join(_along(*each) for each in _hits(wrong, axes))
+
+
+def patterns(wrong: np.ndarray, axes: tuple[str, ...]) -> dict[str, str]:
+    """Gives the place in the tiles that the wrong elements share, for each axis along which they do."""
+    return {name: words for hit, size, name in _hits(wrong, axes) if (words := _pattern(hit, size))}
+
+
+def _hits(wrong: np.ndarray, axes: tuple[str, ...]) -> Iterator[tuple[np.ndarray, int, str]]:
     for axis, name in enumerate(axes):
         if wrong.shape[axis] > 1:
             hit = wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis))
-            parts.append(_along(np.flatnonzero(hit), wrong.shape[axis], name))
-    return "; ".join(parts)
+            yield np.flatnonzero(hit), wrong.shape[axis], name
 
 
 def _along(hit: np.ndarray, size: int, name: str) -> str:
@@ -41,17 +50,34 @@ def _along(hit: np.ndarray, size: int, name: str) -> str:
         )
     else:
         text = f"{name} {hit[0]} to {hit[-1]}, {len(hit)} of {size}"
-    return text + _pattern(hit, size)
+    return f"{text} ({pattern})" if (pattern := _pattern(hit, size)) else text
 
 
 def _pattern(hit: np.ndarray, size: int) -> str:
     """Only what chance would hardly give."""
+    if len(hit) == size:
+        return ""
     for tile in _TILES:
         start = size - size % tile
         if 0 < start == hit[0] and 2 * len(hit) > size - start and len(hit) > 1:
-            return f" (past the last full tile of {tile})"
+            return f"past the last full tile of {tile}"
     for tile in (*_TILES, 2):
         if len(hit) >= (4 if tile > 8 else 12) and len(np.unique(hit % tile)) == 1:
             place = {0: "the first", tile - 1: "the last"}.get(int(hit[0] % tile), f"number {hit[0] % tile}")
-            return f" ({place} in each tile of {tile})"
+            return f"{place} in each tile of {tile}"
+    is_hit, at = np.isin(np.arange(size), hit), np.arange(size)
+    for tile in _TILES if min(len(hit), size - len(hit)) >= 4 else ():
+        places = {
+            "past the first tile of": at >= tile,
+            "in the first tile of": at < tile,
+            "in the last tile of": at >= (size - 1) // tile * tile,
+            "all but the first in each tile of": at % tile > 0,
+            "in the upper half of each tile of": at % tile >= tile // 2,
+            "in the lower half of each tile of": at % tile < tile // 2,
+        }
+        if words := next((words for words, place in places.items() if np.array_equal(is_hit, place)), None):
+            return f"{words} {tile}"
+    for tile in _TILES[:-1] if min(len(hit), size - len(hit)) >= 8 else ():
+        if np.array_equal(is_hit, is_hit[at // tile * tile]):
+            return f"in whole tiles of {tile}"
     return ""

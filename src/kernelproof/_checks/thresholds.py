@@ -29,5 +29,13 @@ def breaches(figures: dict[str, float], limits: dict[str, float], section: str) 
     return found
 
 
+def by_figure(limits: dict[str, float]) -> dict[str, float]:
+    """Gives a contract's limits under the names of the figures that they bound."""
+    return {
+        key.partition("_")[2] or "tolerance_ratio": limit if "_" in key else 1.0
+        for key, limit in limits.items()
+    }
+
+
 def tolerance(limits: dict[str, float]) -> tuple[float, float] | None:
     return (limits.get("rtol", 0.0), limits.get("atol", 0.0)) if limits.keys() & {"rtol", "atol"} else None

@@ -63,7 +63,7 @@ def hunt(
             path = out if out and (force or not os.path.lexists(out)) else named
             files.write(path, content)
             failure.result.repeat = replay.command(path, kernel, device, timeout, resolved.source)
-            terminal.show_case(failure.prepared, failure.result)
+            terminal.show_case(failure.prepared, failure.result, target.tried)
             say(f"Saved {path} ({len(content):,} bytes).")
             target.runner.close()
             if not target.run(failure.prepared).findings:

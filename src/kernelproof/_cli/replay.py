@@ -42,7 +42,7 @@ def replay(
     with open_target(_as_declared(prepared.contract, kernel), kernel, chosen) as target:
         result = target.run(prepared)
     result.repeat = command(file, kernel, device, timeout, operation)
-    raise typer.Exit(terminal.show_case(prepared, result))
+    raise typer.Exit(terminal.show_case(prepared, result, target.tried))
 
 
 def _as_declared(saved: "Contract", kernel: str) -> "Contract":

@@ -7,7 +7,9 @@ from dataclasses import replace
 from kernelproof._execution.backends import in_processes
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
+from kernelproof._model.job import Outcome
 from kernelproof._model.result import CaseResult
+from kernelproof._running.diagnosis import Leads, diagnose
 from kernelproof._running.options import Options
 from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.runner import Runner
@@ -16,6 +18,8 @@ from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof.fixtures._locate import SYNTHETIC
 
 from .shapes import listed
+
+_MOST_PASSED, _MOST_DIAGNOSED = 300, 12
 
 
 @contextmanager
@@ -30,6 +34,8 @@ class Target:
         self._known = recorded_failures() if runner.options.known_failures else []
         self.blank = runner.load(kernel, contract)
         self.too_large = False  # the last case was, for the emulator
+        self.tried = replace(self.blank, cases=[])  # with the cases that failed, and the latest that passed
+        self._leads = Leads()
 
     def build(self, case: Case) -> PreparedCase:
         return self.runner.build(self.contract, case, self._kernels)
@@ -56,4 +62,17 @@ class Target:
             # It launched nothing on the device. That may be right for this case, but it is no evidence.
             return CaseResult(judged.id, "skipped", "probe", waived=True, reason=result.reason)
         mark_known(result, self.contract, self._known)
+        self._keep(prepared, result.cases[0], outcome)
         return result.cases[0]
+
+    def _keep(self, prepared: PreparedCase, case: CaseResult, outcome: Outcome) -> None:
+        """The first failures are diagnosed, since a shrunk one has too few wrong elements to tell much."""
+        kept = self.tried.cases
+        if case.verdict == "pass":
+            if self.tried.count("pass") >= _MOST_PASSED:
+                kept.remove(next(each for each in kept if each.verdict == "pass"))
+            kept.append(case)
+        elif case.findings and not case.known:
+            if self.tried.count("fail") < _MOST_DIAGNOSED:
+                self._leads = diagnose(self._leads, prepared, case, outcome)
+            kept.append(case)

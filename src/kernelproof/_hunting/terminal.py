@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from kernelproof._model.result import CaseResult
-from kernelproof._results.terminal import case_lines, say
+from kernelproof._model.result import CaseResult, Result
+from kernelproof._results.terminal import case_lines, diagnosis_lines, say
 from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
 from kernelproof._text import counted
@@ -29,7 +29,7 @@ def show_search(hunt: Hunt) -> int:
     return HOLDS
 
 
-def show_case(prepared: PreparedCase, result: CaseResult) -> int:
+def show_case(prepared: PreparedCase, result: CaseResult, tried: Result) -> int:
     if result.verdict == "skipped":
         say(f"No evidence: {result.id} was skipped: {result.reason}", "bold red")
         return NO_EVIDENCE
@@ -38,7 +38,7 @@ def show_case(prepared: PreparedCase, result: CaseResult) -> int:
         return HOLDS
     for name, value in prepared.operands.arguments.items():
         say(f"  {name}: {_describe(value)}")
-    for line in case_lines(result):
+    for line in (*diagnosis_lines(tried), *case_lines(result)):
         say(line)
     if result.known:
         say(f"Known failure: {result.reason}", "yellow")

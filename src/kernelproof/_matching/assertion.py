@@ -24,7 +24,6 @@ from kernelproof.oracles._tape.unjudged import why_unfair
 
 from .contract import contract_for
 from .example import Example
-from .likely_fault import likely_fault, most_telling
 from .probes import EXAMPLE, OTHER_NUMBERS
 
 _ORDINARY = (EXAMPLE, "ordinary-values", "unequal-rows", "")  # the last is the case of repeated calls
@@ -50,8 +49,6 @@ def match(
     cases = [case for case in plan(contract, 0, options.seed) if _is_fair(contract, case)]
     with Runner(replace(options, bank=SYNTHETIC), in_this_process({name: adapted})) as runner:
         (result,) = runner.run(contract, [name], cases=cases)
-        if not result.diagnosis and (worst := most_telling(result, cases)):
-            result.advice = likely_fault(result, *runner.call(runner.build(contract, worst, [name]), [name]))
     is_void = all(each.waived for each in result.cases)
     # A probe that is void for every kernel was nobody's choice, so it is not worth a warning.
     result.cases = [each for each in result.cases if not (each.waived or _balks_at_other_numbers(each))]

@@ -8,6 +8,7 @@ from .environment import Environment
 Verdict = Literal["pass", "fail", "error", "skipped"]
 RECORDED = "recorded calls in "  # with their folder, it stands for the bank of a result
 SWITCHED = "scale_rule"  # the check that fails where a kernel does not keep to one scale rule
+IN_PART = 4  # is added to the rank of an explanation that would also spoil elements which are right
 # Figures of which less is worse. Of the others, more is.
 LESS_IS_WORSE = ("cosine", "snr_db", "pinned")
 
@@ -55,6 +56,14 @@ class CaseResult:
     repeat: str = ""
     wrong: WrongMap | None = None  # of the first output that has wrong elements
     scale_rules: list[str] = field(default_factory=list)  # those under which its outputs are right
+    probe: str = ""  # the probe's name, or else the kind of case, such as `bank`
+    shape: dict[str, int | str | list[int]] = field(default_factory=dict)  # of a call, each tensor's
+    limits: dict[str, dict[str, float]] = field(default_factory=dict)  # that bound it, by kind and figure
+    clues: dict[str, str] | None = None  # by kind: what its wrong elements share, once it is diagnosed
+    explanations: dict[str, int] | None = (
+        None  # the faults that give its wrong values; a low rank is likelier
+    )
+    searched: bool = False  # those were sought beyond the catalogue
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any
 
 from kernelproof._model.result import Result
 
+from .clues import clues
+
 FORMAT = 1
 
 
@@ -30,6 +32,7 @@ def _result(result: Result) -> dict[str, Any]:
         "emulated": result.emulated,
         "unpinned": result.unpinned,
         "scale_rules": result.scale_rules,
+        "clues": clues(result),
         "worst": worst,
         "cases": cases,
     }

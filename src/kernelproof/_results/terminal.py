@@ -12,6 +12,8 @@ from rich.text import Text
 
 from kernelproof._model.result import RECORDED, CaseResult, Result, Worst
 
+from .clues import clues
+
 STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "known": "yellow", "skipped": "yellow"}
 _SHOWN_CASES = 3
 _LISTED_CASES = 12
@@ -61,8 +63,7 @@ def explain(result: Result, has_report: bool = True) -> str:
     firsts = {tuple(finding.check for finding in case.findings): case for case in reversed(bad)}
     shown = sorted(bad, key=lambda case: all(case is not first for first in firsts.values()))[:_SHOWN_CASES]
     lines = [f"{len(bad)} of {len(result.cases) - result.count('skipped')} cases did not pass."]
-    if result.diagnosis:
-        lines.append(f"matches: {result.diagnosis}")
+    lines += diagnosis_lines(result)
     for case in shown:
         lines += case_lines(case)
     if others := [case.id for case in bad if not has_report and all(case is not each for each in shown)]:
@@ -74,9 +75,16 @@ def explain(result: Result, has_report: bool = True) -> str:
     return printable("\n".join(lines))
 
 
+def diagnosis_lines(result: Result) -> list[str]:
+    found = ({"matches": result.diagnosis} if result.diagnosis else {}) | clues(result)
+    return [f"{heading}: {sentence}" for heading, sentence in found.items()]
+
+
 def case_lines(case: CaseResult) -> Iterator[str]:
     yield f"{case.verdict} {case.id}" + (f" ({case.source}: {case.weights})" if case.weights else "")
     yield from (f"  {finding.check}: {finding.message}" for finding in case.findings)
+    if case.clues and "values" in case.clues and not case.known:
+        yield f"  the wrong elements {case.clues['values']}"
     yield from (f"  {note}" for note in case.notes)
     yield f"  repeat: {case.repeat}"
 

@@ -1,15 +1,22 @@
-"""Naming a fault: the one mutant that gives a kernel's wrong outputs in every failed case.
+"""Diagnosing a kernel's failed cases, one after another, for every command.
 
-Suspects are kept as names, so that a campaign can store them and send them to a worker.
+A fault is named outright if just one mutant gives the wrong outputs of every failed case. Failing that, a few
+cases are searched for other explanations. Leads are plain data, which a campaign stores and sends to workers.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from kernelproof._checks.elements import compare
 from kernelproof._checks.figures import as_float64
+from kernelproof._checks.location import patterns
+from kernelproof._diagnosis.appearance import appearance
+from kernelproof._diagnosis.judged_output import JudgedOutput
+from kernelproof._diagnosis.shared_operands import shared_operands
 from kernelproof._model.case import Case
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import CaseResult
@@ -20,7 +27,10 @@ from .cases import probe_of
 from .prepared import PreparedCase
 
 _VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")
+UNDIAGNOSED = "The diagnosis of this case raised"
+_MISFITS = ("type", "dtype", "shape")
 _MOST_ELEMENTS = 1 << 27
+_MOST_SEARCHED = _MOST_NAMED = 3
 _MOST_BANK_CASES = 2  # among the passed cases that are tried: they are all much alike
 # Two kernels with one fault still sum in their own orders, so they agree closely, and on nearly all elements.
 _CLOSE, _SHARE = 0.02, 0.9
@@ -29,16 +39,101 @@ Suspects = list[str] | None  # None until a case has wrong values
 Passing = Callable[[list[str]], list[str]]  # `passing`, for one case
 
 
-def narrow(suspects: Suspects, prepared: PreparedCase, result: CaseResult, outcome: Outcome) -> Suspects:
-    """Those that fit this case too."""
-    wrong_values = any(each.check in _VALUE_CHECKS for each in result.findings)
-    if suspects == [] or not wrong_values or prepared.case.shape.elements() > _MOST_ELEMENTS:
-        return suspects
-    outputs = prepared.standard.reference.unpacked(outcome.runs[0].outputs)
+@dataclass(frozen=True)
+class Leads:
+    """What a kernel's failed cases on one contract have shown so far."""
+
+    suspects: Suspects = None
+    searched: Sequence[Sequence[str]] = ()  # for each searched case: its probe, its shape and what was found
+
+    def wants(self, result: CaseResult) -> bool:
+        """Says whether a search of this case could add something. Two that found the same may be enough."""
+        if len(self.searched) == 2:
+            (_, shape, found), (_, other_shape, other) = self.searched
+            if found == other and (not found or shape == other_shape == str(result.shape)):
+                return False
+        is_new = all([*each[:2]] != [result.probe, str(result.shape)] for each in self.searched)
+        return is_new and len(self.searched) < _MOST_SEARCHED
+
+    def after(self, result: CaseResult, suspects: Suspects) -> "Leads":
+        """Adds a case. One that was diagnosed ahead of its turn loses a search that it was not due."""
+        if result.searched and not self.wants(result):
+            result.searched, result.explanations = False, None
+        left = [each for each in suspects or () if self.suspects is None or each in self.suspects]
+        entry = result.probe, str(result.shape), "; ".join(sorted(result.explanations or ()))
+        searched = (*self.searched, entry) if result.searched else self.searched
+        return Leads(self.suspects if suspects is None else left, searched)
+
+
+def diagnose(leads: Leads, prepared: PreparedCase, result: CaseResult, outcome: Outcome) -> Leads:
+    """Gives the case's result its clues and explanations. A case with no wrong values costs nothing."""
+    checks = {each.check for each in result.findings}
+    if checks.isdisjoint(_VALUE_CHECKS) or prepared.case.shape.elements() > _MOST_ELEMENTS:
+        return leads
+    try:
+        return _diagnosed(leads, prepared, result, outcome) if checks.isdisjoint(_MISFITS) else leads
+    except Exception as error:  # the verdict stands, and is worth more than its explanation
+        result.notes.append(f"{UNDIAGNOSED} {type(error).__name__}: {error}")
+        return leads.after(result, [])
+
+
+def _diagnosed(leads: Leads, prepared: PreparedCase, result: CaseResult, outcome: Outcome) -> Leads:
+    calls = ((run, _judged(prepared, run.outputs)) for run in outcome.runs)
+    if not (first := next(((run, its) for run, its in calls if any(e.wrong.any() for e in its)), None)):
+        return leads
+    run, outputs = first
+    result.clues, suspects = _clues(prepared, outputs), leads.suspects
+    if run is outcome.runs[0] and suspects != []:  # a later call, such as one on a view, clears no suspect
+        if fitting := _fitting(suspects, prepared, outputs):
+            result.explanations = dict.fromkeys(fitting, 0) if len(fitting) <= _MOST_NAMED else None
+            return replace(leads, suspects=fitting)
+        # Kernels with one fault guard a subnormal scale in their own ways, so a misfit there clears none.
+        if prepared.case.is_probe and probe_of(prepared.contract, prepared.case).underflows:
+            return leads
+        suspects = []
+    is_due = leads.wants(result) and prepared.case.kind not in ("views", "state")
+    if is_due and (found := _search(prepared, outputs)) is not None:
+        is_tried = leads.suspects is None and suspects == []
+        known = [] if is_tried else _fitting(None, prepared, outputs)
+        # The catalogue has the better words for a fault that both have.
+        result.searched, result.explanations = True, found | dict.fromkeys(known, -1)
+    return leads.after(result, suspects)
+
+
+def _judged(prepared: PreparedCase, returned: list[np.ndarray]) -> list[JudgedOutput]:
+    outputs = prepared.standard.reference.unpacked(returned)
     wanted = _wanted(prepared, outputs)
-    wrong = _wrong(wanted, outputs)
-    if not any(map(np.any, wrong)):  # only a later call is wrong, such as one on a view
-        return suspects
+    return list(map(JudgedOutput, wanted, outputs, _wrong(wanted, outputs)))
+
+
+def _clues(prepared: PreparedCase, outputs: list[JudgedOutput]) -> dict[str, str]:
+    """Describes the first wrong output."""
+    position = next(i for i, each in enumerate(outputs) if each.wrong.any())
+    output, arguments = outputs[position], prepared.operands.arguments
+    written = dict(zip(reversed(range(len(outputs))), reversed(prepared.job.in_place), strict=False))
+    places = patterns(output.wrong, output.expected.axes)
+    found = {
+        "values": appearance(output, arguments[written[position]] if position in written else None),
+        "operands": shared_operands(output, arguments),
+        **{axis: f"lie, by {axis}, {words}" for axis, words in places.items()},
+    }
+    name = f"of {output.expected.name} " * (len(outputs) > 1)
+    return {kind: name + words for kind, words in found.items() if words}
+
+
+def _search(prepared: PreparedCase, outputs: list[JudgedOutput]) -> dict[str, int] | None:
+    from kernelproof._diagnosis.search import search  # only now, since it imports torch
+
+    contract, numerics = prepared.contract, prepared.contract.numerics
+    if by_rule := prepared.standard.reference.by_rule:
+        numerics = replace(numerics, scale_rule=next(iter(by_rule([each.got for each in outputs]))) or None)
+    trace = partial(contract.operation.formula.trace, numerics=numerics)
+    return search(trace, list(prepared.operands.arguments.values()), outputs)
+
+
+def _fitting(suspects: Suspects, prepared: PreparedCase, judged: list[JudgedOutput]) -> list[str]:
+    """Gives the suspects, or else the mutants, that give these outputs."""
+    wanted, outputs, wrong = ([getattr(e, name) for e in judged] for name in ("expected", "got", "wrong"))
     sound = {position: output for position, output in enumerate(outputs) if not wrong[position].any()}
 
     def reproduces(kernel: Any) -> bool:
@@ -56,10 +151,7 @@ def narrow(suspects: Suspects, prepared: PreparedCase, result: CaseResult, outco
             return True
         return bool(sound) and _chooses(kernel, prepared) and reproduces(kernel.given(_tensors(sound)))
 
-    fitting = [each.name for each in _variants(suspects, prepared) if fits(each.kernel)]
-    # Kernels with one fault guard a subnormal scale in their own ways, so a misfit there clears no suspect.
-    underflows = prepared.case.is_probe and probe_of(prepared.contract, prepared.case).underflows
-    return suspects if underflows and not fitting else fitting
+    return [each.name for each in _variants(suspects, prepared) if fits(each.kernel)]
 
 
 def passing(suspects: list[str], prepared: PreparedCase) -> list[str]:

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from kernelproof._checks.evidence import LEAST_HELD, held_share
@@ -131,6 +133,8 @@ class PreparedCase:
 
     def judge(self, outcome: Outcome) -> CaseResult:
         result = CaseResult(self.case.id, "skipped", "call" if self.case.kind == "call" else "probe")
+        result.probe = self.case.name if self.case.kind == "probe" else self.case.kind
+        result.shape = self._sizes
         if origin := self.operands.provenance:
             result = replace(result, **vars(origin))
         if self.case.kind == "refusal":
@@ -152,6 +156,22 @@ class PreparedCase:
             excuse(self.case.sweep, result, outcome)
         result.waived |= result.verdict == "skipped" and outcome.status == "too-large" and self._has_stand_ins
         return result
+
+    @property
+    def _sizes(self) -> dict[str, Any]:
+        """Gives the case's shape with the sizes that the bank chose, or else that of each tensor."""
+        shape, matrix = self.case.shape, self.operands.original
+        tensors = {
+            name: list(x.shape) for name, x in self.operands.arguments.items() if isinstance(x, np.ndarray)
+        }
+        if self.case.kind == "call" or not shape.label:
+            return tensors
+        is_whole = matrix is not None and any(each[:-1] == [len(matrix)] for each in tensors.values())
+        chosen = dict(zip(shape.left_to_the_bank, np.shape(matrix), strict=False)) if is_whole else {}
+        sizes = {
+            name: chosen.get(name) if size is None else size for name, size in shape.model_dump().items()
+        }
+        return {name: size for name, size in sizes.items() if size is not None}
 
     @property
     def _has_stand_ins(self) -> bool:

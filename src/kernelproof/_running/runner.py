@@ -20,7 +20,7 @@ from kernelproof.kernels._registry import Unavailable
 from .ahead import Ahead, Build
 from .cases import find, plan
 from .conventions import Conventions
-from .diagnosis import Suspects, name_fault, narrow, passing
+from .diagnosis import Leads, diagnose, name_fault, passing
 from .memory import check_fits
 from .notices import notices_of
 from .options import Options
@@ -184,12 +184,12 @@ class Runner:
         trials = {each: self.trial(each, contract) for each in kernels}
         for trial in trials.values() if chosen else ():
             trial.result.seed = chosen[0].seed
-        suspects: dict[str, Suspects] = dict.fromkeys(kernels)
+        leads = dict.fromkeys(kernels, Leads())
         conventions = {each: Conventions(contract) for each in kernels}
         try:
             for answer in self.answers(contract, trials, chosen, progress):
                 seen = answer.prepared, answer.result, answer.outcome
-                suspects[answer.kernel] = narrow(suspects[answer.kernel], *seen)
+                leads[answer.kernel] = diagnose(leads[answer.kernel], *seen)
                 conventions[answer.kernel].see(*seen)
             results = [self._noted(contract, trial.finish()) for trial in trials.values()]
             for result in results:
@@ -199,7 +199,7 @@ class Runner:
                         continue
                 ids = {each.id for each in result.cases if each.verdict == "pass"}
                 passed = ((case, partial(self._passing, contract, case)) for case in chosen if case.id in ids)
-                result.diagnosis = name_fault(suspects[result.kernel], passed)
+                result.diagnosis = name_fault(leads[result.kernel].suspects, passed)
         except (KeyboardInterrupt, InputError):
             self.unfinished = [self._noted(contract, each.stop(chosen, STOPPED)) for each in trials.values()]
             raise

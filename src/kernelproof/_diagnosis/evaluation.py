@@ -1,0 +1,69 @@
+"""A tape in float32 torch, evaluated again and again with a few steps changed."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from kernelproof._execution.buffers import to_torch
+from kernelproof.kernels._mutants.formula_steps import compute
+from kernelproof.oracles._tape.model import Tape
+
+StepFunction = Callable[..., torch.Tensor]  # takes a step and its inputs, as `compute` does
+Changes = Mapping[int, StepFunction]  # by the step's index
+_WORK_OF_A_CALL = 6000  # in elements, as is all work
+_TERMS_TO_AN_ELEMENT = 24
+
+
+class Evaluation:
+    """Keeps the value of every step, so that a change computes only what follows from it."""
+
+    def __init__(self, tape: Tape, operands: Sequence[Any]) -> None:
+        self.tape, self.values = tape, list[torch.Tensor]()
+        self.work = work_of(tape)  # of all that it has computed
+        self._work = [_work_of_step(tape, index) for index in range(len(tape.steps))]
+        for step in tape.steps:
+            inputs = [self.values[each] for each in step.inputs]
+            if step.op in ("operand", "constant"):
+                given = operands[step.detail] if step.op == "operand" else step.detail
+                is_array = step.op == "operand" and isinstance(given, np.ndarray)
+                inputs = [to_torch(given) if is_array else torch.tensor(np.float32(given))]
+            self.values.append(compute(step, *inputs).float().expand(step.shape))
+
+    def outputs(self, changes: Changes) -> list[torch.Tensor] | None:
+        values = self.changed(changes)
+        return values and [values[each] for each in self.tape.outputs]
+
+    def changed(self, changes: Changes) -> list[torch.Tensor] | None:
+        """Gives every step's value, or None if one cannot be computed. An operand's input is itself."""
+        values, stale = list(self.values), set[int]()
+        for index in range(min(changes, default=len(values)), len(values)):
+            step = self.tape.steps[index]
+            if index in changes or not stale.isdisjoint(step.inputs):
+                stale.add(index)
+                self.work += self._work[index]
+                inputs = [values[each] for each in step.inputs] or [values[index]]
+                try:
+                    values[index] = changes.get(index, compute)(step, *inputs).float().expand(step.shape)
+                except (RuntimeError, IndexError, ValueError):  # such as an index that is now out of range
+                    return None
+        return values
+
+
+def work_of(tape: Tape) -> int:
+    """Estimates one evaluation by the shapes alone, so that every machine makes the same search."""
+    return sum(_work_of_step(tape, index) for index in range(len(tape.steps)))
+
+
+def _work_of_step(tape: Tape, index: int) -> int:
+    step = tape.steps[index]
+    inputs = [tape.steps[each].shape for each in step.inputs]
+    size = max(map(math.prod, [step.shape, *inputs]))
+    if step.op == "dot":
+        size += math.prod(step.shape) * inputs[0][-1] // _TERMS_TO_AN_ELEMENT
+    elif step.op == "attention":
+        logits = int((step.detail.stop - step.detail.first).clip(0).sum()) * step.shape[1]
+        size += logits * (8 + step.shape[-1] // 4) + 40 * _WORK_OF_A_CALL * len(np.unique(step.detail.first))
+    return _WORK_OF_A_CALL + (0 if step.op in ("reshape", "transpose", "may_round") else size)

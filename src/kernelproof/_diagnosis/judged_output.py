@@ -1,0 +1,44 @@
+"""An output of a failed case, with its wrong elements."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kernelproof.operations._operation import Expected
+from kernelproof.oracles._tape.dtypes import widen
+
+_SAMPLE = 1024
+
+
+@dataclass
+class JudgedOutput:
+    expected: Expected
+    got: np.ndarray
+    wrong: np.ndarray
+
+    @cached_property
+    def wrong_at(self) -> np.ndarray:
+        """The flat indices of a sample of the wrong elements."""
+        return _sample(self.wrong)
+
+    @cached_property
+    def right_at(self) -> np.ndarray:
+        """The same for the elements that were judged and are right."""
+        unfair = self.expected.unfair
+        return _sample(~self.wrong if unfair is None else ~(self.wrong | unfair))
+
+
+def values_at(array: np.ndarray, at: np.ndarray) -> np.ndarray:
+    """Gives the elements at these flat indices, in float64."""
+    return widen(array.flat[at])
+
+
+def _sample(mask: np.ndarray) -> np.ndarray:
+    """Draws at random, since even steps would keep to one place in each tile."""
+    rng, count = np.random.default_rng(0), np.count_nonzero(mask)
+    if count > 64 * _SAMPLE:  # so that no index is made for each element of a large output
+        drawn = np.unique(rng.integers(mask.size, size=_SAMPLE * mask.size // count))
+        return drawn[mask.flat[drawn]]
+    at = np.flatnonzero(mask)
+    return at if count <= _SAMPLE else np.sort(rng.choice(at, _SAMPLE, replace=False))

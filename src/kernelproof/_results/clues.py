@@ -1,0 +1,171 @@
+"""What a result's failed cases, taken together, say of their cause."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from kernelproof._model.result import IN_PART, CaseResult, Result
+
+_MOST_NAMED = 3
+_MOST_COMPARED = 300  # failed cases, and as many that passed
+_NUMBER = re.compile(r"(?<![\w`])-?\d[\d.]*(e[-+]?\d+)?")
+_SUBJECT = re.compile(r"(`[^`]*`(?: \(its \w+\))?) (?!and )(.*)", re.DOTALL)
+_OF_RANGE = re.compile("tiny|small(?!-int)|large|huge|outliers|magnitude|unequal|far-from|amax")
+_OF_NUMBERS = "other-numbers"
+_ORDINARY = ("bank", "call", "example")
+
+
+def clues(result: Result) -> dict[str, str]:
+    """Gives a sentence under each heading on which the cases have something to say."""
+    failed = [case for case in result.cases if case.findings and not case.known]
+    passed = [case for case in result.cases if case.verdict == "pass"]
+    found = {
+        "likely fault": None if result.diagnosis else likely_fault(failed),
+        "wrong elements": "; ".join(_shared_by_elements(failed)),
+        "failed cases": "; ".join(_shared_by_cases(failed, passed)),
+        "nearest pass": _nearest_pass(failed, passed),
+    }
+    return {heading: sentence for heading, sentence in found.items() if sentence}
+
+
+def likely_fault(failed: list[CaseResult]) -> str | None:
+    """Names what gives the kernel's wrong values in two of three cases that were examined, or more."""
+    examined = [case for case in failed if case.explanations is not None]
+    if any(case.searched and case.explanations for case in examined):  # the catalogue's faults are refuted
+        examined = [case for case in examined if case.searched]
+    # Any one probe may be so regular that a number can be fitted to it in many places.
+    may_fit = len(examined) > 1 or all(case.probe in _ORDINARY for case in examined)
+    ranks: dict[str, list[int]] = {}
+    for words, rank in (each for case in examined for each in (case.explanations or {}).items()):
+        if may_fit or rank in (-1, 0, IN_PART):
+            ranks.setdefault(words, []).append(rank)
+    scores = {
+        words: (max(*its, 0), -len(its), max(its))
+        for words, its in ranks.items()
+        if 3 * len(its) >= 2 * len(examined)
+    }
+    if not scores:
+        return None
+    rank, count, _ = best = min(scores.values())
+    if len(names := _joined([words for words, score in scores.items() if score == best])) > _MOST_NAMED:
+        return None
+    part = ", in the wrong elements only" if rank >= IN_PART else ""
+    cases = f"{-count} of {len(examined)} cases" if len(examined) > 1 else "the one case"
+    return f"{'; or '.join(names)}{part} (this gives the wrong values of {cases} examined)"
+
+
+def _joined(names: list[str]) -> list[str]:
+    """Joins the sentences that differ only in their last number, in their subject, or in what follows it."""
+    by_start: dict[str, list[str]] = {}
+    for name in names:
+        start, _, last = name.rpartition(" ")
+        by_start.setdefault(start if last.isdigit() else name, []).extend([last] * last.isdigit())
+    by_words: dict[str, list[str]] = {}
+    for name in (f"{start} {_either(ends)}".rstrip() for start, ends in by_start.items()):
+        found = _SUBJECT.fullmatch(name)
+        by_words.setdefault(found[2] if found else name, []).extend([found[1]] if found else [])
+    by_subject: dict[str, list[str]] = {}
+    for words, subjects in by_words.items():
+        by_subject.setdefault(_either(subjects) or words, []).extend([words] * bool(subjects))
+    return [f"{subject} {', or '.join(words)}".rstrip() for subject, words in by_subject.items()]
+
+
+def _either(words: list[str]) -> str:
+    return " or ".join(filter(None, (", ".join(words[:-1]), *words[-1:])))
+
+
+def _shared_by_elements(failed: list[CaseResult]) -> Iterator[str]:
+    """Yields the commonest clue of each kind, if a third of the cases with wrong elements have its like."""
+    wrong = [case.clues for case in failed if case.clues is not None]
+    for kind in dict.fromkeys(kind for each in wrong for kind in each):
+        said = [each[kind] for each in wrong if kind in each]
+        form, count = Counter(_NUMBER.sub("", each) for each in said).most_common(1)[0]
+        if 3 * count >= len(wrong):
+            words, same = Counter(each for each in said if _NUMBER.sub("", each) == form).most_common(1)[0]
+            others = f", and with other numbers in {count - same}" if count > same else ""
+            subject = "those" if words.startswith("of ") else "they"
+            yield f"{subject} {words}" + f" (in {same} of {len(wrong)} cases{others})" * (len(wrong) > 1)
+
+
+def _shared_by_cases(failed: list[CaseResult], passed: list[CaseResult]) -> Iterator[str]:
+    probes = list(dict.fromkeys(case.probe for case in failed))
+    if not probes or not all(probes):
+        return
+    # A pass clears a size only where its values could have shown the fault.
+    alike = [case for case in passed if case.probe in probes]
+    for name in failed[0].shape:
+        bad, good = ([case.shape.get(name) for case in cases] for cases in (failed, alike))
+        if words := _separation(name, set(map(_hashable, bad)), set(map(_hashable, good)) - {None}):
+            yield words
+    others = {case.probe for case in passed} - set(probes)
+    if len(others) > len(probes) and set(probes).isdisjoint(_ORDINARY):
+        more = f" and {len(probes) - 4} more" if len(probes) > 4 else ""
+        yield f"only these probes fail: {', '.join(probes[:4])}{more}"
+        if all(_OF_NUMBERS in each for each in probes):
+            yield "it may ignore a float argument, and have the example's value built in"
+        elif all(_OF_RANGE.search(each) or _OF_NUMBERS in each for each in probes):
+            yield "since ordinary values pass, look for a clamp, an epsilon, or a step with too little range"
+
+
+def _hashable(size: Any) -> Any:
+    return tuple(size) if isinstance(size, list) else size
+
+
+def _separation(name: str, bad: set[Any], good: set[Any]) -> str | None:
+    """Gives a rule on one dimension that holds for every failed case, and for none that passed."""
+    if not good or bad & good:
+        return None
+    if all(isinstance(each, str) for each in bad):
+        return f"all have {name} {_either(sorted(bad))}, and {_either(sorted(good))} passes"
+    if len(bad | good) < 4 or not all(isinstance(each, int) for each in bad | good):
+        return None
+    least, most = min(bad), max(bad)
+    if least > max(good):
+        return f"all have {name} of {least} or more, and up to {max(good)} passes"
+    if most < min(good):
+        return f"all have {name} of {most} or less, and from {min(good)} up passes"
+    if len(bad) > 1 and not any(least <= each <= most for each in good):
+        return f"all have {name} from {least} to {most}, and sizes on both sides pass"
+    for tile in (2**power for power in range(1, 11)) if min(len(bad), len(good)) > 2 else ():
+        ragged, others = ({size % tile > 0 for size in sizes} for sizes in (bad, good))
+        if ragged.isdisjoint(others):
+            return f"in all, {name} is {'no' if True in ragged else 'a'} multiple of {tile}, and others pass"
+    return None
+
+
+def _nearest_pass(failed: list[CaseResult], passed: list[CaseResult]) -> str | None:
+    """Prefers the same kind of values at a shape that differs in one size, and then the same shape."""
+
+    def distance(pair: tuple[CaseResult, CaseResult]) -> tuple[int, bool, float]:
+        bad, good = pair
+        names = _differing(bad, good)
+        apart = sum(_apart(bad.shape.get(name), good.shape.get(name)) for name in names)
+        return len(names) + (bad.probe != good.probe), bad.probe != good.probe, apart
+
+    ends = ([case for case in cases if case.probe and case.probe != "refusal"] for cases in (failed, passed))
+    pairs = product(*(each[:: len(each) // _MOST_COMPARED + 1] for each in ends))
+    if not (nearest := min(pairs, key=distance, default=None)):
+        return None
+    bad, good = nearest
+    sizes = [f"{name} {_size(good, name)} for {_size(bad, name)}" for name in _differing(bad, good)]
+    values = ["other values"] if bad.probe != good.probe or not sizes else []
+    return f"{good.id}, which differs from {bad.id} in {' and '.join(sizes + values)}"
+
+
+def _differing(one: CaseResult, other: CaseResult) -> list[str]:
+    return [name for name in one.shape | other.shape if one.shape.get(name) != other.shape.get(name)]
+
+
+def _apart(one: Any, other: Any) -> float:
+    both = [math.prod(each) if isinstance(each, list) else each for each in (one, other)]
+    return (
+        abs(math.log(both[0]) - math.log(both[1])) if all(isinstance(x, int) and x > 0 for x in both) else 1
+    )
+
+
+def _size(case: CaseResult, name: str) -> str:
+    size = case.shape.get(name, "left open")
+    return f"a list of {len(size)}" if isinstance(size, list) and len(size) > 8 else str(size)
