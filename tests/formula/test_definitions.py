@@ -51,7 +51,6 @@ def write(folder, body="kp.bf16(x * x)", operands='{"x": kp.activations("m", "k"
         ({"keys": 'shapes=[{"m": 1, "k": 3}], multiple_of={"k": 2}'}, "multiple of 2"),
         ({"keys": 'shapes=[{"m": 1, "k": 3}], largest=224'}, "no such setting"),
         ({"keys": 'shapes=[{"m": 1, "k": 3}], format="e4m3fnuz"'}, "no FP8 operand"),
-        ({"tail": "square.__name__ = 'gemm_row'"}, "is a built-in operation"),
         ({"tail": "del square"}, "defines no operation"),
     ],
 )

@@ -13,7 +13,7 @@ from kernelproof._execution import names
 from kernelproof._model.contract import Table
 from kernelproof._running.options import DEFAULT_TIMEOUT, Options
 from kernelproof._running.selection import Selection, select
-from kernelproof._schema.load import builtin_names
+from kernelproof._schema.load import means_builtin
 from kernelproof._schema.project import rebase_bank
 from kernelproof._schema.toml_files import read_toml, validate
 
@@ -100,7 +100,7 @@ def _locate(source: str) -> Path:
 
 def _contract(name: str, folder: Path) -> str:
     path = folder / os.path.expanduser(name)
-    is_path = name not in builtin_names() and ("." in name or "/" in name or os.path.isfile(path))
+    is_path = not means_builtin(name, folder=folder) and ("." in name or "/" in name or os.path.isfile(path))
     return os.path.normpath(path) if is_path else name
 
 

@@ -15,7 +15,6 @@ from kernelproof._execution.names import identity, is_program, kernel_files
 from kernelproof._execution.user_kernels import split
 from kernelproof._model.contract import Contract
 from kernelproof._running.selection import select
-from kernelproof._schema.load import builtin_names
 from kernelproof._store.records import BankRecord, Pair
 from kernelproof.fixtures._bank import Bank
 from kernelproof.fixtures._checkpoint import Checkpoint
@@ -52,7 +51,7 @@ def kernel_place(kernel: str) -> str:
 def contract_place(contract: Contract) -> str:
     """Gives a file's real path, or the name of a built-in contract or of a project's operation."""
     path = os.path.expanduser(contract.source)
-    is_file = contract.source not in builtin_names() and ("." in path or os.path.isfile(path))
+    is_file = contract.source not in contract.lineage and ("." in path or os.path.isfile(path))
     return os.path.realpath(path) if is_file else contract.source
 
 

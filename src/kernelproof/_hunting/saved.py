@@ -21,7 +21,6 @@ from kernelproof._schema.load import load_contract, restore_contract
 from kernelproof._schema.own_operations import operations_in
 from kernelproof._schema.toml_files import validate
 from kernelproof.fixtures._bank import Provenance
-from kernelproof.operations import OPERATIONS
 from kernelproof.operations._operation import Arguments, Operands, Probe
 from kernelproof.oracles._formats import FORMATS
 
@@ -41,6 +40,7 @@ class _Record(Table):
     contract_name: str
     contract: dict[str, Any]
     lineage: list[str]
+    is_own: bool | None = None  # whether its operation is a user's; without it, one of that name wins
     kind: Literal["bank", "probe", "views", "state", "refusal", "call"]
     probe: str
     exact: bool
@@ -66,6 +66,7 @@ def to_bytes(prepared: PreparedCase, kernel: str, findings: list[Finding]) -> by
         contract_name=contract.name,
         contract=contract.stated,
         lineage=list(contract.lineage),
+        is_own=contract.is_own,
         kind=case.kind,
         probe=case.name,
         exact=probe_of(contract, case).exact,
@@ -107,10 +108,11 @@ def _read(path: Path, operation: str | None, operations: Sequence[Path]) -> Prep
     if record.sha256 != _checksum(content, tensors):
         raise ValueError("its checksum does not match")
     stated = record.contract.get("operation")
-    if operation is None and stated not in OPERATIONS and stated in operations_in(operations):
+    may_be_own = not record.lineage and record.is_own is not False
+    if may_be_own and operation is None and stated in operations_in(operations):
         operation = stated
-    own = load_contract(operation, operations) if operation else None
-    contract = restore_contract(record.contract, tuple(record.lineage), path, own)
+    own = load_contract(operation, operations) if operation and may_be_own else None
+    contract = restore_contract(record.contract, tuple(record.lineage), path, own, bool(record.is_own))
     # The file stands in for the probe, which a later version may build otherwise or not at all.
     probe = Probe(record.probe, lambda *_: _restore(record.other_operands, _OTHER, tensors), record.exact)
     shape = validate(contract.operation.shape, record.shape, path)

@@ -87,6 +87,7 @@ class Contract:
     out_may_be: str | None
     implementation: Implementation
     quantization: Quantization
+    is_own: bool = True  # its operation is a user's, even if a built-in one has that name
     unasked: bool = False  # nobody named it or declared it, and only built-in kernels are held to it
 
     @property

@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kernelproof._errors import InputError
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
-from kernelproof.operations import OPERATIONS
 
 from .prepared import PreparedCase
 
@@ -19,8 +18,7 @@ class Ahead:
 
     def __init__(self, contract: Contract, cases: Sequence[Case], threads: int) -> None:
         # A user's formula or probe may draw from a global generator, and so stays on the caller's thread.
-        is_ours = any(each.formula is contract.operation.formula for each in OPERATIONS.values())
-        self._cases, self._depth = cases, threads if is_ours else 0
+        self._cases, self._depth = cases, 0 if contract.is_own else threads
         self._pool, self._begun = ThreadPoolExecutor(threads), dict[int, Future[PreparedCase]]()
 
     def take(self, index: int, builder: Callable[[Case], Build | None]) -> PreparedCase | None:

@@ -12,7 +12,7 @@ from kernelproof._model.contract import Contract
 from kernelproof._model.result import Result
 from kernelproof._schema.choices import every_choice, matching_choices, names_choices
 from kernelproof._schema.known_failures import failures_of
-from kernelproof._schema.load import builtin_names, load_contract
+from kernelproof._schema.load import builtin_names, load_contract, means_builtin
 from kernelproof._schema.own_operations import find_own, operations_in
 from kernelproof._schema.project import Project, current_project
 from kernelproof.kernels._registry import BUILTINS, Request
@@ -73,9 +73,8 @@ def tally(results: list[Result]) -> str:
 def request_of(contract: Contract) -> Request:
     numerics = contract.numerics
     asked = numerics.fmt.name, numerics.variant, contract.lineage, numerics.largest
-    return Request(
-        contract.operation.name, *asked, contract.stated.get("choice"), numerics.scale_rule, numerics.ties
-    )
+    chosen = contract.stated.get("choice"), numerics.scale_rule, numerics.ties
+    return Request(contract.operation.name, *asked, *chosen)
 
 
 def select(
@@ -104,7 +103,7 @@ def select(
             for source in catalogue.contracts_for(kernel):
                 wanted.setdefault(source, []).append(kernel)
     else:
-        wanted = {each: catalogue.kernels_for(each) for each in map(catalogue.source, builtin_names())}
+        wanted = {each: catalogue.kernels_for(each) for each in catalogue.builtin_sources()}
     stems = Counter(catalogue.loaded[source].name for source in wanted)
     pairs = [
         (replace(contract, name=contract.source) if stems[contract.name] > 1 else contract, its)
@@ -119,7 +118,7 @@ def select(
     named = tuple(contract.name for contract in contracts) if is_named else ()
     if project.operations and not (contract_names or kernel_names):
         contracts = contracts if kernels else []
-        covered = {contract.operation.name for contract in contracts}
+        covered = {contract.operation.name for contract in contracts if contract.is_own}
         others = [name for name in operations_in(project.operations) if name not in covered]
         contracts += [catalogue.loaded[catalogue.source(name)] for name in others]
     return Selection(
@@ -139,6 +138,10 @@ def _expanded(name: str, kernels: list[str]) -> dict[str, list[str]]:
     return named or dict.fromkeys(own, kernels)
 
 
+def _operation_of(contract: Contract) -> tuple[str, bool]:
+    return contract.operation.name, contract.is_own
+
+
 def _builtins_of(contract: Contract) -> list[str]:
     return [name for name in contract.kernels if BUILTINS[name].has(request_of(contract))]
 
@@ -155,19 +158,23 @@ class _Catalogue:
         if name in self._references:
             return name
         key = os.path.realpath(name) if "." in name or "/" in name else name
-        if name not in builtin_names() and (own := find_own(name, self._project.operations)):
+        if own := find_own(name, self._project.operations):
             key = f"{os.path.realpath(own.path)}:{own.operation.name}"
         if key not in self._sources:
             self.loaded[name] = load_contract(name, self._project.operations)
             self._sources[key] = name
         return self._sources[key]
 
+    def builtin_sources(self) -> list[str]:
+        return [
+            self.source(name) for name in builtin_names() if means_builtin(name, self._project.operations)
+        ]
+
     def contracts_for(self, kernel: str) -> list[str]:
         if declared := self._declared(kernel):
             return declared
         if kernel in BUILTINS:
-            sources = map(self.source, builtin_names())
-            return [each for each in sources if kernel in _builtins_of(self.loaded[each])]
+            return [each for each in self.builtin_sources() if kernel in _builtins_of(self.loaded[each])]
         function = "" if is_program(kernel) else kernel.rpartition(":")[2]
         if function in builtin_names() or function in operations_in(self._project.operations):
             return [self.source(function)]
@@ -177,10 +184,10 @@ class _Catalogue:
         """The project's for this contract, or else for its operation, or else the built-in ones."""
         contract = self.loaded[source]
         declared = {each: self._declared(each) for each in self._project.kernels}
-        operations = {each: {self.loaded[s].operation.name for s in its} for each, its in declared.items()}
+        operations = {each: {_operation_of(self.loaded[s]) for s in its} for each, its in declared.items()}
         return (
             [kernel for kernel, its in declared.items() if source in its]
-            or [kernel for kernel, its in operations.items() if contract.operation.name in its]
+            or [kernel for kernel, its in operations.items() if _operation_of(contract) in its]
             or [name for name in _builtins_of(contract) if not BUILTINS[name].only_when_named]
         )
 

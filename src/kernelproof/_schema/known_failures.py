@@ -15,7 +15,7 @@ from kernelproof._execution.names import check_name, identity, rebase
 from kernelproof._model.contract import Ceiling, Contract, Table
 from kernelproof._model.result import CaseResult, Finding, Result
 
-from .load import builtin_names
+from .load import builtin_names, means_builtin
 from .own_operations import names_python_file, operations_in
 from .project import Project, current_project
 from .toml_files import read_toml, validate
@@ -133,9 +133,10 @@ def _spelt_out(name: str, project: Project) -> str:
 
 def _names(pattern: str, contract: Contract, project: Project) -> bool:
     """Whether one of an entry's `contracts` stands for this contract."""
-    if any(fnmatchcase(name, pattern) for name in contract.lineage):
+    is_own = pattern in operations_in(project.operations)
+    if not is_own and any(fnmatchcase(name, pattern) for name in contract.lineage):
         return True
-    if project.file is None or pattern in builtin_names():
+    if project.file is None:
         return False
     place = _place(contract.source, project, contract.operation.name)
     if _is_path(pattern):
@@ -147,14 +148,14 @@ def _names(pattern: str, contract: Contract, project: Project) -> bool:
         return fnmatchcase(
             os.path.relpath(place, folder.resolve()), os.path.relpath(wanted, folder.resolve())
         )
-    if pattern in operations_in(project.operations):
+    if is_own:
         return place == _place(pattern, project)
     return fnmatchcase(Path(place.rpartition(":")[2]).stem, pattern)
 
 
 def _place(source: str, project: Project, operation: str = "") -> str:
     """The real path of a contract's file, followed by the operation's name if that is a Python file."""
-    if source in builtin_names():
+    if means_builtin(source, project.operations):
         return source
     if not _is_path(source) and (own := operations_in(project.operations).get(source)):
         source = f"{own.path}:{source}"

@@ -53,6 +53,20 @@ def builtin_names() -> list[str]:
     return list(_builtins())
 
 
+def means_builtin(name: str, operations: Sequence[Path] = (), folder: Path = Path()) -> bool:
+    """Says whether a user means a built-in contract. Their own operation or file of that name wins."""
+    return name in _builtins() and name not in operations_in(operations) and not _is_contract(folder / name)
+
+
+def _is_contract(path: Path) -> bool:
+    """Tells a contract from another file of its name, such as a kernel's program."""
+    try:
+        keys = read_toml(path) if path.is_file() else {}
+    except InputError:
+        return False
+    return keys.get("extends", path.name) != path.name or "operation" in keys
+
+
 @cache
 def _builtins() -> dict[str, _Place]:
     places = [
@@ -66,7 +80,7 @@ def _builtins() -> dict[str, _Place]:
 
 def load_contract(source: str, operations: Sequence[Path] = ()) -> Contract:
     """`operations` are the Python files whose operations a contract may name. It imports none itself."""
-    if source not in builtin_names() and not names_choices(source) and (own := find_own(source, operations)):
+    if not names_choices(source) and (own := find_own(source, operations)):
         chain, name = {_Place(own.path): own.keys}, own.operation.name
     else:
         chain, own = _chain(_locate(source, Path(), ""), operations)
@@ -79,17 +93,22 @@ def load_contract(source: str, operations: Sequence[Path] = ()) -> Contract:
 
 
 def restore_contract(
-    stated: dict[str, Any], lineage: tuple[str, ...], path: Path, own: Contract | None = None
+    stated: dict[str, Any],
+    lineage: tuple[str, ...],
+    path: Path,
+    own: Contract | None = None,
+    needs_own: bool = False,
 ) -> Contract:
     """From a contract's `stated` keys, as kept in the file at `path`. `own` has a user's operation."""
     name = stated.get("operation")
-    if name not in OPERATIONS and not (own and own.operation.name == name):
+    theirs = own.operation if own and own.is_own and own.operation.name == name else None
+    if not theirs and (needs_own or name not in OPERATIONS):
         raise InputError(
             f"{path}: its operation {name!r} is not built in; name it with --operation FILE.py:NAME"
         )
     merged = _Merged(path)
     merged.overlay(path, stated)
-    return _resolve(merged, str(path), lineage, own.operation if own and name not in OPERATIONS else None)
+    return _resolve(merged, str(path), lineage, theirs)
 
 
 def amend_contract(contract: Contract, keys: dict[str, Any]) -> Contract:
@@ -99,7 +118,7 @@ def amend_contract(contract: Contract, keys: dict[str, Any]) -> Contract:
 
 
 def _locate(source: str, folder: Path, context: str) -> _Place:
-    if source in builtin_names():
+    if means_builtin(source, folder=folder):
         return _builtins()[source]
     if names_choices(source):
         if matching_choices(source) != [source]:
@@ -131,7 +150,7 @@ def _chain(place: _Place, operations: Sequence[Path]) -> tuple[dict[_Place, dict
         if isinstance(accumulator, str) and ":" in accumulator:
             chain[place]["implementation"]["accumulator"] = find_measured(accumulator, path)
         wanted = parent or file.operation or ""
-        own = None if wanted in builtin_names() else operations_in(operations).get(wanted)
+        own = None if path.parent == _FOLDER else operations_in(operations).get(wanted)
         if place.variant and (parent is None or parent in siblings):
             place = _Place(path, parent or "")
         elif own or parent is None:
@@ -208,6 +227,7 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         merged.refuse("operation", "missing; name one, or a contract to extend")
     merged.choose("operation", file.operation, [own.name] if own else OPERATIONS)
     operation = own or OPERATIONS[file.operation]
+    operation = operation.forms.get(file.variant or "", operation)
     operation = replace(
         operation, shape=operation.shapes_of_variants.get(file.variant or "", operation.shape)
     )
@@ -243,6 +263,7 @@ def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operat
         summary=file.summary,
         kernels=tuple(dict.fromkeys(file.kernels)),
         operation=operation,
+        is_own=bool(own),
         numerics=numerics,
         cases=file.cases,
         refuses=tuple(dict.fromkeys(file.refuses)),

@@ -10,7 +10,6 @@ from typing import Any
 
 from kernelproof._errors import InputError, suggestion
 from kernelproof._execution import user_kernels
-from kernelproof.operations import OPERATIONS
 from kernelproof.operations._formula.definition import Definition
 from kernelproof.operations._operation import Operation
 
@@ -48,9 +47,7 @@ def operations_in(files: Sequence[Path]) -> dict[str, Own]:
             raise InputError(f"the file of operations {path} does not exist")
         for definition in _definitions(path.resolve(), path.stat().st_mtime_ns):
             own = _own(path, definition)
-            if (name := own.operation.name) in OPERATIONS:
-                raise InputError(f"{path}: {name} is a built-in operation; choose another name")
-            if name in found and not found[name].path.samefile(path):
+            if (name := own.operation.name) in found and not found[name].path.samefile(path):
                 raise InputError(f"{path}: the operation {name} is also defined in {found[name].path}")
             found[name] = own
     return found

@@ -201,6 +201,7 @@ class Operation:
     takes_amax: bool = False  # it computes a scale from the largest magnitude of a group
     variants: tuple[str, ...] = ()
     shapes_of_variants: Mapping[str, type[Shape]] = field(default_factory=dict)  # in place of `shape`
+    forms: Mapping[str, "Operation"] = field(default_factory=dict)  # of the variants with another signature
     # By operand: the axes along which whole slices may be zeroed, with every probe still fair and as exact.
     zeroable: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # By the word that the refusal must hold: how to turn sound arguments into ones to be refused.
