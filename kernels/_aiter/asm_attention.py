@@ -23,6 +23,13 @@ _ROUNDINGS = ("rtne", "rtna", "rtz")  # by AITER's how_v3_bf16_cvt
 _VALUE_SIZE = 128
 _MOST_FOR_RAGGED = 128  # queries; only past that does `flash_attn_func` take the assembly
 _MI300_UNITS = 304
+# The lengths and the queries of two batches, by whether a binary is ragged and whether it is causal.
+_BATCHES = {
+    (True, True): (([45], [20]), ([270, 5], [260, 5])),
+    (True, False): (([45], [20]), ([135, 5], [260, 9])),
+    (False, True): (([131], [129]), ([270] * 2, [260] * 2)),
+    (False, False): (([45], [129]), ([135] * 2, [260] * 2)),
+}
 _STRIDES = {"q": "s_", "k": "s_k_", "v": "s_v_", "o": "s_o_"}  # the prefixes of their fields
 _FIELDS = (
     *(f"ptr_{name}" for name in ("o", "q", "k", "v", "lse", "qseq", "kseq", "qseq_padding", "kseq_padding")),
@@ -58,25 +65,15 @@ def _binaries(architecture: str) -> list[_Binary]:
 
 
 def choices(architecture: str) -> Iterator[Choice]:
-    """The first shape has several tiles of keys. The second has two of queries, and eight heads if causal."""
+    """Every probe runs at a small batch, and a few at one with two tiles of queries and two heads."""
     for each in _binaries(architecture):
-        counts = (
-            [([33, 135], [33, 70]), ([270], [260])]
-            if each.ragged
-            else [([135] * 2, [130] * 2), ([270], [260])]
+        sizes = {"head_size": each.head_size, "value_size": _VALUE_SIZE, "kv_heads": 1, "dtype": "bf16"}
+        small, large = (
+            {"lengths": lengths, "queries": queries, "heads": heads, "causal": each.causal, **sizes}
+            for heads, (lengths, queries) in enumerate(_BATCHES[each.ragged, each.causal], 1)
         )
-        common = {
-            "head_size": each.head_size,
-            "value_size": _VALUE_SIZE,
-            "causal": each.causal,
-            "dtype": "bf16",
-        }
-        shapes = [
-            {"lengths": lengths, "queries": queries, "heads": heads, "kv_heads": 1, **common}
-            for (lengths, queries), heads in zip(counts, (1, 8 if each.causal else 2), strict=True)
-        ]
         contract = "attention_prefill_truncated" if each.rounding == "rtz" else "attention_prefill"
-        keys = {"shapes": shapes[:1], "probe_shapes": shapes[1:], "layouts": ["contiguous"]}
+        keys = {"shapes": [small], "probe_shapes": [large], "layouts": ["contiguous"]}
         yield Choice(each.name, contract, keys, (each.path,))
 
 
