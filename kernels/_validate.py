@@ -7,6 +7,7 @@ from torch import Tensor
 
 GROUP = 64
 BLOCK = 128
+ROPE = 64  # the last channels of a row of MLA's cache
 E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _BF16 = (torch.bfloat16,)
@@ -132,6 +133,38 @@ def mla_gate(hidden: Tensor, gate_weight: Tensor, attention: Tensor) -> None:
     _tensor("attention", attention, _BF16, (len(hidden), n), device)
 
 
+def _latent_cache(kv_cache: Tensor, fp8: bool) -> None:
+    _tensor("kv_cache", kv_cache, E4M3 if fp8 else _BF16, ("blocks", "block_size", "D"), kv_cache.device)
+    if kv_cache.shape[2] <= ROPE:
+        raise ValueError(
+            f"kv_cache has {kv_cache.shape[2]} channels, but needs more than its {ROPE} rotary ones"
+        )
+
+
+def mla_store(kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, *, fp8: bool) -> None:
+    _latent_cache(kv_cache, fp8)
+    _tensor("kv_c", kv_c, _BF16, ("T", kv_cache.shape[2] - ROPE), kv_cache.device)
+    _tensor("k_pe", k_pe, _BF16, (len(kv_c), ROPE), kv_cache.device)
+    _tensor("slot_mapping", slot_mapping, (torch.int64,), (len(kv_c),), kv_cache.device)
+
+
+def mla_decode(
+    q: Tensor,
+    kv_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_start: Tensor,
+    *,
+    fp8: Sequence[str],
+) -> None:
+    """`fp8` names the operands that are E4M3."""
+    _latent_cache(kv_cache, "kv_cache" in fp8)
+    _tensor(
+        "q", q, (kv_cache.dtype,) if "q" in fp8 else _BF16, ("T", "H", kv_cache.shape[2]), kv_cache.device
+    )
+    _requests(block_table, seq_lens, query_start, kv_cache.device)
+
+
 def _caches(k_cache: Tensor, v_cache: Tensor) -> None:
     _tensor("k_cache", k_cache, E4M3, ("blocks", "block_size", "kv_heads", "D"), k_cache.device)
     _tensor("v_cache", v_cache, (k_cache.dtype,), k_cache.shape, k_cache.device)
@@ -152,6 +185,10 @@ def kv_read(
     _tensor("q", q, (torch.float32, torch.bfloat16), ("T", "H", head_size), device)
     if q.shape[1] % kv_heads:
         raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the {kv_heads} KV heads")
+    _requests(block_table, seq_lens, query_start, device)
+
+
+def _requests(block_table: Tensor, seq_lens: Tensor, query_start: Tensor, device: torch.device) -> None:
     _tensor("block_table", block_table, (torch.int32,), ("R", "max_blocks"), device)
     _tensor("seq_lens", seq_lens, (torch.int32,), (len(block_table),), device)
     _tensor("query_start", query_start, (torch.int32,), (len(block_table) + 1,), device)

@@ -9,6 +9,7 @@ from ._codec import decode, encode
 from ._fp4_products import gemm_mxfp4, gemm_nvfp4
 from ._kv_read import kv_read
 from ._kv_store import kv_store, kv_store_reciprocal
+from ._mla import mla_decode, mla_decode_fp8, mla_decode_fp8_q, mla_store, mla_store_fp8
 from ._products import (
     gemm_group64,
     gemm_row,
@@ -37,7 +38,12 @@ __all__ = [
     "kv_store_reciprocal",
     "latent_tail_bf16",
     "latent_tail_fp8",
+    "mla_decode",
+    "mla_decode_fp8",
+    "mla_decode_fp8_q",
     "mla_gate",
+    "mla_store",
+    "mla_store_fp8",
     "prepack_group64",
     "prepack_row",
     "quantize_group128",

@@ -12,6 +12,13 @@ from kernelproof.kernels._torch.fp4_gemm import gemm_mxfp4, gemm_nvfp4
 from kernelproof.kernels._torch.gemm import gemm_group64, gemm_row
 from kernelproof.kernels._torch.kimi import kda_input, latent_tail_bf16, latent_tail_fp8, mla_gate
 from kernelproof.kernels._torch.kv import kv_read, kv_store, kv_store_reciprocal
+from kernelproof.kernels._torch.mla import (
+    mla_decode,
+    mla_decode_fp8,
+    mla_decode_fp8_q,
+    mla_store,
+    mla_store_fp8,
+)
 from kernelproof.kernels._torch.prepack import (
     prepack_group64,
     prepack_row,

@@ -9,6 +9,8 @@ from . import (
     _gemm,
     _kv_read,
     _kv_store,
+    _mla_decode,
+    _mla_store,
     _prepack,
     _tail,
     _w8a8,
@@ -30,6 +32,8 @@ OPERATIONS: dict[str, Operation] = {
         _block_quantizers,
         _fp4_gemm,
         _attention,
+        _mla_store,
+        _mla_decode,
     )
     for operation in family.OPERATIONS
 }

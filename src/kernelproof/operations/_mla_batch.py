@@ -1,0 +1,89 @@
+"""A batch of requests for MLA decoding, and how it becomes a kernel's arguments."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from kernelproof.oracles import encode
+from kernelproof.oracles._formats import BF16, Format
+from kernelproof.oracles._mla import ROPE
+
+from ._kv_batch import Read, cache_of, scattered_table, share_blocks
+from ._operation import Arguments
+
+# A row of the cache. Probes give half of it to the keys, with every rotary channel among them.
+HeadSize = Annotated[int, Field(ge=2 * ROPE, le=4096, multiple_of=32)]
+
+
+class Decode(Read):
+    """Every head reads the one row that a token has in the cache."""
+
+    kv_heads: Annotated[int, Field(ge=1, le=1, exclude=True)] = 1
+    head_size: HeadSize = 512 + ROPE
+    dtype: Literal["bf16"] = Field("bf16", exclude=True)
+
+
+class Scales(NamedTuple):
+    softmax: float
+    kv: float
+    q: float = 1.0  # times the power of two that brings the largest query to FP8's top binade
+    q_room: float = 1.0  # and times this, which moves the queries' codes down
+
+
+@dataclass
+class Request:
+    q: np.ndarray  # [queries, heads, D], whose products with the rows are the logits
+    rows: np.ndarray  # [length, D], before the cache's scale
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Says which operands are FP8. A scale is multiplied into a bfloat16 operand, which has none."""
+
+    fp8_cache: bool = False
+    fp8_q: bool = False
+
+    def arguments(
+        self,
+        requests: list[Request],
+        scales: Scales,
+        shape: Decode,
+        fmt: Format,
+        rng: np.random.Generator,
+        unused: float | None = None,
+        share_prefix: bool = False,
+    ) -> Arguments:
+        """Gives the requests in scattered blocks. Other slots hold `unused`, or else the largest FP8 value.
+
+        Their order is random, but with `share_prefix` it is the shape's.
+        """
+        if not share_prefix:
+            requests = [requests[i] for i in rng.permutation(len(requests))]
+        q = np.concatenate([each.q for each in requests]) / (scales.softmax * scales.kv)
+        q_scale = math.ldexp(scales.q * scales.q_room, math.frexp(np.abs(q).max() / (fmt.max * scales.q))[1])
+        rows = [
+            _stored(each.rows, fmt) if self.fp8_cache else (each.rows * scales.kv).astype(BF16)
+            for each in requests
+        ]
+        lengths = np.array([len(each) for each in rows], np.int32)
+        table = scattered_table(lengths, shape, rng)
+        cache = cache_of(rows, table, shape, fmt.max if unused is None else unused)
+        if share_prefix:
+            share_blocks(table, lengths, shape)
+        return {
+            "q": _stored(q / q_scale, fmt) if self.fp8_q else q.astype(BF16),
+            "kv_cache": cache,
+            "block_table": table,
+            "seq_lens": lengths,
+            "query_start": np.cumsum([0, *(len(each.q) for each in requests)]).astype(np.int32),
+            "softmax_scale": float(scales.softmax),
+            **({"kv_scale": float(scales.kv)} if self.fp8_cache else {}),
+            **({"q_scale": float(q_scale)} if self.fp8_q else {}),
+        }
+
+
+def _stored(x: np.ndarray, fmt: Format) -> np.ndarray:
+    return encode(x, fmt.name).view(fmt.dtype)
