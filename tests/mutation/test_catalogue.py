@@ -27,9 +27,11 @@ def mutate(contract):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_mutant_is_caught_and_no_sound_variant_failed(tmp_path, name):
-    report = mutate(small_contract(tmp_path, name, shapes=SHAPES.get(name)))
+    report = mutate(contract := small_contract(tmp_path, name, shapes=SHAPES.get(name)))
     assert list(summary.problems(report)) == []
-    assert 0 < sum(each.by_thresholds for each in report.mutants) < len(report.mutants)
+    by_thresholds = sum(each.by_thresholds for each in report.mutants)
+    assert by_thresholds < len(report.mutants)
+    assert by_thresholds or "implementation" not in load_contract(contract).stated
 
 
 def test_a_contract_that_asks_for_work_in_place_has_a_mutant_for_it(tmp_path):

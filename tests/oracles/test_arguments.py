@@ -28,6 +28,8 @@ def good_arguments(name):
     return {
         "gemm_w8a8": {**both, "x_scale": f32(2), "weight_scale": f32(3)},
         "gemm_w8a8_block": {**both, "x_scale": f32(2, 1), "weight_scale": f32(1, 1)},
+        **{f"quantize_{each}": {"x": bf16(3, 128)} for each in ("mxfp4", "mxfp8", "group128_ue8m0")},
+        "quantize_nvfp4": {"x": bf16(3, 16), "global_scale": f32(1)},
         "quantize_token": {"x": bf16(3, 5)},
         "quantize_group128": {"x": bf16(3, 128)},
         "quantize_tensor": {"x": bf16(3, 5)},
@@ -78,7 +80,9 @@ def test_scalars(name, argument):
         assert_refused(name, f"^{argument} must be at least 1.18e-38", **{argument: bad})
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"latent_tail_bf16", "mla_gate"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(NAMES) - {"latent_tail_bf16", "mla_gate", "quantize_mxfp4", "quantize_nvfp4"})
+)
 def test_an_unknown_format(name):
     assert_refused(name, "unknown FP8 format 'fp8'", fmt="fp8")
 

@@ -16,6 +16,8 @@ from safetensors import deserialize, safe_open
 from kernelproof import oracles
 
 DTYPES = {"F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16, "I32": "i4", "I64": "i8"}
+# The results that are no FP8 codes. Here int8 marks them.
+BYTES = {"quantize_mxfp4": (0, 1), "quantize_mxfp8": (1,), "quantize_nvfp4": (0,)}
 FP8 = {"e4m3": "F8_E4M3", "e4m3fnuz": "F8_E4M3FNUZ"}
 
 
@@ -39,11 +41,12 @@ def answer(path):
     if metadata["in_place"]:
         return operands, metadata
     results = result if isinstance(result, tuple) else [result]
-    return {f"out{i}": each for i, each in enumerate(results)}, metadata
+    as_bytes = BYTES.get(metadata["operation"], ())
+    return {f"out{i}": x.view("i1") if i in as_bytes else x for i, x in enumerate(results)}, metadata
 
 
 def serialize(tensors, fmt):
-    names = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
+    names = {np.dtype(dtype): name for name, dtype in DTYPES.items()} | {np.dtype("i1"): "U8"}
     header, data = {}, b""
     for name, tensor in tensors.items():
         offsets = [len(data), len(data) + tensor.nbytes]

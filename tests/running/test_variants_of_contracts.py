@@ -12,7 +12,15 @@ from kernelproof._schema.project import Project
 from kernelproof.kernels import _torch
 from support.running import run_here
 
-OF_THEIR_OWN_SHAPES = ("_kimi", "kv_store_aiter", "kv_read_aiter", "kv_read_aiter_hip", "_asm", "_asm_hp")
+OF_THEIR_OWN_SHAPES = (
+    "_kimi",
+    "kv_store_aiter",
+    "kv_read_aiter",
+    "kv_read_aiter_hip",
+    "_ragged",
+    "_asm",
+    "_asm_hp",
+)
 VARIANTS = [each for each in builtin_names() if len(load_contract(each).lineage) > 1]
 
 
