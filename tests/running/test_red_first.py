@@ -46,13 +46,14 @@ def test_the_kv_store_without_its_division_fails_byte_identity(name):
 def test_every_contract_passes_its_kernel_and_fails_one_wrong_element(tmp_path, name):
     # FP8 matrix units may soundly be as far off as this fault is.
     keys = '[implementation]\naccumulator = "float32"' if "w8a8" in name else ""
+    bit = {1: 0, 2: 8 if name.endswith("fp8_q") else 1, 4: 16}  # FP8 weights move a result by many steps
     sound, contract = getattr(_torch, name), small_contract(tmp_path, name, keys)
 
     def wrong(*arguments):
         result = sound(*arguments)
         tensor = arguments[2] if result is None else result[0] if isinstance(result, tuple) else result
         integers = tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()])
-        integers[(-1,) * tensor.dim()] ^= 1 << {1: 0, 2: 1, 4: 16}[tensor.element_size()]
+        integers[(-1,) * tensor.dim()] ^= 1 << bit[tensor.element_size()]
         return result
 
     assert run_here(contract, sound).verdict == "pass"
