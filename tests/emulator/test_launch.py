@@ -98,6 +98,26 @@ def exchange(writer, barrier):
         ds_read_b32 v3, v4{STORE}"""
 
 
+def test_waves_in_different_code_leave_a_barrier_side_by_side():
+    """The first wave overwrites LDS long after the barrier, and the others read it at once."""
+    delay = "s_nop 0\n" * 40
+    body = f"""
+        v_readfirstlane_b32 s8, v0
+        v_and_b32 v4, 255, v1
+        s_cmp_eq_u32 s8, 0
+        s_cbranch_scc0 others
+        ds_write_b32 v4, v0
+        s_barrier
+        {delay}
+        ds_write_b32 v4, v1
+        s_endpgm
+        others: s_barrier
+        ds_read_b32 v3, v4{STORE}"""
+    out, gpu = run(body)
+    assert (out[64:] == np.tile(np.arange(64), 3)).all() and gpu.contended
+    assert (run(body, order=Order.FORWARD)[0] != out).any()
+
+
 @pytest.mark.parametrize("writer", [0, 3])
 def test_a_missing_barrier_is_suspected_in_step_and_shows_in_another_order(writer):
     right = np.tile(np.arange(64) + 64 * writer, 8)

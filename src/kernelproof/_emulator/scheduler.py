@@ -2,11 +2,13 @@
 
 Waves at one address run as one. They part at a branch that only some take, and the lowest address goes
 first, so that they meet again behind it. A barrier parks them until nothing else of their workgroup can run.
+Waves that leave a barrier in different code take short turns, since a GPU would run them side by side.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from enum import Enum
+from itertools import combinations
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from .waves import Waves, join
 _POLLS_BEFORE_NEXT_BATCH = 64
 _MOST_BATCHES = 16
 _WORK_BETWEEN_PULSES = 1 << 19
+_TURN_BYTES = 64
 _NO_STOP = 1 << 62
 _STEERING = modes.INDEXING | modes.SKIPPING
 STEP_COST = 64  # work is counted in instructions of one wave, and a step of any size costs this much more
@@ -72,8 +75,9 @@ class Scheduler:
     def _run_until_blocked(self, ready: list[Waves]) -> tuple[list[Waves], list[Waves]]:
         parked: list[Waves] = []
         polling: list[Waves] = []
+        abreast = self._order is Order.IN_STEP and _are_specialized(ready)
         while ready:
-            waves, stop = self._next(ready)
+            waves, stop = _next_in_turn(ready) if abreast else self._next(ready)
             event = self._advance(waves, stop)
             if isinstance(event, np.ndarray):
                 for address, part in waves.split(event):
@@ -139,6 +143,20 @@ class Scheduler:
         target = int(targets.max())
         only_idle_leave = (targets == np.where(has_lanes, waves.pc, target)).all()
         return bool(only_idle_leave) and self._program.is_idle(waves.pc, target)
+
+
+def _are_specialized(parts: list[Waves]) -> bool:
+    """Says whether the waves of some workgroup stand at different addresses."""
+    pairs = combinations(parts, 2)
+    return any(a.pc != b.pc and not set(a.groups.tolist()).isdisjoint(b.groups.tolist()) for a, b in pairs)
+
+
+def _next_in_turn(ready: list[Waves]) -> tuple[Waves, int]:
+    """Takes out the waves that have waited longest, and gives the address at which their turn ends."""
+    address = ready[0].pc
+    waves, *others = _joined([each for each in ready if each.pc == address])
+    ready[:] = others + [each for each in ready if each.pc != address]
+    return waves, address + _TURN_BYTES if ready else _NO_STOP
 
 
 def _joined(parts: list[Waves]) -> list[Waves]:
