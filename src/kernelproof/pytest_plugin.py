@@ -35,4 +35,9 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", "mutation: runs faulty and sound kernels on a contract; only when selected"
     )
-    config.pluginmanager.register(Suite(config), "kernelproof-suite")
+    config.pluginmanager.register(suite := Suite(config), "kernelproof-suite")
+    asked = {name: config.getoption(options.PREFIX + name) for name in options.REPORTS}
+    if outputs := {name: config.invocation_params.dir / path for name, path in asked.items() if path}:
+        from kernelproof._pytest_plugin.evidence import Evidence  # only now, since it imports NumPy
+
+        config.pluginmanager.register(Evidence(config, suite, outputs), "kernelproof-evidence")

@@ -16,9 +16,10 @@ from typing import Any
 from kernelproof._errors import InputError, suggestion
 from kernelproof._execution.backends import in_processes, in_this_process
 from kernelproof._matching.calls import select_calls
-from kernelproof._model.result import SWITCHED, Result
-from kernelproof._running.assertion import require_pass
-from kernelproof._running.options import Options
+from kernelproof._model.result import SWITCHED
+from kernelproof._reporting.commits import place_of
+from kernelproof._running.assertion import Asserted, require_pass
+from kernelproof._running.options import ONE_CASE, Options
 from kernelproof._running.runner import Runner
 from kernelproof._running.selection import select
 from kernelproof._schema.project import chosen_bank
@@ -61,7 +62,8 @@ def assert_matches(
         raise AssertionError(f"No evidence: {error}") from None
     except InputError as error:
         raise ValueError(str(error)) from None
-    require_pass(result, notices, f"{result.kernel} against {result.contract}")
+    asserted = Asserted(result, notices, [ONE_CASE] if case else [], place_of(kernel))
+    require_pass(asserted, f"{result.kernel} against {result.contract}")
 
 
 def assert_contract(
@@ -87,17 +89,17 @@ def assert_contract(
         named = chosen_bank(None if bank is None else os.fspath(bank))
         on = None if device is None else str(device)
         folder = None if calls is None else os.fspath(calls)
-        result, notices = _run(
+        asserted = _run(
             kernel,
             os.fspath(contract),
             Options(named, on, cases, seed, case, known_failures=False, calls=folder),
         )
     except InputError as error:
         raise ValueError(str(error)) from None
-    require_pass(result, notices, f"{result.kernel} on {result.contract}")
+    require_pass(asserted, f"{asserted.result.kernel} on {asserted.result.contract}")
 
 
-def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> tuple[Result, list[str]]:
+def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> Asserted:
     is_named = isinstance(kernel, str)
     name = kernel if isinstance(kernel, str) else getattr(kernel, "__qualname__", type(kernel).__name__)
     names = [source], [name] if is_named else []
@@ -108,7 +110,7 @@ def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> tup
     for each in () if is_named else result.cases:  # no command line can name a closure
         needs_others = any(finding.check == SWITCHED for finding in each.findings)
         each.repeat = "make this call again" if needs_others else f"add case={each.id!r} to this call"
-    return result, runner.notices
+    return Asserted(result, runner.notices, options.caveats(runner.bank), place_of(kernel).absolute())
 
 
 @contextmanager

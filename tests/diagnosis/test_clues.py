@@ -63,18 +63,19 @@ def test_a_dropped_tail_is_told_by_its_sizes_and_its_nearest_pass(tmp_path):
     shapes = ", ".join(f"{{ m = 3, n = 20, k = {k} }}" for k in (33, 32, 65, 88, 104, 94, 115))
     found = clues(run_here(small_contract(tmp_path, "gemm_row", shapes=shapes), kernel, cases=7))
     assert found["likely fault"].startswith(
-        "`kp.dot(x, weight)` drops the terms past the last full tile of 8 ("
+        "`kp.dot(x, weight)` drops the terms past the last full tile of 8"
     )
-    assert "k is no multiple of 8" in found["failed cases"]
+    assert "k is no multiple of 4 or 8" in found["failed cases"]
     assert found["nearest pass"].endswith("in k 32 for 33")
 
 
 def test_a_misread_index_is_named():
-    def reference(table, ids):
-        return table[ids] * 2
+    def reference(table, scale, ids):
+        return table[ids] * scale[ids, None]
 
-    with pytest.raises(AssertionError, match="`ids` is taken to count up from 0"):
-        assert_matches(lambda t, i: t[: len(i)] * 2, reference, (randn(50, 8), torch.arange(24) * 7 % 40))
+    example = randn(50, 8), randn(50), torch.arange(24) * 7 % 40
+    with pytest.raises(AssertionError, match="`ids` is one too high"):
+        assert_matches(lambda table, scale, ids: reference(table, scale, ids + 1), reference, example)
 
 
 def test_a_passing_run_is_not_diagnosed_and_a_broken_diagnosis_leaves_the_verdict(tmp_path, monkeypatch):

@@ -100,7 +100,10 @@ def test_the_json_keeps_every_field_of_format_1(store):
 def test_markdown_has_the_figures_and_the_hardware(store):
     night(store, "1", Outcome([Case(0, error=1e-4), Case(1, error=2e-4), Case("edges", error=0.5)]))
     text = all_formats(store)[1]["markdown"]
-    assert "| 3 of 3 | `cuda:0` | 2e-4 | 0.99999998 | 74.0 dB | 0.026 | 0.999662 | 31.7 dB |" in text
+    assert (
+        "| 3 of 3 | `cuda:0` |  | 0 | RRMSE 2e-4 (limit 5e-4); cosine 0.99999998 (at least 0.99999); " in text
+    )
+    assert "| RRMSE 0.026 (limit 0.03) |" in text
     assert "Test GPU" in text and "torch 2.11.0" in text
 
 

@@ -33,6 +33,11 @@ Seed = Annotated[
     int, Option("--seed", metavar="N", help="Another seed takes other weights and other probes.")
 ]
 Json = Annotated[Path | None, Option("--json", metavar="OUT", help="Also write the results as JSON.")]
+Html = Annotated[Path | None, Option("--html", metavar="OUT", help="Write one page.")]
+Junit = Annotated[Path | None, Option("--junit", metavar="OUT", help="Write JUnit XML.")]
+Markdown = Annotated[
+    Path | None, Option("--markdown", metavar="OUT", help="Write Markdown for a pull request.")
+]
 Timeout = Annotated[
     float, Option("--timeout", metavar="SECONDS", help="How long one call of a kernel may take.")
 ]

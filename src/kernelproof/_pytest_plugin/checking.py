@@ -31,7 +31,7 @@ class Checking:
     def __init__(self, config: pytest.Config) -> None:
         self._option, self._started_in = config.option, config.invocation_params.dir
         elsewhere = not find_pyproject(self._started_in) and find_pyproject(config.rootpath)
-        self._folder = elsewhere.parent if elsewhere else self._started_in
+        self.folder = elsewhere.parent if elsewhere else self._started_in
         self._ready: dict[tuple[str, str], Result] = {}
         self._jobs: Jobs | None = None
         self._started: dict[tuple[str, str], Contract] = {}
@@ -42,7 +42,7 @@ class Checking:
 
     @cached_property
     def selection(self) -> Selection:
-        with contextlib.chdir(self._folder):
+        with contextlib.chdir(self.folder):
             return select(
                 [rebase_contract(each, self._started_in) for each in self._option.kernelproof_contract or ()],
                 [rebase(each, self._started_in) for each in self._option.kernelproof_kernel or ()],
@@ -51,9 +51,9 @@ class Checking:
     @cached_property
     def runner(self) -> Runner:
         bank, timeout = self._option.kernelproof_bank, self._option.kernelproof_kernel_timeout
-        if bank and self._folder != self._started_in:
+        if bank and self.folder != self._started_in:
             bank = rebase_bank(bank, self._started_in)
-        with contextlib.chdir(self._folder):
+        with contextlib.chdir(self.folder):
             options = Options(
                 bank=chosen_bank(bank),
                 device=self._option.kernelproof_device,
@@ -68,14 +68,14 @@ class Checking:
     def result(self, contract: Contract, kernel: str, to_come: Sequence[tuple[Contract, str]]) -> Result:
         """The first test sets going all the pairs that are to come, so that they share oracles and cores."""
         if (contract.name, kernel) not in self._ready:
-            with contextlib.chdir(self._folder):
+            with contextlib.chdir(self.folder):
                 if not self._jobs or (contract.name, kernel) not in self._started:
                     self._start([*to_come, (contract, kernel)], None if to_come else 1)
                 assert self._jobs
                 results = self._jobs.results(contract)
-            if self._folder != self._started_in:
+            if self.folder != self._started_in:
                 for case in (case for result in results for case in result.cases if case.repeat):
-                    case.repeat = f"(cd {shlex.quote(str(self._folder))} && {case.repeat})"
+                    case.repeat = f"(cd {shlex.quote(str(self.folder))} && {case.repeat})"
             self._ready |= {(result.contract, result.kernel): result for result in results}
         return self._ready[contract.name, kernel]
 
@@ -104,7 +104,7 @@ class Checking:
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         from kernelproof._mutation import catalogue, summary
 
-        with contextlib.chdir(self._folder):
+        with contextlib.chdir(self.folder):
             report = catalogue.mutate(contract, self.runner.bank, self.runner.options)
         return list(summary.lines(report)), None if report.holds else list(summary.problems(report))
 

@@ -41,6 +41,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "contract-json": {"metavar": "OUT", "help": "also write the results as JSON"},
 }
+# These have no short names, which other plugins are known to have.
+REPORTS = {"markdown": "Markdown for a pull request", "junit": "JUnit XML", "html": "one page"}
 TAKEN = pytest.StashKey[list[str]]()  # the short names that were given, but are the project's own
 
 
@@ -48,6 +50,10 @@ def register(parser: pytest.Parser) -> None:
     group = parser.getgroup("kernelproof", f"kernelproof ({PREFIX}NAME is also --NAME, where that is free)")
     for name, settings in _OPTIONS.items():
         group.addoption(PREFIX + name, **settings)
+    for name, words in REPORTS.items():
+        group.addoption(
+            PREFIX + name, metavar="OUT", help=f"write {words}, with what the assertions found too"
+        )
 
 
 def lengthened(args: list[str], parser: pytest.Parser) -> list[str]:
@@ -61,7 +67,7 @@ def expand(config: pytest.Config, args: list[str], parser: pytest.Parser) -> Non
     args[:] = lengthened(args, parser)
     config.stash[TAKEN] = sorted(set(filter(None, map(short_name, args))))
     try:
-        _earlier_results.discard(args, [f"{PREFIX}contract-json"])
+        _earlier_results.discard(args, [PREFIX + name for name in ("contract-json", *REPORTS)])
     except InputError as error:
         raise pytest.UsageError(str(error)) from None
 

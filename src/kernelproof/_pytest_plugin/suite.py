@@ -44,6 +44,10 @@ class Suite:
 
         return Summary()
 
+    @property
+    def had_bad_input(self) -> bool:
+        return self._bad_input or bool(self.summary.bad_input)
+
     def pytest_sessionstart(self) -> None:
         """Bad input is found here, before any worker of xdist starts."""
         if self._wants("contract") or self._wants("mutation"):
@@ -181,7 +185,7 @@ class Suite:
                 self.checking.selection, self._selected, self._named
             )
             session.exitstatus = NO_EVIDENCE if self._last_word else 0
-        if self.checking.json_path and not (self._bad_input or self.summary.bad_input):
+        if self.checking.json_path and not self.had_bad_input:
             self.summary.write_json(self.checking.json_path, int(session.exitstatus))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

@@ -71,7 +71,7 @@ class Summary:
 
     def write_json(self, path: Path, exit_status: int) -> None:
         if self.results:
-            files.write(path, to_json(self.results, self._notices, exit_status=exit_status).encode())
+            files.write(path, to_json(self.results, self.notices, exit_status=exit_status).encode())
 
     def sections(self) -> dict[str, str]:
         sections = {}
@@ -80,10 +80,10 @@ class Summary:
                 terminal.show_failures(
                     [each.result for each in self._messages if each.result and each.cut_short]
                 )
-                terminal.show(self.results, self._notices, failures=False)
+                terminal.show(self.results, self.notices, failures=False)
             sections["kernelproof"] = text.getvalue()
         if lines := [line for each in self._messages for line in each.mutation_lines]:
-            sections["kernelproof mutation"] = terminal.printable("\n".join([*lines, *self._notices, ""]))
+            sections["kernelproof mutation"] = terminal.printable("\n".join([*lines, *self.notices, ""]))
         return sections
 
     @property
@@ -91,5 +91,5 @@ class Summary:
         return [each.result for each in self._messages if each.result]
 
     @property
-    def _notices(self) -> list[str]:
+    def notices(self) -> list[str]:
         return list(dict.fromkeys(notice for each in self._messages for notice in each.notices))

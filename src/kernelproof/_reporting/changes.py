@@ -13,6 +13,7 @@ from .machines import machine_changes
 from .matching_cases import matched, samples
 from .model import Change, Entry
 from .text import clipped, counted, listed
+from .wording import cause
 
 _FAILING = ("fail", "error")
 _VERDICTS = """
@@ -83,8 +84,9 @@ class Comparison:
             text += ", all on operands that had not run before, so the fault may be old."
         else:
             text += "." if then and has_run(then) else ". It did not run last time."
-        cause = f" Matches: {entry.result.diagnosis}." if entry.result.diagnosis else ""
-        return "more-failures" if then and then.status in _FAILING else "new-failure", text + cause
+        return "more-failures" if then and then.status in _FAILING else "new-failure", text + cause(
+            entry.result
+        )
 
     def _failing_since(self, then: Pair) -> str:
         sql = "SELECT run, status FROM results WHERE track = ?"

@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from kernelproof._model.result import CaseResult
-from kernelproof._results.terminal import case_lines
+from kernelproof._results.terminal import case_lines, diagnosis_lines
 
 from . import wording
 from .model import Entry, Report
@@ -15,22 +15,26 @@ _MOST_IN_A_LINE = 20_000
 
 def render(report: Report) -> str:
     root = Element("testsuites", name="kernelproof", time=f"{report.run.seconds:.3f}")
-    whole = _suite(root, f"campaign {report.run.campaign}", report)
+    whole = _suite(root, f"campaign {report.run.campaign}" if report.run.campaign else report.run.id, report)
     properties = SubElement(whole, "properties")
     facts = {"run": report.run.id, "hardware": wording.machine(report), "bank": wording.weights(report)}
+    facts |= {"commit": "; ".join(report.commits)} if report.commits else {}
     for name, value in (facts | report.versions).items():
         SubElement(properties, "property", name=one_line(name), value=one_line(value))
     test = _test(whole, "the run finished, with evidence")
     if caveat := wording.caveat(report):
-        _mark(test, "error", "no-evidence" if report.finished else "unfinished", caveat)
+        if report.finished and not report.lack:
+            _mark(test, "skipped", "partial", caveat)
+        else:
+            _mark(test, "error", "no-evidence" if report.finished else "unfinished", caveat)
     lines = [f"{c.label}: {c.subject} {c.message}" for c in report.changes] + report.notices
     SubElement(whole, "system-out").text = "\n".join(map(one_line, [wording.headline(report), *lines]))
     for entry in report.by_urgency():
         suite = _suite(root, " on ".join(entry.key), report)
         if entry.result.ran_on:
-            SubElement(
-                SubElement(suite, "properties"), "property", name="ran on", value=one_line(entry.result.place)
-            )
+            its = SubElement(suite, "properties")
+            for name, value in (("ran on", entry.result.place), ("shapes", wording.shapes(entry))):
+                SubElement(its, "property", name=name, value=one_line(value))
         _fill(suite, entry)
     for element in (root, *root):
         totals = _TOTALS if element is root else _TOTALS | {"skipped": "skipped"}
@@ -43,21 +47,22 @@ def _fill(suite: Element, entry: Entry) -> None:
     if entry.status == "skipped":  # what passed in it is no evidence
         _mark(_test(suite, "all cases"), "skipped", "skipped", entry.reason or "")
         return
+    diagnosis = diagnosis_lines(entry.result)
     for case in entry.result.cases:
-        _judge(_test(suite, case.id), case, entry.result.diagnosis)
+        _judge(_test(suite, case.id), case, diagnosis)
     if not entry.finished:
         text = entry.reason or f"the run is unfinished: {counted(entry.pair.pending, 'case')} to come"
         _mark(_test(suite, "the rest"), "error", "unfinished", text)
 
 
-def _judge(test: Element, case: CaseResult, diagnosis: str | None) -> None:
+def _judge(test: Element, case: CaseResult, diagnosis: list[str]) -> None:
     if case.known:
         _mark(test, "skipped", "known", f"known failure: {case.reason}")
     elif case.verdict == "skipped":
         _mark(test, "skipped", "skipped", case.reason or "")
     elif case.verdict != "pass":
         check, message = next(((f.check, f.message) for f in case.findings), (case.verdict, case.verdict))
-        lines = [*case_lines(case), *([f"  matches: {diagnosis}"] if diagnosis else [])]
+        lines = [*case_lines(case), *(f"  {line}" for line in diagnosis)]
         mark = _mark(test, "failure" if case.verdict == "fail" else "error", check, message)
         mark.text = visible("\n".join(clipped(line, _MOST_IN_A_LINE) for line in lines))
 

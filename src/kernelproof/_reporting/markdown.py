@@ -3,24 +3,19 @@
 import re
 from collections.abc import Iterator
 
-from kernelproof._model.result import Worst
-
 from . import wording
+from .history import leading
 from .model import Entry, Report
-from .text import CODE, clipped, counted, figure, listed, one_line, visible
+from .text import CODE, clipped, counted, listed, one_line, visible
 
 _PLAIN = re.compile(
     r"(?!.*www\.)\(?([a-z0-9]+([-.,'+][a-z0-9]+)*%?|\d\d:\d\d|[→…∞])[),.:;]*", re.IGNORECASE | re.ASCII
 )
 _WORDS = re.compile(rf"{CODE.pattern}([.,;:]*)|\S+")
-_COLUMNS = {
-    "Worst RRMSE": ("implementation", "rrmse"),
-    "Least cosine": ("implementation", "cosine"),
-    "Least SNR": ("implementation", "snr_db"),
-    "Format: worst RRMSE": ("quantization", "rrmse"),
-    "Format: least cosine": ("quantization", "cosine"),
-    "Format: least SNR": ("quantization", "snr_db"),
-}
+_HEAD = (
+    "| Contract | Kernel | Verdict | Cases passed | Ran on | Shapes | Wrong elements "
+    "| The kernel's error | The format's error |\n|---|---|---|--:|---|---|--:|---|---|"
+)
 
 
 def render(report: Report) -> str:
@@ -33,24 +28,24 @@ def render(report: Report) -> str:
         + _prose(change.message)
         for change in wording.findings(report)
     ]
-    blocks += [_within(changes, 8000), f"{wording.tally(report)} {_prose(wording.since(report))}"]
+    blocks += [_within(changes, 7000), f"{wording.tally(report)} {_prose(wording.since(report))}".rstrip()]
     entries = report.by_urgency()
-    if rows := [_row(entry) for entry in entries if entry.ran and entry.status != "skipped"]:
-        titles = ["Contract", "Kernel", "Verdict", "Cases passed", "Ran on", *_COLUMNS]
-        head = f"| {' | '.join(titles)} |\n|{'---|' * 3}--:|---|{'--:|' * len(_COLUMNS)}"
+    if rows := [_row(entry) for entry in entries if entry.ran]:
         blocks += [
-            f"{head}\n{_within(rows, 26000)}",
-            "Figures are the worst over the bank cases. The first three are the kernel's implementation "
-            "error, and the last three the format's quantization error.",
+            f"{_HEAD}\n{_within(rows, 32000)}",
+            "An element is wrong if no sound kernel could give it, and none may be. Those of all cases are "
+            "counted. The errors are the worst on the weights named below, and leave out the probes.",
         ]
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     facts = {"Hardware": wording.machine(report), "Weights": wording.weights(report), "Versions": versions}
     lines = [f"- {_prose(wording.about(report))}", *(f"- {k}: {_prose(v)}" for k, v in facts.items() if v)]
+    lines += [f"- Commit: {_prose(commit)}" for commit in report.commits]
+    lines += [f"- Command: {_code(report.run.command)}"] * (not report.run.campaign)
     lines += [f"- Note: {_prose(notice)}" for notice in report.notices]
     lines += [f"- Known: {_prose(line)}" for line in wording.known_failures(report)]
     blocks.append(_within(lines, 6000))
     if failures := ["\n".join(_failure(entry)) for entry in entries if entry.failing]:
-        blocks += ["### Failures", _within(failures, 14000)]
+        blocks += ["### Failures", _within(failures, 12000)]
     omissions = [
         f"- {each.what} of {_names(listed(each.contracts), each.kernel)}: {_prose(each.reason)}"
         for each in wording.omissions(report)
@@ -61,21 +56,34 @@ def render(report: Report) -> str:
 
 
 def _row(entry: Entry) -> str:
-    worst: dict[str, dict[str, Worst]] = {
-        kind: entry.result.worst(kind) for kind in ("implementation", "quantization")
-    }
     cells = [
         *map(_code, entry.key),
-        f"**{entry.status}**" if entry.failing else entry.status,
+        f"**{entry.status}**" if entry.failing else entry.label,
         f"{entry.pair.passed} of {len(entry.result.cases) + entry.pair.pending}",
         _prose(entry.result.place),
-        *(figure(n, worst[k][n].value) if n in worst[k] else "" for k, n in _COLUMNS.values()),
+        _code(shapes) if (shapes := wording.shapes(entry)) else "",
+        f"{wording.wrong_elements(entry):,}",
+        *(_figures(entry, kind) for kind in ("implementation", "quantization")),
     ]
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
+def _figures(entry: Entry, kind: str) -> str:
+    """Gives each figure beside its limit. Of several input dtypes, it takes the nearest to its limit."""
+    names = dict.fromkeys(each.name for each in entry.series if each.kind == kind)
+    worst = filter(
+        None, (leading([each for each in entry.series if each.name == name], kind) for name in names)
+    )
+    words = []
+    for each in sorted(worst, key=lambda each: (each.name != "rrmse", each.name)):
+        is_excused = each.used > 1 and entry.status not in ("fail", "error", "known")
+        words.append(f"{each.label} {each.show(each.now.value)} ({each.limit}{', excused' * is_excused})")
+    return _prose("; ".join(words))
+
+
 def _failure(entry: Entry) -> Iterator[str]:
     yield f"{_names(*entry.key)}: {_prose(wording.failed(entry))}\n"
+    yield from (f"{_prose(clue)}\n" for clue in wording.further_clues(entry))
     case = entry.failures()[0]
     lines = [f"{case.verdict} {case.id}"]
     lines += [clipped(f"{finding.check}: {finding.message}", 600) for finding in case.findings[:4]]

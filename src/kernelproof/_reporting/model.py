@@ -58,6 +58,7 @@ class Entry:
     result: Result
     finished: bool  # the run is
     series: list[Series] = field(default_factory=list)
+    is_narrowed: bool = False  # it was asked to run only some of its cases
 
     @property
     def key(self) -> tuple[str, str]:
@@ -69,6 +70,11 @@ class Entry:
         status = self.result.status
         is_open = not self.finished and not self.result.reason and status in ("pass", "skipped")
         return "unfinished" if is_open else status
+
+    @property
+    def label(self) -> str:
+        """The status, in a word that cannot mislead where a row is read alone."""
+        return "partial" if self.is_narrowed and self.status == "pass" else self.status
 
     @property
     def failing(self) -> bool:
@@ -110,6 +116,10 @@ class Report:
     changes: list[Change]
     maps: list[LayerMap]
     notices: list[str]
+    # Only a single run has the rest.
+    commits: list[str] = field(default_factory=list)
+    omissions: list[str] = field(default_factory=list)  # sentences on what it was asked to leave out
+    is_on_synthetic: bool = False  # though nobody asked for that
 
     @property
     def verdict(self) -> str:

@@ -1,4 +1,4 @@
-"""A stored run for a person at a terminal. Only a few of its cases are read, however many it has."""
+"""A stored run for a person at a terminal. Of the results that pass, few cases are read."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelproof._model.result import CaseResult, Result
-from kernelproof._results.terminal import STYLES, case_lines, printable, say, show_table
+from kernelproof._results.terminal import STYLES, case_lines, diagnosis_lines, printable, say, show_table
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, Selection
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
@@ -29,14 +29,16 @@ def show_run(store: Reader, run: Run) -> int:
     failures, skips = [], Counter[tuple[str, str]]()
     for pair in pairs:
         if pair.status in ("fail", "error"):
-            failures.append((pair, list(islice(filter(_is_new_failure, store.cases(pair)), _SHOWN_CASES))))
+            failures.append(pair)
         if pair.reason:
             skips[pair.kernel, pair.reason] += 0
         elif pair.skipped:
             skips.update((pair.kernel, c.reason or "") for c in store.cases(pair) if c.verdict == "skipped")
-    for pair, cases in failures:
+    for pair in failures:
+        result = store.result(run, pair)
+        cases = islice(filter(_is_new_failure, result.cases), _SHOWN_CASES)
         say(f"{pair.status.upper()} {pair.contract} on {pair.kernel}", "bold red")
-        lines = [f"matches: {pair.diagnosis}"] if pair.diagnosis else []
+        lines = diagnosis_lines(result)
         say("\n".join([*lines, *(line for case in cases for line in case_lines(case)), ""]))
     emulated = [store.result(run, pair, _each_kind(store.emulated_cases(pair))) for pair in pairs]
     show_table(_table(run, pairs, emulated))

@@ -3,12 +3,17 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
+
+from kernelproof._model.result import VALUE_CHECKS, Result
+from kernelproof._results.clues import clues
 
 from .model import Change, Entry, Report
 from .text import clipped, counted, duration, listed, moment
 
 _REVISION = re.compile(r"(@[0-9a-f]{10})[0-9a-f]{30}$")
-_STATUSES = ("fail", "error", "known", "unfinished", "pass", "skipped")
+_MOST_AXES = 6
+_STATUSES = ("fail", "error", "known", "unfinished", "pass", "partial", "skipped")
 
 
 @dataclass(frozen=True)
@@ -36,12 +41,18 @@ def headline(report: Report) -> str:
         return "Unfinished: no verdict yet"
     if report.verdict == "no-evidence":
         return "Not passed: an earlier failure is unsettled" if kinds["not-retried"] else "No evidence"
+    if report.omissions:
+        return "Partly checked: all that ran holds"
+    if not report.run.campaign:
+        known = sum(entry.status == "known" for entry in report.entries)
+        but = f", but for {counted(known, 'result')} with known failures" * bool(known)
+        return f"Passed{' on synthetic weights' * report.is_on_synthetic}{but}"
     warnings = sum(kinds[kind] for kind in ("not-run", "jump", "drift", "more-skips"))
     return f"Passed, with {counted(warnings, 'warning')}" if warnings else "Passed"
 
 
 def tally(report: Report) -> str:
-    statuses = Counter(entry.status for entry in report.entries)
+    statuses = Counter(entry.label for entry in report.entries)
     results = ", ".join(f"{statuses[each]} {each}" for each in _STATUSES if statuses[each]) or "none"
     counts = report.counts()
     cases = [f"{counts.total() - counts['skipped']:,} ran"]
@@ -53,7 +64,7 @@ def tally(report: Report) -> str:
 def caveat(report: Report) -> str | None:
     """Why it cannot be a pass, whatever its cases say."""
     if report.finished:
-        return report.lack
+        return " ".join(filter(None, (report.lack, *report.omissions))) or None
     left = counted(report.pending, "planned case")
     return f"The run is unfinished, with {left} left. It is still going, or was stopped."
 
@@ -61,6 +72,8 @@ def caveat(report: Report) -> str | None:
 def about(report: Report) -> str:
     run = report.run
     took = f", took {duration(run.seconds)}" if report.finished else ""
+    if not run.campaign:
+        return f"It began {moment(run.started)}{took}."
     return f"Run {run.id} of {run.campaign}, begun {moment(run.started)}{took}."
 
 
@@ -77,12 +90,12 @@ def machine(report: Report) -> str:
 def weights(report: Report) -> str:
     kinds = {case.source for entry in report.entries for case in entry.result.cases} - {"probe"}
     origins = ", ".join(_REVISION.sub(r"\1", bank.origin) for bank in report.banks) or "no bank"
-    return origins + (f" ({', '.join(sorted(kinds))})" if kinds - {origins} else "")
+    return origins + (f" ({', '.join(sorted(kinds))})" if kinds - {origins, "recorded"} else "")
 
 
 def since(report: Report) -> str:
     if not (earlier := report.earlier):
-        return "There is no earlier run to compare with."
+        return "There is no earlier run to compare with." if report.run.campaign else ""
     other = f" of {earlier.campaign}" if earlier.campaign != report.run.campaign else ""
     state = "" if earlier.ended else ", which is unfinished"
     text = f"run {earlier.id}{other}, begun {moment(earlier.started)}{state}."
@@ -99,8 +112,49 @@ def findings(report: Report) -> list[Change]:
 
 
 def failed(entry: Entry) -> str:
-    cause = f" Matches: {entry.result.diagnosis}." if entry.result.diagnosis else ""
-    return f"{len(entry.failures())} of {counted(entry.ran, 'case')} did not pass.{cause}"
+    return f"{len(entry.failures())} of {counted(entry.ran, 'case')} did not pass.{cause(entry.result)}"
+
+
+def cause(result: Result) -> str:
+    """Gives a sentence to be added to another, if the fault has a name."""
+    if result.diagnosis:
+        return f" Matches: {result.diagnosis}."
+    return f" Likely fault: {fault}." if (fault := clues(result).get("likely fault")) else ""
+
+
+def further_clues(entry: Entry) -> list[str]:
+    found = clues(entry.result).items()
+    return [
+        f"{heading.capitalize()}: {sentence}." for heading, sentence in found if heading != "likely fault"
+    ]
+
+
+def shapes(entry: Entry) -> str:
+    """Gives the range of each size over the cases that ran."""
+    ran = {
+        str(case.shape): case.shape for case in entry.result.cases if case.shape and case.verdict != "skipped"
+    }
+    sizes: dict[str, list[Any]] = {}
+    for name, size in (each for shape in ran.values() for each in shape.items()):
+        sizes.setdefault(name, []).append(size)
+    ranges = ", ".join(f"{name} {_range(its)}" for name, its in sizes.items())
+    return f"{len(ran)} shapes: {ranges}" if len(ran) > 1 else ranges
+
+
+def _range(sizes: list[Any]) -> str:
+    if all(isinstance(each, list) for each in sizes):
+        if len({len(each) for each in sizes}) == 1 and len(sizes[0]) <= _MOST_AXES:
+            return f"[{', '.join(_range(list(axis)) for axis in zip(*sizes, strict=True))}]"
+        sizes = [size for each in sizes for size in each]
+    if all(isinstance(each, int) for each in sizes) and len(set(sizes)) > 1:
+        return f"{min(sizes)}–{max(sizes)}"
+    return "/".join(dict.fromkeys(map(str, sizes)))
+
+
+def wrong_elements(entry: Entry) -> int:
+    """Counts the elements that no sound kernel would give, over all cases."""
+    findings = (finding for case in entry.result.cases for finding in case.findings)
+    return sum(int(each.figure or 0) for each in findings if each.check in VALUE_CHECKS)
 
 
 def omissions(report: Report) -> list[Omission]:

@@ -129,10 +129,15 @@ def _separation(name: str, bad: set[Any], good: set[Any]) -> str | None:
         return f"all have {name} of {most} or less, and from {min(good)} up passes"
     if len(bad) > 1 and not any(least <= each <= most for each in good):
         return f"all have {name} from {least} to {most}, and sizes on both sides pass"
-    for tile in (2**power for power in range(1, 11)) if min(len(bad), len(good)) > 2 else ():
-        ragged, others = ({size % tile > 0 for size in sizes} for sizes in (bad, good))
-        if ragged.isdisjoint(others):
-            return f"in all, {name} is {'no' if True in ragged else 'a'} multiple of {tile}, and others pass"
+    for words, is_ragged in (("no", True), ("a", False)) if min(len(bad), len(good)) > 2 else ():
+        tiles = (2**power for power in range(1, 11))
+        fitting = [
+            t for t in tiles if all((size % t > 0) == (is_ragged == (size in bad)) for size in bad | good)
+        ]
+        if fitting:
+            return (
+                f"in all, {name} is {words} multiple of {_either(list(map(str, fitting)))}, and others pass"
+            )
     return None
 
 

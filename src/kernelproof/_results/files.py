@@ -1,6 +1,7 @@
 """Writing a command's output files, so that nothing is lost."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelproof._errors import InputError
@@ -13,6 +14,16 @@ def check_writable(path: Path) -> None:
         _check_writable(path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def check_all_writable(paths: Sequence[Path]) -> None:
+    """Also refuses one file for two outputs. A stream, such as /dev/stdout, may take several."""
+    taken = set()
+    for path in paths:
+        check_writable(path)
+        if (real := os.path.realpath(path)) in taken and (path.is_file() or not path.exists()):
+            raise InputError(f"cannot write {path}: it is named for two formats")
+        taken.add(real)
 
 
 def _check_writable(path: Path) -> None:

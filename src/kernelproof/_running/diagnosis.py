@@ -19,14 +19,13 @@ from kernelproof._diagnosis.judged_output import JudgedOutput
 from kernelproof._diagnosis.shared_operands import shared_operands
 from kernelproof._model.case import Case
 from kernelproof._model.job import Outcome
-from kernelproof._model.result import CaseResult
+from kernelproof._model.result import VALUE_CHECKS, CaseResult
 from kernelproof.operations._operation import Expected
 from kernelproof.oracles._tape.dtypes import IN_BYTES
 
 from .cases import probe_of
 from .prepared import PreparedCase
 
-_VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")
 UNDIAGNOSED = "The diagnosis of this case raised"
 _MISFITS = ("type", "dtype", "shape")
 _MOST_ELEMENTS = 1 << 27
@@ -68,7 +67,7 @@ class Leads:
 def diagnose(leads: Leads, prepared: PreparedCase, result: CaseResult, outcome: Outcome) -> Leads:
     """Gives the case's result its clues and explanations. A case with no wrong values costs nothing."""
     checks = {each.check for each in result.findings}
-    if checks.isdisjoint(_VALUE_CHECKS) or prepared.case.shape.elements() > _MOST_ELEMENTS:
+    if checks.isdisjoint(VALUE_CHECKS) or prepared.case.shape.elements() > _MOST_ELEMENTS:
         return leads
     try:
         return _diagnosed(leads, prepared, result, outcome) if checks.isdisjoint(_MISFITS) else leads

@@ -12,6 +12,7 @@ from kernelproof.fixtures._locate import SYNTHETIC
 
 DEFAULT_TIMEOUT = 60.0
 ON_SYNTHETIC = "The weights were synthetic, as the default bank is out of reach."
+ONE_CASE = "Only one case ran."
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Options:
             return ["Only recorded calls ran, and no probes."]
         if self.cases == 0 and self.case is None:
             return ["Only probes ran, on no weights."]
-        caveats = ["Only one case ran."] if self.case else []
+        caveats = [ONE_CASE] if self.case else []
         if self.bank is None and not self.calls and bank.name == SYNTHETIC:
             caveats.append(ON_SYNTHETIC)
         return caveats
