@@ -12,6 +12,7 @@ from kernelproof.kernels._mutants.formula_steps import compute, torch_dtype
 from kernelproof.kernels._mutants.variant import Kind, Step, exp_by_exp2, flushed, through, truncated, ulps
 
 Fault = tuple[Kind, str, Step]
+_OPTIONAL = ("may_round", "may_store")
 _BF16 = through(torch.bfloat16)
 
 
@@ -62,7 +63,9 @@ def sound_changes(steps: Sequence[Any]) -> Iterator[tuple[str, dict[str, Step]]]
         "functions two ulps high": dict.fromkeys(functions, _after(lambda y: ulps(y, 2))),
         "divides by a reciprocal, and takes exp by exp2": _BY_OTHER_MEANS,
         "flushes subnormals": dict.fromkeys(("operand", "round", *inexact), _after(flushed)),
-        "makes the optional roundings": {"may_round": lambda step, x: x.to(torch_dtype(step.detail)).float()},
+        "makes the optional roundings": dict.fromkeys(
+            _OPTIONAL, lambda step, x: x.to(torch_dtype(step.detail)).float()
+        ),
     }
     changes |= {name: {"attention": each} for name, each in formula_attention.sound(steps).items()}
     ops = {step.op for step in steps}
@@ -122,7 +125,7 @@ def _name(step: Any) -> str:
 
 
 def _rounds_to(step: Any) -> str:
-    return step.detail.name if step.op == "may_round" else _name(step) if step.op == "round" else ""
+    return step.detail.name if step.op in _OPTIONAL else _name(step) if step.op == "round" else ""
 
 
 def _named_inputs(tape: Any, step: Any, position: int) -> str:

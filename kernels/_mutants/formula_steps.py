@@ -87,6 +87,7 @@ _WITH_DETAIL: dict[str, Any] = {
     "largest": lambda step, x: x.topk(step.shape[-1]).values,
     "round": _round,
     "may_round": lambda step, x: x,
+    "may_store": lambda step, x: x,
     "about": lambda step, x: x,
     "cast": lambda step, x: x.trunc(),
     "dot": lambda step, x, w: x @ w.mT,

@@ -119,7 +119,9 @@ KINDS: dict[str, Kind] = {
     # These choose elements by values that are computed.
     "where": _elementwise(bounds.where),
     "provided": _elementwise(choices.provided),
-    "free_unless": Kind(lambda at, x, holds: choices.free_unless(x, holds, *at.step.detail), elementwise=True),
+    "free_unless": Kind(
+        lambda at, x, holds: choices.free_unless(x, holds, *at.step.detail), elementwise=True
+    ),
     "gather": Kind(lambda at, x, index: choices.gather(x, index)),
     "scatter": Kind(lambda at, target, index, source: choices.scatter(target, index, source)),
     "topk": Kind(lambda at, x: choices.topk(x, at.step.detail, at.chosen)),
@@ -127,6 +129,9 @@ KINDS: dict[str, Kind] = {
     # Rounding points. The detail of `round` is where FP8 saturates, and that of `may_round` is its dtype.
     "round": Kind(_round, stored=stored.rounded, elementwise=True),
     "may_round": Kind(lambda at, x: roundings.perhaps_rounded(x, at.step.detail), elementwise=True),
+    "may_store": Kind(
+        lambda at, x: roundings.perhaps_rounded(bounds.settle(x), at.step.detail), elementwise=True
+    ),
     "cast": Kind(lambda at, x: roundings.as_integer(x, at.step.dtype), elementwise=True),
     # Block formats: a scale from an amax, the codes of values under a scale, and those times that scale.
     "mx_scale": Kind(

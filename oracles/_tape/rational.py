@@ -25,7 +25,7 @@ def _root(x: Fraction) -> Fraction:
 _ARITHMETIC: dict[str, Callable[..., Fraction]] = {
     "add": operator.add,
     "negate": operator.neg,
-    "may_round": operator.pos,
+    "may_store": operator.pos,
     "multiply": operator.mul,
     "quotient": operator.truediv,
     "sqrt": _root,

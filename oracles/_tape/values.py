@@ -172,6 +172,14 @@ def bf16(x: Value, *, optional: bool = False) -> Value:
     return _rounding(x, BF16, optional)
 
 
+def perhaps_bf16(x: Value) -> Value:
+    """Marks an optional rounding whose result stays exact, so that it can lie on a later rounding's tie.
+
+    The products before it are charged here, so only their slack allows for one that is reordered across it.
+    """
+    return _elementwise("may_store", x, detail=BF16)
+
+
 def f16(x: Value, *, optional: bool = False) -> Value:
     """A rounding point: to float16."""
     return _rounding(x, F16, optional)
