@@ -214,3 +214,10 @@ def attention(
     _tensor("sinks", sinks, (torch.float32,), (q.shape[1],), q.device)
     if window < 0 or (window and not causal):
         raise ValueError(f"window must be 0 for none, or positive under a causal mask, not {window}")
+
+
+def norm(x: Tensor, residual: Tensor | None, weight: Tensor) -> None:
+    _tensor("x", x, _BF16, ("M", "K"), x.device)
+    _tensor("weight", weight, _BF16, x.shape[1:], x.device)
+    if residual is not None:
+        _tensor("residual", residual, _BF16, x.shape, x.device)

@@ -10,6 +10,18 @@ from ._fp4_products import gemm_mxfp4, gemm_nvfp4
 from ._kv_read import kv_read
 from ._kv_store import kv_store, kv_store_reciprocal
 from ._mla import mla_decode, mla_decode_fp8, mla_decode_fp8_q, mla_store, mla_store_fp8
+from ._norms import (
+    add_rms_norm,
+    add_rms_norm_fp8_group128,
+    add_rms_norm_fp8_token,
+    add_rms_norm_mxfp4,
+    add_rms_norm_mxfp8,
+    rms_norm,
+    rms_norm_fp8_group128,
+    rms_norm_fp8_token,
+    rms_norm_mxfp4,
+    rms_norm_mxfp8,
+)
 from ._products import (
     gemm_group64,
     gemm_row,
@@ -23,6 +35,11 @@ from ._products import (
 from ._quantizers import prepack_group64, prepack_row, quantize_group128, quantize_tensor, quantize_token
 
 __all__ = [
+    "add_rms_norm",
+    "add_rms_norm_fp8_group128",
+    "add_rms_norm_fp8_token",
+    "add_rms_norm_mxfp4",
+    "add_rms_norm_mxfp8",
     "attention",
     "decode",
     "encode",
@@ -53,4 +70,9 @@ __all__ = [
     "quantize_nvfp4",
     "quantize_tensor",
     "quantize_token",
+    "rms_norm",
+    "rms_norm_fp8_group128",
+    "rms_norm_fp8_token",
+    "rms_norm_mxfp4",
+    "rms_norm_mxfp8",
 ]

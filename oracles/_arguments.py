@@ -44,6 +44,13 @@ def scalar(name: str, value: float, *, least: float = -np.inf) -> float:
     return rounded
 
 
+def largest(value: float | None, fmt: Format) -> float:
+    """Gives a quantizer's largest code, which is the format's own by default."""
+    if value is not None and value not in fmt.magnitudes[1:-1]:
+        raise ValueError(f"largest must be a positive value of {fmt.name.upper()}, not {value!r}")
+    return value or fmt.max
+
+
 def runs(k: int, length: int) -> int:
     """Gives the number of runs of this length in K columns."""
     if k % length:

@@ -69,7 +69,5 @@ def quantize_tensor(x: np.ndarray, *, fmt: str = "e4m3", largest: float | None =
 def _quantize(x: np.ndarray, run: int | None, fmt: str, largest: float | None = None) -> Pair:
     row = get_format(fmt)
     check.runs(x.shape[1], run or 1)
-    if largest is not None and largest not in row.magnitudes[1:-1]:
-        raise ValueError(f"largest must be a positive value of {fmt.upper()}, not {largest!r}")
-    codes, scale = results_of(partial(quantized, run=run, largest=largest or row.max), row, x=x)
+    codes, scale = results_of(partial(quantized, run=run, largest=check.largest(largest, row)), row, x=x)
     return codes.view(np.uint8), scale

@@ -19,6 +19,18 @@ from kernelproof.kernels._torch.mla import (
     mla_store,
     mla_store_fp8,
 )
+from kernelproof.kernels._torch.norms import (
+    add_rms_norm,
+    add_rms_norm_fp8_group128,
+    add_rms_norm_fp8_token,
+    add_rms_norm_mxfp4,
+    add_rms_norm_mxfp8,
+    rms_norm,
+    rms_norm_fp8_group128,
+    rms_norm_fp8_token,
+    rms_norm_mxfp4,
+    rms_norm_mxfp8,
+)
 from kernelproof.kernels._torch.prepack import (
     prepack_group64,
     prepack_row,

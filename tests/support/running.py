@@ -44,6 +44,17 @@ SMALL_SHAPES = {
     "quantize_token": "{ m = 33, k = 203 }",
     "quantize_group128": "{ m = 33, k = 256 }",
     "quantize_tensor": "{ m = 33, k = 203 }",
+    **{
+        f"{add}rms_norm{kind}": f"{{ m = 12, k = {k} }}"
+        for add in ("", "add_")
+        for kind, k in {
+            "": 331,
+            "_fp8_token": 331,
+            "_fp8_group128": 384,
+            "_mxfp4": 352,
+            "_mxfp8": 352,
+        }.items()
+    },
 }
 
 

@@ -11,6 +11,7 @@ from . import (
     _kv_store,
     _mla_decode,
     _mla_store,
+    _norms,
     _prepack,
     _tail,
     _w8a8,
@@ -34,6 +35,7 @@ OPERATIONS: dict[str, Operation] = {
         _attention,
         _mla_store,
         _mla_decode,
+        _norms,
     )
     for operation in family.OPERATIONS
 }
