@@ -37,6 +37,7 @@ class _File(Table):
     large: bool = False
     known_failures: bool = True
     choices: Annotated[int, Field(ge=0)] = 0
+    bank_shapes: bool = False
     budget: _Budget = _Budget()
 
 
@@ -49,6 +50,7 @@ class Campaign:
     options: Options  # with the budget of cases, and no bank
     minutes: float | None
     choices: int = 0  # how many of AITER's binaries and tiles a run adds, for each architecture
+    bank_shapes: bool = False  # probes also run at the shapes of the banks' matrices
 
     def label(self, kernel: str) -> str:
         return self.labels.get(kernel, kernel)
@@ -57,7 +59,8 @@ class Campaign:
     def settings(self) -> dict[str, Any]:
         """Gives the settings that a run cannot change once it has begun."""
         keys = ("seed", "cases", "device", "large", "known_failures")
-        return {key: getattr(self.options, key) for key in keys} | {"minutes": self.minutes}
+        own = {"minutes": self.minutes, "bank_shapes": self.bank_shapes or None}
+        return {key: getattr(self.options, key) for key in keys} | own
 
 
 def load_campaign(
@@ -83,7 +86,8 @@ def load_campaign(
         raise InputError("a budget must be more than 0: --cases below 100000, --minutes at most a million")
     options = Options(None, file.device, None, file.seed, None, file.timeout, file.known_failures, file.large)
     options = replace(options, **given)
-    return Campaign(path.stem, select(contracts, list(labels)), labels, banks, options, minutes, file.choices)
+    selection = select(contracts, list(labels))
+    return Campaign(path.stem, selection, labels, banks, options, minutes, file.choices, file.bank_shapes)
 
 
 def _locate(source: str) -> Path:

@@ -7,7 +7,7 @@ from itertools import islice
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
 from kernelproof._model.result import CaseResult, Result
-from kernelproof._running.cases import STAND_IN_BANK_CASES, find, plan
+from kernelproof._running.cases import STAND_IN_BANK_CASES, at_sides, find, plan
 from kernelproof._running.options import Options
 from kernelproof._running.scope import scope_of
 from kernelproof._schema.known_failures import KnownFailure, mark_known, recorded_failures
@@ -21,6 +21,7 @@ from kernelproof.fixtures._families import inventory
 from .rotation import Rotation, find_planned, unit_of
 
 _ROUND = 4  # bank cases at a time, under a budget of time
+_MOST_UNLESS_LARGE = 1 << 25  # elements of a bank's matrix at whose shape probes run
 
 
 def is_still_known(blank: Result, case: CaseResult, contract: Contract, known: list[KnownFailure]) -> bool:
@@ -46,6 +47,7 @@ class Planner:
     banks: list[Bank]
     options: Options
     timed: bool
+    bank_shapes: bool
 
     def __post_init__(self) -> None:
         self._listed: set[tuple[str, str]] = set()
@@ -55,6 +57,9 @@ class Planner:
         """Plans each shape once, earlier failures, bank cases and probes, and then the stand-ins."""
         pairs = [p for p in self.store.pairs(self.run) if p.contract == contract.name and not p.reason]
         probes = plan(contract, 0, self.options.seed, self.options.large)
+        if self.bank_shapes and pairs:
+            planned = {each.id for each in probes}
+            probes += [each for each in self._at_bank_shapes(contract) if each.id not in planned]
         cases: list[Planned] = []
         for pair in pairs:
             retries = {(each.id, each.bank): each for each in self._retries(contract, pair)}
@@ -80,6 +85,26 @@ class Planner:
             places.setdefault((case.id, case.bank), len(places))
         cases.sort(key=lambda case: (case.stand_in, case.bank is None, places[case.id, case.bank]))
         self.store.plan(self.run, cases)
+
+    def _at_bank_shapes(self, contract: Contract) -> list[Case]:
+        """Gives the probes at the shapes of the banks' matrices, and notes those that are left out."""
+        if all(getattr(shape, name) for shape in contract.shapes for name in shape.left_to_the_bank):
+            self.store.note(self.run, ["A contract that leaves out no N or K takes no shapes from the bank."])
+            return []
+        found: dict[str, Case] = {}
+        unfit, vast = [], []
+        shapes = sorted({shape for bank in self.banks for shape in bank.model.matrix_shapes})
+        for n, k in shapes:
+            if not (cases := at_sides(contract, n, k, self.options.seed)):
+                unfit.append(f"{n}x{k}")
+            elif n * k > _MOST_UNLESS_LARGE and not self.options.large:
+                vast.append(f"{n}x{k}")
+            else:
+                found |= {case.id: case for case in cases}
+        notes = [f"{contract.name} does not take the bank's shapes {', '.join(unfit)}."] * bool(unfit)
+        notes += [f"The bank's shapes {', '.join(vast)} run only with large = true."] * bool(vast)
+        self.store.note(self.run, notes)
+        return list(found.values())
 
     def _retries(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
         banks, lost = {bank.name: bank for bank in self.banks}, 0

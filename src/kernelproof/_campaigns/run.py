@@ -121,7 +121,9 @@ class _Invocation:
         return pool, stack.enter_context(closing(pool)).load()
 
     def _planner(self, store: Writer, run: Run) -> Planner:
-        return Planner(store, run, self._banks, self._campaign.options, self._campaign.minutes is not None)
+        campaign = self._campaign
+        timed = campaign.minutes is not None
+        return Planner(store, run, self._banks, campaign.options, timed, campaign.bank_shapes)
 
     def _begin(self, store: Writer, loaded: Loaded) -> Run:
         campaign, selection = self._campaign, self._campaign.selection

@@ -2,10 +2,12 @@
 
 import re
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from typing import get_args
 
 import numpy as np
+from pydantic import ValidationError
 
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract, Layout
@@ -27,6 +29,7 @@ def plan(contract: Contract, count: int | None, seed: int, large: bool = False) 
 
 def _plan(contract: Contract, count: int | None, seed: int, large: bool, swept: list[Swept]) -> list[Case]:
     count = contract.cases if count is None else count
+    large |= "choice" in contract.stated  # whose whole tile is large only for an emulator
     further = contract.probe_shapes + (contract.large_shapes if large else ())
     cases = _at(contract, contract.shapes, further, count, seed)
     cases += [_swept(each, seed) for each in swept]
@@ -52,8 +55,33 @@ def find(contract: Contract, case_id: str) -> Case | None:
     else:
         cases = [_swept(each, seed) for each in planned_sweep(contract) if each.label in case_id]
         if not any(case.id == case_id for case in cases):
-            cases = _plan(contract, 0, seed, True, [])
+            cases = _plan(contract, 0, seed, True, []) + _at_the_sides_in(case_id, contract, seed)
     return next((case for case in cases if case.id == case_id), None)
+
+
+def at_sides(contract: Contract, rows: int, columns: int, seed: int) -> list[Case]:
+    """Gives the probes of each shape that leaves its matrix to the bank, for a matrix of these sides.
+
+    A shape has none if the operation does not take those sides.
+    """
+    cases, (first, *others) = [], contract.operation.probes
+    for shape in contract.shapes:
+        given = shape.model_dump(exclude_none=True)
+        sides = dict(zip(shape.left_to_the_bank, (rows, columns), strict=False))
+        if sides.keys() <= given.keys():
+            continue
+        with suppress(ValidationError):
+            whole = type(shape).model_validate(sides | given)
+            is_vast = whole.elements() > _MOST_FOR_EVERY_PROBE
+            probes = [first, *(each for each in others if each.everywhere and not is_vast)]
+            cases += [Case("probe", whole, seed, each.name, further=True) for each in probes]
+    return cases
+
+
+def _at_the_sides_in(case_id: str, contract: Contract, seed: int) -> list[Case]:
+    names = contract.shapes[0].left_to_the_bank
+    sizes = [re.findall(rf"-{name.replace('_', '')}(\d{{1,9}})(?=-)", case_id) for name in names]
+    return at_sides(contract, int(sizes[0][-1]), int(sizes[1][-1]), seed) if sizes and all(sizes) else []
 
 
 def build(contract: Contract, case: Case, bank: Bank) -> Operands:
