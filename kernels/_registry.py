@@ -161,17 +161,19 @@ BUILTINS = {
     ),
     "aiter-triton": _aiter(
         "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
-        (*_LARGE_TILES, "attention", *_BLOCK_QUANTIZERS),
+        (*_LARGE_TILES, "attention", "gemm_mxfp4", *_BLOCK_QUANTIZERS),
         triton_block_quant=("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4"),
         triton_attention=("attention",),
+        triton_fp4_gemm=("gemm_mxfp4",),
         triton_gemm=_LARGE_TILES,
         triton_kv=("kv_store", "kv_read"),
         triton_quant=("prepack_row", *_QUANTIZERS),
     ),
     "aiter-asm": _aiter(
         "AITER's hand-written assembly: the binaries that its wrappers choose from",
-        ("attention",),
+        ("attention", "gemm_mxfp4"),
         asm_attention=("attention",),
+        asm_fp4_gemm=("gemm_mxfp4",),
         asm_kv=("kv_read",),
     ),
     "aiter-triton-k128": replace(

@@ -4,17 +4,29 @@ import numpy as np
 
 from . import _arguments as check
 from ._envelope import TINY
-from ._formats import E2M1, FORMATS
+from ._formats import BF16, E2M1, FORMATS
 from ._microscaling import MXFP4, NVFP4, BlockFormat
-from ._products import w8a8
 from ._tape import values as kp
 from ._tape.block_formats import from_bytes
 from ._tape.oracle import results_of
 from ._tape.values import Value
 
+_K_TILE = 256  # a split of K holds whole ones
 
-def mxfp4(x: Value, weight: Value, x_scale: Value, weight_scale: Value) -> Value:
-    return w8a8(x, weight, x_scale, weight_scale)
+
+def mxfp4(
+    x: Value, weight: Value, x_scale: Value, weight_scale: Value, *, variant: str | None = None
+) -> Value:
+    x, weight = kp.dequantize(x, x_scale), kp.dequantize(weight, weight_scale)
+    if variant != "bf16-splits":
+        return kp.bf16(kp.dot(x, weight))
+    parts = kp.dot(_in_tiles(x), _in_tiles(weight)).transpose(0, 1).transpose(1, 2)
+    return kp.bf16(kp.atomic_sum(kp.bf16(parts, optional=True), BF16))
+
+
+def _in_tiles(matrix: Value) -> Value:
+    rows, k = matrix.shape
+    return kp.pad(matrix, k + -k % _K_TILE).reshape(rows, -1, _K_TILE).transpose(0, 1)
 
 
 def nvfp4(x: Value, weight: Value, x_scale: Value, weight_scale: Value, alpha: Value) -> Value:

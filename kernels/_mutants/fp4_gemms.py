@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from kernelproof.kernels._mutants.variant import (
     through,
     truncated,
 )
+from kernelproof.kernels._torch.block_formats import from_e8m0
 
 _BF16, _F16 = through(torch.bfloat16), through(torch.half)
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -38,7 +39,7 @@ def _nibbles(packed: Tensor) -> Tensor:
 
 
 def _scales(stored: Tensor) -> Tensor:
-    return (stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored).float()
+    return from_e8m0(stored) if stored.dtype == torch.uint8 else stored.float()
 
 
 @dataclass(frozen=True)
@@ -208,7 +209,20 @@ def gemm_mxfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         Change("precision", "dequantizes to f16", of_dequantized=lambda x, w: _F16(x) @ _F16(w).T),
         Change("nonlinear", "rescales its sum by the ratio of two scales", past(32), total=steps.rescaling),
     ]
-    return further(Fp4Gemm(), [*_of_any_fp4_product(32), *changes])
+    changes = [*_of_any_fp4_product(32), *changes]
+    if request.variant == "bf16-splits":  # whose own roundings hide finer ones
+        changes = [each for each in changes if each.kind != "precision"]
+        for splits in (2, 16):
+            changes.append(
+                Change("sound", f"adds {splits} splits in bf16", total=partial(_by_atomics, splits))
+            )
+    return further(Fp4Gemm(), changes)
+
+
+def _by_atomics(splits: int, parts: Tensor, scales: Tensor) -> Tensor:
+    """Adds the splits from the last to the first. Each has whole tiles of 8 blocks."""
+    sums = [_BF16(each.sum(0)) for each in (parts * scales).split(-(-len(parts) // (8 * splits)) * 8)]
+    return reduce(lambda total, each: _BF16(total + each), reversed(sums))
 
 
 def gemm_nvfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:

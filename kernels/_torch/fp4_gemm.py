@@ -5,14 +5,12 @@ from torch import Tensor
 
 from kernelproof.kernels import _validate
 from kernelproof.kernels._torch.arithmetic import matmul, row_chunks, widen
+from kernelproof.kernels._torch.block_formats import from_e8m0, from_fp4
 
 
 def _dequantized(packed: Tensor, scale: Tensor) -> Tensor:
-    nibbles = torch.stack([packed & 15, packed >> 4], -1).view(*scale.shape, -1)
-    steps = (nibbles & 7).float()
-    values = torch.where(steps < 4, steps / 2, torch.where(steps < 7, steps - 2, 6.0))
-    factors = scale.view(torch.float8_e8m0fnu).float() if scale.dtype == torch.uint8 else widen(scale)
-    return values.where(nibbles < 8, -values).mul_(factors[..., None]).flatten(1)
+    factors = from_e8m0(scale) if scale.dtype == torch.uint8 else widen(scale)
+    return from_fp4(packed).view(*scale.shape, -1).mul_(factors[..., None]).flatten(1)
 
 
 def _gemm(

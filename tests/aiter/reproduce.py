@@ -9,13 +9,14 @@ from unittest.mock import patch
 import torch
 
 from kernelproof._emulated_gpu import emulating
-from kernelproof.kernels._aiter import asm_binaries, hip_source, off_rocm, package
+from kernelproof.kernels._aiter import asm_binaries, asm_fp4_gemm, hip_source, off_rocm, package
 from kernelproof.kernels._aiter.target import Target
 
 FOLDER = Path(__file__).parents[2] / "reproducers"
 # These are C++ on ROCm, and our launchers here.
 LAUNCHERS = {
     "pa_fwd_asm": lambda target: asm_binaries.launcher(asm_binaries.table(target.architecture)),
+    "gemm_a4w4_asm": lambda target: asm_fp4_gemm.launcher(),
     "reshape_and_cache_flash": hip_source.load,
 }
 

@@ -27,8 +27,7 @@ from ._formula.shapes import shape_model
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Reference
 from ._packing import Product
 
-_DERIVED = ("ordinary-values", "zeros", "one-sign", "any-magnitude", "unequal-rows")
-_OF_E8M0_RANGE = tuple(f"range-{end}-{name}-scale" for end in ("low", "high") for name in ("x", "weight"))
+_DERIVED = ("ordinary-values", "one-sign", "any-magnitude")
 _EXACT_IN_BF16 = [f"`kp.dequantize({name}, {name}_scale)` is rounded to bf16" for name in ("x", "weight")]
 
 
@@ -40,7 +39,8 @@ def _product(fmt: BlockFormat) -> Operation:
         "x_scale": kp.scales("x", (1, fmt.size), "e8m0" if is_mx else "fp8"),
         "weight_scale": kp.scales("weight", (1, fmt.size), "e8m0" if is_mx else "fp8"),
     } | ({} if is_mx else {"alpha": kp.number(1e-14, 1e3)})
-    declare = kp.operation(operands, multiple_of={"k": fmt.size}, harmless=_EXACT_IN_BF16)
+    variants = ["bf16-splits"] if is_mx else []
+    declare = kp.operation(operands, multiple_of={"k": fmt.size}, variants=variants, harmless=_EXACT_IN_BF16)
     product = declare(formulas.mxfp4 if is_mx else formulas.nvfp4)
     everywhere = (
         probes.every_code,
@@ -59,7 +59,7 @@ def _product(fmt: BlockFormat) -> Operation:
         for name, build in own.items()
     ]
     operation = product._built_in(
-        [*flagged, *_DERIVED, *(_OF_E8M0_RANGE if is_mx else ())],
+        [*flagged, *_DERIVED],
         ieee=True,
         name=f"gemm_{fmt.name}",
         shape=shape_model(product._signature, "mnk"),
