@@ -1,6 +1,8 @@
 """Unified attention, for sinks and windows, and flash attention for the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from kernelproof.kernels._aiter.target import Target
 from kernelproof.kernels._registry import Kernel
 
 _BLOCK_SIZE = 16
+_UNUSED = ["aiter.ops.triton._triton_kernels.flash_attn_triton_amd.flash_attn_2"]
 _GPT_OSS = {"heads": 8, "kv_heads": 1, "head_size": 64, "sinks": True}
 _PREFILL = {"lengths": [33, 300], "queries": [33, 260], "heads": 2, "kv_heads": 1}
 # The wrappers choose a kernel and its tile by the batch, so each label has a batch that leads to it.
@@ -38,10 +41,12 @@ def choices(architecture: str) -> Iterator[Choice]:
 
 
 def attention(target: Target) -> Kernel:
-    unified = package.operator(
-        target, "unified_attention", "triton.attention.unified_attention", "triton.unified_attention"
-    )
-    flash = package.operator(target, "flash_attn_varlen_func", "triton.attention.mha", "triton.mha")
+    if "attention_prefill" in target.lineage:
+        modules = "triton.attention.mha", "triton.mha"
+        attend = partial(_flash, package.operator(target, "flash_attn_varlen_func", *modules, absent=_UNUSED))
+    else:
+        modules = "triton.attention.unified_attention", "triton.unified_attention"
+        attend = partial(_unified, package.operator(target, "unified_attention", *modules))
 
     def kernel(
         q: Tensor,
@@ -56,33 +61,53 @@ def attention(target: Target) -> Kernel:
     ) -> Tensor:
         """Reads the lengths on the host, so it cannot be captured in a graph."""
         _validate.attention(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, sinks)
-        arguments.dense(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, sinks=sinks)
-        arguments.dense(1, q=q, k=k, v=v)
-        lengths, has_sinks = cu_seqlens_k.diff(), not sinks.isneginf().all()
-        most_queries, most_keys = int(cu_seqlens_q.diff().max()), int(lengths.max())
-        if not window and not has_sinks:
-            batch = cu_seqlens_q, cu_seqlens_k, most_queries, most_keys
-            return flash.flash_attn_varlen_func(q, k, v, *batch, softmax_scale=softmax_scale, causal=causal)
-        if not causal or v.shape != k.shape:
-            raise ValueError(
-                "with sinks or a window, AITER needs a causal mask, and values of the keys' size"
-            )
-        k_cache, v_cache, block_table = _paged(k, v, lengths)
-        out = q.new_empty(q.shape)
-        unified.unified_attention(
-            *(q, k_cache, v_cache, out, cu_seqlens_q, most_queries, lengths, most_keys, softmax_scale),
-            causal=True,
-            window_size=(window - 1, 0) if window else (-1, -1),
-            block_table=block_table,
-            softcap=0,
-            q_descale=None,
-            k_descale=None,
-            v_descale=None,
-            sinks=sinks if has_sinks else None,
-        )
-        return out
+        arguments.dense(1, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, sinks=sinks)
+        present = None if sinks.isneginf().all() else sinks
+        return attend((q, k, v), (cu_seqlens_q, cu_seqlens_k), softmax_scale, causal, window, present)
 
     return kernel
+
+
+def _flash(
+    module: ModuleType,
+    qkv: Sequence[Tensor],
+    starts: Sequence[Tensor],
+    scale: float,
+    causal: bool,
+    window: int,
+    sinks: Tensor | None,
+) -> Tensor:
+    if window or sinks is not None:
+        raise ValueError("AITER's flash attention has no sinks and no window")
+    longest = (int(each.diff().max()) for each in starts)
+    return module.flash_attn_varlen_func(*qkv, *starts, *longest, softmax_scale=scale, causal=causal)
+
+
+def _unified(
+    module: ModuleType,
+    qkv: Sequence[Tensor],
+    starts: Sequence[Tensor],
+    scale: float,
+    causal: bool,
+    window: int,
+    sinks: Tensor | None,
+) -> Tensor:
+    (q, k, v), (queries, lengths) = qkv, (each.diff() for each in starts)
+    if not causal or v.shape != k.shape:
+        raise ValueError("AITER's unified attention needs a causal mask, and values of the keys' size")
+    (k_cache, v_cache, block_table), out = _paged(k, v, lengths), q.new_empty(q.shape)
+    module.unified_attention(
+        *(q, k_cache, v_cache, out, starts[0], int(queries.max()), lengths, int(lengths.max()), scale),
+        causal=True,
+        window_size=(window - 1, 0) if window else (-1, -1),
+        block_table=block_table,
+        softcap=0,
+        q_descale=None,
+        k_descale=None,
+        v_descale=None,
+        sinks=sinks,
+    )
+    return out
 
 
 def _paged(k: Tensor, v: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
