@@ -36,6 +36,10 @@ def _plan(contract: Contract, count: int | None, seed: int, large: bool, swept: 
     if contract.interpreter_shapes:
         small = _at(contract, contract.interpreter_shapes, (), min(count, STAND_IN_BANK_CASES), seed)
         cases += [replace(case, stand_in=True) for case in small]
+    if named := contract.stated.get("probes"):
+        cases = [
+            case for case in cases if case.kind == "bank" or (case.kind == "probe" and case.name in named)
+        ]
     by_id: dict[str, Case] = {}
     for case in cases:
         by_id.setdefault(case.id, case)

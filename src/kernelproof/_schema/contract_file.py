@@ -31,6 +31,7 @@ class ContractFile(Table):
     probe_shapes: _Shapes = Field(default_factory=list)
     interpreter_shapes: _Shapes = Field(default_factory=list)
     large_shapes: _Shapes = Field(default_factory=list)
+    probes: Annotated[list[str], Field(min_length=1)] | None = None
     layouts: Annotated[list[Layout], Field(min_length=1)] | None = None
     sweep: Either[bool, dict[str, Annotated[int, Field(ge=0)]]] | None = None
     refuses: list[str] = Field(default_factory=list)

@@ -311,6 +311,8 @@ def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> No
     """A key that could have no effect is an error, or its author would believe in it."""
     for kernel in file.kernels:
         merged.choose("kernels", kernel, BUILTINS)
+    for name in file.probes or ():
+        merged.choose("probes", name, [probe.name for probe in operation.probes])
     for word in file.refuses:
         merged.choose("refuses", word, operation.refusals)
     merged.choose("out_may_be", file.out_may_be, operation.like_result)
