@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 
 from kernelproof._emulated_gpu import emulating
-from kernelproof.kernels._aiter import asm_binaries, asm_fp4_gemm, hip_source, off_rocm, package
+from kernelproof.kernels._aiter import asm_binaries, asm_fp4_gemm, asm_mla, hip_source, off_rocm, package
 from kernelproof.kernels._aiter.target import Target
 
 FOLDER = Path(__file__).parents[2] / "reproducers"
@@ -17,6 +17,7 @@ FOLDER = Path(__file__).parents[2] / "reproducers"
 LAUNCHERS = {
     "pa_fwd_asm": lambda target: asm_binaries.launcher(asm_binaries.table(target.architecture)),
     "gemm_a4w4_asm": lambda target: asm_fp4_gemm.launcher(),
+    "mla_decode_fwd": lambda target: asm_mla.wrapper(target).mla_decode_fwd,
     "reshape_and_cache_flash": hip_source.load,
 }
 
