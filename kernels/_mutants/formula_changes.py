@@ -29,7 +29,7 @@ def _before(function: Step) -> Step:
 
 
 def _in_tiles(size: int, each: Step = lambda total: total, order: Step = list) -> Step:
-    """A sum whose running total goes through `each`. A long one takes 64 tiles."""
+    """Gives a sum whose running total goes through `each`. A long one takes 64 tiles."""
 
     def total(step: Any, *inputs: torch.Tensor) -> torch.Tensor:
         k = inputs[0].shape[-1]
@@ -73,7 +73,7 @@ def sound_changes(steps: Sequence[Any]) -> Iterator[tuple[str, dict[str, Step]]]
 
 
 def faults(tape: Any, index: int) -> Iterator[Fault]:
-    """Those that can change a result, as far as the steps alone tell."""
+    """Yields the faults of a step that can change a result, as far as the steps alone tell."""
     step = tape.steps[index]
     if index not in tape.live:
         return
@@ -129,14 +129,14 @@ def _rounds_to(step: Any) -> str:
 
 
 def _named_inputs(tape: Any, step: Any, position: int) -> str:
-    """A mutant changes every step of one expression, so in a loop it is one fault of several inputs."""
+    """Names an input of every step of one expression, since in a loop a mutant changes them all."""
     alike = (each for each in tape.steps if each.text == step.text and each.op == step.op)
     texts = dict.fromkeys(_unnegated(tape, tape.steps[each.inputs[position]]).text for each in alike)
     return " and ".join(f"`{text}`" for text in texts)
 
 
 def _unnegated(tape: Any, step: Any) -> Any:
-    """A difference is recorded as a sum, whose negated term has the text of the whole."""
+    """Gives the term that a difference subtracts, whose negation has the text of the whole difference."""
     return tape.steps[step.inputs[0]] if step.op == "negate" else step
 
 

@@ -92,7 +92,7 @@ def of_any_product(rounded: str, run: int) -> list[Change]:
 
 
 def _of_scales(scale: str, step: str) -> list[Change]:
-    """`scale` names the operand, and `step` the step, that some of these faults are in."""
+    """Gives the faults of scales. Some are in the operand named `scale`, which the step `step` reads."""
     misread: dict[str, Any] = {
         "is applied twice": {step: torch.square},
         "is clamped to 1e-10": {step: lambda s: s.clamp(min=1e-10)},
@@ -166,7 +166,7 @@ def of_bf16_activations(device: str, rounded: str, scales: Scales) -> list[Chang
 
 
 def _in_fp8_units(request: CatalogueRequest, blocked: bool) -> list[Change]:
-    """Which of these are sound depends on the contract's accumulator."""
+    """Gives the ways to sum in FP8 matrix units. The contract's accumulator decides which are sound."""
     on_units = partial(run_sums, least_normal=torch.finfo(fp8_dtype(request)).smallest_normal)
     coarse, long = request.bits < 24, past(4 * BLOCK)
     name = "sums runs of 128 as Hopper's FP8 tensor cores do"

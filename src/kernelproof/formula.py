@@ -22,15 +22,13 @@ def operation(  # type: ignore[no-redef]
     """
 
     def define(body: Callable[..., Any]) -> Definition:
-        definition = _formula.operation(operands, **keywords)(body)
-        if not _names_a_building_block(body, set()):
-            definition._torch_body = partial(_torch_body, definition, strict)
-        return definition
+        as_torch = None if _names_a_building_block(body, set()) else partial(_torch_body, strict)
+        return _formula.operation(operands, **keywords)(body, _torch_body=as_torch)
 
     return define
 
 
-def _torch_body(definition: Definition, strict: bool, function: Callable[..., Any]) -> TorchBody:
+def _torch_body(strict: bool, definition: Definition, function: Callable[..., Any]) -> TorchBody:
     from kernelproof._tracing.formula import TorchFormula  # only now, since it imports torch
 
     signature = definition._signature

@@ -34,12 +34,12 @@ class PairProgress:
 
     @property
     def alive(self) -> bool:
-        """Whether further bank cases could tell anything."""
+        """Says whether further bank cases could tell anything."""
         memory = self.trial.memory
         return not (self.pair.reason or memory.given_up or memory.device_refusal) and memory.answered
 
     def needs(self, planned: Planned, case: Case) -> bool:
-        """Whether the kernel is to be called, going by the cases that have ended."""
+        """Says whether the kernel is to be called, going by the cases that have ended."""
         return self._wants(planned, case) and not self.trial.skip(case)
 
     def insists_on(self, planned: Planned) -> bool:
@@ -47,7 +47,7 @@ class PairProgress:
         return planned.retry or planned.number in self._leading
 
     def end(self, planned: Planned, case: Case, answer: Reply | None) -> Ended:
-        """Cases end in the order of the plan. An answer that turns out not to be needed is ignored."""
+        """Records a case in its turn in the plan. An answer that turns out to be needless is ignored."""
         if not self._wants(planned, case):
             return Ended(planned, None)
         if skip := self.trial.skip(case):
@@ -76,7 +76,7 @@ class PairProgress:
         self._store.note(self._run, notices_of(self.contract, result, self._options))
 
     def _sample(self) -> Result:
-        """With every probe, and one bank case for each way in which they ended."""
+        """Gives the result with every probe, and one bank case for each way in which they ended."""
         kinds: dict[object, CaseResult] = {}
         for case in self._store.cases(self.pair):
             ending = case.verdict, case.reason, case.waived, case.known, case.emulated
@@ -88,6 +88,6 @@ class PairProgress:
         return planned.retry or self.trial.wants(replace(case, entry=0))
 
     def _named(self, result: CaseResult, planned: Planned) -> CaseResult:
-        """Two banks have cases of the same id, which one result must tell apart."""
+        """Adds the bank's name to a case's id where a run has several banks, whose cases share ids."""
         is_ambiguous = self._several_banks and planned.bank
         return replace(result, id=f"{result.id}@{planned.bank}") if is_ambiguous else result

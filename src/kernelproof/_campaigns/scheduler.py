@@ -71,7 +71,7 @@ class Scheduler:
             self._store.finish(self._run)
 
     def _drain(self, progress: Progress, deadline: float) -> bool:
-        """Whether the plan was run to its end."""
+        """Runs the plan until the deadline, and says whether it reached the end."""
         left = {pair.number: pair.pending for pair in self._store.pairs(self._run)}
         total = done = 0
         steps, ahead, contract = self._steps(), deque[_Step](), None

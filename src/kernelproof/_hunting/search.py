@@ -125,7 +125,7 @@ class Hunt:
         return False
 
     def _keep(self, failure: Counterexample) -> bool:
-        """While shrinking, a wrong value must not slip into a crash, nor a crash into a refusal."""
+        """Keeps a failure if it is no larger, and says whether it fails the same check as the last."""
         if self.failure is None:
             self._allow(max(self.seconds, _LEAST_SHRINK_SECONDS) / 3)
         elif failure.result.findings[0].check != self.failure.result.findings[0].check:
@@ -144,7 +144,7 @@ class Hunt:
                 names += [] if (self.failure or failure).candidate is found else [name]
 
     def _zero_operands(self, failure: Counterexample) -> None:
-        """Along each axis, zero a part if the case still fails, and else try its halves."""
+        """Zeroes a part along each axis if the case then still fails, and else tries its halves."""
         for whole in whole_axes(self.target.contract):
             parts, tries = deque([whole]), 0
             while parts and tries < _MOST_ZEROINGS:

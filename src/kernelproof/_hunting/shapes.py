@@ -24,7 +24,7 @@ def listed(contract: Contract) -> list[Shape]:
 
 
 def is_open(contract: Contract) -> bool:
-    """Its shapes are samples of a range: it has probe shapes, and does not narrow what it extends."""
+    """Says whether its shapes are samples of a range: it has probe shapes, and narrows no parent's."""
     return bool(contract.probe_shapes) and all(
         load_contract(name).shapes == contract.shapes for name in contract.lineage
     )
@@ -32,7 +32,7 @@ def is_open(contract: Contract) -> bool:
 
 @st.composite
 def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
-    """Each field takes a word that the examples have, or a size within their range."""
+    """Draws a shape whose every field is a word that the examples have, or a size within their range."""
     examples = [each for each in examples if each.elements() <= _MOST_ELEMENTS] or examples
     model = type(examples[0])
     fields: _Fields = {}
@@ -57,7 +57,7 @@ def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
 
 
 def smaller(shape: Shape, name: str) -> Iterator[Shape]:
-    """With one size cut to its least, and then by less and less."""
+    """Yields the shape with one size cut to its least, and then cut by less and less."""
     size, step = getattr(shape, name), _steps(type(shape))[name]
     cut = size // step - 1 if isinstance(size, int) else 0
     while cut > 0:
@@ -68,7 +68,7 @@ def smaller(shape: Shape, name: str) -> Iterator[Shape]:
 
 @cache
 def _steps(model: type[Shape]) -> dict[str, int]:
-    """What each field must be a multiple of."""
+    """Gives the number of which each field must be a multiple."""
     return {
         name: schema.get("anyOf", [schema])[0].get("multipleOf", 1)
         for name, schema in model.model_json_schema()["properties"].items()
@@ -77,7 +77,7 @@ def _steps(model: type[Shape]) -> dict[str, int]:
 
 @st.composite
 def _size(draw: st.DrawFn, seen: list[int], step: int) -> int:
-    """Of any order of magnitude, and often on or beside a multiple of a tile."""
+    """Draws a size of any order of magnitude, often on or beside a multiple of a tile."""
     least, most = min(seen) // step, max(seen) // step
     reach = 4 ** draw(st.integers(1, (most.bit_length() + 1) // 2))
     size = draw(st.integers(least, min(least + reach, most)))

@@ -19,7 +19,7 @@ from kernelproof._running.cases import plan, probe_arguments
 from kernelproof._running.options import Options
 from kernelproof._running.runner import Runner
 from kernelproof.fixtures._locate import SYNTHETIC
-from kernelproof.operations._operation import Arguments, Numerics, Reference
+from kernelproof.operations._operation import Arguments, Numerics, Operands, Reference
 from kernelproof.oracles._tape.unjudged import why_unfair
 
 from .contract import contract_for
@@ -46,7 +46,7 @@ def match(
     evidence = _Evidence(contract.operation.expect)
     contract = replace(contract, operation=replace(contract.operation, expect=evidence.expect))
     adapted = example.adapter(contract)(kernel)
-    cases = [case for case in plan(contract, 0, options.seed) if _is_fair(contract, case)]
+    cases = [_marked(contract, each) for each in plan(contract, 0, options.seed) if _traces(contract, each)]
     with Runner(replace(options, bank=SYNTHETIC), in_this_process({name: adapted})) as runner:
         (result,) = runner.run(contract, [name], cases=cases)
     is_void = all(each.waived for each in result.cases)
@@ -55,7 +55,8 @@ def match(
     for each in result.cases:
         each.repeat = f"add case={each.id!r} to this call"
     if not result.count("fail", "error") and (is_void or not result.reason):
-        if names := evidence.unjudged(runner.cases(contract, cases)):
+        assert evidence.shares or result.reason, "the oracle must run in this process, where it is watched"
+        if names := evidence.unjudged():
             tape = contract.operation.formula.at(contract.shapes[0], contract.numerics)
             cause = why_unfair(tape, list(example.arguments.values()), contract.numerics.accumulator)
             result.reason = f"most of {' and '.join(sorted(names))} cannot be judged: {cause}"
@@ -64,23 +65,35 @@ def match(
     return result, runner.notices
 
 
+class _Ordinary(dict[str, Any]):
+    """The arguments of a case with ordinary values."""
+
+
+def _marked(contract: Contract, case: Case) -> Case:
+    """Gives an ordinary case arguments by which `_Evidence` knows it, in whatever order the oracle runs."""
+    if case.name not in _ORDINARY:
+        return case
+    return replace(case, operands=lambda: Operands(_Ordinary(probe_arguments(contract, case, 0))))
+
+
 @dataclass
 class _Evidence:
     """Keeps a kernel from passing where the envelope would hold nearly anything."""
 
     plain: Callable[[Arguments, Numerics], Reference]
-    # For each case in turn and each output's name: the shares that are judged, and that are held tightly.
+    # For each case and each output's name: the shares that are judged, and that are held tightly.
     shares: list[dict[str, tuple[float, float]]] = field(default_factory=list)
+    ordinary: list[dict[str, tuple[float, float]]] = field(default_factory=list)  # those of ordinary cases
 
     def expect(self, arguments: Arguments, numerics: Numerics) -> Reference:
         reference = self.plain(arguments, numerics)
         self.shares.append({each.name: (judged_share(each), held_share(each)) for each in reference.outputs})
+        self.ordinary += self.shares[-1:] if isinstance(arguments, _Ordinary) else []
         return reference
 
-    def unjudged(self, cases: Sequence[Case]) -> set[str]:
+    def unjudged(self) -> set[str]:
         """Gives the outputs of which little is judged on ordinary values, whatever the other probes show."""
-        ordinary = [each for case, each in zip(cases, self.shares, strict=False) if case.name in _ORDINARY]
-        return _below_the_least(ordinary or self.shares, 0)
+        return _below_the_least(self.ordinary or self.shares, 0)
 
     def loose(self) -> set[str]:
         return _below_the_least(self.shares, 1)
@@ -90,8 +103,8 @@ def _below_the_least(shares: list[dict[str, tuple[float, float]]], which: int) -
     return {name for each in shares[:1] for name in each if max(x[name][which] for x in shares) < LEAST_HELD}
 
 
-def _is_fair(contract: Contract, case: Case) -> bool:
-    """A reference may refuse a probe, or take a path on it that cannot be followed."""
+def _traces(contract: Contract, case: Case) -> bool:
+    """Says whether the reference takes a probe, and on a path that can be followed."""
     try:
         contract.operation.formula.trace(list(probe_arguments(contract, case, 0).values()), contract.numerics)
     except InputError:
@@ -102,13 +115,13 @@ def _is_fair(contract: Contract, case: Case) -> bool:
 
 
 def _balks_at_other_numbers(case: CaseResult) -> bool:
-    """A kernel may be made for one value of a number, if it says so."""
+    """Says whether the kernel only refused other numbers, since it may be made for the example's."""
     checks = {finding.check for finding in case.findings}
     return OTHER_NUMBERS in case.id and bool(checks) and checks <= {"refused", "raised"}
 
 
 def _device_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
-    """With a GPU at hand, a kernel runs where its example lies."""
+    """Gives the device on which the example lies, if this machine has a GPU."""
     devices = [each.device for each in tree_leaves((list(args), dict(kwargs))) if torch.is_tensor(each)]
     on_gpu = [str(each) for each in devices if each.type == "cuda"]
     return next(iter(on_gpu), "cpu") if devices and torch.cuda.is_available() else None

@@ -100,19 +100,19 @@ class Result:
 
     @property
     def verdict(self) -> Verdict:
-        """A result that leaves anything unchecked is never a pass."""
+        """Gives the verdict, which is never a pass while anything is unchecked."""
         if not self.reason and self.count("fail", "error"):
             return "fail" if self.count("fail") else "error"
         return "skipped" if self.unchecked else "pass"
 
     @property
     def known(self) -> bool:
-        """It fails, and only as is on record."""
+        """Says whether it fails, and only as is on record."""
         return self.verdict == "fail" and all(case.known for case in self.cases if case.findings)
 
     @property
     def status(self) -> str:
-        """The verdict as it bears on the exit status."""
+        """Gives the verdict as it bears on the exit status."""
         if self.known:
             return "skipped" if self.unchecked else "known"
         return self.verdict
@@ -145,7 +145,7 @@ class Result:
 
     @property
     def scale_rules(self) -> list[str]:
-        """The scale rules that every passing case fits, where the operation has some."""
+        """Gives the scale rules that every passing case fits, where the operation has some."""
         fitting = [case.scale_rules for case in self.cases if case.verdict == "pass" and case.scale_rules]
         return [rule for rule in fitting[0] if all(rule in each for each in fitting)] if fitting else []
 
@@ -153,7 +153,7 @@ class Result:
         return sum(case.verdict in verdicts for case in self.cases)
 
     def worst(self, kind: Literal["implementation", "quantization", "envelope"]) -> dict[str, Worst]:
-        """Each figure's worst over the bank cases, which thresholds bind. NaN is worst of all."""
+        """Gives each figure's worst over the bank cases, which thresholds bind. NaN is worst of all."""
         found: dict[str, list[Worst]] = {}
         for case in self.cases:
             for name, value in getattr(case, kind).items() if case.source != "probe" else ():

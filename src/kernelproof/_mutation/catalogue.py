@@ -59,7 +59,7 @@ class CatalogueReport:
 
 
 @dataclass
-class _Contender:
+class _VariantTracker:
     """Tracks one kernel of the catalogue. A mutant is dropped as soon as both scores are settled for it."""
 
     contract: Contract
@@ -100,17 +100,17 @@ def mutate(
         contract.name, bank.origin, options.seed, "cpu" if device in EMULATED else device
     )
     # Two of them may have one name.
-    contenders = {f"variant {i}": each for i, each in enumerate(_enter(contract, cases, report))}
-    backends = in_this_process({name: each.variant.kernel for name, each in contenders.items()})
+    trackers = {f"variant {i}": each for i, each in enumerate(_trackers(contract, cases, report))}
+    backends = in_this_process({name: each.variant.kernel for name, each in trackers.items()})
     with Runner(replace(options, device=report.device), backends, bank) as runner:
-        for _ in runner.answers(contract, contenders, cases, progress):
+        for _ in runner.answers(contract, trackers, cases, progress):
             pass
-    by_zeros = next((each.breached for each in contenders.values() if each.entry.name == ZEROS), set())
+    by_zeros = next((each.breached for each in trackers.values() if each.entry.name == ZEROS), set())
     report.idle_thresholds = _idle(contract, by_zeros) if count else []
     return report
 
 
-def _enter(contract: Contract, cases: list[Case], report: CatalogueReport) -> Iterator[_Contender]:
+def _trackers(contract: Contract, cases: list[Case], report: CatalogueReport) -> Iterator[_VariantTracker]:
     shapes = [case.shape.complete() for case in cases]
     stated: dict[str, object] = {"refuses": contract.refuses, "layouts": contract.layouts}
     stated["amax_floor"] = contract.numerics.amax_floor
@@ -123,7 +123,7 @@ def _enter(contract: Contract, cases: list[Case], report: CatalogueReport) -> It
         sound = variant.kind == "sound"
         entry = VariantResult(variant.name, variant.kind, "passed" if sound else "survived")
         (report.sound if sound else report.mutants).append(entry)
-        yield _Contender(contract, variant, entry)
+        yield _VariantTracker(contract, variant, entry)
 
 
 def _record(entry: VariantResult, result: CaseResult) -> None:

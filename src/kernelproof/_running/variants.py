@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelproof._execution.buffers import to_numpy
+from kernelproof._execution.buffers import numpy_dtype, to_numpy
 from kernelproof._model.contract import Contract
 from kernelproof.kernels._mutants import catalogue, formula
 from kernelproof.kernels._mutants.variant import CatalogueRequest, Variant
@@ -43,5 +43,5 @@ def variants_of(contract: Contract, device: str) -> list[Variant]:
 def _outline(tensor: torch.Tensor) -> np.ndarray:
     """A tape follows from the contents of integers alone, so nothing else is copied."""
     if tensor.is_floating_point():
-        return hollow(tuple(tensor.shape), to_numpy(tensor.new_empty(0)).dtype)
+        return hollow(tuple(tensor.shape), numpy_dtype(tensor.dtype))
     return to_numpy(tensor)

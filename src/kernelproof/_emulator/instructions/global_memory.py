@@ -48,7 +48,7 @@ def _pointer(instruction: Instruction, operands: list[Operand], size: int) -> Ad
 
 
 def _buffer(instruction: Instruction, operands: list[Operand], size: int) -> Addresses:
-    """Gives a buffer's addresses. The scalar offset counts in the range check, as it does on gfx950."""
+    """Gives the addresses. On gfx950 the scalar offset counts in the range check, despite the manual."""
     vector, descriptor, scalar = map(plain, operands)
     indexed, has_offset = bool(instruction.take("idxen")), instruction.take("offen")
     fields, skip = [word(descriptor, index) for index in range(4)], word(scalar)

@@ -50,7 +50,7 @@ def operation(
     scale_rules: Sequence[str] = (),
     harmless: Sequence[str] = (),
     **contract: Any,
-) -> Callable[[Callable[..., Any]], "Definition"]:
+) -> Callable[..., "Definition"]:
     """Makes an operation of a formula. Further keywords are the keys of its contract, `shapes` among them."""
     written = (in_place,) if isinstance(in_place, str) else tuple(in_place)
     steps = dict(multiple_of or {})
@@ -75,7 +75,7 @@ class Definition:
     _formula: Callable[..., Any]
     _probes: list[tuple[Callable[..., Arguments], bool]] = field(default_factory=list)
     _kernels: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)  # with "own" or "sound"
-    _torch_body: Callable[[Callable[..., Any]], TorchBody] | None = None  # given where the body may be torch
+    _torch_body: Callable[..., TorchBody] | None = None  # takes this and its body, if that may be torch
     _is_torch: bool | None = None  # which the first trace finds out
 
     def __post_init__(self) -> None:
@@ -244,7 +244,7 @@ class Definition:
         assert self._torch_body
         if self._scale_rules:
             raise TypeError("only a formula can have a `scale_rule`, and this body is torch")
-        return self._torch_body(self._with_settings(self._formula, numerics))
+        return self._torch_body(self, self._with_settings(self._formula, numerics))
 
     def _with_settings(self, function: Callable[..., Any], numerics: Numerics) -> Callable[..., Any]:
         """A function gets the contract's settings that it names as keyword-only parameters."""
