@@ -182,7 +182,7 @@ def kv_read(
 ) -> None:
     _caches(k_cache, v_cache)
     device, (kv_heads, head_size) = k_cache.device, k_cache.shape[2:]
-    _tensor("q", q, (torch.float32, torch.bfloat16), ("T", "H", head_size), device)
+    _tensor("q", q, _FLOATS, ("T", "H", head_size), device)
     if q.shape[1] % kv_heads:
         raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the {kv_heads} KV heads")
     _requests(block_table, seq_lens, query_start, device)

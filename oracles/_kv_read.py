@@ -6,7 +6,7 @@ import numpy as np
 
 from . import _arguments as check
 from ._envelope import TINY
-from ._formats import BF16, F32, get_format
+from ._formats import BF16, F16, F32, get_format
 from ._tape import values as kp
 from ._tape.oracle import results_of
 from ._tape.values import Value
@@ -61,7 +61,7 @@ def kv_read(
     fmt: str = "e4m3",
 ) -> np.ndarray:
     """Attention over `codes × scale`, rounded once to the dtype of `q`."""
-    q, row = check.array("q", q, ("T", "H", "D"), F32, BF16), get_format(fmt)
+    q, row = check.array("q", q, ("T", "H", "D"), F32, BF16, F16), get_format(fmt)
     k_cache = check.codes("k_cache", k_cache, row, ("blocks", "block_size", "kv_heads", q.shape[2]))
     v_cache = check.codes("v_cache", v_cache, row, k_cache.shape)
     requests = checked_requests(len(q), k_cache, block_table, seq_lens, query_start)

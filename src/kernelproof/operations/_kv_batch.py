@@ -29,7 +29,7 @@ class Read(Shape):
     head_size: Size
     block_size: Size
     blocks: Annotated[int, Field(ge=1)] | None = None
-    dtype: Literal["f32", "bf16"]
+    dtype: Literal["f32", "bf16", "f16"]
 
     @model_validator(mode="before")
     @classmethod

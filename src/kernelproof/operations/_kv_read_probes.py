@@ -23,13 +23,16 @@ def _build(
     nan: bool | None = None,
     share_prefix: bool = False,
 ) -> Arguments:
-    softmax_scale, k_scale, _ = scales = scales or tuple(rng.uniform([0.05, 0.3, 1.1], [0.2, 0.9, 3.0]))
+    scales, most = scales or tuple(rng.uniform([0.05, 0.3, 1.1], [0.2, 0.9, 3.0])), np.inf
+    if shape.dtype == "f16":  # it must hold the queries, and the codes times their scales
+        scales, most = tuple(np.clip(scales, 0.011, 110)), 2.0**15
+    softmax_scale, k_scale, _ = scales
     fmt, requests = numerics.fmt, []
     for length, queries in zip(shape.lengths, shape.new, strict=True):
         k, v = rng.standard_normal((2, length, shape.kv_heads, shape.head_size))
         draft = Draft(rng.standard_normal((queries, shape.heads, shape.head_size)), k, v, fmt, rng)
         change(draft)
-        q = draft.q / (softmax_scale * k_scale)
+        q = np.clip(draft.q / (softmax_scale * k_scale), -most, most)
         requests.append(Request(q, encode(draft.k, fmt.name), encode(draft.v, fmt.name)))
     unused = unused_code(numerics) if nan is None else fmt.nan_code if nan else fmt.max_code
     return paged(requests, scales, shape, fmt, rng, unused, share_prefix)
