@@ -21,6 +21,8 @@ _KIMI = ("kda_input", "latent_tail_bf16", "latent_tail_fp8", "mla_gate")
 _W8A8 = ("gemm_w8a8", "gemm_w8a8_block")
 # AITER gives even the smallest product a tile of up to 128 × 256, and compiles it for each K.
 _LARGE_TILES = ("gemm_row", "gemm_group64", "kda_input", *_W8A8)
+_MIXTURES = ("moe_mxfp4", "moe_mxfp4_gpt_oss")
+_ROUTERS = ("moe_routing", "moe_routing_softmax", "moe_routing_gpt_oss")
 _NO_KERNEL = "it has no kernel for this contract"
 _BUILD_SECONDS = 1800  # on ROCm, AITER compiles HIP on import and on first use
 
@@ -77,6 +79,10 @@ def _load_ours(package: str, request: Request, device: str) -> Kernel:
         raise Unavailable(_NO_KERNEL)
     if request.operation in _BLOCK_QUANTIZERS:
         kernel = partial(kernel, **_block_settings(request))
+    if request.operation in _MIXTURES:
+        kernel = partial(kernel, ties=request.ties)
+    if request.operation in (*_MIXTURES, *_ROUTERS) and request.variant:
+        kernel = partial(kernel, variant=request.variant)
     if request.operation in _ENCODERS and request.fmt == "e4m3fnuz":
         kernel = partial(kernel, dtype=torch.float8_e4m3fnuz)
     if request.operation in _QUANTIZERS and request.largest:
@@ -167,6 +173,7 @@ BUILTINS = {
         triton_fp4_gemm=("gemm_mxfp4",),
         triton_gemm=_LARGE_TILES,
         triton_kv=("kv_store", "kv_read"),
+        triton_moe=(*_ROUTERS, *_MIXTURES),
         triton_quant=("prepack_row", *_QUANTIZERS),
     ),
     "aiter-asm": _aiter(
@@ -174,6 +181,7 @@ BUILTINS = {
         ("attention", "gemm_mxfp4"),
         asm_attention=("attention",),
         asm_fp4_gemm=("gemm_mxfp4",),
+        asm_moe=("moe_routing_softmax", "moe_mxfp4"),
         asm_kv=("kv_read",),
     ),
     "aiter-triton-k128": replace(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 GROUP = 64
 BLOCK = 128
+MX_BLOCK = 32
 ROPE = 64  # the last channels of a row of MLA's cache
 E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -221,3 +222,34 @@ def norm(x: Tensor, residual: Tensor | None, weight: Tensor) -> None:
     _tensor("weight", weight, _BF16, x.shape[1:], x.device)
     if residual is not None:
         _tensor("residual", residual, _BF16, x.shape, x.device)
+
+
+def routing(logits: Tensor, dtype: torch.dtype, top_k: int, bias: Tensor | None = None) -> None:
+    _tensor("logits", logits, (dtype,), ("M", "E"), logits.device)
+    if bias is not None:
+        _tensor("bias", bias, (torch.float32,), logits.shape[1:], logits.device)
+    if not 1 <= top_k <= logits.shape[1]:
+        raise ValueError(f"top_k is {top_k}, but must be from 1 to the {logits.shape[1]} experts")
+
+
+def experts(
+    x: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    w1_scale: Tensor,
+    w2_scale: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *biases: Tensor,
+) -> None:
+    device, packed = w2.device, (torch.uint8,)
+    _tensor("w2", w2, packed, ("E", "K", "N/2"), device)
+    count, k, n = len(w2), w2.shape[1], 2 * w2.shape[2]
+    _tensor("x", x, (torch.bfloat16, torch.float16), ("M", k), device)
+    _tensor("w1", w1, packed, (count, 2 * n, k // 2), device)
+    _tensor("w1_scale", w1_scale, packed, (count, 2 * n, _groups(k, MX_BLOCK)), device)
+    _tensor("w2_scale", w2_scale, packed, (count, k, _groups(n, MX_BLOCK)), device)
+    _tensor("topk_ids", topk_ids, (torch.int32,), (len(x), "top_k"), device)
+    _tensor("topk_weights", topk_weights, (torch.float32,), topk_ids.shape, device)
+    for name, bias, width in zip(("w1_bias", "w2_bias"), biases, (2 * n, k), strict=False):
+        _tensor(name, bias, (torch.float32,), (count, width), device)

@@ -6,6 +6,7 @@ FP8 values are `uint8` codes and BF16 is `ml_dtypes.bfloat16`. Only the names in
 from ._attention import attention
 from ._block_quantizers import quantize_group128_ue8m0, quantize_mxfp4, quantize_mxfp8, quantize_nvfp4
 from ._codec import decode, encode
+from ._experts import moe_mxfp4, moe_mxfp4_gpt_oss
 from ._fp4_products import gemm_mxfp4, gemm_nvfp4
 from ._kv_read import kv_read
 from ._kv_store import kv_store, kv_store_reciprocal
@@ -33,6 +34,7 @@ from ._products import (
     mla_gate,
 )
 from ._quantizers import prepack_group64, prepack_row, quantize_group128, quantize_tensor, quantize_token
+from ._routing import moe_routing, moe_routing_gpt_oss, moe_routing_softmax
 
 __all__ = [
     "add_rms_norm",
@@ -61,6 +63,11 @@ __all__ = [
     "mla_gate",
     "mla_store",
     "mla_store_fp8",
+    "moe_mxfp4",
+    "moe_mxfp4_gpt_oss",
+    "moe_routing",
+    "moe_routing_gpt_oss",
+    "moe_routing_softmax",
     "prepack_group64",
     "prepack_row",
     "quantize_group128",

@@ -48,6 +48,7 @@ class Target:
     emulated: bool = False
     lineage: tuple[str, ...] = ()  # the built-in contracts that the one at hand is or extends
     choice: str | None = None  # the name of the one binary or tile that is to run
+    variant: str | None = None
 
     @classmethod
     def of(cls, device: str, request: Request) -> Self:
@@ -58,7 +59,7 @@ class Target:
         if wanted != name:
             raise Unavailable(f"wrong architecture: it needs {wanted}, not {name}")
         device = "cuda:0" if emulated else device
-        return cls(device, name, request.fmt, emulated, request.lineage, choice or None)
+        return cls(device, name, request.fmt, emulated, request.lineage, choice or None, request.variant)
 
     @property
     def amd(self) -> bool:

@@ -19,6 +19,13 @@ from kernelproof.kernels._torch.mla import (
     mla_store,
     mla_store_fp8,
 )
+from kernelproof.kernels._torch.moe import (
+    moe_mxfp4,
+    moe_mxfp4_gpt_oss,
+    moe_routing,
+    moe_routing_gpt_oss,
+    moe_routing_softmax,
+)
 from kernelproof.kernels._torch.norms import (
     add_rms_norm,
     add_rms_norm_fp8_group128,

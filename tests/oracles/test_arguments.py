@@ -1,5 +1,7 @@
 """A bad argument raises a ValueError that names it and says what is wrong."""
 
+import inspect
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -25,7 +27,14 @@ def good_arguments(name):
     caches = {"k_cache": codes(3, 2, 2, 4), "v_cache": codes(3, 2, 2, 4), "k_scale": 1.0, "v_scale": 1.0}
     store = {"k": f32(2, 2, 4), "v": f32(2, 2, 4), "slot_mapping": np.array([5, 0]), **caches}
     both = {"x": codes(2, 128), "weight": codes(3, 128)}
+    experts = {"x": bf16(2, 32), "w1": codes(3, 64, 16), "w2": codes(3, 32, 16), "topk_weights": f32(2, 1)}
+    experts |= {"w1_scale": codes(3, 64, 1), "w2_scale": codes(3, 32, 1), "topk_ids": np.int32([[2], [0]])}
     return {
+        "moe_mxfp4": experts,
+        "moe_mxfp4_gpt_oss": {**experts, "w1_bias": f32(3, 64), "w2_bias": f32(3, 32)},
+        "moe_routing": {"logits": f32(2, 3), "bias": f32(3), "top_k": 2, "scale": 1.0},
+        "moe_routing_softmax": {"logits": f32(2, 3), "top_k": 2},
+        "moe_routing_gpt_oss": {"logits": bf16(2, 3), "top_k": 2},
         "gemm_w8a8": {**both, "x_scale": f32(2), "weight_scale": f32(3)},
         "gemm_w8a8_block": {**both, "x_scale": f32(2, 1), "weight_scale": f32(1, 1)},
         **{f"quantize_{each}": {"x": bf16(3, 128)} for each in ("mxfp4", "mxfp8", "group128_ue8m0")},
@@ -81,7 +90,7 @@ def test_scalars(name, argument):
 
 
 @pytest.mark.parametrize(
-    "name", sorted(set(NAMES) - {"latent_tail_bf16", "mla_gate", "quantize_mxfp4", "quantize_nvfp4"})
+    "name", [n for n in NAMES if "fmt" in inspect.signature(getattr(oracles, n)).parameters]
 )
 def test_an_unknown_format(name):
     assert_refused(name, "unknown FP8 format 'fp8'", fmt="fp8")

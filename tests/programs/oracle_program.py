@@ -28,7 +28,7 @@ def answer(path):
     if any(entry["dtype"] == "F8_E5M2" for entry in entries.values()):
         print("E5M2 is refused", file=sys.stderr)
         sys.exit(65)
-    assert all(each["dtype"] in (*DTYPES, FP8[metadata["format"]]) for each in entries.values())
+    assert all(each["dtype"] in (*DTYPES, "U8", FP8[metadata["format"]]) for each in entries.values())
     operands = {
         name: np.frombuffer(entries[name]["data"], DTYPES.get(entries[name]["dtype"], "u1"))
         .reshape(entries[name]["shape"])
@@ -37,7 +37,7 @@ def answer(path):
     }
     function = getattr(oracles, metadata["operation"].removeprefix("e4m3_"))
     keywords = {} if metadata["format"] == "e4m3" else {"fmt": metadata["format"]}
-    result = function(*(each if each.ndim else float(each) for each in operands.values()), **keywords)
+    result = function(*(each if each.ndim else each.item() for each in operands.values()), **keywords)
     if metadata["in_place"]:
         return operands, metadata
     results = result if isinstance(result, tuple) else [result]

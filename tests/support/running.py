@@ -20,6 +20,7 @@ from kernelproof._schema.load import load_contract
 ROOT = Path(__file__).resolve().parents[2]
 _KIMI = "{ m = 1, n = 204, k = 448 }"
 _LATENT = "{ lengths = [1, 20, 130], queries = [1, 2, 3], heads = 4, head_size = 128, block_size = 16 }"
+_ROUTER = "{ m = 33, experts = 257, top_k = 6 }"
 SMALL_SHAPES = {
     "e4m3_encode": '{ size = [67, 131], dtype = "f32" }',
     "e4m3_decode": "{ size = [19, 33] }",
@@ -41,6 +42,8 @@ SMALL_SHAPES = {
     "gemm_w8a8_block": "{ m = 3, n = 131, k = 256 }",
     **dict.fromkeys(("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4"), "{ m = 33, k = 288 }"),
     "quantize_group128_ue8m0": "{ m = 33, k = 640 }",
+    **dict.fromkeys(("moe_routing", "moe_routing_softmax", "moe_routing_gpt_oss"), _ROUTER),
+    **dict.fromkeys(("moe_mxfp4", "moe_mxfp4_gpt_oss"), "{ m = 37, k = 96, n = 64, experts = 3, top_k = 2 }"),
     "quantize_token": "{ m = 33, k = 203 }",
     "quantize_group128": "{ m = 33, k = 256 }",
     "quantize_tensor": "{ m = 33, k = 203 }",

@@ -4,6 +4,7 @@ from . import (
     _attention,
     _block_quantizers,
     _codec,
+    _experts,
     _fp4_gemm,
     _gate,
     _gemm,
@@ -13,6 +14,7 @@ from . import (
     _mla_store,
     _norms,
     _prepack,
+    _routing,
     _tail,
     _w8a8,
 )
@@ -36,6 +38,8 @@ OPERATIONS: dict[str, Operation] = {
         _mla_store,
         _mla_decode,
         _norms,
+        _routing,
+        _experts,
     )
     for operation in family.OPERATIONS
 }

@@ -1,0 +1,216 @@
+"""The softmax router and the MXFP4 experts in assembly."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kernelproof.kernels import _validate
+from kernelproof.kernels._aiter import arguments, package
+from kernelproof.kernels._aiter.asm_launch import Launcher, Row, table
+from kernelproof.kernels._aiter.choice import Choice
+from kernelproof.kernels._aiter.expert_sort import sorted_by_expert
+from kernelproof.kernels._aiter.shuffles import shuffled_scales, shuffled_weight
+from kernelproof.kernels._aiter.target import Target
+from kernelproof.kernels._registry import Kernel, Unavailable
+from kernelproof.kernels._torch.block_formats import to_e8m0, to_fp4
+from kernelproof.kernels._torch.moe import in_mx_blocks
+
+_THREADS = 256
+_ROUTER_FIELDS = ("ptr_T", "ptr_W", "ptr_A", "batch", "expert", "topk", "renormalize", "out_stride")
+_FEW_TOKENS = 4  # to a workgroup of the router, which the wrapper takes for fewer than 10,000 tokens
+_EXPERT_FIELDS = (
+    *(f"ptr_{name}" for name in ("O", "X", "GU", "XC", "D", "XQ", "GUQ", "DQ", "SMQ", "STP", "SW", "SEP")),
+    *("dim", "inter_dim", "token_cnt", "eprt_cnt", "topk", "total_tgs", "ps_deno"),
+    *("Xs", "GUs", "Ds", "Os", "eGUs", "eDs", "eGUQs", "eDQs", "eSMQs"),
+)
+_TOKEN_TILE, _K_TILE = 32, 256
+_SLOT_SHIFT = 24  # a sorted id has the token in its low bits, and the slot above them
+# By a contract's variant: the activation and the dtype, as AITER's tables name them.
+_TABLES = {
+    "a4": ("silu", "bf16"),
+    "a4-f16": ("silu", "fp16"),
+    "gelu-a4": ("gelu", "bf16"),
+    "gelu-a4-f16": ("gelu", "fp16"),
+}
+
+
+class _Router(NamedTuple):
+    path: Path
+    tokens: int  # of a workgroup
+    experts: int
+    top_k: int
+
+
+def _routers(architecture: str) -> list[_Router]:
+    files = sorted(package.shipped("hsa", architecture).glob("topksoftmax/*.co"))
+    names = ((path, re.fullmatch(r"topksoftmax_(\d+)x(\d+)x(\d+)", path.stem)) for path in files)
+    return [_Router(path, *map(int, found.groups())) for path, found in names if found]
+
+
+def moe_routing_softmax(target: Target) -> Kernel:
+    target.require_amd(fp8=False)
+    routers, normalizes = _routers(target.architecture), target.variant != "unnormalized"
+    routers = [each for each in routers if each.path.stem == target.choice] or [
+        each for each in routers if each.tokens == _FEW_TOKENS
+    ]
+    if not routers:
+        raise Unavailable(f"no such operator: this AITER has no topksoftmax for {target.architecture}")
+    if target.emulated:
+        launcher = Launcher.read("py_itfs_cu/asm_topksoftmax.cu", _ROUTER_FIELDS)
+    elif routers[0].tokens == _FEW_TOKENS:
+        wrapper = package.operator(target, "topk_softmax_asm", "moe_op").topk_softmax_asm
+    else:
+        raise Unavailable("AITER's wrapper takes this binary only for 10,000 tokens or more")
+
+    def kernel(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+        _validate.routing(logits, torch.float32, top_k)
+        arguments.dense(logits=logits)  # it is not given their strides
+        m, experts = logits.shape
+        router = next((each for each in routers if (each.experts, each.top_k) == (experts, top_k)), None)
+        if router is None:
+            raise ValueError(f"AITER has no assembly for the top {top_k} of {experts} experts")
+        weights, ids = logits.new_empty(m, top_k), logits.new_empty(m, top_k, dtype=torch.int32)
+        if not target.emulated:
+            wrapper(weights, ids, torch.empty_like(ids), logits, normalizes)
+            return weights, ids
+        sizes = {"batch": m, "expert": experts, "topk": top_k, "out_stride": top_k * weights.itemsize}
+        launcher.launch(
+            *(router.path, None, (-(-m // router.tokens), 1, 1), _THREADS),
+            **{"ptr_T": ids, "ptr_W": weights, "ptr_A": logits, "renormalize": normalizes, **sizes},
+        )
+        return weights, ids
+
+    if target.emulated:
+        return kernel
+    return package.built(kernel, torch.zeros(1, routers[0].experts, device=target.device), routers[0].top_k)
+
+
+def _binaries(variant: str) -> list[Row]:
+    """Gives those that take sorted tokens."""
+    activation, dtype = _TABLES[variant]
+    rows = table("gfx950", "fmoe", activation, f"fmoe_{dtype}_pertokenMXfp4_g1u1_{activation}.csv")
+    return [row for row in rows if row.columns.get("flat", "0") == "0"]
+
+
+def _chosen(binaries: list[Row], n: int, tiles: int, units: int) -> Row:
+    """Gives the binary that AITER does: with the fewest rounds of workgroups, and then of idle units."""
+
+    def cost(row: Row) -> tuple[int, ...]:
+        groups = n // row.number("subGU_n") * tiles
+        return -row.number("vskip"), -(-groups // units), -groups % units, -row.number("ps")
+
+    if not (fitting := [row for row in binaries if n % row.number("subGU_n") == 0]):
+        least = min(row.number("subGU_n") for row in binaries)
+        raise ValueError(f"N is {n}, but AITER's assembly needs a multiple of {least}")
+    return min(fitting, key=cost)
+
+
+def moe_mxfp4(target: Target) -> Kernel:
+    """Runs `fmoe_g1u1`, once torch has quantized and sorted the tokens and shuffled the weights."""
+    target.require_amd("gfx950")
+    if (variant := target.variant or "") not in _TABLES:
+        raise Unavailable("it has no kernel for this contract")
+    binaries = [row for row in _binaries(variant) if target.choice in (None, row.path.stem)]
+    units = torch.cuda.get_device_properties(target.device).multi_processor_count
+    run = _emulated(units) if target.emulated else _wrapped(target, _TABLES[variant][0])
+
+    def kernel(
+        x: Tensor, w1: Tensor, w2: Tensor, w1_scale: Tensor, w2_scale: Tensor, weights: Tensor, ids: Tensor
+    ) -> Tensor:
+        _validate.experts(x, w1, w2, w1_scale, w2_scale, weights, ids)
+        (m, k), top_k = x.shape, ids.shape[1]
+        if k % _K_TILE:
+            raise ValueError(f"K is {k}, but AITER's assembly needs a multiple of {_K_TILE}")
+        places, experts, used = sorted_by_expert(ids, len(w1), _TOKEN_TILE)
+        binary = _chosen(binaries, 2 * w2.shape[2], len(experts), units)
+        tokens, is_real = places // top_k, places < ids.numel()
+        sorted_ids = tokens | (places % top_k).where(is_real, top_k) << _SLOT_SHIFT
+        sorted_weights = weights.flatten()[places.clamp(max=ids.numel() - 1)] * is_real
+        elements, x_scale = in_mx_blocks(x.contiguous(), 4)
+        scales = [shuffled_scales(to_e8m0(x_scale)[tokens.clamp(max=m - 1)])]
+        scales += [shuffled_scales(each.flatten(0, 1)).view(len(w1), -1) for each in (w1_scale, w2_scale)]
+        out, shuffled = (
+            x.new_zeros(m, k),
+            [shuffled_weight(each.flatten(0, 1)).view(each.shape) for each in (w1, w2)],
+        )
+        run(
+            binary,
+            out,
+            to_fp4(elements),
+            *shuffled,
+            sorted_ids,
+            sorted_weights,
+            experts,
+            used,
+            top_k,
+            *scales,
+        )
+        return out
+
+    return kernel
+
+
+def _wrapped(target: Target, activation: str) -> Kernel:
+    module = package.operator(target, "fmoe_g1u1", "moe_op")
+    kind = getattr(module.ActivationType, activation.capitalize())
+
+    def run(binary: Row, out: Tensor, *operands: Any) -> None:
+        codes = (each.view(torch.float4_e2m1fn_x2) for each in operands[:3])
+        scales = (each.view(torch.float8_e8m0fnu) for each in operands[-3:])
+        module.fmoe_g1u1(out, *codes, *operands[3:-3], *scales, binary.name, activation=kind)
+
+    return run
+
+
+def _emulated(units: int) -> Kernel:
+    """Gives a function that does what AITER's C++ launcher does."""
+    launcher = Launcher.read("py_itfs_cu/asm_fmoe.cu", _EXPERT_FIELDS)
+
+    def run(binary: Row, out: Tensor, x: Tensor, w1: Tensor, w2: Tensor, *operands: Any) -> None:
+        sorted_ids, sorted_weights, experts, used, top_k, x_scale, w1_scale, w2_scale = operands
+        (m, k), n = out.shape, 2 * w2.shape[2]
+        runs = n // binary.number("subGU_n")
+        persistent = binary.number("ps") * binary.number("tg_num_perCU") * units
+        pointers = {"O": out, "X": x, "GU": w1, "D": w2, "XQ": x_scale, "GUQ": w1_scale, "DQ": w2_scale}
+        pointers |= {"XC": used, "STP": sorted_ids, "SW": sorted_weights, "SEP": experts}
+        launcher.launch(
+            *(
+                binary.path,
+                binary.name,
+                (persistent, 1, 1) if persistent else (runs, len(experts), 1),
+                _THREADS,
+            ),
+            **{f"ptr_{name}": each for name, each in pointers.items()},
+            **{"dim": k, "inter_dim": n, "token_cnt": m, "eprt_cnt": len(w1), "topk": top_k},
+            **{"Xs": x.stride(0), "GUs": w1.stride(1), "Ds": w2.stride(1), "Os": k * out.itemsize},
+            **{
+                "eGUs": w1.stride(0),
+                "eDs": w2.stride(0),
+                "eGUQs": w1_scale.stride(0),
+                "eDQs": w2_scale.stride(0),
+            },
+            **{"eSMQs": 4 * n, "ps_deno": runs, "total_tgs": persistent // runs * runs},
+        )
+
+    return run
+
+
+def choices(architecture: str) -> Iterator[Choice]:
+    for router in _routers(architecture):
+        shape = {"m": 2 * router.tokens + 7, "experts": router.experts, "top_k": router.top_k}
+        yield Choice(router.path.stem, "moe_routing_softmax", {"shapes": [shape]}, (router.path,))
+    for variant in _TABLES if architecture == "gfx950" else ():
+        for row in _binaries(variant):
+            shape = {
+                "m": _TOKEN_TILE + 3,
+                "k": 2 * _K_TILE,
+                "n": row.number("subGU_n"),
+                "experts": 3,
+                "top_k": 2,
+            }
+            keys = {"variant": variant, "shapes": [shape]}
+            yield Choice(row.path.stem, "moe_mxfp4_aiter_asm", keys, (row.path,))

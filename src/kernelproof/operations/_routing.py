@@ -1,0 +1,136 @@
+"""The routers of a mixture of experts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from pydantic import model_validator
+
+from kernelproof.fixtures import _values as values
+from kernelproof.oracles._formats import F64
+from kernelproof.oracles._routing import by_logits, by_sigmoid, by_softmax
+
+from . import _formula as kp
+from ._formula.operands import Operand, size
+from ._formula.probes import Rng
+from ._formula.reference import Result
+from ._formula.shapes import shape_model
+from ._operation import Arguments, Numerics, Operation, Reference
+
+_RESULTS = (Result("topk_weights", ("token", "slot")), Result("topk_ids", ("token", "slot")))
+_DERIVED = (
+    *("ordinary-values", "integers", "outliers", "zeros", "one-sign", "any-magnitude", "unequal-rows"),
+    *("small-input", "large-input", "huge-input", "far-from-zero", "far-below-zero"),
+)
+
+
+def _logits_for(scores: np.ndarray, operands: Arguments) -> np.ndarray:
+    """Gives logits that rank as these scores from 0.3 to 0.7 do, with the operands' bias if they have one."""
+    unbiased = (scores - operands.get("bias", 0.0)).clip(0.01, 0.99)
+    return np.log(unbiased / (1 - unbiased))
+
+
+def _small_bias(operands: Arguments) -> Arguments:
+    return {"bias": np.tanh(operands["bias"].astype(F64)) / 4} if "bias" in operands else {}
+
+
+def winners_at_the_ends(operands: Arguments, rng: Rng) -> Arguments:
+    """The first and the last expert win in turn, and every score is negative, so a padding of zeros wins."""
+    scores, bias = rng.uniform(0.3, 0.6, operands["logits"].shape), _small_bias(operands)
+    scores[::-2, -1], scores[-2::-3, 0] = 0.7, 0.65
+    logits = _logits_for(scores, bias)
+    return {"logits": logits, "bias": bias["bias"] - 1} if bias else {"logits": logits - 3}
+
+
+def near_ties(operands: Arguments, rng: Rng) -> Arguments:
+    """The experts on either side of the last place lie from 2^-7 to 2^-19 apart."""
+    (m, experts), bias = operands["logits"].shape, _small_bias(operands)
+    places = rng.permuted(np.tile(np.arange(experts), (m, 1)), axis=1) - int(operands["top_k"])
+    steps = np.ldexp(1.0, -7 - np.arange(m)[:, None] * 5 % 13)
+    apart = np.where(np.abs(places + 0.5) < 3, steps * places, np.sign(places) / 32 + places / experts / 16)
+    logits = _logits_for(rng.uniform(0.42, 0.58, (m, 1)) - apart, bias)
+    logits[1::2] += 0 if bias else 4  # which a softmax ignores, and which leaves the gaps in low bits
+    return {"logits": logits, **bias}
+
+
+def equal_logits(operands: Arguments, rng: Rng) -> Arguments:
+    """Many experts tie, in some tokens all of them, and each may be taken once only."""
+    logits = rng.integers(-1, 2, operands["logits"].shape) * 1.5
+    logits[1::3] = logits[1::3, :1]
+    logits[0] = operands["logits"][0]
+    return {"logits": logits} | dict.fromkeys(_small_bias(operands), 0.25)
+
+
+def clustered_winners(operands: Arguments, rng: Rng) -> Arguments:
+    """All winners are adjacent, or lie a fixed step apart, and so fall to one lane or one part of a row."""
+    scores, bias = rng.uniform(0.3, 0.5, operands["logits"].shape), _small_bias(operands)
+    experts, count = scores.shape[1], int(operands["top_k"])
+    for token, row in enumerate(scores):
+        step = (1, 64, 32, 1, 16, 8, 128)[token % 7]
+        row[(rng.integers(experts) + step * np.arange(count)) % experts] += 0.2
+    return {"logits": _logits_for(scores, bias), **bias}
+
+
+def padded_experts(operands: Arguments, rng: Rng) -> Arguments:
+    """The last experts have logits of minus infinity, up to all but those that must be chosen."""
+    (m, experts), count = operands["logits"].shape, int(operands["top_k"])
+    real = np.append(count, rng.integers(count, experts + 1, m - 1))[:, None]
+    logits = np.where(np.arange(experts) < real, operands["logits"].astype(F64), -np.inf)
+    return {"logits": logits} | {name: bias / 64 for name, bias in _small_bias(operands).items()}
+
+
+def low_logits(operands: Arguments, rng: Rng) -> Arguments:
+    """The winners' scores are so small that an epsilon beside their total shows."""
+    shape = operands["logits"].shape
+    return {"logits": rng.standard_normal(shape) - values.spread((shape[0], 1), 1, 3, rng) * 1.25}
+
+
+def _with_ties_told(router: Operation, arguments: Arguments, numerics: Numerics) -> Reference:
+    """A kernel returns its ids, so a tie leaves nothing unjudged."""
+    reference = router.expect(arguments, numerics)
+    assert reference.given
+    return replace(reference, outputs=reference.given([each.value for each in reference.outputs]))
+
+
+def _router(name: str, formula: Callable[..., Any], operands: dict[str, Operand], **keys: Any) -> Operation:
+    router = kp.operation(operands, **keys)(formula)
+    router.probe(winners_at_the_ends, everywhere=True)
+    router.probe(near_ties, everywhere=True)
+    router.probe(equal_logits, everywhere=True)
+    router.probe(clustered_winners, everywhere=True)
+    router.probe(padded_experts)
+    router.probe(low_logits)
+    own = [build.__name__.replace("_", "-") for build, _ in router._probes]
+
+    class Routed(shape_model(router._signature)):  # type: ignore[misc]
+        @model_validator(mode="after")
+        def _has_enough_experts(self) -> Self:
+            if self.top_k > self.experts:
+                raise ValueError(f"top_k is {self.top_k}, which is more than the {self.experts} experts")
+            return self
+
+    built = router._built_in(
+        [*own, *_DERIVED], _RESULTS, name=name, shape=Routed, faults="routing:routers", drafts=True
+    )
+    return replace(built, expect=partial(_with_ties_told, built))
+
+
+_LOGITS, _TOP_K = kp.activations("m", "experts", dtype="f32"), size("top_k")
+OPERATIONS = (
+    _router(
+        "moe_routing",
+        by_sigmoid,
+        {
+            "logits": _LOGITS,
+            "bias": kp.weights("experts", dtype="f32"),
+            "top_k": _TOP_K,
+            "scale": kp.number(1, 3),
+        },
+    ),
+    _router(
+        "moe_routing_softmax", by_softmax, {"logits": _LOGITS, "top_k": _TOP_K}, variants=["unnormalized"]
+    ),
+    _router("moe_routing_gpt_oss", by_logits, {"logits": kp.activations("m", "experts"), "top_k": _TOP_K}),
+)
