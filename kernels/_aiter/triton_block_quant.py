@@ -1,4 +1,4 @@
-"""The Triton quantizers to block formats. AITER has several for MXFP4, and the first chooses among tiles."""
+"""The Triton quantizers to block formats. The choice `downcast` is the one of AITER's MoE."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -19,8 +19,6 @@ _OF_MOE = "triton.moe.quant_moe", "triton.quant_moe"
 def quantize_mxfp4(target: Target) -> Kernel:
     if target.choice == "downcast":
         return _downcast(target, torch.uint8)
-    if target.choice == "asm-layout":
-        return _for_assembly(target)
     quantize = package.operator(target, "dynamic_mxfp4_quant", *_QUANT).dynamic_mxfp4_quant
 
     def kernel(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,20 +63,6 @@ def _downcast(target: Target, dtype: torch.dtype) -> Kernel:
     return kernel
 
 
-def _for_assembly(target: Target) -> Kernel:
-    """This one pads its scales, for the assembly GEMMs."""
-    module = package.module(target, "aiter.utility.fp4_utils", absent=["aiter.utility.dtypes"])
-    if not target.rocm:
-        module.dtypes.fp4x2 = module.dtypes.fp8_e8m0 = torch.uint8
-
-    def kernel(x: Tensor) -> tuple[Tensor, Tensor]:
-        _validate.block_quantize(x, 4)
-        codes, scale = module.dynamic_mxfp4_quant(x)
-        return codes, scale[: len(x), : -(-x.shape[1] // 32)]
-
-    return kernel
-
-
 def choices(architecture: str) -> Iterator[Choice]:
     """`dynamic_mxfp4_quant` takes its tile from the shape, so each tile has a shape that leads to it."""
     if architecture != "gfx950":
@@ -87,7 +71,7 @@ def choices(architecture: str) -> Iterator[Choice]:
     narrow = product({1: 1, 2: 2, 4: 3, 8: 67}.items(), {32: 32, 64: 64, 128: 96, 256: 608}.items())
     shapes = {f"{height}x{width}": (m, k) for (height, m), (width, k) in narrow}
     shapes |= {f"{height}x32-one-wave": (m, 1056) for height, m in rows.items()}
-    shapes |= {"32x128": (35, 1184), "64x64": (33, 16416), "downcast": (131, 96), "asm-layout": (131, 96)}
+    shapes |= {"32x128": (35, 1184), "64x64": (33, 16416), "downcast": (131, 96)}
     for name, (m, k) in shapes.items():
         yield Choice(name, "quantize_mxfp4_aiter_narrow", {"shapes": [{"m": m, "k": k}]})
     yield Choice("downcast", "quantize_mxfp8", {"shapes": [{"m": 131, "k": 96}]})

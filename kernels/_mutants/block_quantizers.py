@@ -80,7 +80,7 @@ def _shared(request: CatalogueRequest) -> Iterator[Variant]:
     def has_several(shape: dict[str, int]) -> bool:
         return shape["m"] > 1 and shape["k"] > 128
 
-    yield Variant("sound", "returns torch's own dtypes", _in_torch_dtypes(request.plain))
+    yield Variant("sound", "returns torch's own dtypes", _in_torch_dtypes(request.plain), by_value=False)
     yield _changed(request, "sound", "never gives -0", quantize=lambda *inputs: _CODES(*inputs) + 0)
     yield Variant("indexing", "stores its scales by columns", _scales_by_columns(request.plain), has_several)
     yield _changed(

@@ -16,7 +16,6 @@ from typing import Any
 from kernelproof._errors import InputError, suggestion
 from kernelproof._execution.backends import in_processes, in_this_process
 from kernelproof._matching.calls import select_calls
-from kernelproof._model.result import SWITCHED
 from kernelproof._reporting.commits import place_of
 from kernelproof._running.assertion import Asserted, require_pass
 from kernelproof._running.options import ONE_CASE, Options
@@ -108,8 +107,7 @@ def _run(kernel: Callable[..., Any] | str, source: str, options: Options) -> Ass
     with Runner(options, in_processes if is_named else in_this_process({name: kernel})) as runner:
         (result,) = runner.run(contract, [name], cases=selection.cases.get(contract.source))
     for each in () if is_named else result.cases:  # no command line can name a closure
-        needs_others = any(finding.check == SWITCHED for finding in each.findings)
-        each.repeat = "make this call again" if needs_others else f"add case={each.id!r} to this call"
+        each.repeat = "make this call again" if each.broken_rule else f"add case={each.id!r} to this call"
     return Asserted(result, runner.notices, options.caveats(runner.bank), place_of(kernel).absolute())
 
 

@@ -3,6 +3,7 @@
 import signal
 from pathlib import Path
 
+from kernelproof._hunting import saved
 from support.campaigns import results, start, wait_for
 from support.running import small_contract
 
@@ -36,3 +37,6 @@ def test_the_rule_from_before_a_stop_still_binds(campaign, command, folder):
     failed = [case for case in result.cases if case.findings]
     assert result.scale_rules == ["floor"]
     assert {(case.findings[0].check, case.repeat.split()[-1]) for case in failed} == {("scale_rule", "floor")}
+    assert command("export", "--store", "s.db", "--out", "case.safetensors")[0] == 0
+    assert saved.read(folder / "case.safetensors").contract.numerics.scale_rule == "floor"
+    assert "follows the scale rule ceil" in campaign(store="whole.db")[1]

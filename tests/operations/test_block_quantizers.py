@@ -13,6 +13,12 @@ import pytest
 import torch
 
 from kernelproof._errors import InputError
+from kernelproof._execution.backends import in_this_process
+from kernelproof._hunting import saved
+from kernelproof._hunting.target import Target
+from kernelproof._model.case import Case
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
 from support.running import checks, kernelproof, messages, read_strict_json, run_here, small_contract
@@ -51,6 +57,19 @@ def test_a_change_of_rule_with_the_shape_fails_and_so_does_its_repeat_command(tm
     assert " here, but rceil on " in failed["findings"][0]["message"]
     again = kernelproof(*shlex.split(failed["repeat"])[1:], cwd=tmp_path)
     assert (again.returncode, "under the scale rule rceil" in again.stdout) == (1, True)
+
+
+def test_a_hunt_saves_a_change_of_rule_as_a_case_that_fails_alone(tmp_path):
+    def kernel(x):
+        return _torch.quantize_mxfp4(x, scale_rule="ceil" if len(x) == 1 else "floor")
+
+    contract = load_contract(small_contract(tmp_path, "quantize_mxfp4", shapes=TWO_SHAPES))
+    with Runner(Options("synthetic", "cpu"), in_this_process({"kernel": kernel})) as runner:
+        target = Target(runner, contract, "kernel")
+        cases = [target.build(Case("probe", shape, 0, "ordinary-values")) for shape in contract.shapes]
+        assert [target.run(each).verdict for each in cases] == ["pass", "fail"]
+        (tmp_path / "case").write_bytes(saved.to_bytes(cases[1], "kernel", []))
+        assert runner.call(saved.read(tmp_path / "case"), ["kernel"])[0].result.verdict == "fail"
 
 
 def test_a_change_of_rule_on_a_view_fails(tmp_path):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kernelproof._errors import InputError, suggestion
 from kernelproof._model.result import CaseResult
 from kernelproof._running.prepared import PreparedCase, one_blas_thread
+from kernelproof._running.scale_rules import failing_alone
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import BankRecord, Pair, Run, case_from
 from kernelproof.fixtures._locate import SYNTHETIC, open_bank
@@ -57,7 +58,7 @@ def rebuild(stored: Stored, bank: str | None) -> PreparedCase:
         weights = same_bank(replace(stored.bank, name=bank or stored.bank.name))
     folder = stored.run.settings.get("folder", "")
     with contextlib.chdir(folder if os.path.isdir(folder) else "."):  # where its project is found
-        contract = same_contract(stored.pair)
+        contract = failing_alone(same_contract(stored.pair), stored.result)
     prepared = PreparedCase.of(contract, find_planned(contract, stored.id), weights)
     then, now = stored.result.weights, prepared.operands.provenance
     if then and now and _tensors(then) != _tensors(now.weights):

@@ -6,6 +6,7 @@ from typing import Any
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
 from kernelproof._model.result import CaseResult, Result
+from kernelproof._results.terminal import scale_rule_notes
 from kernelproof._running.diagnosis import Leads
 from kernelproof._running.notices import notices_of
 from kernelproof._running.options import Options
@@ -73,7 +74,9 @@ class PairProgress:
         result = Trial(self._sample(), False, self.trial.memory).finish()
         reason = result.unchecked if result.status == "skipped" else None
         self._store.conclude(self.pair, reason, diagnosis, void=bool(self.trial.memory.device_refusal))
-        self._store.note(self._run, notices_of(self.contract, result, self._options))
+        self._store.note(
+            self._run, notices_of(self.contract, result, self._options) + scale_rule_notes([result])
+        )
 
     def _sample(self) -> Result:
         """Gives the result with every probe, and one bank case for each way in which they ended."""

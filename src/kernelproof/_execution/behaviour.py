@@ -10,7 +10,7 @@ from kernelproof._model.job import NO_OUT, identical
 from kernelproof.operations._operation import Arguments
 
 from . import chance, streams, views
-from .buffers import FINITE, Buffer, holds_floats, results_of, to_numpy
+from .buffers import FINITE, Buffer, holds_floats, result_to_numpy, results_of
 from .calls import Calls, Placed, refill
 from .repeats import repeat
 
@@ -71,7 +71,7 @@ def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments) -> Callable[[
     results = [
         each for each in results_of(calls.job, returned) if each.untyped_storage().data_ptr() not in operands
     ]
-    earlier = [to_numpy(each) for each in results]
+    earlier = [result_to_numpy(each) for each in results]
     own = calls.job.arguments
     # Whatever is remembered under one operand's contents is first seen with the wrong companions.
     for names in _operands(calls):
@@ -85,7 +85,7 @@ def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments) -> Callable[[
         calls.run(f"after a call with {what} in the same buffers", placed)
 
     def is_kept() -> None:
-        if not identical(earlier, [to_numpy(each) for each in results]):
+        if not identical(earlier, [result_to_numpy(each) for each in results]):
             calls.violation("state", "", "a later call overwrote the result of an earlier one")
 
     return is_kept

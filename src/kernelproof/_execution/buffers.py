@@ -73,6 +73,11 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return integers.to("cpu", copy=True, memory_format=torch.contiguous_format).numpy().view(dtype)
 
 
+def result_to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """Copies a kernel's result. Packed FP4, which NumPy lacks, becomes its bytes."""
+    return to_numpy(tensor.view(torch.uint8) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor)
+
+
 def to_torch(array: np.ndarray) -> torch.Tensor:
     """On the CPU, sharing the array's memory."""
     integers = np.ascontiguousarray(array).view("u1" if array.itemsize == 1 else f"i{array.itemsize}")
@@ -89,7 +94,10 @@ def call_plainly(kernel: Kernel, job: Job) -> list[np.ndarray] | None:
         returned = kernel(*values.values())
     except Exception:
         return None
-    return [to_numpy(each) for each in (*results_of(job, returned), *(values[name] for name in job.in_place))]
+    return [
+        result_to_numpy(each)
+        for each in (*results_of(job, returned), *(values[name] for name in job.in_place))
+    ]
 
 
 def results_of(job: Job, returned: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from kernelproof.kernels._registry import Kernel
 
 from .allocations import GuardedAllocations, poisoned_allocations
 from .autotuning import Choice
-from .buffers import FINITE, Buffer, nan_byte, results_of, to_numpy
+from .buffers import FINITE, Buffer, nan_byte, result_to_numpy, results_of
 from .device import Device
 from .user_kernels import describe
 
@@ -186,7 +186,7 @@ class Calls:
         if self._device.is_named_emulator and is_on_host(value):
             self.violation("device", how, f"returned a tensor on cpu, not on {self._device.name}")
         try:
-            return to_numpy(value.view(torch.uint8) if value.dtype == torch.float4_e2m1fn_x2 else value)
+            return result_to_numpy(value)
         except (TypeError, RuntimeError):
             self.violation("dtype", how, f"returned a tensor of {value.dtype}")
             raise

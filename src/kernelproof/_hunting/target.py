@@ -13,7 +13,8 @@ from kernelproof._running.diagnosis import Leads, diagnose
 from kernelproof._running.options import Options
 from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.runner import Runner
-from kernelproof._running.trial import Trial
+from kernelproof._running.scale_rules import failing_alone
+from kernelproof._running.trial import Memory, Trial
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof.fixtures._locate import SYNTHETIC
 
@@ -36,6 +37,7 @@ class Target:
         self.too_large = False  # the last case was, for the emulator
         self.tried = replace(self.blank, cases=[])  # with the cases that failed, and the latest that passed
         self._leads = Leads()
+        self._scale_rules: dict[str, object] = {}  # all that one case passes on to the next
 
     def build(self, case: Case) -> PreparedCase:
         return self.runner.build(self.contract, case, self._kernels)
@@ -55,8 +57,9 @@ class Target:
             reason = "it refuses a shape that is not listed"
             return CaseResult(judged.id, "skipped", "probe", waived=True, reason=reason)
         stand_in = not required and shape in [each.complete() for each in self.contract.interpreter_shapes]
-        trial = Trial(replace(self.blank, cases=[]), True)
+        trial = Trial(replace(self.blank, cases=[]), True, Memory(scale_rules=self._scale_rules))
         trial.record(replace(prepared.case, stand_in=stand_in), judged, outcome)
+        prepared.contract = failing_alone(prepared.contract, judged)
         result = trial.finish()
         if result.reason and judged.verdict == "pass":
             # It launched nothing on the device. That may be right for this case, but it is no evidence.

@@ -57,6 +57,7 @@ class CaseResult:
     repeat: str = ""
     wrong: WrongMap | None = None  # of the first output that has wrong elements
     scale_rules: list[str] = field(default_factory=list)  # those under which its outputs are right
+    broken_rule: str | None = None  # one that earlier cases followed, if it fails by following another
     probe: str = ""  # the probe's name, or else the kind of case, such as `bank`
     shape: dict[str, int | str | list[int]] = field(default_factory=dict)  # of a call, each tensor's
     limits: dict[str, dict[str, float]] = field(default_factory=dict)  # that bound it, by kind and figure

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from kernelproof._model.result import Result, badness
+from kernelproof._results.terminal import scale_rule_notes
 from kernelproof._running.options import ON_SYNTHETIC
 from kernelproof._store.records import BankRecord, Pair, Run
 
@@ -61,7 +62,7 @@ class SingleRun:
             history=[run],
             changes=[],
             maps=[],
-            notices=[*dict.fromkeys(notices), *emulation_notes(results), *_scale_rules(results)],
+            notices=[*dict.fromkeys(notices), *emulation_notes(results), *scale_rule_notes(results)],
             commits=list(dict.fromkeys(self.commits)),
             omissions=[each for each in caveats if each != ON_SYNTHETIC] + left_out + self.omissions,
             is_on_synthetic=ON_SYNTHETIC in caveats,
@@ -98,12 +99,4 @@ def _series(result: Result) -> list[Series]:
     return [
         Series(kind, name, dtype, False, [Point(0, max(its, key=lambda x: badness(name, x)), bound, failed)])
         for (kind, name, dtype, bound), its in values.items()
-    ]
-
-
-def _scale_rules(results: list[Result]) -> list[str]:
-    return [
-        f"On {each.contract}, {each.kernel} follows the scale rule {' or '.join(each.scale_rules)}."
-        for each in results
-        if each.scale_rules and each.status in ("pass", "known")
     ]

@@ -89,6 +89,14 @@ def case_lines(case: CaseResult) -> Iterator[str]:
     yield f"  repeat: {case.repeat}"
 
 
+def scale_rule_notes(results: list[Result]) -> list[str]:
+    return [
+        f"On {each.contract}, {each.kernel} follows the scale rule {' or '.join(each.scale_rules)}."
+        for each in results
+        if each.scale_rules and each.status in ("pass", "known")
+    ]
+
+
 def _table(results: list[Result]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for title in ("contract", "kernel", "verdict", "passed", "weights", "ran on", *_FIGURES):
@@ -139,9 +147,7 @@ def _legend(results: list[Result]) -> Iterator[str]:
         yield f"Machine code for {' and '.join(emulated)} ran in the emulator, and not on AMD hardware."
     if unpinned := sorted({name for result in results for name in result.unpinned}):
         yield f"No hardware evidence pins the rounding of {', '.join(unpinned)}, so two ways were judged."
-    for result in (each for each in results if each.scale_rules and each.status in ("pass", "known")):
-        rules = " or ".join(result.scale_rules)
-        yield f"On {result.contract}, {result.kernel} follows the scale rule {rules}."
+    yield from scale_rule_notes(results)
     skipped: dict[tuple[str, str], Counter[str]] = {}
     for result in results:
         reasons = (

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernelproof._errors import InputError
+from kernelproof._model.contract import Contract
 from kernelproof._model.result import SWITCHED, CaseResult, Finding
 from kernelproof._schema.load import amend_contract
 
@@ -20,6 +21,11 @@ def pinned(selection: Selection, rule: str) -> Selection:
         for each, kernels in selection.pairs
     ]
     return replace(selection, pairs=pairs)
+
+
+def failing_alone(contract: Contract, result: CaseResult) -> Contract:
+    """Gives the contract under which a failed case also fails with no other before it."""
+    return amend_contract(contract, {"scale_rule": result.broken_rule}) if result.broken_rule else contract
 
 
 def keep_to_one_rule(kept: dict[str, Any], result: CaseResult) -> None:
@@ -38,6 +44,6 @@ def keep_to_one_rule(kept: dict[str, Any], result: CaseResult) -> None:
         f"it follows the scale rule {' or '.join(result.scale_rules)} here, "
         f"but {' or '.join(earlier)} on {kept['since']}"
     )
-    result.verdict = "fail"
+    result.verdict, result.broken_rule = "fail", earlier[0]
     result.findings.append(Finding(SWITCHED, message))
     result.repeat += f" --scale-rule {shlex.quote(earlier[0])}"
