@@ -159,7 +159,9 @@ def _weight_rounding(
     if fmt := freedoms.fp8:
         most = weights + change
         if not freedoms.fp8_weights:
-            return most * 2 * _BF16_UNIT
+            # In float16 they underflow, also once they have taken up the scale of V.
+            least = 2.0**-24 / min(abs(part.v_scale) or 1.0, 1.0) * (freedoms.half == np.float16)
+            return np.maximum(most * 2 * _BF16_UNIT, np.minimum(most, least))
         # They are scaled by the largest of some tile. They may take up the scale of V first, and their amax
         # then has the same floor as a query's.
         amax = most.max(axis=1, keepdims=True) * max(1.0, _LEAST_AMAX / (abs(part.v_scale) or 1.0))
