@@ -17,13 +17,15 @@ _QUANTIZERS = ("quantize_token", "quantize_group128", "quantize_tensor")
 _TO_FP8_BLOCKS = ("quantize_mxfp8", "quantize_group128_ue8m0")
 _BLOCK_QUANTIZERS = ("quantize_mxfp4", "quantize_nvfp4", *_TO_FP8_BLOCKS)
 _ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64", *_QUANTIZERS, *_TO_FP8_BLOCKS)
+_NORM_KINDS = ("", "_fp8_token", "_fp8_group128", "_mxfp4", "_mxfp8")
+_NORMS = tuple(f"{add}rms_norm{kind}" for add in ("", "add_") for kind in _NORM_KINDS)
 _KIMI = ("kda_input", "latent_tail_bf16", "latent_tail_fp8", "mla_gate")
 _W8A8 = ("gemm_w8a8", "gemm_w8a8_block")
 # AITER gives even the smallest product a tile of up to 128 × 256, and compiles it for each K.
 _LARGE_TILES = ("gemm_row", "gemm_group64", "kda_input", *_W8A8)
 _MIXTURES = ("moe_mxfp4", "moe_mxfp4_gpt_oss")
 _ROUTERS = ("moe_routing", "moe_routing_softmax", "moe_routing_gpt_oss")
-_NO_KERNEL = "it has no kernel for this contract"
+NO_KERNEL = "it has no kernel for this contract"
 _BUILD_SECONDS = 1800  # on ROCm, AITER compiles HIP on import and on first use
 
 
@@ -47,6 +49,7 @@ class Request:
     choice: str | None = None  # ARCHITECTURE-NAME of the one binary or tile that is to run
     scale_rule: str | None = None  # with None, any one will do
     ties: str = "even"
+    is_own: bool = False  # the operation is a user's, for which no built-in kernel is made
 
 
 @dataclass(frozen=True)
@@ -76,14 +79,16 @@ def _load_ours(package: str, request: Request, device: str) -> Kernel:
     module = importlib.import_module(f"kernelproof.kernels._{package}")
     name = "kv_store_reciprocal" if _is_reciprocal_store(request) else request.operation
     if not callable(kernel := getattr(module, name, None)):
-        raise Unavailable(_NO_KERNEL)
+        raise Unavailable(NO_KERNEL)
     if request.operation in _BLOCK_QUANTIZERS:
         kernel = partial(kernel, **_block_settings(request))
     if request.operation in _MIXTURES:
         kernel = partial(kernel, ties=request.ties)
     if request.operation in (*_MIXTURES, *_ROUTERS) and request.variant:
         kernel = partial(kernel, variant=request.variant)
-    if request.operation in _ENCODERS and request.fmt == "e4m3fnuz":
+    if request.operation in _NORMS:
+        kernel = partial(kernel, **_norm_settings(request))
+    if request.operation in (*_ENCODERS, *_NORMS) and request.fmt == "e4m3fnuz":
         kernel = partial(kernel, dtype=torch.float8_e4m3fnuz)
     if request.operation in _QUANTIZERS and request.largest:
         kernel = partial(kernel, largest=request.largest)
@@ -99,11 +104,17 @@ def _block_settings(request: Request) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value}
 
 
+def _norm_settings(request: Request) -> dict[str, Any]:
+    settings = {"variant": request.variant, "largest": request.largest, "scale_rule": request.scale_rule}
+    settings |= {} if request.ties == "even" else {"ties": request.ties}
+    return {key: value for key, value in settings.items() if value}
+
+
 def _load_scaled_mm(request: Request, device: str) -> Kernel:
     from kernelproof.kernels._torch import scaled_mm
 
     if request.operation not in _W8A8:
-        raise Unavailable(_NO_KERNEL)
+        raise Unavailable(NO_KERNEL)
     return scaled_mm.load(device, request.fmt, blocked=request.operation == "gemm_w8a8_block")
 
 
@@ -118,7 +129,7 @@ def _aiter(summary: str, slow: tuple[str, ...] = (), suffix: str = "", **modules
         from kernelproof.kernels._aiter.target import Target
 
         if not has(request):
-            raise Unavailable(_NO_KERNEL)
+            raise Unavailable(NO_KERNEL)
         module, target = _adapter(adapters[request.operation]), Target.of(device, request)
         if target.choice and all(
             each.name != target.choice for each in _choices(module, target.architecture)
@@ -167,13 +178,14 @@ BUILTINS = {
     ),
     "aiter-triton": _aiter(
         "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
-        (*_LARGE_TILES, "attention", "gemm_mxfp4", *_BLOCK_QUANTIZERS),
+        (*_LARGE_TILES, *_NORMS, "attention", "gemm_mxfp4", *_BLOCK_QUANTIZERS),
         triton_block_quant=("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4"),
         triton_attention=("attention",),
         triton_fp4_gemm=("gemm_mxfp4",),
         triton_gemm=_LARGE_TILES,
         triton_kv=("kv_store", "kv_read"),
         triton_moe=(*_ROUTERS, *_MIXTURES),
+        triton_norms=_NORMS[:-1],  # AITER has no MXFP8 with an add
         triton_quant=("prepack_row", *_QUANTIZERS),
     ),
     "aiter-asm": _aiter(

@@ -1,25 +1,33 @@
 """Paged attention in assembly, over an FP8 cache."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from kernelproof.kernels import _validate
 from kernelproof.kernels._aiter import arguments, asm_binaries, package
+from kernelproof.kernels._aiter.choice import Choice
 from kernelproof.kernels._aiter.target import Target
 from kernelproof.kernels._registry import Kernel
 
 _HEAD_SIZE = 128
 _PACKED = 16  # codes that lie together in AITER's layout
 _MOST_QUERIES = 4  # in a request; the binaries take any more for one
-_PRECISIONS = {"kv_read_aiter_asm_hp": 1, "kv_read_aiter_asm_uhp": 2}  # AITER's high_precision, by contract
+_CONTRACTS = (
+    "kv_read_aiter_asm",
+    "kv_read_aiter_asm_hp",
+    "kv_read_aiter_asm_uhp",
+)  # by AITER's high_precision
 
 
 def kv_read(target: Target) -> Kernel:
     target.require_amd()
-    precision = next((_PRECISIONS[name] for name in target.lineage if name in _PRECISIONS), 0)
-    binaries = asm_binaries.table(target.architecture)
+    precision = next((_CONTRACTS.index(name) for name in target.lineage if name in _CONTRACTS), 0)
+    binaries = [
+        each for each in asm_binaries.table(target.architecture) if target.choice in (None, each.path.stem)
+    ]
     if target.emulated:
         attend = asm_binaries.launcher(binaries)
     else:
@@ -68,9 +76,29 @@ def kv_read(target: Target) -> Kernel:
             kernelName=binary.name,
         )
 
-    if target.emulated:
+    if target.emulated or target.choice:
         return kernel
     q = torch.zeros((1, 8, _HEAD_SIZE), dtype=torch.bfloat16, device=target.device)
     cache = q.new_zeros((1, _PACKED, 1, _HEAD_SIZE), dtype=torch.uint8).view(target.fp8)
     indices = (q.new_tensor(each, dtype=torch.int32) for each in ([[0]], [1], [0, 1]))
     return package.built(kernel, q, cache, cache, *indices, 1.0, 1.0, 1.0)
+
+
+def choices(architecture: str) -> Iterator[Choice]:
+    """Yields the binaries for an FP8 cache. AITER never chooses those for several queries without a mask."""
+    for binary in asm_binaries.table(architecture):
+        if binary.cache_type != "fp8" or binary.causal != (binary.queries > 0):
+            continue
+        dtype = "f16" if binary.query_type == "fp16" else binary.query_type
+        fixed = {"head_size": _HEAD_SIZE, "block_size": binary.block_size, "dtype": dtype}
+        fixed |= {"heads": binary.group, "kv_heads": 1}
+        # The second batch has a whole tile of 256 slots, and the sizes for which a binary has other code.
+        batches: list[dict[str, list[int]]] = [{"lengths": [5, 70]}, {"lengths": [290, 250]}]
+        if binary.queries:
+            exact = [binary.queries - 10] * 2
+            counts = (exact, exact) if binary.queries > 1 else ([1, 2], [3, 4])
+            batches = [each | {"queries": its} for each, its in zip(batches, counts, strict=True)]
+        first, *others = (batch | fixed for batch in batches)
+        contract = _CONTRACTS[binary.precision] + "_fnuz" * (architecture == "gfx942")
+        keys = {"shapes": [first], "probe_shapes": others, "layouts": ["contiguous"]}
+        yield Choice(binary.path.stem, contract, keys, (binary.path,))

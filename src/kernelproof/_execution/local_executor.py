@@ -9,7 +9,7 @@ from kernelproof._emulated_gpu import emulating
 from kernelproof._errors import InputError
 from kernelproof._model.environment import AUTO, EMULATED, Environment
 from kernelproof._model.job import Copies, Job, Outcome, Stop
-from kernelproof.kernels._registry import BUILTINS, Kernel, Request, Unavailable
+from kernelproof.kernels._registry import BUILTINS, NO_KERNEL, Kernel, Request, Unavailable
 
 from . import behaviour, machine, user_kernels
 from .allocations import poisoned_allocations
@@ -85,6 +85,8 @@ class LocalExecutor:
 
     def _load_builtin(self, name: str, request: Request) -> Environment:
         builtin, device = BUILTINS[name], self._device
+        if request.is_own:
+            raise Unavailable(NO_KERNEL)
         if builtin.machine_code:
             is_slow = request.operation in builtin.slow_to_emulate
             self._device = replace(device, looks_like_gpu=bool(device.emulated), is_slow=is_slow)

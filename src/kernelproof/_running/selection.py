@@ -74,7 +74,7 @@ def request_of(contract: Contract) -> Request:
     numerics = contract.numerics
     asked = numerics.fmt.name, numerics.variant, contract.lineage, numerics.largest
     chosen = contract.stated.get("choice"), numerics.scale_rule, numerics.ties
-    return Request(contract.operation.name, *asked, *chosen)
+    return Request(contract.operation.name, *asked, *chosen, is_own=contract.is_own)
 
 
 def select(
