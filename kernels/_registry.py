@@ -20,6 +20,8 @@ _ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64", *_QUANTIZERS, *_TO
 _NORM_KINDS = ("", "_fp8_token", "_fp8_group128", "_mxfp4", "_mxfp8")
 _NORMS = tuple(f"{add}rms_norm{kind}" for add in ("", "add_") for kind in _NORM_KINDS)
 _KIMI = ("kda_input", "latent_tail_bf16", "latent_tail_fp8", "mla_gate")
+_MLA_DECODES = ("mla_decode", "mla_decode_fp8", "mla_decode_fp8_q")
+_MLA_STORES = ("mla_store", "mla_store_fp8")
 _W8A8 = ("gemm_w8a8", "gemm_w8a8_block")
 # AITER gives even the smallest product a tile of up to 128 × 256, and compiles it for each K.
 _LARGE_TILES = ("gemm_row", "gemm_group64", "kda_input", *_W8A8)
@@ -158,7 +160,12 @@ def _choices(adapter: ModuleType, architecture: str) -> Iterator[Choice]:
 
 
 BUILTINS = {
-    "torch": Builtin("plain torch, on any device", lambda request: True, partial(_load_ours, "torch")),
+    "torch": Builtin(
+        "plain torch, on any device",
+        lambda request: True,
+        partial(_load_ours, "torch"),
+        slow_to_emulate=_MLA_DECODES[1:],
+    ),
     "triton": Builtin(
         "Triton, on a GPU or an emulated one",
         lambda request: not _is_reciprocal_store(request),
@@ -178,7 +185,7 @@ BUILTINS = {
     ),
     "aiter-triton": _aiter(
         "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
-        (*_LARGE_TILES, *_NORMS, "attention", "gemm_mxfp4", *_BLOCK_QUANTIZERS),
+        (*_LARGE_TILES, "mla_decode", *_MLA_STORES, *_NORMS, "attention", "gemm_mxfp4", *_BLOCK_QUANTIZERS),
         triton_block_quant=("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4"),
         triton_attention=("attention",),
         triton_fp4_gemm=("gemm_mxfp4",),
@@ -186,15 +193,17 @@ BUILTINS = {
         triton_kv=("kv_store", "kv_read"),
         triton_moe=(*_ROUTERS, *_MIXTURES),
         triton_norms=_NORMS[:-1],  # AITER has no MXFP8 with an add
+        triton_mla=("mla_decode", *_MLA_STORES),
         triton_quant=("prepack_row", *_QUANTIZERS),
     ),
     "aiter-asm": _aiter(
         "AITER's hand-written assembly: the binaries that its wrappers choose from",
-        ("attention", "gemm_mxfp4"),
+        (*_MLA_DECODES, "attention", "gemm_mxfp4"),
         asm_attention=("attention",),
         asm_fp4_gemm=("gemm_mxfp4",),
         asm_moe=("moe_routing_softmax", "moe_mxfp4"),
         asm_kv=("kv_read",),
+        asm_mla=_MLA_DECODES,
     ),
     "aiter-triton-k128": replace(
         _aiter(
