@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from kernelproof.kernels import _validate
 from kernelproof.kernels._aiter import arguments, package
@@ -14,7 +15,7 @@ from kernelproof.kernels._aiter.choice import Choice
 from kernelproof.kernels._aiter.target import Target
 from kernelproof.kernels._registry import Kernel
 
-_BLOCK_SIZE = 16
+_BLOCK_SIZE, _SPARE_PAGES = 16, 16
 _UNUSED = ["aiter.ops.triton._triton_kernels.flash_attn_triton_amd.flash_attn_2"]
 _GPT_OSS = {"heads": 8, "kv_heads": 1, "head_size": 64, "sinks": True}
 _PREFILL = {"lengths": [33, 300], "queries": [33, 260], "heads": 2, "kv_heads": 1}
@@ -111,7 +112,10 @@ def _unified(
 
 
 def _paged(k: Tensor, v: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Gives both caches and their table. The blocks run backward, and unused slots hold zeros."""
+    """Gives both caches and their table. The blocks run backward, and unused slots hold zeros.
+
+    The table is wider than the longest request, as an engine's is. AITER reads it to the end of a tile.
+    """
     pages = (lengths + _BLOCK_SIZE - 1) // _BLOCK_SIZE
     blocks, positions = int(pages.sum()), torch.arange(int(lengths.max()), device=k.device)
     table = (blocks - 1 - (pages.cumsum(0) - pages)[:, None] - positions[::_BLOCK_SIZE] // _BLOCK_SIZE).clamp(
@@ -120,4 +124,4 @@ def _paged(k: Tensor, v: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tenso
     request, position = (positions < lengths[:, None]).nonzero(as_tuple=True)
     caches = k.new_zeros((2, blocks, _BLOCK_SIZE, *k.shape[1:]))
     caches[:, table[request, position // _BLOCK_SIZE], position % _BLOCK_SIZE] = torch.stack([k, v])
-    return caches[0].clone(), caches[1].clone(), table.int()
+    return caches[0].clone(), caches[1].clone(), pad(table.int(), (0, _SPARE_PAGES))
