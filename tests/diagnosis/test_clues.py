@@ -69,6 +69,25 @@ def test_a_dropped_tail_is_told_by_its_sizes_and_its_nearest_pass(tmp_path):
     assert found["nearest pass"].endswith("in k 32 for 33")
 
 
+def test_a_floor_and_a_narrow_running_sum_are_named():
+    def in_bf16(x, weight):
+        total = torch.zeros(len(x), len(weight), dtype=x.dtype)
+        for a, b in zip(x.float().split(64, 1), weight.float().split(64, 1), strict=True):
+            total = (total + a @ b.T).to(x.dtype)
+        return total
+
+    def scaled(x, floor=0.0):
+        amax = x.abs().amax(-1, keepdim=True)
+        return x / (amax.clamp(min=floor) if floor else amax)
+
+    with pytest.raises(AssertionError, match="running sum to bf16 after each tile of 64"):
+        assert_matches(
+            in_bf16, lambda x, w: (x.float() @ w.float().T).bfloat16(), (randn(8, 200), randn(24, 200))
+        )
+    with pytest.raises(AssertionError, match=r"is raised to at least 0\.0001"):
+        assert_matches(lambda x: scaled(x, 1e-4), scaled, (torch.randn(8, 32),))
+
+
 def test_a_misread_index_is_named():
     def reference(table, scale, ids):
         return table[ids] * scale[ids, None]
@@ -107,6 +126,7 @@ def output(got):
         (RIGHT + np.arange(1, 25), "are the right values plus a term for each column"),
         (np.roll(RIGHT, -1, 1), "hold the right values of the column 1 later"),
         (RIGHT.T.reshape(RIGHT.shape), "are the right values in column-major order"),
+        (RIGHT[::-1], "are the right values in another order"),
         (RIGHT.clip(-1, 1), "are all ±1"),
         (np.nextafter(RIGHT, np.float32(0)), "are one step nearer to zero, as after truncating"),
         (np.random.default_rng(1).normal(size=RIGHT.shape), None),

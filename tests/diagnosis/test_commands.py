@@ -61,4 +61,4 @@ def test_a_campaign_and_its_report(contract):
 
 def test_a_hunt(contract):
     text = output("hunt", contract, *KERNEL, "--seconds=1")
-    assert f"likely fault: {FAULT}" in text or "a factor for each column" in text
+    assert f"likely fault: {FAULT}" in text

@@ -10,6 +10,7 @@ from .judged_output import JudgedOutput, values_at
 _LEAST = 8  # elements, since fewer may have anything in common by chance
 _MOST = 0.9
 _FEW_STEPS = 4
+_MOST_SORTED = 1 << 20
 
 
 def appearance(output: JudgedOutput, before: np.ndarray | None) -> str | None:
@@ -32,8 +33,7 @@ def appearance(output: JudgedOutput, before: np.ndarray | None) -> str | None:
         return "should be zero"
     if len(np.unique(r[finite := np.isfinite(y) & np.isfinite(r)])) < _LEAST or finite.mean() < _MOST:
         return None
-    with np.errstate(all="ignore"):
-        return _of_numbers(output, at[finite], y[finite], r[finite])
+    return _of_numbers(output, at[finite], y[finite], r[finite])
 
 
 def _of_numbers(output: JudgedOutput, at: np.ndarray, y: np.ndarray, r: np.ndarray) -> str | None:
@@ -97,4 +97,7 @@ def _moved(output: JudgedOutput, at: np.ndarray, y: np.ndarray, slack: np.ndarra
                 )
     if len(shape) > 1 and holds(np.ravel_multi_index(np.unravel_index(at, shape, "F"), shape)):
         return "are the right values in column-major order"
+    if output.wrong.size <= _MOST_SORTED:
+        got, wanted = (np.sort(bits(each[output.wrong])) for each in (output.got, right))
+        return "are the right values in another order" if np.array_equal(got, wanted) else None
     return None

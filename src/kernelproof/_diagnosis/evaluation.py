@@ -66,4 +66,4 @@ def _work_of_step(tape: Tape, index: int) -> int:
     elif step.op == "attention":
         logits = int((step.detail.stop - step.detail.first).clip(0).sum()) * step.shape[1]
         size += logits * (8 + step.shape[-1] // 4) + 40 * _WORK_OF_A_CALL * len(np.unique(step.detail.first))
-    return _WORK_OF_A_CALL + (0 if step.op in ("reshape", "transpose", "may_round") else size)
+    return _WORK_OF_A_CALL + (0 if step.op in ("reshape", "transpose", "may_round", "may_store") else size)

@@ -16,7 +16,7 @@ from .misreadings import interleaving, misreadings
 from .slips import Slip, after, giving, slips
 
 Hypothesis = tuple[str, Changes]
-_PASSING_ON = ("round", "may_round", "about", "provided")
+_PASSING_ON = ("round", "may_round", "may_store", "about", "provided")
 _ORDINALS = ("first", "second", "third")
 _INDEXED_ANEW = ("dot", "sum", "max", "gather", "attention")  # a kernel stores these, and reads them again
 

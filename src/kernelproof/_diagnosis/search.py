@@ -14,7 +14,7 @@ from kernelproof.oracles._tape.model import Tape
 from .evaluation import Changes, Evaluation, work_of
 from .hypotheses import Hypothesis, computes, expressions, hypotheses, is_one, mistaken_inputs, subject
 from .judged_output import JudgedOutput
-from .misreadings import misreadings
+from .misreadings import TILES, misreadings
 from .resemblance import Fit, Resemblance
 from .slips import after
 
@@ -30,7 +30,7 @@ def search(
     trace: Callable[[Sequence[Any]], Tape], operands: Sequence[Any], outputs: Sequence[JudgedOutput]
 ) -> dict[str, int] | None:
     """Gives each explanation with its rank. Gives None if the case is too large, or tells too little."""
-    with np.errstate(all="ignore"), torch.no_grad():
+    with torch.no_grad():
         if not (resemblance := Resemblance(outputs)).is_telling:
             return None
         tape = trace(operands)
@@ -41,8 +41,9 @@ def search(
         if resemblance.share([plain.values[each] for each in tape.outputs]) > 0.5:
             return None  # float32 torch is wrong in the same way, so any idle change would fit
         found: dict[str, int] = {}
-        listed = (partial(_listed, each) for each in (hypotheses, mistaken_inputs))
-        for part in (*listed, partial(_misread_integers, trace, operands), _fitted):
+        parts: list[Callable[[Evaluation, Resemblance], _Found]]
+        parts = [partial(_listed, each) for each in (hypotheses, mistaken_inputs)]
+        for part in [*parts, partial(_misread_integers, trace, operands), _fitted]:
             plain.work = 0
             for words, rank, fit in part(plain, resemblance):
                 found[words] = min(rank + IN_PART * (fit == "part"), found.get(words, 2 * IN_PART))
@@ -95,6 +96,9 @@ def _other_integers(tape: Tape, operands: Sequence[Any]) -> Iterator[tuple[str, 
         yield "is taken to be 0", position, np.minimum(x, 0)
         yield "is taken to be its largest everywhere", position, np.full_like(x, x.max())
         yield "is taken to count up from 0", position, np.arange(x.size, dtype=x.dtype).reshape(x.shape)
+        for tile in (each for each in TILES[2:7] if x.ndim == 1 and each < x.max()):  # such as lengths
+            yield f"is rounded down to a multiple of {tile}", position, x // tile * tile
+            yield f"is rounded up to a multiple of {tile}", position, -(-x // tile) * tile
     for position, x in integers.items():
         for words, function in misreadings(x.shape):
             if not words[-1].isdigit() and (y := function(torch.tensor(x).double())).isfinite().all():

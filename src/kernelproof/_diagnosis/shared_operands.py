@@ -27,7 +27,7 @@ def shared_operands(output: JudgedOutput, arguments: Arguments) -> str | None:
 def _of_rows(output: JudgedOutput, integers: dict[str, np.ndarray]) -> Iterator[str]:
     if not integers or not output.wrong.ndim or len(output.wrong) > _MOST_ROWS:
         return
-    rows = output.wrong.reshape(len(output.wrong), -1).any(1)
+    rows = np.count_nonzero(output.wrong.reshape(len(output.wrong), -1), axis=1) > 0
     for name, starts in integers.items():  # of a ragged batch, whose sequences have operands of their own
         if starts.ndim == 1 and (starts[0], starts[-1]) == (0, len(rows)) and (np.diff(starts) > 0).all():
             sequences = np.logical_or.reduceat(rows, starts[:-1])

@@ -21,6 +21,8 @@ from .misreadings import TILES
 
 Slip = tuple[str, StepFunction]
 _OnTensors = Callable[..., torch.Tensor]
+_FLOORS = (1e-12, 1e-10, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3)
+_MOST_PARTS = 16  # of a sum, each of which takes a call
 _ROUNDINGS: dict[str, _OnTensors] = {
     "rounds down": torch.floor,
     "rounds up": torch.ceil,
@@ -84,7 +86,12 @@ _IN_PLACE_OF: dict[str, dict[str, _OnTensors]] = {
         "runs along the axis before the last": lambda x: x.softmax(-2),
     },
     "sum": {"is a mean": lambda x: x.mean(-1), "is a maximum": lambda x: x.amax(-1)},
-    "max": {"is a sum": lambda x: x.sum(-1), "starts from zero": lambda x: x.amax(-1).clamp(min=0)},
+    "max": {
+        "is a sum": lambda x: x.sum(-1),
+        "starts from zero": lambda x: x.amax(-1).clamp(min=0),
+        "is taken over the axis before the last too": lambda x: x.amax((-1, -2))[..., None],
+        "is taken over the whole tensor": torch.amax,
+    },
     "cumsum": {"leaves out each element's own term": lambda x: x.cumsum(-1) - x},
     **dict.fromkeys(("floor", "ceil", "trunc", "nearest", "cast"), _ROUNDINGS),
 }
@@ -111,6 +118,9 @@ def slips(plain: Evaluation, index: int) -> Iterator[Slip]:
         yield words, partial(_instead, function)
     if step.op in ("dot", "sum", "max", "softmax"):
         yield from _of_a_reduction(step, plain.tape.steps[step.inputs[0]].shape[-1])
+        yield from (
+            _of_a_tiled_sum(plain.tape.steps[step.inputs[0]].shape[-1]) if step.op in ("dot", "sum") else ()
+        )
         yield from _unmasked_padding(plain, step) if step.op == "sum" else ()
     elif step.op == "where" and plain.tape.steps[step.inputs[0]].shape[-1:] > (2,):
         for shift, join in product((1, -1), (torch.maximum, torch.minimum)):
@@ -120,10 +130,22 @@ def slips(plain: Evaluation, index: int) -> Iterator[Slip]:
     elif step.op == "operand":
         yield "has 1 added to it", after(lambda x: x + 1)
         yield "has the wrong sign", after(torch.neg)
+        if step.shape:
+            yield "has the mean of its last axis taken out", after(lambda x: x - x.mean(-1, True))
+            yield "is divided by the sum of its last axis", after(lambda x: x / x.sum(-1, True))
     elif step.op in ("add", "multiply", "sqrt", "rsqrt"):
         yield from _misplaced_terms(plain, step)
     if step.op == "operand" or step.kind.inexact:
         yield from ((words, after(function)) for words, function in _NARROWER.items())
+    if step.op in ("operand", "max", "quotient", "divide") and (values := plain.values[index]).numel():
+        yield from _of_a_scale(float(values.min())) if values.min() >= 0 else ()
+
+
+def _of_a_scale(least: float) -> Iterator[Slip]:
+    yield "is rounded up to a power of two", after(lambda x: x.log2().ceil().exp2())
+    yield "is rounded down to a power of two", after(lambda x: x.log2().floor().exp2())
+    for floor in (each for each in _FLOORS if each > least):
+        yield f"is raised to at least {floor:g}", after(partial(torch.clamp, min=floor))
 
 
 def _instead(function: _OnTensors, step: Any, *inputs: torch.Tensor) -> torch.Tensor:
@@ -167,6 +189,37 @@ def _of_a_reduction(step: Any, count: int) -> Iterator[Slip]:
             )
         elif step.op == "softmax":
             yield f"counts logits of zero that pad it to {words}", partial(padded, size - count)
+
+
+def _of_a_tiled_sum(count: int) -> Iterator[Slip]:
+    def weighted(times: torch.Tensor, step: Any, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        return compute(step, x * times, *others)
+
+    def in_parts(size: int, dtype: torch.dtype, is_running: bool, step: Any, *inputs: Any) -> torch.Tensor:
+        total = torch.zeros(())
+        for parts in zip(*(each.split(size, -1) for each in inputs), strict=True):
+            part = compute(step, *parts)
+            total = (total + part).to(dtype).float() if is_running else total + part.to(dtype).float()
+        return total
+
+    at = torch.arange(count)
+    for tile in (each for each in TILES[2:8] if each < count and count % each):
+        overlap = (at >= count - tile) & (at < count // tile * tile)
+        yield f"counts twice the overlap of a last, shifted tile of {tile}", partial(weighted, 1 + overlap)
+        again = 1 + (at == count - 1) * (-count % tile)
+        yield f"repeats its last term to fill a tile of {tile}", partial(weighted, again)
+    for name, dtype in (("bf16", torch.bfloat16), ("f16", torch.float16)):
+        for tile in (each for each in TILES[3:8] if each < count <= _MOST_PARTS * each):
+            yield (
+                f"rounds its running sum to {name} after each tile of {tile}",
+                partial(in_parts, tile, dtype, True),
+            )
+        for splits in (each for each in (2, 4, 8) if each < count):
+            size = -(-count // splits)
+            yield (
+                f"rounds its splits to {name}, of which it has {splits}",
+                partial(in_parts, size, dtype, False),
+            )
 
 
 def _padded_sizes(count: int) -> dict[str, int]:
@@ -229,7 +282,7 @@ def _misplaced_terms(plain: Evaluation, step: Any) -> Iterator[Slip]:
     """Yields the slips that put a term or a factor on the wrong side of a bracket."""
     tape, values = plain.tape, plain.values
     for position, source in enumerate(step.inputs):
-        while tape.steps[source].op in ("round", "may_round"):
+        while tape.steps[source].op in ("round", "may_round", "may_store"):
             source = tape.steps[source].inputs[0]
         inner = tape.steps[source]
         if inner.op != ("multiply" if step.op == "add" else "add"):

@@ -151,7 +151,8 @@ def _nearest_pass(failed: list[CaseResult], passed: list[CaseResult]) -> str | N
         return len(names) + (bad.probe != good.probe), bad.probe != good.probe, apart
 
     ends = ([case for case in cases if case.probe and case.probe != "refusal"] for cases in (failed, passed))
-    pairs = product(*(each[:: len(each) // _MOST_COMPARED + 1] for each in ends))
+    some = (each[:: len(each) // _MOST_COMPARED + 1] for each in ends)
+    pairs = ((bad, good) for bad, good in product(*some) if bad.id != good.id)  # a hunt varies one case
     if not (nearest := min(pairs, key=distance, default=None)):
         return None
     bad, good = nearest

@@ -70,7 +70,8 @@ def diagnose(leads: Leads, prepared: PreparedCase, result: CaseResult, outcome: 
     if checks.isdisjoint(VALUE_CHECKS) or prepared.case.shape.elements() > _MOST_ELEMENTS:
         return leads
     try:
-        return _diagnosed(leads, prepared, result, outcome) if checks.isdisjoint(_MISFITS) else leads
+        with np.errstate(all="ignore"):
+            return _diagnosed(leads, prepared, result, outcome) if checks.isdisjoint(_MISFITS) else leads
     except Exception as error:  # the verdict stands, and is worth more than its explanation
         result.notes.append(f"{UNDIAGNOSED} {type(error).__name__}: {error}")
         return leads.after(result, [])
@@ -228,6 +229,9 @@ def _agreement(expected: Expected, wrong: np.ndarray, got: np.ndarray, theirs: n
     """Of the elements that either has wrong: how many, and on how many the two agree."""
     y, m, r = (as_float64(each[wrong]) for each in (got, theirs, expected.value))
     with np.errstate(invalid="ignore"):
-        close = (np.abs(y - m) < _CLOSE * np.abs(y - r)) & np.isfinite(y) & (expected.low is not None)
+        # Beside a far larger right value all small ones are close, so their own size counts too.
+        size = np.maximum(np.abs(y), np.median(np.abs(y[np.isfinite(y)])) if np.isfinite(y).any() else 0)
+        close = np.abs(y - m) < _CLOSE * np.minimum(np.abs(y - r), 4 * size)
+        close &= np.isfinite(y) & (expected.low is not None)
     same = (y == m) & ((np.signbit(y) == np.signbit(m)) | (expected.low is not None))
     return len(y), int((same | close | (np.isnan(y) & np.isnan(m))).sum())

@@ -166,8 +166,9 @@ class PreparedCase:
         }
         if self.case.kind == "call" or not shape.label:
             return tensors
-        is_whole = matrix is not None and any(each[:-1] == [len(matrix)] for each in tensors.values())
-        chosen = dict(zip(shape.left_to_the_bank, np.shape(matrix), strict=False)) if is_whole else {}
+        chosen: dict[str, int] = {}
+        if matrix is not None and any(each[:-1] == [len(matrix)] for each in tensors.values()):
+            chosen.update(zip(shape.left_to_the_bank, matrix.shape, strict=False))
         sizes = {
             name: chosen.get(name) if size is None else size for name, size in shape.model_dump().items()
         }
