@@ -25,6 +25,7 @@ def _quantize(step: Any, x: torch.Tensor, scale: torch.Tensor, to_whole: Step | 
 
 STEPS: dict[str, Step] = {
     "mx_scale": lambda step, amax: _scale(step.detail, amax),
+    "e8m0": lambda step, x: x.to(torch.float8_e8m0fnu).float(),
     "quantize": _quantize,
     "requantize": _quantize,
     "free_unless": lambda step, x, holds: x.where((holds > 0) | x.isfinite(), 0),

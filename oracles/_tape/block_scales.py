@@ -8,7 +8,7 @@ from .._codec import encode_as
 from .._envelope import TINY
 from .._formats import E8M0, F32, F64, Format
 from .._microscaling import RULES, shared_scale
-from .bounds import Bounds, grain_of, in_float32, settle, true_quotient
+from .bounds import Bounds, absolute, grain_of, in_float32, monotone, settle, true_quotient
 from .roundings import about
 
 _NUDGE = 2.0**-40  # a share that moves a tie to one side, and leaves every other float32 on its own
@@ -68,6 +68,18 @@ def block_scale(amax: Bounds, sharing: Sharing, amax_floor: float) -> Bounds:
     low, high = np.where(overflows, np.minimum(low, unrounded), low), np.where(overflows, _MOST, high)
     is_tiny = (amax.low < sharing.element.max * TINY) & np.isfinite(most)
     return Bounds(scale_of(amax.value), np.where(is_tiny, _LEAST, low), np.where(is_tiny, _MOST, high))
+
+
+def nearest_power(x: Bounds) -> Bounds:
+    """Casts to E8M0 as torch does: the sign is dropped, and a tie goes up. An overflow is not judged."""
+
+    def nearest(size: np.ndarray) -> np.ndarray:
+        half, exponent = np.frexp(size)
+        normal = np.ldexp(1.0, exponent - (half < 0.75))
+        return np.where(size < TINY, np.where(size > _LEAST, TINY, _LEAST), normal)
+
+    size = absolute(x)
+    return monotone(nearest, size).unjudged(~(size.high < 1.5 * _MOST))
 
 
 def codes(x: Bounds, scale: Bounds, rounding: Rounding) -> Bounds:

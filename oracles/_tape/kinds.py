@@ -137,6 +137,7 @@ KINDS: dict[str, Kind] = {
     "mx_scale": Kind(
         lambda at, amax: block_scales.block_scale(amax, at.step.detail, at.amax_floor), elementwise=True
     ),
+    "e8m0": _elementwise(block_scales.nearest_power),
     "quantize": Kind(
         lambda at, x, scale: block_scales.codes(x, scale, at.step.detail),
         elementwise=True,

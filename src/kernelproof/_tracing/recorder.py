@@ -10,7 +10,7 @@ import torch
 
 from kernelproof._execution.buffers import numpy_dtype, to_numpy
 from kernelproof.oracles._envelope import ACCUMULATORS, UNIT
-from kernelproof.oracles._formats import BF16, F16, F32, F64
+from kernelproof.oracles._formats import BF16, E8M0, F16, F32, F64
 from kernelproof.oracles._tape.dot import Summing
 from kernelproof.oracles._tape.dtypes import is_fp8, is_integer, is_wide, widen
 from kernelproof.oracles._tape.model import Step
@@ -83,6 +83,8 @@ class TorchRecorder(Recorder):
             return value
         if target == BOOL:
             return self.step("greater", abs(value), self.constant(0), dtype=BOOL)
+        if target == E8M0.dtype:
+            return self.step("e8m0", value, dtype=target)
         if not (is_integer(target) or is_wide(target) or is_fp8(target)):
             raise CannotFollow(f"a cast to {dtype}")
         return self.step("cast" if is_integer(target) else "round", value, dtype=target)

@@ -94,6 +94,7 @@ def _nvfp4() -> Operation:
     own = [
         Probe("scales", partial(aimed, False)),
         Probe("ties", partial(aimed, True), everywhere=True),
+        Probe("least-blocks", partial(filled, probes.least_blocks)),
         Probe("largest-blocks", partial(filled, probes.largest_blocks)),
         Probe("far-below-amax", partial(filled, probes.far_below_amax)),
         Probe("not-finite", partial(filled, probes.not_finite)),
