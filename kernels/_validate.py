@@ -46,7 +46,7 @@ def _groups(k: int, group: int = GROUP) -> int:
 
 
 def output(out: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return `out` if it can hold the result, or a new tensor if it is None."""
+    """Gives `out` if it can hold the result, or a new tensor if it is None."""
     if out is None:
         return torch.empty(shape, dtype=dtype, device=device)
     _tensor("out", out, (dtype,), shape, device)

@@ -24,7 +24,7 @@ def integers(name: str, value: np.ndarray, shape: Shape) -> np.ndarray:
 
 
 def codes(name: str, value: np.ndarray, fmt: Format, shape: Shape | None = None) -> np.ndarray:
-    """A uint8 view of codes that are uint8 or carry the format's own dtype."""
+    """Gives a uint8 view of codes that are uint8 or carry the format's own dtype."""
     value = np.asarray(value)
     if value.dtype not in (np.dtype(np.uint8), fmt.dtype):
         raise ValueError(f"{name} must be uint8 codes of {fmt.name.upper()}, not {value.dtype.name.upper()}")
@@ -34,7 +34,7 @@ def codes(name: str, value: np.ndarray, fmt: Format, shape: Shape | None = None)
 
 
 def scalar(name: str, value: float, *, least: float = -np.inf) -> float:
-    """The float32 that a kernel uses for a Python float."""
+    """Gives the float32 that a kernel uses for a Python float."""
     with np.errstate(over="ignore"):
         rounded = float(F32.type(value))
     if not np.isfinite(rounded):

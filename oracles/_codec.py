@@ -12,7 +12,7 @@ _CHUNK = 1 << 15  # elements whose temporaries stay in the L2 cache
 
 
 def encode(x: np.ndarray, fmt: str = "e4m3", saturate: bool = True) -> np.ndarray:
-    """The uint8 codes nearest to float64, float32, bfloat16 or float16 values, with ties to even.
+    """Gives the uint8 codes nearest to float64, float32, bfloat16 or float16 values, with ties to even.
 
     With `saturate`, values past the format's range, infinities too, become its largest value. Without,
     they become infinity in E5M2 and NaN in the other formats.
@@ -36,13 +36,13 @@ def encode_as(x: np.ndarray, row: Format, saturate: bool = True) -> np.ndarray:
 
 
 def decode(codes: np.ndarray, fmt: str = "e4m3") -> np.ndarray:
-    """The exact float32 values of uint8 codes."""
+    """Gives the exact float32 values of uint8 codes."""
     row = get_format(fmt)
     return np.asarray(row.values.astype(F32)[check.codes("codes", codes, row)])
 
 
 def _table_index(x: np.ndarray) -> np.ndarray:
-    """The top 16 bits, with the lowest set if any bit below is: all that rounding to FP8 depends on."""
+    """Gives the top 16 bits, with the lowest set if any below is. Rounding to FP8 depends on no more."""
     if x.dtype.itemsize == 2:
         return bits(x)
     pattern = bits(to_odd_float32(x) if x.dtype == F64 else x)
@@ -55,7 +55,7 @@ def _table_index(x: np.ndarray) -> np.ndarray:
 
 @cache
 def _table(fmt: Format, saturate: bool, source: np.dtype) -> np.ndarray:
-    """The code of each pattern of a 16-bit float type."""
+    """Gives the code of each pattern of a 16-bit float type."""
     patterns = np.arange(1 << 16, dtype=np.uint16)
     with np.errstate(invalid="ignore"):
         magnitude = np.abs(patterns.view(source).astype(F64))

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def _partials(terms: np.ndarray) -> list[list[float]]:
-    """For each row of finite terms, a few floats with exactly the same sum.
+    """Gives for each row of finite terms a few floats with exactly the same sum.
 
     Adding and removing a large power of two cuts every term at one bit position. The parts above the cut
     sum without error in any order, and the rest is cut again.
@@ -27,7 +27,7 @@ def sums_as_fractions(terms: np.ndarray) -> list[Fraction]:
 
 
 def sums_rounded_to_odd(terms: np.ndarray) -> np.ndarray:
-    """Row sums in float64 that round to any narrower type as the exact sums do."""
+    """Gives row sums in float64 that round to any narrower type as the exact sums do."""
     sums = []
     for row in _partials(terms):
         total = math.fsum(row)

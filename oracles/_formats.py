@@ -26,7 +26,7 @@ class Format:
 
     @cached_property
     def magnitudes(self) -> np.ndarray:
-        """The values of codes 0 to max_code + 1, reading that last one as an ordinary number."""
+        """Gives the values of codes 0 to max_code + 1, reading that last one as an ordinary number."""
         exponent, mantissa = np.divmod(np.arange(self.max_code + 2), 1 << self.mantissa_bits)
         significand = mantissa + np.where(exponent > 0, 1 << self.mantissa_bits, 0)
         return np.ldexp(significand.astype(F64), np.maximum(exponent, 1) - self.bias - self.mantissa_bits)
@@ -37,7 +37,7 @@ class Format:
 
     @property
     def emax(self) -> int:
-        """The exponent of the largest finite value."""
+        """Gives the exponent of the largest finite value."""
         return (self.max_code >> self.mantissa_bits) - self.bias
 
     @property
@@ -46,7 +46,7 @@ class Format:
 
     @cached_property
     def values(self) -> np.ndarray:
-        """The float64 value of each of the 256 bytes."""
+        """Gives the float64 value of each of the 256 bytes."""
         half = np.full(self.sign, np.nan)
         half[: self.max_code + 1] = self.magnitudes[:-1]
         if self.has_infinity:
@@ -69,7 +69,7 @@ class PowersOfTwo:
 
     @cached_property
     def values(self) -> np.ndarray:
-        """The float64 value of each code."""
+        """Gives the float64 value of each code."""
         values = np.append(np.ldexp(1.0, np.arange(self.nan_code) - self.bias), np.nan)
         values.flags.writeable = False
         return values

@@ -60,7 +60,7 @@ def kv_read(
     *,
     fmt: str = "e4m3",
 ) -> np.ndarray:
-    """Attention over `codes × scale`, rounded once to the dtype of `q`."""
+    """Gives attention over `codes × scale`, rounded once to the dtype of `q`."""
     q, row = check.array("q", q, ("T", "H", "D"), F32, BF16, F16), get_format(fmt)
     k_cache = check.codes("k_cache", k_cache, row, ("blocks", "block_size", "kv_heads", q.shape[2]))
     v_cache = check.codes("v_cache", v_cache, row, k_cache.shape)

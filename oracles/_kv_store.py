@@ -54,7 +54,7 @@ def kv_store(
     *,
     fmt: str = "e4m3",
 ) -> None:
-    """Store fp8(f32(value) / scale) in each token's slot, in place. Slot -1 is skipped."""
+    """Stores fp8(f32(value) / scale) in each token's slot, in place. Slot -1 is skipped."""
     _store((k, v), (k_cache, v_cache), slot_mapping, (k_scale, v_scale), fmt, None)
 
 
@@ -69,7 +69,7 @@ def kv_store_reciprocal(
     *,
     fmt: str = "e4m3",
 ) -> None:
-    """`kv_store` with fp8(f32(value) × f32(1 / scale))."""
+    """Does as `kv_store` does, with fp8(f32(value) × f32(1 / scale))."""
     _store((k, v), (k_cache, v_cache), slot_mapping, (k_scale, v_scale), fmt, "reciprocal")
 
 

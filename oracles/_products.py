@@ -69,24 +69,24 @@ def gated(hidden: Value, gate_weight: Value, attention: Value) -> Value:
 
 
 def gemm_row(x: np.ndarray, weight: np.ndarray, scale: np.ndarray, *, fmt: str = "e4m3") -> np.ndarray:
-    """bf16(x · dequantᵀ) for a `prepack_row` pair."""
+    """Gives bf16(x · dequantᵀ) for a `prepack_row` pair."""
     return _result(gemm, (x, weight, scale), ("MK", _CODES, _BY_ROW), fmt)
 
 
 def gemm_group64(x: np.ndarray, weight: np.ndarray, scale: np.ndarray, *, fmt: str = "e4m3") -> np.ndarray:
-    """bf16(x · dequantᵀ) for a `prepack_group64` pair."""
+    """Gives bf16(x · dequantᵀ) for a `prepack_group64` pair."""
     return _result(gemm, (x, weight, scale), ("MK", _CODES, _BY_GROUP), fmt)
 
 
 def kda_input(hidden: np.ndarray, weight: np.ndarray, scale: np.ndarray, *, fmt: str = "e4m3") -> np.ndarray:
-    """`gemm_group64`, with N padded by zeros to a multiple of 16."""
+    """Gives `gemm_group64`, with N padded by zeros to a multiple of 16."""
     return _result(padded_gemm, (hidden, weight, scale), ("MK", _CODES, _BY_GROUP), fmt)
 
 
 def gemm_w8a8(
     x: np.ndarray, weight: np.ndarray, x_scale: np.ndarray, weight_scale: np.ndarray, *, fmt: str = "e4m3"
 ) -> np.ndarray:
-    """bf16(dequant(x) · dequant(weight)ᵀ), with scales [M] for the tokens and [N] for the channels."""
+    """Gives bf16(dequant(x) · dequant(weight)ᵀ), with scales [M] for the tokens and [N] for the channels."""
     layouts = _Codes("MK"), _CODES, _Scales("M", (1, None)), _BY_ROW
     return _result(w8a8, (x, weight, x_scale, weight_scale), layouts, fmt)
 
@@ -94,7 +94,7 @@ def gemm_w8a8(
 def gemm_w8a8_block(
     x: np.ndarray, weight: np.ndarray, x_scale: np.ndarray, weight_scale: np.ndarray, *, fmt: str = "e4m3"
 ) -> np.ndarray:
-    """The same, with scales [M, K / 128] for the tokens and [⌈N / 128⌉, K / 128] for the weights."""
+    """Gives the same with scales [M, K / 128] for the tokens and [⌈N / 128⌉, K / 128] for the weights."""
     layouts = _Codes("MK"), _CODES, _Scales("M", (1, BLOCK)), _Scales("N", (BLOCK, BLOCK))
     return _result(w8a8, (x, weight, x_scale, weight_scale), layouts, fmt)
 
@@ -102,7 +102,7 @@ def gemm_w8a8_block(
 def latent_tail_bf16(
     routed: np.ndarray, shared: np.ndarray, rms_weight: np.ndarray, up_weight: np.ndarray, epsilon: float
 ) -> np.ndarray:
-    """bf16(bf16(h · up_weightᵀ) + shared), where h = bf16(routed × rms_weight × rsqrt(mean(routed²) + ε))."""
+    """Gives bf16(bf16(h · up_weightᵀ) + shared), for h = bf16(routed × rms_weight / √(mean(routed²) + ε))."""
     return _result(tail, (routed, shared, rms_weight, up_weight, epsilon), ("MK", "MN", "K", "NK", ""))
 
 
@@ -116,13 +116,13 @@ def latent_tail_fp8(
     *,
     fmt: str = "e4m3",
 ) -> np.ndarray:
-    """`latent_tail_bf16` for a `prepack_row` pair."""
+    """Gives `latent_tail_bf16` for a `prepack_row` pair."""
     operands = routed, shared, rms_weight, up_weight, up_scale, epsilon
     return _result(fp8_tail, operands, ("MK", "MN", "K", _CODES, _BY_ROW, ""), fmt)
 
 
 def mla_gate(hidden: np.ndarray, gate_weight: np.ndarray, attention: np.ndarray) -> np.ndarray:
-    """bf16(bf16(sigmoid(bf16(hidden · gate_weightᵀ))) × attention)."""
+    """Gives bf16(bf16(sigmoid(bf16(hidden · gate_weightᵀ))) × attention)."""
     return _result(gated, (hidden, gate_weight, attention), ("MK", "NK", "MN"))
 
 

@@ -42,27 +42,27 @@ def _in_runs(x: Value, run: int | None) -> Value:
 
 
 def prepack_row(weight: np.ndarray, *, fmt: str = "e4m3") -> Pair:
-    """Codes [N, K] and scales [N]: `scale = amax / largest` (1 for a zero row), `codes = fp8(w / scale)`."""
+    """Gives codes [N, K] = fp8(w / scale), and scales [N] = amax / largest, or 1 for a row of zeros."""
     return _quantize(check.array("weight", weight, ("N", "K"), BF16), None, fmt)
 
 
 def prepack_group64(weight: np.ndarray, *, fmt: str = "e4m3") -> Pair:
-    """Codes [N, K] and scales [N, K / 64], as `prepack_row` gives them for each run of 64 columns."""
+    """Gives codes [N, K] and scales [N, K / 64], as `prepack_row` gives them for each run of 64 columns."""
     return _quantize(check.array("weight", weight, ("N", "K"), BF16), GROUP, fmt)
 
 
 def quantize_token(x: np.ndarray, *, fmt: str = "e4m3", largest: float | None = None) -> Pair:
-    """`prepack_row`, with `largest` in place of the format's largest value, for scale and saturation."""
+    """Does as `prepack_row` does, with `largest` in place of the format's largest value."""
     return _quantize(check.array("x", x, ("M", "K"), BF16), None, fmt, largest)
 
 
 def quantize_group128(x: np.ndarray, *, fmt: str = "e4m3", largest: float | None = None) -> Pair:
-    """Codes [M, K] and scales [M, K / 128], as `quantize_token` gives them for each run of 128 columns."""
+    """Gives codes [M, K] and scales [M, K / 128], as `quantize_token` does for each run of 128 columns."""
     return _quantize(check.array("x", x, ("M", "K"), BF16), BLOCK, fmt, largest)
 
 
 def quantize_tensor(x: np.ndarray, *, fmt: str = "e4m3", largest: float | None = None) -> Pair:
-    """Codes [M, K] and one scale [1], as `quantize_token` gives them for all of x in one row."""
+    """Gives codes [M, K] and one scale [1], as `quantize_token` does for all of x in one row."""
     return _quantize(check.array("x", x, ("M", "K"), BF16), 0, fmt, largest)
 
 

@@ -18,7 +18,7 @@ def without_sign(x: np.ndarray) -> np.ndarray:
 
 
 def to_odd_float32(x: np.ndarray) -> np.ndarray:
-    """Float64 to float32, to the odd neighbour when inexact, so that a later rounding sees no false tie."""
+    """Rounds float64 to the odd float32 neighbour if inexact, so that a later rounding sees no false tie."""
     with np.errstate(over="ignore", invalid="ignore"):
         nearest = np.asarray(x.astype(F32))
         away = np.abs(nearest) > np.abs(x)
@@ -27,7 +27,7 @@ def to_odd_float32(x: np.ndarray) -> np.ndarray:
 
 
 def round_to(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Float64 to float32, bfloat16 or float16: to nearest, ties to even."""
+    """Rounds float64 to the nearest float32, bfloat16 or float16, with ties to even."""
     with np.errstate(over="ignore", invalid="ignore"):
         if dtype != BF16 or not x.ndim:
             return (x if dtype == F32 else to_odd_float32(x)).astype(dtype)
@@ -38,13 +38,13 @@ def round_to(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def undecided(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Where the rounded ends of an interval leave the rounding of its inside open."""
+    """Says where the rounded ends of an interval leave the rounding of its inside open."""
     with np.errstate(invalid="ignore"):
         return (bits(low) != bits(high)) & ~(np.isnan(low) | np.isnan(high))
 
 
 def ordinals(x: np.ndarray) -> np.ndarray:
-    """Integers that step by one from each float to the next. Both zeros are 0."""
+    """Gives integers that step by one from each float to the next. Both zeros are 0."""
     if x.dtype.kind in "biu":
         return x.astype(np.int64)
     pattern = bits(x).astype(np.int64)
@@ -55,7 +55,7 @@ def ordinals(x: np.ndarray) -> np.ndarray:
 
 
 def round_exactly(compare: Callable[[Fraction], int], low: np.generic, high: np.generic) -> np.generic:
-    """Round a real number that is known only through `compare(b)`, the sign of (number - b).
+    """Rounds a real number that is known only through `compare(b)`, the sign of (number - b).
 
     Its rounding lies between `low` and `high`, and has their dtype. An exact zero is +0.
     """

@@ -7,7 +7,7 @@ from kernelproof.kernels._aiter.target import Target
 
 
 def dense(last: int | None = None, /, **tensors: Tensor) -> None:
-    """Refuse views. With `last`, AITER takes the strides of all but that many last dimensions."""
+    """Refuses views. With `last`, AITER takes the strides of all but that many last dimensions."""
     for name, tensor in tensors.items():
         inner = tensor if last is None else tensor[(0,) * (tensor.ndim - last)]
         if not inner.is_contiguous():
@@ -24,7 +24,7 @@ def unbroadcast(**tensors: Tensor) -> None:
 
 
 def native_fp8(name: str, tensor: Tensor, target: Target) -> None:
-    """The HIP operators take bytes, and would read one format as the other."""
+    """Refuses any FP8 but the GPU's own. The HIP operators take bytes, and would misread it."""
     if tensor.dtype != target.fp8:
         raise ValueError(
             f"{name} is {tensor.dtype}, but AITER's FP8 on {target.architecture} is {target.fp8}"

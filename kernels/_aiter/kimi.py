@@ -56,7 +56,7 @@ def prepack_group64(target: Target) -> Kernel:
     quantize = _quantizer(f"quantize_{_KDA}", _KDA, target)
 
     def kernel(weight: Tensor) -> tuple[Tensor, Tensor]:
-        """AITER takes the weight as an engine holds it, with rows of zeros below, and drops those."""
+        """Adds the rows of zeros that an engine's weight has below, which AITER expects and drops."""
         if len(weight) != _KDA_ROWS:
             raise ValueError(f"weight has {len(weight)} rows, but AITER packs {_KDA_ROWS}")
         arguments.dense(weight=weight)

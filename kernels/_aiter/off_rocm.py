@@ -52,7 +52,7 @@ def import_module(folder: Path, name: str, target: Target, absent: Sequence[str]
 
 
 def _switch_to(folder: Path, architecture: str) -> None:
-    """AITER's modules keep the FP8 type and the configs of one GPU, so each GPU gets its own copy of them."""
+    """Gives each GPU its own copy of AITER's modules, which keep one GPU's FP8 type and configs."""
     present = getattr(sys.modules.get("aiter"), "_imported_for", None)
     if present != (folder, architecture):
         others = {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "aiter"}
@@ -89,7 +89,7 @@ def _answer_for_rocm(folder: Path, architecture: str) -> None:
 
 
 def _pose_as_amd() -> None:
-    """AITER ships configs for AMD's GPUs alone."""
+    """Tells AITER that the GPU is a gfx950, since it ships configs for AMD's GPUs alone."""
     import triton
 
     # Later versions ask the driver on import.
@@ -100,7 +100,7 @@ def _pose_as_amd() -> None:
 
 
 def _drop_amd_options(module: ModuleType) -> None:
-    """NVIDIA's compiler rejects them, unless a kernel takes them as parameters of its own."""
+    """Drops AMD's launch options, which NVIDIA's compiler rejects unless a kernel takes them itself."""
     from triton.runtime import KernelInterface
 
     def launch(run: Callable[..., Any], unknown: set[str], *args: Any, **kwargs: Any) -> Any:

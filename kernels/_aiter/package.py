@@ -18,7 +18,7 @@ _used: set[Path] = set()  # the packages whose modules, binaries or sources this
 
 
 def locate() -> Path:
-    """The folder of the package, which is not imported."""
+    """Gives the folder of the package, which is not imported."""
     spec = find_spec("aiter")
     if spec is None or spec.origin is None:
         raise Unavailable("no AITER: the package amd-aiter is not installed")
@@ -32,7 +32,7 @@ def locate() -> Path:
 
 
 def find(function: str, *modules: str) -> str:
-    """The first of these modules under `aiter.ops` that is there. AITER has moved some."""
+    """Gives the first of these modules under `aiter.ops` that is there. AITER has moved some."""
     folder = locate()
     for name in modules:
         if (folder / "ops" / f"{name.replace('.', '/')}.py").is_file():
@@ -90,7 +90,7 @@ def cause(error: BaseException) -> str:
 
 
 def imported() -> dict[str, str]:
-    """The version and the folder of the AITER that this process has loaded, if any, and FlyDSL's version."""
+    """Gives the version and folder of any AITER that this process has loaded, and FlyDSL's version."""
     flydsl = getattr(sys.modules.get("flydsl"), "__version__", None)
     versions = {"flydsl": str(flydsl)} if flydsl else {}
     if not _used and "aiter" not in sys.modules:
@@ -105,7 +105,7 @@ def imported() -> dict[str, str]:
 
 
 def version(folder: Path) -> str:
-    """Of this very copy, as another may be installed further down the search path."""
+    """Gives the version of this very copy, as another may be installed further down the search path."""
     stamp = folder / "_version.py"
     if stamp.is_file() and (found := re.search(r"__version__ = .*?['\"](.+?)['\"]", stamp.read_text())):
         return found[1]

@@ -16,7 +16,7 @@ _FIRST_NVIDIA_FP8 = 89
 
 
 def architecture(device: str) -> str | None:
-    """Such as gfx950 or sm_90, and None for the CPU."""
+    """Gives a device's architecture, such as gfx950 or sm_90, and None for the CPU."""
     if device == "cpu":
         return None
     if device in _FORMAT_OF:
@@ -26,14 +26,14 @@ def architecture(device: str) -> str | None:
 
 
 def native_fp8(architecture: str) -> torch.dtype | None:
-    """The E4M3 type of a GPU's matrix units, if they have one."""
+    """Gives the E4M3 type of a GPU's matrix units, if they have one."""
     if architecture.startswith("sm_"):
         return FP8_DTYPES["e4m3"] if int(architecture.removeprefix("sm_")) >= _FIRST_NVIDIA_FP8 else None
     return FP8_DTYPES.get("e4m3" if architecture.startswith("gfx12") else _FORMAT_OF.get(architecture, ""))
 
 
 def require_disassembler() -> None:
-    """The emulator needs one for all machine code but Triton's, which comes with its listing."""
+    """Raises Unavailable with no disassembler, which all machine code but Triton's needs."""
     if not (find_spec("rocm") and find_spec("rocm.llvm")):
         raise Unavailable("no disassembler: it needs rocm-llvm-python, which exists for x86-64 Linux alone")
 
@@ -67,7 +67,7 @@ class Target:
 
     @property
     def rocm(self) -> bool:
-        """Whether ROCm's runtime drives the GPU, so that AITER imports and builds as it was made to."""
+        """Says whether ROCm's runtime drives the GPU, so that AITER imports and builds as it was made to."""
         return self.amd and not self.emulated
 
     @property

@@ -30,7 +30,7 @@ _PORTABLE = {
 
 
 def gemm_group64(target: Target, k_tile: int | None = _validate.GROUP, columns: int = 1) -> Kernel:
-    """The kernel loads one scale for each K tile, so only a tile of the group's size is right.
+    """Loads the GEMM, which reads one scale for each K tile, so only a tile of a group is right.
 
     With no `k_tile` each row has one scale, and any tile is right.
     """
@@ -55,7 +55,7 @@ kda_input = partial(gemm_group64, columns=_KDA_COLUMNS)
 
 
 def gemm_w8a8(target: Target, blocked: bool = False) -> Kernel:
-    """With the config that AITER ships: on NVIDIA GPUs, that of gfx950."""
+    """Loads the GEMM with the config that AITER ships. On NVIDIA GPUs it takes that of gfx950."""
     name = "gemm_a8w8_blockscale" if blocked else "gemm_a8w8"
     module = _module(target, name)
 
@@ -84,7 +84,7 @@ def _tuned(module: ModuleType, m: int, n: int, k: int) -> dict[str, Any]:
 
 
 def _fit(config: dict[str, Any], k: int, k_tile: int | None) -> dict[str, Any]:
-    """A copy, as AITER caches its configs and writes into the one that it is given."""
+    """Gives a copy of a config that fits K. AITER caches its configs, and writes into the one it gets."""
     tile, splits = k_tile or config["BLOCK_SIZE_K"], config["NUM_KSPLIT"]
     while splits > 1 and k % (splits * tile):  # a split must hold whole tiles
         splits -= 1

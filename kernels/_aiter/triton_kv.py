@@ -14,7 +14,7 @@ _LEAST_DOT = 16  # the least K of `tl.dot`; a decode step takes the block size f
 
 
 def kv_store(target: Target) -> Kernel:
-    """AITER always rotates keys, here by an angle of zero.
+    """Loads the cache write. AITER always rotates keys, here by an angle of zero.
 
     Even that loses -0, and turns the partner of an infinity or a NaN into NaN. So those elements alone are
     stored again, with the codes that the operator's value path gives them.

@@ -32,7 +32,7 @@ quantize_tensor = partial(quantize_token, per_tensor=True)
 
 
 def quantize_group128(target: Target) -> Kernel:
-    """AITER has none that only quantizes. This one first flattens [M, heads, D], here with one head."""
+    """Loads the quantizer that first flattens [M, heads, D], with one head. AITER has no plainer one."""
     quantize = _load(target, "fused_flatten_fp8_group_quant", "fused_fp8_quant")
 
     def kernel(x: Tensor) -> tuple[Tensor, Tensor]:

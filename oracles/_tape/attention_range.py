@@ -101,7 +101,7 @@ def _finite(values: np.ndarray) -> np.ndarray:
 def _dequantizations(
     unscaled: np.ndarray, slack: np.ndarray | None, scale: float, half: np.dtype | None
 ) -> list[tuple[np.ndarray, np.ndarray | None]]:
-    """Rounding K or V to 16 bits is one choice for the whole tensor, so it is tried, not bounded."""
+    """Gives each way to hold K or V. Rounding to 16 bits is one choice for a tensor, so it is tried."""
     exact, slack = unscaled * scale, None if slack is None else slack * abs(scale)
     found = [(exact, slack)]
     if half is None:
@@ -194,7 +194,7 @@ def _radius(
     mean: np.ndarray,
     accumulator: Accumulator,
 ) -> np.ndarray:
-    """What float32 arithmetic can move each output by."""
+    """Gives what float32 arithmetic can move each output by."""
     terms = np.count_nonzero(weights, axis=1)[:, None]
     magnitude = weights @ np.abs(values)
     # An online softmax rounds its sums once more for each block.
@@ -207,7 +207,7 @@ def _radius(
 
 
 def _rounded_weights(rounding: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """What rounding the weights can move each output by, with or without the total following."""
+    """Gives what rounding the weights can move each output by, with or without the total following."""
     # The worst case, because equal logits round together.
     return np.maximum(rounding @ np.abs(values), _scatter(rounding, values, mean)) * (1 + 2 * _BF16_UNIT)
 
@@ -247,13 +247,13 @@ def _rounded_splits(
 
 
 def _new_maxima(logits: np.ndarray) -> np.ndarray:
-    """How often the running maximum rises, from the first position on and from the last one back."""
+    """Gives how often the running maximum rises, from the first position on and from the last one back."""
     peaks = (np.maximum.accumulate(each, axis=1) for each in (logits, logits[:, ::-1]))
     return np.maximum(*((np.diff(each) > 0).sum(axis=1, keepdims=True) for each in peaks))
 
 
 def _scatter(change: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """A bound on Σ change × |v - mean|: the lesser of Cauchy-Schwarz's and the triangle inequality's."""
+    """Bounds Σ change × |v - mean| by the lesser of Cauchy-Schwarz and the triangle inequality."""
     total = change.sum(axis=1, keepdims=True)
     centred = _squares_about(change, values, mean)
     return np.minimum(np.sqrt(total * centred), change @ np.abs(values) + total * np.abs(mean))

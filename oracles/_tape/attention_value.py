@@ -33,7 +33,7 @@ class Part:
 
 
 def softmax(logits: np.ndarray, error: np.ndarray, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weights, and by how much each can change when every logit is off by up to its error.
+    """Gives the weights, and by how much each can change when every logit is off by up to its error.
 
     Changes are taken relative to the largest weight, so a mean o of values v moves by at most
     Σ change × |v - o|.
@@ -50,7 +50,7 @@ def softmax(logits: np.ndarray, error: np.ndarray, visible: np.ndarray) -> tuple
 
 
 def _weighted_mean(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, int]:
-    """And the most additions that a term goes through. Summing in runs keeps them few in a long request."""
+    """Gives the mean, and the most additions that a term meets. Summing in runs keeps those few."""
     runs = [slice(start, start + _RUN) for start in range(0, len(values), _RUN)]
     sums = np.sum([weights[:, run] @ values[run] for run in runs], axis=0)
     totals = np.sum([weights[:, run].sum(axis=1, keepdims=True) for run in runs], axis=0)

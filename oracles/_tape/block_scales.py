@@ -83,7 +83,7 @@ def nearest_power(x: Bounds) -> Bounds:
 
 
 def codes(x: Bounds, scale: Bounds, rounding: Rounding) -> Bounds:
-    """Under the least or the largest scale, a code may shrink to zero: it or its reciprocal is subnormal."""
+    """Gives the codes. Under the least or the largest scale, one may shrink to zero by a flush."""
     ratio = true_quotient(x, scale)
     if rounding.ties == "either":
         ratio = about(ratio, _NUDGE)

@@ -60,7 +60,7 @@ class Bounds:
 
 
 def grain_of(x: np.ndarray) -> np.ndarray:
-    """The lowest set bit of each value."""
+    """Gives the lowest set bit of each value."""
     fraction, exponent = np.frexp(x)
     whole = np.ldexp(fraction, 53).astype(np.int64)
     return np.where(x == 0, GRAIN_OF_ZERO, np.ldexp((whole & -whole).astype(F64), exponent - 53))
@@ -101,7 +101,7 @@ def settle(a: Bounds) -> Bounds:
 
 
 def factor(a: Bounds) -> Bounds:
-    """With only the roundings of a product pending."""
+    """Gives the range as a factor, in which only the roundings of a product are still pending."""
     return settle(a) if a.terms else a
 
 
@@ -126,7 +126,7 @@ def negate(a: Bounds) -> Bounds:
 
 
 def multiply(a: Bounds, b: Bounds) -> Bounds:
-    """A factor of a sum may be applied to its terms, its partial sums or its result."""
+    """Gives a product. A factor of a sum may be applied to its terms, its partial sums or its result."""
     is_square = a is b
     a, b = sorted((a, b), key=lambda each: (not each.terms, not (each.terms and each.terms.reduced)))
     if a.terms and b.terms and not a.terms.reduced:  # nobody multiplies out two short sums
@@ -144,7 +144,7 @@ def multiply(a: Bounds, b: Bounds) -> Bounds:
 
 
 def quotient(a: Bounds, b: Bounds) -> Bounds:
-    """A division that may be a few ulps off, as a product with a reciprocal is."""
+    """Gives a quotient that may be a few ulps off, as a product with a reciprocal is."""
     b = settle(b)
     inverse = _corners(np.divide, Bounds.point(np.ones(())), _without_zero(b))
     slack = np.where((b.low == b.high) & (grain_of(b.low) == np.abs(b.low)), 0.0, FEW_ULPS + UNIT)
@@ -155,7 +155,7 @@ def quotient(a: Bounds, b: Bounds) -> Bounds:
 
 
 def true_quotient(a: Bounds, b: Bounds) -> Bounds:
-    """Before its rounding to float32."""
+    """Gives an exact quotient, before its rounding to float32."""
     return _corners(np.divide, settle(a), _without_zero(settle(b)))
 
 
@@ -167,7 +167,7 @@ def absolute(a: Bounds) -> Bounds:
 
 
 def monotone(function: Callable[..., np.ndarray], *operands: Bounds) -> Bounds:
-    """For an exact function that never falls as an operand rises, or that only moves elements."""
+    """Applies an exact function that never falls as an operand rises, or that only moves elements."""
     settled = [settle(each) for each in operands]
     value = function(*(each.value for each in settled))
     if all(each.is_point for each in settled):
@@ -195,7 +195,7 @@ def where(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
 
 
 def _flushable(a: Bounds) -> Bounds:
-    """A factor whose rounding is still pending may underflow or overflow before a later one undoes that."""
+    """Allows for a factor that underflows or overflows before a later one undoes that."""
     if not a.pending:
         return a
     ends = in_float32(a.value, a.low, a.high)

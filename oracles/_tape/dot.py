@@ -270,7 +270,7 @@ def _grain(a: Bounds) -> np.ndarray:
 
 
 def _halves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two parts of 26 bits each, whose products are exact."""
+    """Gives two parts of 26 bits each, whose products are exact."""
     shifted = x * (2.0**27 + 1)
     upper = shifted - (shifted - x)
     return upper, x - upper

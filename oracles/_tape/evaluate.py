@@ -39,7 +39,7 @@ class Output:
 def evaluate(
     tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: Given | None = None
 ) -> list[Output]:
-    """Later steps take those of the `given` values that are sound."""
+    """Gives each output with its envelope. Later steps take those of the `given` values that are sound."""
     wholes = [_Gathered(tape.steps[index].shape) for index in tape.outputs]
     with np.errstate(all="ignore"):
         for rows, band, results in _by_bands(tape, operands, accumulator, given or {}):
@@ -226,7 +226,7 @@ def _accumulator_of(step: Step, usual: Accumulator, lost_bits: int) -> Accumulat
 
 
 def _has_subnormals(held: Held, step: Step, tape: Tape) -> bool:
-    """FP8 units align a product as if a subnormal factor were the least normal one, which costs them bits."""
+    """Says whether FP8 codes have subnormals, which matrix units align as normal and so lose bits."""
     if (array := _as_stored(held)) is not None and is_fp8(array.dtype):
         return stored.has_subnormals(array)
     magnitude = _widened(held, step).magnitude

@@ -24,7 +24,7 @@ class ExactSoftmax:
         self._weights: dict[tuple[int, int], list[Decimal]] = {}
 
     def compare(self, values: np.ndarray, scale: Fraction, boundary: Fraction) -> int:
-        """The sign of (the weighted mean of values × scale) - boundary, for values that sum exactly.
+        """Gives the sign of (the weighted mean of values × scale) - boundary, for values that sum exactly.
 
         That is the sign of Σ exp(logit) × (value × scale - boundary). Exponentials of distinct rationals are
         linearly independent, so it is zero only if each logit's terms cancel, and enough digits decide it.
@@ -48,7 +48,7 @@ class ExactSoftmax:
             digits *= 2
 
     def _relative_weights(self, first: int, digits: int) -> list[Decimal]:
-        """exp(logit - logits[first]) from there on, less those too small to show beside any coefficient."""
+        """Gives exp(logit - logits[first]) from there on, without those too small to matter."""
         if (first, digits) not in self._weights:
             gaps = (logit - self._logits[first] for logit in self._logits[first:])
             self._weights[first, digits] = [_decimal(gap).exp() for gap in gaps if gap > -3 * digits - 300]

@@ -17,7 +17,7 @@ _Error = Callable[[np.ndarray, np.ndarray], np.ndarray | float]
 
 
 def _approximate(function: Callable[[np.ndarray], np.ndarray], error: _Error, a: Bounds) -> Bounds:
-    """For a function that only rises or only falls."""
+    """Applies an approximate function that only rises or only falls."""
     a = settle(a)
     exact = monotone(function, a)
     ends = [(y, error(x, y)) for x, y in ((a.low, exact.low), (a.high, exact.high))]
@@ -27,7 +27,7 @@ def _approximate(function: Callable[[np.ndarray], np.ndarray], error: _Error, a:
 
 
 def exp(a: Bounds) -> Bounds:
-    """The terms of a difference, such as a logit and a maximum, may each be multiplied by log2(e) first."""
+    """Gives an exponential. Each term of a difference may be multiplied by log2(e) before it is taken."""
     size = np.nan_to_num(a.terms.size, posinf=0) if a.terms and not a.terms.reduced else 0.0
     return _approximate(
         np.exp, lambda x, y: y * np.expm1(FEW_ULPS + 2 * UNIT * np.maximum(np.abs(x).clip(max=128), size)), a
@@ -40,7 +40,7 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 def _sigmoid_error(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """That of an exponential by way of exp2, a sum, a division and a product."""
+    """Gives the error of an exponential by way of exp2, then a sum, a division and a product."""
     return y * (2 * FEW_ULPS + (2 + 2 * np.clip(-x, 1, 128)) * UNIT)
 
 
@@ -56,7 +56,7 @@ log2 = partial(_approximate, np.log2, lambda x, y: FEW_ULPS * (1 + np.abs(y)) * 
 
 
 def wave(function: Callable[[np.ndarray], np.ndarray], a: Bounds) -> Bounds:
-    """For a sine or a cosine, whose argument hardware first divides by 2π in float32."""
+    """Applies a sine or a cosine, whose argument hardware first divides by 2π in float32."""
     a = settle(a)
     value = function(a.value)
     radius = np.maximum(a.high - a.value, a.value - a.low) + FEW_ULPS + 2 * UNIT * a.magnitude

@@ -44,12 +44,12 @@ class Tape:
 
     @cached_property
     def live(self) -> set[int]:
-        """The steps on which an output depends."""
+        """Gives the steps on which an output depends."""
         return self.sources(*self.outputs)
 
     @cached_property
     def casts(self) -> list[int]:
-        """The roundings to FP8."""
+        """Gives the roundings to FP8."""
         return [i for i, step in enumerate(self.steps) if step.op == "round" and step.is_fp8]
 
     @cached_property
@@ -67,7 +67,7 @@ class Tape:
 
     @cached_property
     def scales(self) -> dict[int, int]:
-        """The results that are computed from an amax, one element from each, with that amax."""
+        """Gives the results that are computed from an amax, one element from each, with that amax."""
         found = {}
         for index in map(self.origin, self.outputs):
             step, size = self.steps[index], math.prod(self.steps[index].shape)
@@ -79,7 +79,7 @@ class Tape:
 
     @cached_property
     def block_scales(self) -> dict[int, int]:
-        """The shared exponents of MX blocks, with the amax of each."""
+        """Gives the shared exponents of MX blocks, with the amax of each."""
         return {i: step.inputs[0] for i, step in enumerate(self.steps) if step.op == "mx_scale"}
 
     def is_scale(self, index: int) -> bool:
@@ -87,7 +87,7 @@ class Tape:
 
     @cached_property
     def choices(self) -> dict[int, int]:
-        """The results that only pass on the indices of a top-k, with that top-k."""
+        """Gives the results that only pass on the indices of a top-k, with that top-k."""
         found = {}
         for output in (each for each in self.outputs if is_integer(self.steps[each].dtype)):
             index = self.origin(output, "largest", "gather", "cast")

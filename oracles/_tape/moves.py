@@ -40,7 +40,7 @@ def move_stored(move: Callable[..., np.ndarray], *inputs: Envelope) -> Envelope:
 
 
 def move_bounds(move: Callable[..., np.ndarray], *inputs: Bounds) -> Bounds:
-    """A sum stays open only where it is the one input, so that a factor may still go into its terms."""
+    """Moves ranges. A sum stays open if it is the one input, so that a factor may still enter its terms."""
     inputs = inputs if len(inputs) == 1 else tuple(map(factor, inputs))
     value, pending = move(*(each.value for each in inputs)), max(each.pending for each in inputs)
     if all(each.is_point for each in inputs):

@@ -12,7 +12,7 @@ from .dtypes import is_fp8, narrow, widen
 
 
 def rounded(a: Bounds, dtype: Any, largest: float | None, ieee: bool = False) -> Bounds:
-    """FP8 saturates at `largest`. With None it is a library's cast, whose overflow is not judged."""
+    """Rounds a range. FP8 saturates at `largest`, and with None its overflow is not judged."""
 
     def nearest(x: np.ndarray) -> np.ndarray:
         return widen(narrow(np.asarray(np.clip(x, -largest, largest) if largest else x), dtype))
@@ -33,7 +33,7 @@ def rounded(a: Bounds, dtype: Any, largest: float | None, ieee: bool = False) ->
 
 
 def _settled(a: Bounds, ieee: bool) -> Bounds:
-    """Under IEEE's rules, a product that overflows is as well defined as any other."""
+    """Settles a range. Under IEEE's rules, a product that overflows is as well defined as any other."""
     ends = settle(a)
     if not ieee or a.terms or not (overflows := np.isnan(ends.low)).any():
         return ends

@@ -168,7 +168,7 @@ class Value:
 
 
 def bf16(x: Value, *, optional: bool = False) -> Value:
-    """A rounding point: to bfloat16, to nearest with ties to even. A kernel may skip an `optional` one."""
+    """Rounds to the nearest bfloat16, with ties to even. A kernel may skip an `optional` rounding."""
     return _rounding(x, BF16, optional)
 
 
@@ -181,17 +181,17 @@ def perhaps_bf16(x: Value) -> Value:
 
 
 def f16(x: Value, *, optional: bool = False) -> Value:
-    """A rounding point: to float16."""
+    """Rounds to the nearest float16, with ties to even. A kernel may skip an `optional` rounding."""
     return _rounding(x, F16, optional)
 
 
 def f32(x: Value) -> Value:
-    """A rounding point: to float32."""
+    """Rounds to the nearest float32, with ties to even."""
     return _rounding(x, F32, False)
 
 
 def fp8(x: Value, largest: float | None = None) -> Value:
-    """A rounding point: to the contract's FP8 format, saturating at its largest value or at this one."""
+    """Rounds to the contract's FP8 format, and saturates at its largest value or at this one."""
     fmt = _values(x)[0]._recorder.fmt
     return _elementwise("round", x, dtype=fmt.dtype, detail=largest or fmt.max)
 
@@ -242,7 +242,7 @@ def from_blocks(blocks: Value, size: int) -> Value:
 
 
 def divide(a: Value | float, b: Value | float, *, or_reciprocal: bool = False, ulps: int = 0) -> Value:
-    """True division, correctly rounded to float32, where `a / b` may be a few ulps off.
+    """Divides truly and rounds correctly to float32, where `a / b` may be a few ulps off.
 
     A kernel may be `ulps` off even where b is a power of two. With `or_reciprocal`, it may instead multiply a
     by the float32 nearest to 1 / b.
@@ -252,7 +252,7 @@ def divide(a: Value | float, b: Value | float, *, or_reciprocal: bool = False, u
 
 
 def dot(x: Value, weight: Value) -> Value:
-    """x · weightᵀ by the contract's accumulator, for [..., M, K] and [..., N, K]."""
+    """Gives x · weightᵀ by the contract's accumulator, for [..., M, K] and [..., N, K]."""
     x, weight = _values(x, weight)
     if min(len(x.shape), len(weight.shape)) < 2 or x.shape[-1] != weight.shape[-1]:
         raise ValueError(
@@ -263,7 +263,7 @@ def dot(x: Value, weight: Value) -> Value:
 
 
 def sum(x: Value) -> Value:
-    """Over the last axis, which is dropped, by the contract's accumulator."""
+    """Sums the last axis by the contract's accumulator, and drops that axis."""
     (x,) = _values(x)
     return x._recorder.add("sum", [x], x.shape[:-1])
 
@@ -274,13 +274,13 @@ def atomic_sum(x: Value, dtype: np.dtype) -> Value:
 
 
 def max(x: Value) -> Value:
-    """Over the last axis, which is dropped."""
+    """Gives the maximum along the last axis, and drops that axis."""
     (x,) = _values(x)
     return x._recorder.add("max", [x], x.shape[:-1], x._step.dtype)
 
 
 def softmax(x: Value) -> Value:
-    """Over the last axis. A kernel may compute it online, with a running maximum."""
+    """Gives a softmax along the last axis. A kernel may compute it online, with a running maximum."""
     (x,) = _values(x)
     return x._recorder.add("softmax", [x], x.shape)
 
@@ -455,7 +455,7 @@ def _elementwise(op: str, *operands: Any, dtype: np.dtype | None = None, detail:
 
 
 def _check_dropped_axis(short: Value, full: Value) -> None:
-    """One value for each row meets the columns: of the rows that it came from, or where it cannot fit."""
+    """Refuses one value for each row that broadcasts along the columns, as when a sum dropped an axis."""
     if not short.shape or short.shape != full.shape[:-1] or math.prod(short.shape) == 1:
         return
     steps = short._recorder.steps
@@ -471,7 +471,7 @@ def _check_dropped_axis(short: Value, full: Value) -> None:
 
 
 def _aligned(steps: list[Step], index: int) -> set[int]:
-    """This step, and those that it follows element by element."""
+    """Gives this step, and those that it follows element by element."""
     found = {index}
     for later in range(index, -1, -1):
         if later in found and steps[later].op not in ("dot", "index", "reshape", "transpose"):
@@ -480,7 +480,7 @@ def _aligned(steps: list[Step], index: int) -> set[int]:
 
 
 def _values(*operands: Any) -> list[Value]:
-    """With numbers as constants."""
+    """Gives the operands as values, with each number as a constant."""
     recorder = next((each._recorder for each in operands if isinstance(each, Value)), None)
     if recorder is None:
         raise TypeError("at least one argument must be a value of the formula; use math for plain numbers")
@@ -493,12 +493,12 @@ def _values(*operands: Any) -> list[Value]:
 
 
 def _hollow(x: Value) -> np.ndarray:
-    """Of the same shape, in no memory."""
+    """Gives an array of the same shape that takes no memory."""
     return np.empty(x.shape, np.dtype([]))
 
 
 def _text() -> str:
-    """The expression of the formula that is being evaluated."""
+    """Gives the expression of the formula that is being evaluated."""
     frame = inspect.currentframe()
     while frame and frame.f_globals is globals():
         frame = frame.f_back

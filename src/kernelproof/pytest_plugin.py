@@ -23,7 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, args: list[str], parser: pytest.Parser
 ) -> Generator[None, object, object]:
-    """As the entry point does, which may be turned off."""
+    """Expands the short options as the entry point does, which may be turned off."""
     try:
         return (yield)
     finally:

@@ -25,7 +25,7 @@ class Comparison:
     _worst: tuple[bool, float, int] = (False, -1.0, 0)
 
     def symptoms(self) -> list[str]:
-        """Each kind of wrong element, as `scale: nan for zero`: what it is, and what it should be."""
+        """Lists each kind of wrong element by what it is and should be, as in `scale: nan for zero`."""
         pairs: set[int] = set()
         wrong, got, value = (each.reshape(-1) for each in (self.wrong, self.got, self.expected.value))
         for start in range(0, wrong.size, CHUNK):
@@ -35,7 +35,7 @@ class Comparison:
         return [f"{self.expected.name}: {_KINDS[given]} for {_KINDS[wanted]}" for given, wanted in kinds]
 
     def worst_element(self) -> str:
-        """The element furthest outside what is sound, or else the one with the largest error."""
+        """Gives the element furthest outside what is sound, or else the one with the largest error."""
         expected = self.expected
         index = np.unravel_index(self._worst[2], self.got.shape)
         text = f"{expected.name}{[int(i) for i in index]} is {_show(self.got, index)}, "
@@ -70,7 +70,7 @@ def compare(
 
 
 def tightness(outputs: tuple[Expected, ...]) -> dict[str, float]:
-    """The share of elements that have one sound value, and the most steps between the ends of any."""
+    """Gives the share of elements that have one sound value, and the most steps between the ends of any."""
     widths = [
         (ordinals(each.high) - ordinals(each.low)).ravel()
         for each in outputs

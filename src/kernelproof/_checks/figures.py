@@ -39,7 +39,7 @@ class Moments:
             self.error += float((y - r) @ (y - r))
 
     def figures(self) -> dict[str, float]:
-        """Against an all-zero reference, zeros are exact and anything else is infinitely wrong."""
+        """Gives the figures. Against an all-zero reference, anything but zeros is infinitely wrong."""
         if self.error == 0:
             return {"rrmse": 0.0, "nmse": 0.0, "cosine": 1.0, "snr_db": math.inf}
         nmse = self.error / self.rr if self.rr else self.error * math.inf
@@ -49,7 +49,7 @@ class Moments:
 
 
 def quantization_figures(quantization: Quantization, weights_too: bool) -> dict[str, float]:
-    """A prepack has no output but its weights, so their figures stand for both."""
+    """Gives the format's error. A prepack has no output but its weights, so theirs stands for both."""
     of_weights, of_outputs = Moments(), Moments()
     if weights_too or quantization.outputs is None:
         step = max(CHUNK // quantization.original.shape[1], 1)

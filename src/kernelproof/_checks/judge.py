@@ -192,7 +192,7 @@ def _misfits(outputs: list[np.ndarray], wanted: tuple[Expected, ...]) -> list[Fi
 
 
 def _figures(comparisons: list[Comparison], with_tolerance: bool) -> dict[str, float]:
-    """The worst over the outputs. NumPy's reductions keep a NaN, which Python's would lose."""
+    """Gives the worst figures over the outputs. NumPy's reductions keep a NaN, which Python's would lose."""
     each = [comparison.moments.figures() for comparison in comparisons]
     figures = {name: float(np.max([one[name] for one in each])) for name in ("rrmse", "nmse")}
     figures |= {name: float(np.min([one[name] for one in each])) for name in ("cosine", "snr_db")}

@@ -54,7 +54,7 @@ def _along(hit: np.ndarray, size: int, name: str) -> str:
 
 
 def _pattern(hit: np.ndarray, size: int) -> str:
-    """Only what chance would hardly give."""
+    """Names a pattern in the wrong indices, if chance would hardly give it."""
     if len(hit) == size:
         return ""
     for tile in _TILES:

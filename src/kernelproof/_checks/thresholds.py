@@ -13,7 +13,7 @@ _NAMES = {
 
 
 def breaches(figures: dict[str, float], limits: dict[str, float], section: str) -> list[Finding]:
-    """Each test asks whether the figure is within its limit, so that NaN never passes."""
+    """Gives a finding for each figure that is not within its limit, so that NaN never passes."""
     found = []
     for key, limit in limits.items():
         side, _, name = key.partition("_")

@@ -43,7 +43,7 @@ def doctor(device: options.Device = None) -> None:
 
 
 def _obstacle(worker: "WorkerExecutor", contract: "Contract", environments: "list[Environment]") -> str:
-    """Why the kernel does not load. If it does, nothing, and its environment is added."""
+    """Says why the kernel does not load. If it does, this gives nothing and adds its environment."""
     from kernelproof._running.selection import request_of
     from kernelproof.kernels._registry import Broken, Unavailable
 

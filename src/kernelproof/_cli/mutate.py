@@ -57,7 +57,7 @@ def mutate(
 
 
 def _to_edit(selection: "Selection", named: bool) -> "list[tuple[Contract, str]]":
-    """Bad input is found before the first long run."""
+    """Gives the pairs whose kernel is to be edited, and finds bad input before the first long run."""
     from kernelproof._execution.names import is_program
     from kernelproof._mutation.source_reach import reach
     from kernelproof._results.terminal import printable

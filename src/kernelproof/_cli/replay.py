@@ -46,7 +46,7 @@ def replay(
 
 
 def _as_declared(saved: "Contract", kernel: str) -> "Contract":
-    """Known failures go by a contract's path, so a saved one takes that of its equal in the project."""
+    """Gives a saved contract the path of its equal in the project, since known failures go by that."""
     from kernelproof._schema.load import load_contract
     from kernelproof._schema.project import current_project
 
@@ -61,7 +61,7 @@ def _as_declared(saved: "Contract", kernel: str) -> "Contract":
 def command(
     file: Path, kernel: str, device: str | None, timeout: float = _TIMEOUT, source: str | None = None
 ) -> str:
-    """`source` names the case's contract."""
+    """Gives the command that replays a file. `source` names the case's contract."""
     from kernelproof._schema.own_operations import names_python_file
 
     words = ["kernelproof", "replay", str(file), "--kernel", kernel]

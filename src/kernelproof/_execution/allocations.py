@@ -53,7 +53,7 @@ class GuardedAllocations(TorchFunctionMode):
 
 @contextmanager
 def poisoned_allocations() -> Iterator[None]:
-    """In torch's deterministic mode, `torch.empty` gives NaN, so an element that is never written shows."""
+    """Makes `torch.empty` give NaN, by torch's deterministic mode, so that an unwritten element shows."""
     before = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),

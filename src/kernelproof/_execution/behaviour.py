@@ -58,7 +58,7 @@ def _takes_out(calls: Calls) -> bool:
 
 
 def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments) -> Callable[[], None]:
-    """Anything that the kernel remembers of these buffers is stale on its next call.
+    """Calls the kernel so that anything which it remembers of these buffers is stale on its next call.
 
     Returns a check that the first call's result is still as it was.
     """
@@ -92,7 +92,7 @@ def _reuse_buffers(calls: Calls, placed: Placed, other: Arguments) -> Callable[[
 
 
 def _nearly(arguments: Arguments) -> Arguments:
-    """With each float tensor's largest element in a few more places, which a sampled checksum would miss."""
+    """Copies each float tensor's largest element to a few places, which a sampled checksum would miss."""
     changed = dict(arguments)
     for name, value in arguments.items():
         if holds_floats(value) and value.size:
@@ -105,7 +105,7 @@ def _nearly(arguments: Arguments) -> Arguments:
 
 
 def _operands(calls: Calls) -> list[list[str]]:
-    """The inputs that can change while others stay. Indices are valid only together, but bytes are codes."""
+    """Gives the groups of inputs that can change while others stay. Indices are valid only together."""
     own = calls.job.arguments
     inputs = [name for name in own if name not in calls.job.in_place]
     codes = [name for name in inputs if isinstance(own[name], np.ndarray) and own[name].dtype == np.uint8]
@@ -115,7 +115,7 @@ def _operands(calls: Calls) -> list[list[str]]:
 
 
 def _change_one_operand(calls: Calls, placed: Placed, other: Arguments) -> None:
-    """What is remembered under one operand may hold another, so each changes while the rest stay as they are.
+    """Changes each operand while the rest stay, since a cache keyed by one may hold another.
 
     No oracle has seen these mixtures, so the kernel is held to its own result in fresh buffers.
     """

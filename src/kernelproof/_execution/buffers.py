@@ -50,7 +50,7 @@ _STRIDES = LAYOUTS | {BROADCAST: lambda shape: (0, *_contiguous(shape[1:])), UNA
 
 
 def nan_byte(dtype: torch.dtype) -> int:
-    """A byte that fills a float tensor with NaN, or an index tensor with zeros."""
+    """Gives a byte that fills a float tensor with NaN, or an index tensor with zeros."""
     return 0 if not (dtype.is_floating_point or dtype.is_complex) else 0x80 if "fnuz" in str(dtype) else 0xFF
 
 
@@ -79,7 +79,7 @@ def result_to_numpy(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:
-    """On the CPU, sharing the array's memory."""
+    """Gives a tensor on the CPU that shares the array's memory."""
     integers = np.ascontiguousarray(array).view("u1" if array.itemsize == 1 else f"i{array.itemsize}")
     return torch.from_numpy(integers).view(getattr(torch, array.dtype.name)).reshape(array.shape)
 
@@ -111,7 +111,7 @@ class Buffer:
     def __init__(
         self, shape: Dims, dtype: torch.dtype, device: str, layout: str | Dims, guard_byte: int
     ) -> None:
-        """The layout is given by its name or its strides."""
+        """Allocates the tensor in a layout, which is given by its name or its strides."""
         self._shape, self._dtype = shape, dtype
         self._strides = _STRIDES[layout](shape) if isinstance(layout, str) else layout
         size = dtype.itemsize
@@ -142,7 +142,7 @@ class Buffer:
         self._before = self._bytes.clone()
 
     def overwrite(self, other: "Buffer") -> None:
-        """Copy on the device, without waiting for it and without changing what `damage` compares with."""
+        """Copies on the device, without waiting for it and without changing what `damage` compares with."""
         self._inside(self._bytes).copy_(other._inside(other._bytes))
 
     def poison(self, byte: int) -> None:
@@ -156,7 +156,7 @@ class Buffer:
         return to_numpy(self._inside(self._bytes).view(self._dtype))
 
     def damage(self, may_change: bool) -> str | None:
-        """What a kernel did here that it must not."""
+        """Says what a kernel did here that it must not."""
         tensor = self.tensor
         now = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr()
         if now != (self._shape, self._strides, self._dtype, self._address):

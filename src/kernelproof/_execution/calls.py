@@ -55,7 +55,7 @@ class Calls:
         return Buffer.holding(value, self.device, strides, written=name in self.job.in_place)
 
     def place_out(self, like: np.ndarray, layout: str) -> Buffer:
-        """Full of NaN."""
+        """Gives a guarded `out` that is full of NaN."""
         dtype = getattr(torch, like.dtype.name)
         out = Buffer(like.shape, dtype, self.device, layout, FINITE)
         out.poison(nan_byte(dtype))
@@ -67,7 +67,7 @@ class Calls:
         return self.kernel(*values.values(), **keywords)
 
     def call(self, how: str, placed: Placed, launch: Kernel | None = None) -> Any:
-        """Call the kernel, wait for the device, and see that it touched only what it may."""
+        """Calls the kernel, wait for the device, and see that it touched only what it may."""
         self._announce(how)
         outputs = (*self.job.in_place, *self._added(placed))
         try:
@@ -108,7 +108,7 @@ class Calls:
         return outputs + [placed[name].read() for name in self.job.in_place]
 
     def run(self, how: str, placed: Placed, launch: Kernel | None = None) -> list[np.ndarray]:
-        """A call whose outputs are to be judged."""
+        """Makes a call, and keeps its outputs to be judged."""
         for name in self.job.in_place if self.outcome.runs and not launch else ():
             refill(placed, {name: self.job.arguments[name]})
         outputs = self.outputs(how, placed, self.call(how, placed, launch))
@@ -118,7 +118,7 @@ class Calls:
         return outputs
 
     def run_guarded(self, how: str, placed: Placed, is_judged: bool = True) -> list[np.ndarray]:
-        """A call in which what the kernel allocates starts as poison, and is followed by a guard band."""
+        """Makes a call in which what the kernel allocates starts as poison, before a guard band."""
         allocations = GuardedAllocations()
 
         def launch() -> Any:
@@ -164,7 +164,7 @@ class Calls:
                 self._record(gpu, self.described(how))
 
     def _record(self, gpu: Gpu, how: str) -> None:
-        """The emulator's errors count even if the kernel's wrapper has caught them."""
+        """Notes what the emulator saw. Its errors count even if the kernel's wrapper has caught them."""
         outcome = self.outcome
         outcome.emulated = gpu.architecture if gpu.launches else outcome.emulated
         if gpu.unlaunched > 0:
@@ -203,7 +203,7 @@ class Calls:
 
 
 def refill(placed: Placed, contents: dict[str, Any]) -> None:
-    """New contents in the same buffers."""
+    """Puts new contents in the same buffers."""
     for name, value in contents.items():
         if isinstance(buffer := placed[name], Buffer):
             buffer.write(value)

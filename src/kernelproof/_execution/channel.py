@@ -13,7 +13,7 @@ FREE_ON_GPU = "free on the GPU"  # asks a worker for that many bytes
 
 
 def send(connection: socket.socket, message: object) -> None:
-    """Arrays follow the message as raw bytes, so that large operands are not copied on the way."""
+    """Sends a message, and then its arrays as raw bytes, so that large operands are not copied."""
     arrays: list[np.ndarray] = []
 
     class Pickler(pickle.Pickler):

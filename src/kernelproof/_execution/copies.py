@@ -13,7 +13,7 @@ _copies: dict[str, str] = {}
 
 
 def use(files: dict[str, str]) -> None:
-    """Forget the modules of these files. Until the next call, each is imported from its copy."""
+    """Forgets the modules of these files. Until the next call, each is imported from its copy."""
     sys.dont_write_bytecode = True
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
@@ -28,7 +28,7 @@ def use(files: dict[str, str]) -> None:
 
 
 def code_of(path: str | Path) -> CodeType:
-    """From source, since cached bytecode misses a same-sized edit within one second."""
+    """Compiles a file from source, since cached bytecode misses a same-sized edit within one second."""
     source = _copies.get(os.path.realpath(path), path)
     return compile(Path(source).read_bytes(), source, "exec", dont_inherit=True)
 

@@ -49,7 +49,7 @@ class Device:
 
 
 def device_for(selected: str, is_default: bool, request: Request) -> Device:
-    """With no GPU, launches run on the architecture of the contract's choice, or else of its FP8 format."""
+    """Gives the device. With no GPU, it emulates the architecture of the contract's choice or FP8 format."""
     if selected in EMULATED:
         return Device(selected, selected, looks_like_gpu=True)
     if selected != "cpu":

@@ -75,7 +75,7 @@ def is_system_file(path: str) -> bool:
 
 
 def has_changed(key: str, before: str, now: str, within_a_run: bool = False) -> bool:
-    """Within a run a file may also come or go, as what a kernel builds at its first call does."""
+    """Says whether a file differs. Within a run one may come or go, as a kernel's first build does."""
     excused = (WRITTEN, ABSENT) if within_a_run and not key.startswith(IMPORT) else (WRITTEN,)
     return before != now and before not in excused and now not in excused
 
@@ -118,7 +118,7 @@ class Footprint:
             }
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
-        """As the first finder of modules, it sees each import that is tried, and finds none itself."""
+        """Notes each import that is tried, as the first finder of modules, and finds none itself."""
         if path is None and name not in sys.stdlib_module_names:
             self._imports.add(name)
         with self._unwatched():
@@ -176,7 +176,7 @@ class Footprint:
                     self._write(path)
 
     def _read(self, path: str) -> None:
-        """A file is digested as it is opened, since it may be edited before the next survey."""
+        """Digests a file as it is opened, since it may be edited before the next survey."""
         if path.endswith(".pyc"):
             with suppress(ValueError):
                 path = source_from_cache(path)
@@ -198,7 +198,7 @@ class Footprint:
         return self._ignored.get(path, False)
 
     def _is_kept(self, path: str, value: str) -> bool:
-        """Temporary files have new names in every process."""
+        """Says whether a file counts. A temporary one does not, since its name is new in every process."""
         return value != WRITTEN or os.path.exists(path)
 
     def _key(self, path: str) -> str:

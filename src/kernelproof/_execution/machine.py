@@ -18,7 +18,7 @@ _VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 
 
 def select_device(name: str | None) -> str:
-    """The named device, or else a GPU if there is one. ROCm's GPUs are `cuda` devices too."""
+    """Gives the named device, or else a GPU if there is one. ROCm's GPUs are `cuda` devices too."""
     if name in EMULATED:
         return name
     name = None if name == AUTO else name
@@ -40,7 +40,7 @@ def select_device(name: str | None) -> str:
 
 
 def has_gpu() -> bool:
-    """Whether torch can use a GPU. Raises InputError for one that it cannot use and nobody hid."""
+    """Says whether torch can use a GPU. Raises InputError for one that it cannot use and nobody hid."""
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         if torch.cuda.is_available():

@@ -26,7 +26,7 @@ def is_program(kernel: str) -> bool:
 
 
 def command_of(kernel: str) -> list[str]:
-    """A program's executable, by its absolute path, and its arguments."""
+    """Gives a program's executable, by its absolute path, and its arguments."""
     first, *arguments = _words(kernel, _HERE)
     path = _executable(first)
     if not os.path.exists(path):
@@ -38,7 +38,7 @@ def command_of(kernel: str) -> list[str]:
 
 
 def kernel_files(kernel: str) -> list[Path]:
-    """A program's executable, and those of its arguments that are files. Empty for any other kernel."""
+    """Gives a program's executable and its arguments that are files, and none for any other kernel."""
     if not (words := _words(kernel, _HERE)):
         return []
     paths = [_executable(words[0]), *(_option(word)[1] for word in words[1:])]
@@ -46,7 +46,7 @@ def kernel_files(kernel: str) -> list[Path]:
 
 
 def rebase(kernel: str, folder: Path) -> str:
-    """The name here of a kernel that was named in another folder."""
+    """Gives the name here of a kernel that was named in another folder."""
     if folder.resolve() == Path.cwd():
         return kernel
     if words := _words(kernel, folder):
@@ -66,7 +66,7 @@ def rebase_path(path: str, folder: Path) -> str:
 
 
 def identity(kernel: str) -> tuple[str, ...]:
-    """Equal for two spellings of one kernel."""
+    """Gives a key that is equal for two spellings of one kernel."""
     if words := _words(kernel, _HERE):
         arguments = [
             option + os.path.realpath(value) if _is_path(value, _HERE) else option + value
@@ -90,7 +90,7 @@ def _is_function(kernel: str, folder: Path) -> bool:
 
 
 def _words(kernel: str, folder: Path) -> list[str]:
-    """Those of a program's command, quoted as in a shell though none is run. Empty for any other kernel."""
+    """Splits a program's command as a shell would, though none is run. Any other kernel has no words."""
     if kernel in BUILTINS or "\0" in kernel:
         return []
     if os.path.isfile(folder / os.path.expanduser(kernel)):
@@ -105,7 +105,7 @@ def _words(kernel: str, folder: Path) -> list[str]:
 
 
 def _with_slash(path: str) -> str:
-    """So that it is not looked for on PATH."""
+    """Gives the path with a slash in it, so that it is not looked for on PATH."""
     return path if "/" in path else f"./{path}"
 
 
@@ -115,7 +115,7 @@ def _executable(word: str) -> str:
 
 
 def _option(word: str) -> tuple[str, str]:
-    """`--table=a.bin` as `--table=` and `a.bin`."""
+    """Splits `--table=a.bin` into `--table=` and `a.bin`."""
     option, equals, value = word.partition("=")
     return (option + equals, value) if word.startswith("-") and equals else ("", word)
 

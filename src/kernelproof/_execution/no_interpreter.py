@@ -11,7 +11,7 @@ from kernelproof._model.job import Stop
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """TRITON_INTERPRET has no effect in the block, and a kernel that was defined under it is not run."""
+    """Makes TRITON_INTERPRET have no effect in the block, and refuses kernels defined under it."""
     with (
         once_imported("triton.knobs", lambda knobs: patch.dict(vars(knobs.runtime), interpret=False)),
         once_imported(

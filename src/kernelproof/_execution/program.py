@@ -27,7 +27,7 @@ class Program:
         self._folder: Path | None = None
 
     def start(self, tensors: dict[str, np.ndarray], metadata: dict[str, str]) -> None:
-        """The folder is emptied first, so that no earlier output can be taken for this call's."""
+        """Starts a call in an emptied folder, so that no earlier output can be taken for this one's."""
         if self._supervisor is None:
             self._supervisor = subprocess.Popen(
                 supervisor.COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True

@@ -41,7 +41,7 @@ class ProgramExecutor:
         self._job, self._outcome = Job({}), Outcome()
 
     def load(self, request: Request) -> Environment:
-        """Nothing is asked of torch: the program may use a device that this torch cannot see."""
+        """Describes the program without asking torch, which may not see the program's device."""
         stated = {
             "kernelproof": PROTOCOL,
             "operation": request.operation,
@@ -136,6 +136,6 @@ class ProgramExecutor:
 
 
 def _tensor(value: object) -> np.ndarray:
-    """A Python float is used as float32."""
+    """Gives an operand as an array. A Python float becomes float32."""
     with np.errstate(over="ignore"):
         return np.asarray(value, np.float32 if isinstance(value, float) else None)

@@ -13,7 +13,7 @@ _DELAY_CYCLES = 200_000_000  # about 0.1 s, in which a launch on another stream 
 
 
 def side_stream(calls: Calls, placed: Placed, other: dict[str, Any]) -> None:
-    """The operands arrive late on the side stream, so a kernel that ignores it sees the earlier contents."""
+    """Calls on a side stream where the operands arrive late, so a kernel that ignores it sees old ones."""
     late = {name: each for name in placed if isinstance(each := calls.place(name), Buffer)}
     refill(placed, calls.job.arguments)
     stream = torch.cuda.Stream()
@@ -32,7 +32,7 @@ def side_stream(calls: Calls, placed: Placed, other: dict[str, Any]) -> None:
 
 
 def graph(calls: Calls, placed: Placed, other: dict[str, Any]) -> None:
-    """Captured on other contents and replayed on the case's. A kernel need not be capturable."""
+    """Captures a graph on other contents, and replays it on the case's. A kernel need not allow that."""
     refill(placed, {name: value for name, value in other.items() if isinstance(value, np.ndarray)})
     recording = torch.cuda.CUDAGraph()
     capturing = False
@@ -63,5 +63,5 @@ def graph(calls: Calls, placed: Placed, other: dict[str, Any]) -> None:
 
 
 def _floats(arguments: dict[str, Any]) -> list[str]:
-    """Index tensors are left alone: half of one batch with half of another could point anywhere."""
+    """Names the float tensors. Indices stay, since a mixture of two batches could point anywhere."""
     return [name for name, value in arguments.items() if holds_floats(value)]

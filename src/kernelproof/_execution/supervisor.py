@@ -75,7 +75,7 @@ def main() -> None:
 
 
 def _run(command: list[str], timeout: float, signals: int) -> tuple[int | str, str]:
-    """The exit status, `hung` or `unstarted`, and the end of standard error."""
+    """Gives the exit status, `hung` or `unstarted`, and the end of standard error."""
     try:
         process = subprocess.Popen(
             command,

@@ -24,7 +24,7 @@ def split(name: str) -> tuple[str, str]:
 
 
 def package_of(path: Path) -> tuple[Path, str]:
-    """The folder above a file's outermost package, and the name of its innermost."""
+    """Gives the folder above a file's outermost package, and the name of its innermost."""
     root, package = path.parent, list[str]()
     while (root / "__init__.py").exists():
         package.insert(0, root.name)
@@ -33,13 +33,13 @@ def package_of(path: Path) -> tuple[Path, str]:
 
 
 def search_folders() -> list[str]:
-    """A project's root comes first, so that a module's name means the same in all its folders."""
+    """Gives the project's root first, so that a module's name means the same in all its folders."""
     pyproject = find_pyproject(Path.cwd())
     return [*([str(pyproject.parent)] if pyproject else []), os.getcwd()]
 
 
 def reload(name: str, files: dict[str, str]) -> Kernel:
-    """Import the kernel anew, with copies in the place of these files."""
+    """Imports the kernel anew, with copies in the place of these files."""
     copies.use(files)
     load.cache_clear()
     sys.path[:] = dict.fromkeys(sys.path)
@@ -68,7 +68,7 @@ def load(name: str) -> Kernel:
 
 
 def describe(error: BaseException) -> str:
-    """The exception, with the innermost line that is neither a library's nor this package's."""
+    """Gives the exception, with the innermost line that is neither a library's nor this package's."""
     here = os.path.dirname(__file__)
     frames = [
         frame

@@ -18,7 +18,7 @@ _KINDS = {"with padded rows": "padded", _SLICED: "padded", "with a step of 2": "
 
 
 def pass_strided(calls: Calls, placed: Placed, result: np.ndarray | None) -> None:
-    """Each operand alone, since refusing one view says nothing of the others; and the caches together."""
+    """Passes each operand alone as a view, since one refusal hides the rest, and then several together."""
     makers: dict[str, Callable[[str], Buffer]] = {
         name: partial(calls.place, name) for name, each in calls.job.arguments.items() if _has_layouts(each)
     }
@@ -42,7 +42,7 @@ def pass_strided(calls: Calls, placed: Placed, result: np.ndarray | None) -> Non
 
 
 def _pass_unaligned(calls: Calls, placed: Placed) -> None:
-    """Unless the contract requires it, even a device fault is a refusal here."""
+    """Passes unaligned operands. Unless the contract requires them, even a device fault is a refusal."""
     try:
         _run(calls, f"each operand {UNALIGNED}", placed)
     except Stop as stop:
@@ -67,7 +67,7 @@ def _wants(calls: Calls, kind: str) -> bool:
 
 
 def _kind(layout: str, has_vector: bool) -> str:
-    """A vector that is one of two slices has a step of 2."""
+    """Gives a contract's name for a layout. A vector that is one of two slices has a step of 2."""
     return "stepped" if layout == _SLICED and has_vector else _KINDS.get(layout, "transposed")
 
 
@@ -92,7 +92,7 @@ def _run(calls: Calls, how: str, placed: Placed) -> None:
 
 
 def _strides(shapes: dict[str, tuple[int, ...]], names: tuple[str, ...], layout: str) -> tuple[int, ...]:
-    """The strides that matter: those of dimensions longer than 1."""
+    """Gives the strides that matter, which are those of dimensions longer than 1."""
     return tuple(
         stride
         for name in names

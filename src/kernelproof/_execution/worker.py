@@ -52,7 +52,7 @@ def main(descriptor: int, kernel: str, device: str | None) -> None:
 
 
 def _silence() -> None:
-    """Edited kernels are expected to warn and to crash, and their dumps would bury the report."""
+    """Discards all output, since edited kernels warn and crash, and their dumps would bury the report."""
     with open(os.devnull, "wb") as nowhere:
         for descriptor in (1, 2):
             os.dup2(nowhere.fileno(), descriptor)

@@ -102,7 +102,7 @@ class WorkerExecutor:
             raise self._lose("", None) from None
 
     def _receive(self, timeout: float) -> object:
-        """The worker announces each call, so the timeout is for one call and a crash can name it."""
+        """Waits for a reply. The worker announces each call, so a timeout or a crash can name it."""
         self._connection.settimeout(timeout)
         how = ""
         try:

@@ -91,16 +91,16 @@ class Checking:
 
     @property
     def so_far(self) -> list[Result]:
-        """Every result of this process, with those that an interruption or bad input cut short."""
+        """Gives every result of this process, with those that an interruption or bad input cut short."""
         return [*self._ready.values(), *(self.runner.unfinished if "runner" in vars(self) else ())]
 
     @property
     def told(self) -> dict[str, list[str]]:
-        """What the summary is to say beside the results."""
+        """Says what the summary is to say beside the results."""
         return {"notices": self.runner.notices, "caveats": self.runner.options.caveats(self.runner.bank)}
 
     def mutation(self, contract: Contract) -> tuple[list[str], list[str] | None]:
-        """The lines of its summary, and its problems unless it holds."""
+        """Gives the lines of its summary, and its problems unless it holds."""
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         from kernelproof._mutation import catalogue, summary
 

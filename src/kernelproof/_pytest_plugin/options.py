@@ -57,7 +57,7 @@ def register(parser: pytest.Parser) -> None:
 
 
 def lengthened(args: list[str], parser: pytest.Parser) -> list[str]:
-    """The command line, with the long name of each option that is ours."""
+    """Gives the command line, with the long name of each option that is ours."""
     groups = (parser._anonymous, *parser._groups)
     taken = {name for group in groups for option in group.options for name in option.names()}
     return [PREFIX + word[2:] if short_name(word) not in (None, *taken) else word for word in args]
@@ -78,5 +78,5 @@ def short_name(word: str) -> str | None:
 
 
 def mentions(expression: str, marker: str) -> bool:
-    """Whether `-m` names the marker, other than to leave it out."""
+    """Says whether `-m` names the marker, other than to leave it out."""
     return marker in re.findall(r"[\w.:+-]+", re.sub(rf"\bnot\s+{marker}\b", "", expression))

@@ -49,13 +49,13 @@ class Suite:
         return self._bad_input or bool(self.summary.bad_input)
 
     def pytest_sessionstart(self) -> None:
-        """Bad input is found here, before any worker of xdist starts."""
+        """Finds bad input before any worker of xdist starts."""
         if self._wants("contract") or self._wants("mutation"):
             with self._bad_input_ends_the_run():
                 _ = self.checking.selection
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> GivenTests | None:
-        """For a test that is run by its id."""
+        """Collects the given tests when one is run by its id."""
         if file_path == self._pyproject and parent.session.isinitpath(file_path):
             return GivenTests.from_parent(parent, path=file_path, wanted=lambda kind: True)
         return None
@@ -88,7 +88,7 @@ class Suite:
             metafunc.parametrize(fixture, pairs if fixture == _CONTRACT else contracts, indirect=True)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        """Mutation takes many minutes, so it waits to be asked for."""
+        """Deselects the mutation tests unless they were asked for, since they take many minutes."""
         if not self._wants("mutation") and (left_out := [each for each in items if _param(each, _MUTATION)]):
             self._config.hook.pytest_deselected(items=left_out)
             items[:] = [item for item in items if not _param(item, _MUTATION)]
@@ -144,13 +144,13 @@ class Suite:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
-        """The counts of pytest's own last line then tell of weights that nobody asked for."""
+        """Makes pytest's last line count the passes on synthetic weights that nobody asked for."""
         if report.passed and getattr(report, "kernelproof_synthetic", False):
             return "passed on synthetic weights", ".", "PASSED"
         return None
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
-        """pytest also calls this when bad input ends the run."""
+        """Notes an interruption. Pytest also calls this when bad input ends the run."""
         self._stopped = excinfo.type is KeyboardInterrupt
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -205,7 +205,7 @@ class Suite:
             terminalreporter.write_line(printable(self._last_word), red=True, bold=True)
 
     def _wants(self, kind: str) -> bool:
-        """Contract tests also belong to a run of all of a project, and to one that names a kernel."""
+        """Says whether these tests run. A whole project's run, or a named kernel, takes contract tests."""
         config = self._config
         if options.mentions(config.option.markexpr, kind):
             return True

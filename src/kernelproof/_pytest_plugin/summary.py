@@ -53,7 +53,7 @@ class Summary:
     def lacks_evidence(
         self, selection: Selection, selected: list[tuple[str, str]], named: bool
     ) -> str | None:
-        """What the project names is owed evidence only if its test was selected."""
+        """Says what was left unchecked. What the project names counts only if its test was selected."""
         if not named:
             contracts, kernels = ({pair[i] for pair in selected} for i in (0, 1))
             selection = replace(

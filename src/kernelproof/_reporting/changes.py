@@ -67,7 +67,7 @@ class Comparison:
         return [run.number for run in self.history if run.number <= self.earlier.number]
 
     def _turned(self, entry: Entry, verdict: str) -> int:
-        """How many of the cases with this verdict passed when they were last tried."""
+        """Gives how many of the cases with this verdict passed when they were last tried."""
         now = [c for c in samples(self.reader, entry.pair, [self.history[-1].number]) if c.verdict == verdict]
         return sum(then.verdict == "pass" for _, then in matched(self.reader, entry.pair, now, self._before))
 
@@ -100,7 +100,7 @@ class Comparison:
         return since.id
 
     def _recovery(self, then: Pair) -> tuple[str, str] | None:
-        """A pass on other weights, or by other files, fixes nothing."""
+        """Reports a fix if every failed case has passed again, on the same weights and by the same files."""
         failed = [case for case, verdict in self._verdicts(then, self.earlier).items() if verdict in _FAILING]
         latest = self._verdicts(then, self.history[-1])
         if any(latest[case] != "pass" for case in failed):
@@ -108,7 +108,7 @@ class Comparison:
         return "fixed", f"What had failed ran again and passed: {counted(len(failed), 'case')}."
 
     def _verdicts(self, then: Pair, last: Run) -> dict[tuple[int | None, str], str]:
-        """The latest of each case that its files have run, from the earlier run to `last`."""
+        """Gives the latest of each case that its files have run, from the earlier run to `last`."""
         rows = self.reader.query(_VERDICTS, then.track, *then.places, self.earlier.number, last.number)
         return {(bank, case): verdict for bank, case, verdict in rows}
 
@@ -124,7 +124,7 @@ class Comparison:
                 yield Change("bank", f"{name} has other contents.")
 
     def _edits(self, pairs: list[tuple[Pair, Pair]]) -> Iterator[Change]:
-        """One for each contract and each kernel, however many results it has."""
+        """Yields a change for each contract and each kernel that was edited, however many results it has."""
         for then, now in {now.contract: (then, now) for then, now in pairs}.values():
             if then.contract_hash != now.contract_hash:
                 text = f"Its hash went from {then.contract_hash[:12]} to {now.contract_hash[:12]}."

@@ -59,7 +59,7 @@ class LayerMap:
 
     @property
     def kind(self) -> str:
-        """An exact operation has no error of its own to show, so it shows the format's."""
+        """Gives the kind of error to show. An exact operation has none of its own, so shows the format's."""
         kinds = {kind for cell in self.cells.values() for kind, value in cell.errors.items() if value}
         return "quantization" if kinds == {"quantization"} else "implementation"
 
@@ -110,7 +110,7 @@ def _cells(places: dict[int, Place], passed_over: dict[int, int]) -> dict[Place,
 
 
 def _places(reader: Reader, family: _Family) -> dict[int, Place]:
-    """Where a layer has many parts, such as experts, those that differ only in a number share a cell."""
+    """Gives each unit's cell. In a layer of many parts, those that differ only in a number share one."""
     sql = "SELECT number, layer, part FROM units WHERE bank = ? AND family = ? ORDER BY layer, rank, number"
     units = reader.query(sql, family.bank, family.name).fetchall()
     rows = {part: part for _, _, part in units}
@@ -125,7 +125,7 @@ def _places(reader: Reader, family: _Family) -> dict[int, Place]:
 def _fill(
     reader: Reader, run: Run, layers: LayerMap, pairs: list[Pair], bank: int, places: dict[int, Place]
 ) -> None:
-    """From each kernel's latest run on each unit."""
+    """Fills the cells from each kernel's latest run on each unit."""
     covered, now = set[int](), set[int]()
     for pair in pairs:
         latest: dict[int, int] = {}

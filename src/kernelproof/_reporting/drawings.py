@@ -101,7 +101,7 @@ class LayerGrid:
 
 
 def layer_grid(layers: LayerMap, run: Run, names: dict[int, str]) -> LayerGrid:
-    """Shades span the errors of the cells that passed, which a failure's would flatten."""
+    """Lays out a map. Its shades span the errors of the cells that passed, which a failure would flatten."""
     kind = layers.kind
     passed = [cell.errors[kind] for cell in layers.cells.values() if kind in cell.errors and not cell.failed]
     passed = [each for each in passed if math.isfinite(each)] or [0]

@@ -17,7 +17,7 @@ class _Profile:
 
 
 def choose_earlier(reader: Reader, run: Run, before: list[Run]) -> Run | None:
-    """The most alike of the campaign's last few runs, or else of the others that ran some of the same.
+    """Gives the most alike of the campaign's last few runs, or else of others that ran some of the same.
 
     So a run that was cut short, narrowed to one contract or made on another machine is passed over.
     """

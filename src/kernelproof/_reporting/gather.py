@@ -66,7 +66,7 @@ def _read(reader: Reader, run: Run) -> Report:
 
 
 def _result(reader: Reader, run: Run, pair: Pair) -> Result:
-    """A large store's pages are not all checked, so the run's own rows are held to its counts."""
+    """Reads a result and holds its rows to its counts, since a large store's pages are not all checked."""
     result = reader.result(run, pair)
     counts = {"pass": pair.passed, "fail": pair.failed, "error": pair.errors, "skipped": pair.skipped}
     if Counter(case.verdict for case in result.cases) != Counter(counts):

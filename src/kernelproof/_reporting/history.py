@@ -61,14 +61,14 @@ class Series:
 
     @property
     def used(self) -> float:
-        """How much of its limit it takes now."""
+        """Gives how much of its limit it takes now."""
         return 0.0 if self.now.bound is None else self.share(self.now.value)
 
     def show(self, value: float) -> str:
         return figure(self.name, value)
 
     def share(self, value: float) -> float:
-        """0 is exact, and 1 is at today's limit. With no limit, it is the error itself."""
+        """Gives a value as a share of today's limit, where 0 is exact. With no limit, it gives the error."""
         error = _error(self.name, value)
         if self.now.bound is None:
             return error
@@ -77,7 +77,7 @@ class Series:
 
 
 def read_series(reader: Reader, pair: Pair, history: list[Run]) -> list[Series]:
-    """Of each figure that has a limit, and of the RRMSEs."""
+    """Reads the history of each figure that has a limit, and of the RRMSEs."""
     wanted, last = {run.number for run in history}, history[-1].number
     found: dict[tuple[str, str, str, bool], list[Point]] = {}
     rows = reader.query(_POINTS, pair.track, history[0].number, last)
@@ -89,7 +89,7 @@ def read_series(reader: Reader, pair: Pair, history: list[Run]) -> list[Series]:
 
 
 def leading(series: list[Series], kind: str) -> Series | None:
-    """The one that is warned of, or else the nearest its limit. RRMSE wins a near tie with SNR."""
+    """Gives the series that is warned of, or else the nearest its limit. RRMSE wins a near tie with SNR."""
 
     def claim(each: Series) -> tuple[bool, bool, bool, float, bool, float]:
         plain = each.name.endswith("rrmse")
@@ -101,7 +101,7 @@ def leading(series: list[Series], kind: str) -> Series | None:
 
 
 def _error(name: str, value: float) -> float:
-    """A figure as an error that grows from zero, as RRMSE does."""
+    """Gives a figure as an error that grows from zero, as RRMSE does."""
     if math.isnan(value):
         return math.inf
     if name == "cosine":

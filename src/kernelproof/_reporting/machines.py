@@ -16,7 +16,7 @@ _USED = """
 
 
 def environments(reader: Reader, pairs: Iterable[Pair]) -> list[Environment]:
-    """Where cases ran, or else where the kernels were loaded."""
+    """Gives the places where cases ran, or else where the kernels were loaded."""
     pairs = list(pairs)
     used = {content for pair in pairs for (content,) in reader.query(_USED, pair.number)}
     found = [environment_from(content) for content in sorted(used)] or [pair.environment for pair in pairs]
@@ -24,7 +24,7 @@ def environments(reader: Reader, pairs: Iterable[Pair]) -> list[Environment]:
 
 
 def hardware(found: list[Environment]) -> list[str]:
-    """An emulated device has its architecture in its name, and is no such hardware."""
+    """Names the devices. An emulated one has its architecture in its name, and is no such hardware."""
     return sorted({e.device_name + (f" ({e.architecture})" if _is_gpu(e) else "") for e in found})
 
 
@@ -41,7 +41,7 @@ def versions(found: list[Environment]) -> dict[str, str]:
 
 
 def machine_changes(reader: Reader, then: list[Pair], now: list[Pair]) -> Iterator[Change]:
-    """Over the results that ran both times, since a kernel brings libraries of its own."""
+    """Yields the changes over the results that ran both times, since a kernel brings its own libraries."""
     ran = [{p.track for p in pairs if has_run(p)} for pairs in (then, now)]
     shared = ran[0] & ran[1]
     before, after = (

@@ -19,7 +19,7 @@ _HEAD = (
 
 
 def render(report: Report) -> str:
-    """Each part has a budget of characters, so that the whole fits the 65,536 of a comment on GitHub."""
+    """Gives the Markdown. Each part has a budget, so that the whole fits a comment on GitHub."""
     blocks = [f"## kernelproof: {_prose(wording.headline(report))}"]
     if caveat := wording.caveat(report):
         blocks.append(f"**{_prose(caveat)}**")

@@ -40,12 +40,12 @@ class Sample(NamedTuple):
 
 
 def samples(reader: Reader, pair: Pair, runs: Iterable[int]) -> list[Sample]:
-    """The cases that have ended, oldest first."""
+    """Gives the cases that have ended, oldest first."""
     return _select(reader, pair, runs, "")
 
 
 def matched(reader: Reader, pair: Pair, cases: list[Sample], runs: list[int]) -> list[tuple[Sample, Sample]]:
-    """Each case that has its like in these runs, with the latest such."""
+    """Gives each case that has its like in these runs, with the latest such."""
     pairs: dict[Sample, Sample] = {}
     for end in range(len(runs), 0, -_RUNS_AT_A_TIME):
         if not (left := [case for case in cases if case not in pairs]):

@@ -66,7 +66,7 @@ class Entry:
 
     @property
     def status(self) -> str:
-        """Until the run ends, more cases may be planned and a result may prove to be no evidence."""
+        """Gives the status. Until the run ends, a result that has not failed is unfinished."""
         status = self.result.status
         is_open = not self.finished and not self.result.reason and status in ("pass", "skipped")
         return "unfinished" if is_open else status
@@ -86,7 +86,7 @@ class Entry:
 
     @property
     def reason(self) -> str | None:
-        """Why it is no evidence."""
+        """Says why it is no evidence."""
         if self.status == "unfinished":
             return f"the run is unfinished: {counted(self.ran, 'case')} ran, with {self.pair.pending} to come"
         if self.status == "skipped" and not self.result.reason:
@@ -95,7 +95,7 @@ class Entry:
         return self.result.reason
 
     def failures(self) -> list[CaseResult]:
-        """Those that are not known, led by one for each set of checks. A map or real weights come first."""
+        """Gives the failures that are not known, led by one for each set of checks."""
         bad = [case for case in self.result.cases if case.verdict in ("fail", "error") and not case.known]
         bad.sort(key=lambda case: (case.verdict != "fail", not case.wrong, case.source == "probe"))
         firsts = {tuple(finding.check for finding in case.findings): case.id for case in reversed(bad)}
@@ -136,11 +136,11 @@ class Report:
         return sum(entry.pair.pending for entry in self.entries)
 
     def counts(self) -> Counter[str]:
-        """Of cases, by verdict."""
+        """Counts the cases by verdict."""
         return Counter(case.verdict for entry in self.entries for case in entry.result.cases)
 
     def by_urgency(self) -> list[Entry]:
-        """New failures first, skips last, and otherwise as they were planned."""
+        """Gives the results with new failures first, skips last, and otherwise as they were planned."""
         ranks = {(c.contract, c.kernel): list(KINDS).index(c.kind) for c in reversed(self.changes)}
         quiet = list(KINDS).index("now-known")
         order = ("known", "unfinished", "pass", "skipped")

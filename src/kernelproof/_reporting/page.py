@@ -48,7 +48,7 @@ def render(report: Report) -> str:
 
 
 def _ordered(report: Report) -> tuple[list[Entry], int]:
-    """The urgent results and then the nearest to their limits, and how many are urgent."""
+    """Gives the urgent results and then the nearest to their limits, and how many are urgent."""
     noted = {(each.contract, each.kernel) for each in report.changes if KINDS[each.kind][1] != "plain"}
     urgent = [entry for entry in report.by_urgency() if entry.failing or entry.key in noted]
     calm = [entry for entry in report.entries if not entry.failing and entry.key not in noted]
@@ -57,11 +57,11 @@ def _ordered(report: Report) -> tuple[list[Entry], int]:
 
 
 def _prose(message: str) -> Markup:
-    """What it has in backticks is code. Formatting and joining escape every piece."""
+    """Marks up what a message has in backticks as code. Formatting and joining escape every piece."""
     pieces = enumerate(text.CODE.split(text.visible(message)))
     return Markup().join(Markup("<code>{}</code>").format(piece) if i % 2 else piece for i, piece in pieces)
 
 
 def _shown(value: Any) -> Any:
-    """Every value on the page passes here before it is escaped."""
+    """Makes a value visible. Every value on the page passes here before it is escaped."""
     return value if isinstance(value, Markup) else text.visible(str(value))

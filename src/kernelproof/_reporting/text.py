@@ -22,7 +22,7 @@ def one_line(text: str) -> str:
 
 
 def clipped(text: str, most: int) -> str:
-    """The middle goes, since a traceback ends with its cause."""
+    """Shortens a text in the middle, since a traceback ends with its cause."""
     return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-(most // 3) :]}"
 
 
@@ -44,7 +44,7 @@ def figure(name: str, value: float) -> str:
 
 
 def moment(time: str) -> str:
-    """From the store's ISO 8601."""
+    """Gives a time for people, from the store's ISO 8601."""
     return f"{time[:10]} {time[11:16]} UTC"
 
 

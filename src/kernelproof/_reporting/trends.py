@@ -39,7 +39,7 @@ class Watch:
     banks: dict[int, set[int]]  # of each run
 
     def warnings(self) -> Iterable[Change]:
-        """At most one for each kind of error, since its figures move together."""
+        """Yields at most one warning for each kind of error, since its figures move together."""
         for kind in ("implementation", "quantization"):
             ours = [each for each in self.entry.series if each.kind == kind]
             ours.sort(key=lambda each: (each.name in ("cosine", "snr_db"), -each.used))
@@ -78,7 +78,7 @@ class Watch:
         return None
 
     def _cause(self, series: Series, late: list[int], early: list[int], least_growth: float) -> str | None:
-        """What shows that the cases of the late runs are worse than those of the early ones, if they are."""
+        """Says what shows that the late runs' cases are worse than the early ones', if they are."""
         same_bank = self.banks.get(late[-1]) == self.banks.get(early[-1])
         if series.kind == "quantization" and same_bank:
             return None  # it depends on the weights alone
@@ -109,7 +109,7 @@ class Watch:
 
 
 def runs_to_limit(shares: list[float]) -> float | None:
-    """How soon a steady rise reaches 1, if there is one and that is soon. A single step is no such rise."""
+    """Gives the runs until a steady rise reaches 1, if that is soon. A single step is no such rise."""
     third = len(shares) // 3
     first, middle, last = median(shares[:third]), median_low(shares[third:-third]), median(shares[-third:])
     horizon = max(_HORIZON, len(shares))
@@ -128,7 +128,7 @@ def runs_to_limit(shares: list[float]) -> float | None:
 
 
 def _leaps(series: Series, before: float) -> bool:
-    """It has doubled, or has taken half of the room that was left."""
+    """Says whether a figure has doubled, or has taken half of the room that was left."""
     then, now = series.share(before), series.share(series.now.value)
     if series.now.bound is None:
         return now > 2 * then
@@ -145,7 +145,7 @@ def _values(series: Series, cases: list[Sample]) -> list[float]:
 
 
 def _grew(pairs: list[tuple[float, float]], least: float, p: float) -> bool:
-    """Wilcoxon's signed-rank test on the relative changes."""
+    """Says whether the errors grew, by Wilcoxon's signed-rank test on the relative changes."""
     changes = [(now - then) / (now + then) for now, then in pairs if now != then]
     if len(changes) < _LEAST_MATCHES or median(changes) < (least - 1) / (least + 1):
         return False

@@ -62,7 +62,7 @@ def tally(report: Report) -> str:
 
 
 def caveat(report: Report) -> str | None:
-    """Why it cannot be a pass, whatever its cases say."""
+    """Says why it cannot be a pass, whatever its cases say."""
     if report.finished:
         return " ".join(filter(None, (report.lack, *report.omissions))) or None
     left = counted(report.pending, "planned case")
@@ -105,7 +105,7 @@ def since(report: Report) -> str:
 
 
 def findings(report: Report) -> list[Change]:
-    """The changes, and with no earlier run the failures in their place."""
+    """Gives the changes, or with no earlier run the failures in their place."""
     if report.earlier:
         return report.changes
     return [Change("failure", failed(entry), *entry.key) for entry in report.entries if entry.failing]

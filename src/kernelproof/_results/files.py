@@ -9,7 +9,7 @@ from kernelproof._text import replace_whole
 
 
 def check_writable(path: Path) -> None:
-    """Before a long run rather than after it."""
+    """Raises InputError if a file cannot be written, so that this shows before a long run."""
     try:
         _check_writable(path)
     except OSError as error:
@@ -40,7 +40,7 @@ def _check_writable(path: Path) -> None:
 
 
 def write(path: Path, content: bytes) -> None:
-    """A regular file is replaced whole or not at all."""
+    """Writes a file. A regular one is replaced whole or not at all."""
     try:
         if path.exists() and not path.is_file():  # such as /dev/stdout
             path.write_bytes(content)

@@ -39,7 +39,7 @@ def _result(result: Result) -> dict[str, Any]:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Turns NaN and infinity into null, since JSON has neither."""
     if isinstance(value, dict):
         return {key: _strict(each) for key, each in value.items()}
     if isinstance(value, list):

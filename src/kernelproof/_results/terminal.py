@@ -21,7 +21,7 @@ _FIGURES = ("RRMSE\nkernel", "RRMSE\nformat", "pinned")
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
+    """Escapes the control characters that a terminal would obey."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -47,7 +47,7 @@ def show_failures(results: list[Result]) -> None:
 
 
 def show_table(table: Table) -> None:
-    """A table that is wider than the terminal is better than one that hides a name or a figure."""
+    """Prints a table, wider than the terminal if it would otherwise hide a name or a figure."""
     console = Console()
     needed = console.measure(table, options=console.options.update_width(1000)).maximum
     console.width = max(console.width, needed)
@@ -55,7 +55,7 @@ def show_table(table: Table) -> None:
 
 
 def explain(result: Result, has_report: bool = True) -> str:
-    """The first few cases that did not pass, each with what was found and the command that repeats it."""
+    """Describes the first few cases that did not pass, each with its findings and how to repeat it."""
     bad = sorted(
         (case for case in result.cases if case.findings and not case.known),
         key=lambda case: case.verdict != "fail",

@@ -23,7 +23,7 @@ _MOST_FOR_EVERY_PROBE = 1 << 24
 
 
 def plan(contract: Contract, count: int | None, seed: int, large: bool = False) -> list[Case]:
-    """`count` bank cases, every probe and the sweep, then a few cases at the stand-in shapes."""
+    """Gives `count` bank cases, every probe and the sweep, and then a few cases at the stand-in shapes."""
     return _plan(contract, count, seed, large, planned_sweep(contract))
 
 
@@ -47,7 +47,7 @@ def _plan(contract: Contract, count: int | None, seed: int, large: bool, swept: 
 
 
 def find(contract: Contract, case_id: str) -> Case | None:
-    """Any entry of the bank may meet any shape, as it does over a campaign's runs."""
+    """Gives the case with this id. Any entry of the bank may meet any shape, as it does in a campaign."""
     if not (parts := re.fullmatch(r"(?:bank-(\d{1,9}))?.*-seed(\d{1,100})", case_id)):
         return None
     seed = int(parts[2])
@@ -104,13 +104,13 @@ def build(contract: Contract, case: Case, bank: Bank) -> Operands:
 
 
 def is_lean(contract: Contract, shape: Shape) -> bool:
-    """Whether the shape is there for its size alone, and so gets one probe and few calls."""
+    """Says whether the shape is there for its size alone, and so gets one probe and few calls."""
     vast = shape in contract.probe_shapes and shape.elements() > _MOST_FOR_EVERY_PROBE
     return shape not in contract.shapes and (vast or shape in contract.large_shapes)
 
 
 def other_contents(contract: Contract, case: Case, own: Arguments) -> Arguments:
-    """Sound arguments of the same shapes as a probe's, with other values. Even an epsilon is to matter."""
+    """Gives sound arguments of a probe's shapes with other values, in which even an epsilon matters."""
     other = probe_arguments(contract, case, 1)
     same = [name for name, value in own.items() if isinstance(value, float) and value == other[name]]
     return other | {name: own[name] + 2.0**16 for name in same}
@@ -152,7 +152,7 @@ def _at(
 
 
 def _views(contract: Contract, shapes: list[Shape], further: tuple[Shape, ...], seed: int) -> list[Case]:
-    """The cases that pass operands in the contract's other layouts."""
+    """Gives the cases that pass operands in the contract's other layouts."""
     layouts = set(contract.layouts or get_args(Layout))
     cases = []
     if layouts - {"contiguous", BROADCAST}:
@@ -165,7 +165,7 @@ def _views(contract: Contract, shapes: list[Shape], further: tuple[Shape, ...], 
 
 
 def _roundest(shapes: tuple[Shape, ...]) -> list[Shape]:
-    """The small shape, if there is one, that is likeliest to take a kernel's path for aligned sizes."""
+    """Gives the small shape, if there is one, that is likeliest to take a kernel's path for aligned sizes."""
 
     def twos(shape: Shape) -> list[int]:
         sizes = np.hstack([each for each in shape.model_dump().values() if isinstance(each, int | list)])

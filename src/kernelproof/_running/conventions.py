@@ -51,7 +51,7 @@ class Conventions:
         return self.keys is not None and not self.keys.keys() & {"variant", "ties"}
 
     def see(self, prepared: PreparedCase, result: CaseResult, outcome: Outcome) -> None:
-        """The outputs that failed are judged again, so that a fault which comes and goes is not missed."""
+        """Judges a failed case's own outputs again, so that a fault which comes and goes is not missed."""
         if self.keys is None or not result.findings:
             return
         if prepared.case.kind == "refusal":
@@ -103,7 +103,7 @@ class Conventions:
             self.keys = None
 
     def _explain(self, prepared: PreparedCase, outcome: Outcome) -> bool:
-        """Whether the outcome passes under the keys so far, or under further ones, which are then kept."""
+        """Says whether the outcome passes under the keys so far or further ones, which it then keeps."""
         assert self.keys is not None
         if outcome.status != "done" or outcome.violations:
             return False
@@ -118,7 +118,7 @@ class Conventions:
         return False
 
     def _candidates(self, prepared: PreparedCase, outcome: Outcome) -> Iterator[Keys]:
-        """Further keys to try, the fewest first. What the contract states already is never changed."""
+        """Yields further keys to try, the fewest first. What the contract states is never changed."""
         operation, stated = self.contract.operation, self.contract.numerics
         variants = [each for each in _VARIANTS if stated.variant is None and each in operation.variants]
         ties = (
@@ -139,7 +139,7 @@ class Conventions:
 
 
 def _lost_on_a_view(prepared: PreparedCase, outcome: Outcome) -> bool:
-    """A lost process leaves only the name of its last call, which for a view starts with the operand's."""
+    """Says whether the process was lost on a view, as the name of its last call tells."""
     operands = "|".join(["each operand", "out", *prepared.operands.arguments])
     return outcome.status in ("crashed", "hung") and bool(re.search(rf"\(({operands})[ ,]", outcome.message))
 

@@ -155,7 +155,7 @@ def _fitting(suspects: Suspects, prepared: PreparedCase, judged: list[JudgedOutp
 
 
 def passing(suspects: list[str], prepared: PreparedCase) -> list[str]:
-    """A quantizer's code counts as wrong only if it is so at both ends of the sound scales too."""
+    """Gives the suspects that pass a case. A code is wrong only if so at both ends of the sound scales."""
     outputs = prepared.standard.reference.outputs
     scales = {i: each for i, each in enumerate(outputs) if each.low is not None and each.value.itemsize == 4}
 
@@ -176,7 +176,7 @@ def passing(suspects: list[str], prepared: PreparedCase) -> list[str]:
 
 
 def name_fault(suspects: Suspects, passed: Iterable[tuple[Case, Passing]]) -> str | None:
-    """The only suspect that also passes the cases which the kernel passed."""
+    """Gives the only suspect that also passes the cases which the kernel passed."""
     bank_cases = 0
     for case, those_passing in passed:
         if not suspects:
@@ -226,7 +226,7 @@ def _wrong(wanted: Sequence[Expected], outputs: list[np.ndarray]) -> list[np.nda
 
 
 def _agreement(expected: Expected, wrong: np.ndarray, got: np.ndarray, theirs: np.ndarray) -> tuple[int, int]:
-    """Of the elements that either has wrong: how many, and on how many the two agree."""
+    """Counts the elements that either has wrong, and those of them on which the two agree."""
     y, m, r = (as_float64(each[wrong]) for each in (got, theirs, expected.value))
     with np.errstate(invalid="ignore"):
         # Beside a far larger right value all small ones are close, so their own size counts too.

@@ -44,7 +44,7 @@ class DoesNotFit(InputError):
 
 
 def check_fits(contract: Contract, case: Case, bank: Bank | None = None, devices: Sequence[str] = ()) -> None:
-    """`devices` has that of each kernel. With no bank and no kernel, this is the least that is needed."""
+    """Raises DoesNotFit if memory is short. `devices` has that of each kernel that is to run the case."""
     need = needed(contract, case, bank, devices)
     if need > _ALWAYS_FITS and need > (free := available()):
         raise DoesNotFit(
@@ -70,7 +70,7 @@ def needed(contract: Contract, case: Case, bank: Bank | None, devices: Sequence[
 
 
 def available(root: Path = Path("/")) -> float:
-    """What the system can give without swapping, within the limits of a container or a job scheduler."""
+    """Gives the bytes to be had without swapping, within the limits of a container or a job scheduler."""
     return max(min(_figure(root / "proc/meminfo", "MemAvailable:") * 1024, *_under_cgroups(root)), 0)
 
 

@@ -23,7 +23,7 @@ def notices_of(contract: Contract, result: Result, options: Options) -> list[str
 
 
 def _uncalibrated(contract: Contract, result: Result) -> str | None:
-    """A CPU's float32 is IEEE's, which needs no measuring."""
+    """Gives the notice for a GPU whose sums were not measured. A CPU's float32 needs no measuring."""
     if not contract.operation.sums or not result.environment or result.ran_on != "hardware":
         return None
     here, named = result.environment.architecture, contract.implementation.accumulator

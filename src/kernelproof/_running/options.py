@@ -41,7 +41,7 @@ class Options:
             raise InputError("--calls is empty; name a folder, or leave the option out")
 
     def caveats(self, bank: Bank) -> list[str]:
-        """What a run's last line must add, since its verdict says less than that of a usual run."""
+        """Gives what a run's last line must add, since its verdict says less than that of a usual run."""
         if self.calls and not self.case:
             return ["Only recorded calls ran, and no probes."]
         if self.cases == 0 and self.case is None:

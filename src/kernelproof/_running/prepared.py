@@ -41,7 +41,7 @@ class PreparedCase:
     def of(
         cls, contract: Contract, case: Case, bank: Bank, devices: Sequence[str] = ("cpu",)
     ) -> "PreparedCase":
-        """`devices` has that of each kernel that is to run it."""
+        """Builds a case's operands. `devices` has that of each kernel that is to run it."""
         contract = case.contract() if case.contract else contract
         check_fits(contract, case, bank, devices)
         return cls(contract, case, build(contract, case, bank))

@@ -61,7 +61,7 @@ class Runner:
     """Keeps an executor for each kernel. `call` runs one case, `answers` many, and `run` a contract."""
 
     def __init__(self, options: Options, backends: Backends, bank: Bank | None = None) -> None:
-        """`bank` is that of the options, if it is open already."""
+        """Opens the options' bank, unless `bank` is that one and open already."""
         self.options, self._backends = options, backends
         self.bank = bank or open_bank(SYNTHETIC if options.calls else options.bank)
         self._origin = f"{RECORDED}{options.calls}" if options.calls else self.bank.origin
@@ -231,7 +231,7 @@ class Runner:
         return all(self.executor(kernel).runs_apart for kernel in kernels)
 
     def _batches(self, kernels: list[str]) -> list[list[str]]:
-        """Kernels in this process take turns, so that only one's outputs are held at a time."""
+        """Groups the kernels that run at once. Those in this process take turns, to hold fewer outputs."""
         return [kernels] if kernels and self._run_apart(kernels) else [[each] for each in kernels]
 
     def _recorded(self, answer: Answer, tracker: Tracker) -> Answer:

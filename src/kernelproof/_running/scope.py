@@ -47,7 +47,7 @@ def scope_of(contract: Contract, result: Result) -> Scope:
 
 
 def _is_among_few(contract: Contract, case: Case) -> bool:
-    """The few are the bank cases and probes of one small shape, or one bank case if that is large."""
+    """Says whether a case is a bank case or probe of one small shape, or a large one's first bank case."""
     shape = (contract.interpreter_shapes or contract.shapes)[0]
     if shape.complete().elements() > _MOST_FOR_EVERY_PROBE:
         return (case.shape, case.kind, case.entry) == (shape, "bank", 0)

@@ -31,7 +31,7 @@ class Selection:
     cases: Mapping[str, list[Case]] = field(default_factory=dict)  # by source, in place of a contract's own
 
     def status(self, results: list[Result]) -> tuple[int, str]:
-        """The exit status, and a line that says why."""
+        """Gives the exit status, and a line that says why."""
         summary = tally(results)
         if any(result.status in ("fail", "error") for result in results):
             return FAILED, f"Failed: {summary}."
@@ -53,7 +53,7 @@ class Selection:
         return f"No evidence: nothing was checked for {', '.join(silent)}." if silent else None
 
     def _is_owed(self, result: Result) -> bool:
-        """Only a built-in kernel that does not load here may be left out.
+        """Says whether a skip counts. Only a built-in kernel that does not load here may be left out.
 
         Nobody may have named it, or else it is for another architecture, on a contract that nobody named.
         """
@@ -83,7 +83,7 @@ def select(
     project: Project | None = None,
     references: Mapping[str, Contract] | None = None,
 ) -> Selection:
-    """What is not named comes from the project, by default the current folder's, or else is built in."""
+    """Pairs contracts with kernels. What is not named comes from the project, or else is built in."""
     project = project or current_project()
     failures_of(project)  # a fault in them is to show before any case runs
     kernels = list(dict.fromkeys(kernel_names))
@@ -181,7 +181,7 @@ class _Catalogue:
         raise InputError(f"name the contract that kernel {kernel} is to be held to")
 
     def kernels_for(self, source: str) -> list[str]:
-        """The project's for this contract, or else for its operation, or else the built-in ones."""
+        """Gives the project's kernels for this contract, or else for its operation, or the built-in ones."""
         contract = self.loaded[source]
         declared = {each: self._declared(each) for each in self._project.kernels}
         operations = {each: {_operation_of(self.loaded[s]) for s in its} for each, its in declared.items()}

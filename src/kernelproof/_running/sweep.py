@@ -99,7 +99,7 @@ def _octave(size: int) -> int:
 
 
 def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sweep]]:
-    """First the sizes that are aligned as the declared ones are, and then the finer ones."""
+    """Yields first the sizes that are aligned as the declared ones are, and then the finer ones."""
     name, limits = dimension.name, contract.sweep if isinstance(contract.sweep, dict) else {}
     most, grid = limits.get(name, math.inf), math.gcd(*dimension.declared)
     varies = len(dimension.declared) > 1 or name in limits
@@ -158,7 +158,7 @@ def _tile_scouts(top: int, grid: int) -> dict[int, int]:
 
 
 def _is_valid(contract: Contract, shape: Shape) -> bool:
-    """Whether the operation is defined at this shape. A formula may need an unstated multiple."""
+    """Says whether the operation is defined at this shape. A formula may need an unstated multiple."""
     try:
         contract.operation.shape.model_validate(shape.model_dump(exclude_none=True))
         contract.operation.formula.at(shape, contract.numerics)

@@ -44,7 +44,7 @@ class Trial:
     scope: Scope = EVERY_CASE
 
     def wants(self, case: Case) -> bool:
-        """Whether the case belongs in the result at all."""
+        """Says whether the case belongs in the result at all."""
         if self.result.reason or self.one_case:
             return not self.result.reason
         if case.sweep and set(case.sweep.behind).intersection(self.memory.unscouted):
@@ -52,7 +52,7 @@ class Trial:
         return self.scope.includes(case, self.memory.wants_stand_ins)
 
     def skip(self, case: Case) -> CaseResult | None:
-        """The skip that stands for the case, if the earlier ones rule it out."""
+        """Gives the skip that stands for the case, if the earlier ones rule it out."""
         if case.kind == "call" and not case.shape.elements():
             return CaseResult(case.id, "skipped", "recorded", waived=True, reason="its first tensor is empty")
         if not (reason := self.memory.given_up or self.memory.too_large.get(case.shape.label)):
@@ -63,7 +63,7 @@ class Trial:
         return CaseResult(case.id, "skipped", source, waived=waived, reason=reason)
 
     def calls(self, case: Case) -> bool:
-        """Whether the kernel is to be called, going by the cases that have ended."""
+        """Says whether the kernel is to be called, going by the cases that have ended."""
         return self.wants(case) and not self.skip(case)
 
     def takes(self, case: Case) -> bool:

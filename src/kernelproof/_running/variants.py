@@ -41,7 +41,7 @@ def variants_of(contract: Contract, device: str) -> list[Variant]:
 
 
 def _outline(tensor: torch.Tensor) -> np.ndarray:
-    """A tape follows from the contents of integers alone, so nothing else is copied."""
+    """Gives a tensor as a tape needs it: integers with their contents, and floats with none."""
     if tensor.is_floating_point():
         return hollow(tuple(tensor.shape), numpy_dtype(tensor.dtype))
     return to_numpy(tensor)

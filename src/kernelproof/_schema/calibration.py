@@ -28,7 +28,7 @@ def shipped_architectures() -> list[str]:
 
 
 def find_measured(reference: str, contract: Path) -> dict[str, Any]:
-    """The keys of ARCHITECTURE:NAME or FILE.toml:NAME, where a file is relative to the contract."""
+    """Gives the keys of ARCHITECTURE:NAME or FILE.toml:NAME, where a file is relative to the contract."""
     place, _, name = reference.rpartition(":")
     context = f"{contract}: implementation.accumulator"
     path = _FOLDER / f"{place}.toml" if place in shipped_architectures() else contract.parent / place

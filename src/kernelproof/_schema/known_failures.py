@@ -70,7 +70,7 @@ class _File(Table):
 
 
 def recorded_failures() -> list[KnownFailure]:
-    """Those of the built-in kernels, and those of the current project."""
+    """Gives the known failures of the built-in kernels and of the current project."""
     return _shipped() + failures_of(current_project())
 
 
@@ -121,7 +121,7 @@ def _wrong_share(case: CaseResult, finding: Finding) -> float:
 
 
 def _spelt_out(name: str, project: Project) -> str:
-    """A short name becomes the path of the contract that the project declares by it."""
+    """Turns a short name into the path of the contract that the project declares by it."""
     if name in builtin_names() or _is_path(name) or name in operations_in(project.operations):
         return name
     declared = {each for contracts in project.kernels.values() for each in contracts if _is_path(each)}
@@ -132,7 +132,7 @@ def _spelt_out(name: str, project: Project) -> str:
 
 
 def _names(pattern: str, contract: Contract, project: Project) -> bool:
-    """Whether one of an entry's `contracts` stands for this contract."""
+    """Says whether one of an entry's `contracts` stands for this contract."""
     is_own = pattern in operations_in(project.operations)
     if not is_own and any(fnmatchcase(name, pattern) for name in contract.lineage):
         return True
@@ -154,7 +154,7 @@ def _names(pattern: str, contract: Contract, project: Project) -> bool:
 
 
 def _place(source: str, project: Project, operation: str = "") -> str:
-    """The real path of a contract's file, followed by the operation's name if that is a Python file."""
+    """Gives the real path of a contract's file, followed by the operation's name if that is a Python file."""
     if means_builtin(source, project.operations):
         return source
     if not _is_path(source) and (own := operations_in(project.operations).get(source)):

@@ -79,7 +79,7 @@ def _builtins() -> dict[str, _Place]:
 
 
 def load_contract(source: str, operations: Sequence[Path] = ()) -> Contract:
-    """`operations` are the Python files whose operations a contract may name. It imports none itself."""
+    """Loads a contract. `operations` are the Python files whose operations it may name."""
     if not names_choices(source) and (own := find_own(source, operations)):
         chain, name = {_Place(own.path): own.keys}, own.operation.name
     else:
@@ -99,7 +99,7 @@ def restore_contract(
     own: Contract | None = None,
     needs_own: bool = False,
 ) -> Contract:
-    """From a contract's `stated` keys, as kept in the file at `path`. `own` has a user's operation."""
+    """Rebuilds a contract from the `stated` keys that a file kept. `own` has a user's operation."""
     name = stated.get("operation")
     theirs = own.operation if own and own.is_own and own.operation.name == name else None
     if not theirs and (needs_own or name not in OPERATIONS):
@@ -308,7 +308,7 @@ def _shapes(merged: _Merged, key: str, operation: Operation) -> tuple[Shape, ...
 
 
 def _check_keys(merged: _Merged, file: ContractFile, operation: Operation) -> None:
-    """A key that could have no effect is an error, or its author would believe in it."""
+    """Refuses a key that could have no effect, since its author would believe in it."""
     for kernel in file.kernels:
         merged.choose("kernels", kernel, BUILTINS)
     for name in file.probes or ():

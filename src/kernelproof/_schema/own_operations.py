@@ -28,7 +28,7 @@ def names_python_file(source: str) -> bool:
 
 
 def find_own(source: str, files: Sequence[Path]) -> Own | None:
-    """By FILE.py:OPERATION, by a FILE.py that defines just one, or by its name among these files."""
+    """Finds an operation by FILE.py:OPERATION, by a FILE.py with just one, or by name in these files."""
     if not names_python_file(source):
         return operations_in(files).get(source) if source.isidentifier() else None
     place, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")

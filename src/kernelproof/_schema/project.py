@@ -39,13 +39,13 @@ class Project:
     known_failures: list[dict[str, Any]] = field(default_factory=list)  # as they are written
 
     def contracts_of(self, kernel: str) -> list[str]:
-        """However the kernel is spelt."""
+        """Gives the contracts that are declared for a kernel, however it is spelt."""
         wanted = identity(kernel)
         return [each for name, its in self.kernels.items() if identity(name) == wanted for each in its]
 
     @contextmanager
     def blamed(self, key: str) -> Iterator[None]:
-        """Bad input inside the block is put down to this key."""
+        """Puts bad input inside the block down to this key."""
         try:
             yield
         except InputError as error:
@@ -53,7 +53,7 @@ class Project:
 
 
 def current_project() -> Project:
-    """That of the current folder, or an empty one."""
+    """Gives the project of the current folder, or an empty one."""
     if (file := find_pyproject(Path.cwd())) is None:
         return Project()
     keys = validate(_Keys, read_toml(file).get("tool", {}).get("kernelproof", {}), file, _TABLE)
@@ -83,12 +83,12 @@ def chosen_bank(named: str | None) -> str | None:
 
 
 def rebase_contract(contract: str, folder: Path) -> str:
-    """The name here of a contract that was named in another folder. A plain word names no file."""
+    """Gives the name here of a contract that was named in another folder. A plain word names no file."""
     return contract if re.fullmatch(r"[\w-]+", contract) else rebase_path(contract, folder)
 
 
 def rebase_bank(bank: str, folder: Path) -> str:
-    """A hub id stays as it is."""
+    """Gives the name here of a bank that was named in another folder. A hub id stays as it is."""
     is_path = (folder / bank).exists() or bank.startswith(".") or bank.endswith((".safetensors", ".json"))
     return str(folder / Path(bank).expanduser()) if is_path and bank not in ("", SYNTHETIC) else bank
 

@@ -35,7 +35,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def _unseen_cause(text: str, message: str) -> str:
-    """A word processor's quotes and spaces look like the right ones."""
+    """Names a character that only looks like ASCII, as a word processor's quotes and spaces do."""
     if not (place := re.search(r"line (\d+), column (\d+)", message)):
         return ""
     found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]

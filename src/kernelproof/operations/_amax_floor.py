@@ -18,7 +18,7 @@ _POWERS_OF_TEN = [0.0, *(float(f"1e{each}") for each in range(-37, -1))]
 def needed_floor(
     operation: Operation, arguments: Arguments, numerics: Numerics, outputs: Sequence[np.ndarray]
 ) -> float | None:
-    """The least `amax_floor`, to two digits, under which none of a kernel's scales is too large.
+    """Gives the least `amax_floor`, to two digits, under which none of a kernel's scales is too large.
 
     It is 0 if they need none, and None if no floor explains them. The codes are not judged here.
     """

@@ -32,17 +32,17 @@ def ordinary(draft: Draft) -> None:
 
 
 def mild(draft: Draft) -> None:
-    """No weight is so small that a kernel could skip its position."""
+    """Keeps every weight so large that no kernel could skip its position."""
     draft.q *= 0.5 / np.sqrt(draft.size)
 
 
 def sharp(draft: Draft) -> None:
-    """Logits of deviation 24 show a rounded q or logit."""
+    """Gives logits a deviation of 24, at which a rounded q or logit shows."""
     draft.q *= 24 / np.sqrt(draft.size)
 
 
 def spotlight(draft: Draft) -> None:
-    """Each query reads back one position, and would rather have the first one that it must not see."""
+    """Makes each query read back one position, and prefer the first one that it must not see."""
     (queries, heads, _), (length, kv_heads, _) = draft.q.shape, draft.k.shape
     draft.k = np.sign(draft.k)
     last = length - queries + np.arange(queries)[:, None]
@@ -55,7 +55,7 @@ def spotlight(draft: Draft) -> None:
 
 
 def uniform(draft: Draft) -> None:
-    """Equal weights, and each position in a channel of its own, so that one lost position shows."""
+    """Gives equal weights, and each position a channel of its own, so that one lost position shows."""
     draft.q *= 0
     _spread_out(draft)
 
@@ -67,7 +67,7 @@ def _spread_out(draft: Draft) -> None:
 
 
 def every_position(draft: Draft) -> None:
-    """Weights differ little and values are sparse, so a position that is lost or read twice shows.
+    """Gives like weights and sparse values, so that a position which is lost or read twice shows.
 
     The two ends have large values. An unused slot, whose key is all positive, would take all the weight.
     """
@@ -78,27 +78,27 @@ def every_position(draft: Draft) -> None:
 
 
 def constant(draft: Draft) -> None:
-    """Equal values make the result independent of the weights, unless a sum is too narrow."""
+    """Makes the values equal, so that the weights do not matter unless a sum is too narrow."""
     mild(draft)
     draft.v = np.broadcast_to(draft.v[:1], draft.v.shape)
 
 
 def offset(draft: Draft) -> None:
-    """Ordinary logits around +200 or -200, where exp overflows or vanishes without the maximum."""
+    """Puts logits around +200 or -200, where exp overflows or vanishes without the maximum."""
     ordinary(draft)
     draft.k[..., 0] = 8
     draft.q[..., 0] = 25 * np.sign(draft.q[..., 0])
 
 
 def raised(draft: Draft) -> None:
-    """Most lie around ±48 instead, where a maximum or a log-sum-exp in bfloat16 has steps of a quarter."""
+    """Puts most logits around ±48, where a maximum or log-sum-exp in bfloat16 has steps of a quarter."""
     offset(draft)
     draft.q[..., 0] *= draft.rng.choice([0.24, 0.24, 1], draft.q.shape[:2])
     _weigh_edges(draft)
 
 
 def _weigh_edges(draft: Draft) -> None:
-    """One lost position hardly shows in a long request, so those at a split's end get half the weight."""
+    """Gives half the weight to the ends of splits, since one lost position hardly shows among many."""
     length = len(draft.k)
     if length <= 256 or draft.size < 3:
         return
@@ -110,14 +110,14 @@ def _weigh_edges(draft: Draft) -> None:
 
 
 def rising(draft: Draft) -> None:
-    """Logits that rise or fall along the request, so that the running maximum changes often or never."""
+    """Makes logits rise or fall along the request, so that the running maximum changes often or never."""
     ordinary(draft)
     draft.k[..., 0] = np.linspace(0, 16, len(draft.k))[:, None]
     draft.q[..., 0] = np.ldexp(np.sign(draft.q[..., 0]), draft.rng.integers(-1, 5, draft.q.shape[:2]))
 
 
 def enormous(draft: Draft) -> None:
-    """Logits of ±2^110, past any finite mask. They are powers of two, so that scaling them is exact."""
+    """Gives logits of ±2^110, past any finite mask. They are powers of two, so scaling them is exact."""
     draft.q[..., 1:] = 0
     draft.q[..., 0] = np.sign(draft.q[..., 0]) * 2.0**110
     draft.k[..., 0] = 2
@@ -126,13 +126,13 @@ def enormous(draft: Draft) -> None:
 
 
 def zero_tokens(draft: Draft) -> None:
-    """A key or a value of zeros is a token like any other, and not padding."""
+    """Zeroes some keys and values, which are tokens like any other and not padding."""
     ordinary(draft)
     draft.k[::3], draft.v[1::4] = 0, 0
 
 
 def tiny_weights(draft: Draft) -> None:
-    """The first key takes nearly all the weight and has no value, as an attention sink does."""
+    """Gives the first key nearly all the weight and no value, as an attention sink has."""
     ordinary(draft)
     draft.k[..., 0] = 0
     draft.k[0, :, 0], draft.v[0] = 8, 0

@@ -42,7 +42,7 @@ class Floats(Codes):
 
 
 def _weights(bank: Bank, draw: Draw, shape: Codes, numerics: Numerics) -> tuple[np.ndarray, Provenance]:
-    """Real weights, stretched so that the largest few saturate."""
+    """Gives real weights, stretched so that the largest few saturate."""
     n, k = (shape.elements() // shape.dims[-1], shape.dims[-1]) if shape.size else (None, None)
     sample = bank.matrix(draw, n, k)
     weight = sample.weight.astype(F64).reshape(shape.size or sample.weight.shape)
@@ -77,7 +77,7 @@ def _every_code(shape: Codes, numerics: Numerics, rng: np.random.Generator) -> A
 
 
 def _special_codes(shape: Codes, numerics: Numerics, rng: np.random.Generator) -> Arguments:
-    """So few that even a short tail has each: zeros, NaNs, and the least and largest codes."""
+    """Repeats zeros, NaNs and the least and largest codes. They are so few that a short tail has each."""
     codes = np.resize(np.array([0x80, 0xFF, 0x7F, 0x81, 0xFE, 0x00, 0x07], np.uint8), shape.elements())[::-1]
     return {"codes": codes.reshape(shape.dims).copy().view(numerics.fmt.dtype)}
 

@@ -43,7 +43,7 @@ _EXACT = {
 
 
 def exact_probes(packing: Packing, embed: Embed, *, logits: bool = False) -> tuple[Probe, ...]:
-    """With `logits`, the sums lie between -16 and 0, where a sigmoid shows each of their bits."""
+    """Gives probes whose sums are exact. `logits` puts them from -16 to 0, where a sigmoid shows each bit."""
     return tuple(
         Probe(
             name if packing.prepack else name.split("codes-")[-1],
@@ -55,7 +55,7 @@ def exact_probes(packing: Packing, embed: Embed, *, logits: bool = False) -> tup
 
 
 def long_ties(packing: Packing, embed: Embed) -> Callable[..., Arguments]:
-    """Sums that need all but two bits of float32 to be told from a tie."""
+    """Gives sums that need all but two bits of float32 to be told from a tie."""
     return partial(_exact, _Exact(ties=True, bits=(22, 22)), packing, embed, False)
 
 
@@ -111,7 +111,7 @@ def _spread_exponents(x: np.ndarray, weights: Packed, rng: np.random.Generator) 
 
 
 def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: np.random.Generator) -> Packed:
-    """Every finite code, under scales with full mantissas from far apart in float32's range."""
+    """Gives every finite code, under scales with full mantissas from far apart in float32's range."""
     fmt = packing.fmt(numerics)
     if fmt is None:
         pool = values.spread((256,), -20, 20, rng) * values.signs((256,), rng)
@@ -135,7 +135,7 @@ def aim_beside_ties(x: np.ndarray, weights: Packed, rng: np.random.Generator) ->
 
 
 def one_hot(m: int, weights: Packed, rng: np.random.Generator) -> np.ndarray:
-    """Tokens that each read back one column, which is made to hold every code."""
+    """Gives tokens that each read back one column, which is made to hold every code."""
     n, k = weights.data.shape
     columns = rng.integers(k, size=m)
     if weights.fmt:

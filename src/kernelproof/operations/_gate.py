@@ -31,19 +31,19 @@ def _embed(x: np.ndarray, weights: Packed, rng: np.random.Generator, reach: int 
 
 
 def _sweep(count: int) -> np.ndarray:
-    """Every bfloat16 from 1/8 to 8, of either sign."""
+    """Gives every bfloat16 from 1/8 to 8, of either sign."""
     sizes = np.ldexp(1 + np.arange(128) / 128, np.arange(-3, 3)[:, None]).ravel()
     return np.append(sizes, -sizes)
 
 
 def _extremes(count: int) -> np.ndarray:
-    """Where exp overflows or underflows in float16 or float32, and far beyond."""
+    """Gives the logits at which exp overflows or underflows in float16 or float32, and some far beyond."""
     sizes = np.concatenate([np.arange(8, 110, 0.5), np.ldexp(1.5, np.arange(-100, 127, 3)), [0.0]])
     return np.append(sizes, -sizes)
 
 
 def _near_ties(count: int) -> np.ndarray:
-    """The logits whose sigmoid is nearest a bfloat16 tie, where a rough exp or division shows."""
+    """Gives the logits whose sigmoid is nearest a bfloat16 tie, where a rough exp or division shows."""
     sizes = np.ldexp(1 + np.arange(128) / 128, np.arange(-10, 6)[:, None]).ravel()
     logits = np.append(sizes, -sizes)
     distance = np.abs(np.frexp(1 / (1 + np.exp(-logits)))[0] * 256 % 1 - 0.5)
@@ -53,7 +53,7 @@ def _near_ties(count: int) -> np.ndarray:
 def _sigmoid(
     logits: Callable[[int], np.ndarray], shape: Product, numerics: Numerics, rng: np.random.Generator
 ) -> Arguments:
-    """A one-hot input reads the logits from a column of the weights."""
+    """Gives a one-hot input that reads the logits from a column of the weights."""
     weights = any_weights(PLAIN, shape.n, shape.k, numerics, rng)
     columns = rng.integers(shape.k, size=shape.m)
     weights.data[:, columns] = values.fill(logits(shape.m * shape.n).astype(BF16), (shape.m, shape.n), rng).T

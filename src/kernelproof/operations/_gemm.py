@@ -54,7 +54,7 @@ class _Gemm:
         return self.arguments(x, weights, rng)
 
     def ordinary(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
-        """Full mantissas show a narrow type on a path that only some shapes take.
+        """Gives full mantissas, which show a narrow type on a path that only some shapes take.
 
         A huge input, which meets zero weights, shows one of narrow range even if each token is scaled.
         """
@@ -66,7 +66,7 @@ class _Gemm:
         return self.arguments(x, self.packing.pack(weight, numerics), rng)
 
     def far_apart(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
-        """The ratio of two neighbouring scales may be past float32's range, though no term is."""
+        """Gives neighbouring scales whose ratio may be past float32's range, though no term is."""
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         assert weights.scale is not None
         exponents = rng.choice([-72, 64], weights.scale.shape)

@@ -80,7 +80,7 @@ class Request:
 
 
 def unused_code(numerics: Numerics) -> int:
-    """What fills unused slots, but in the probe that is about them.
+    """Gives what fills unused slots, but in the probe that is about them.
 
     A kernel with FP8 products multiplies whole tiles, so a NaN there would hide all else about its values.
     """
@@ -96,7 +96,7 @@ def paged(
     unused: int,
     share_prefix: bool = False,
 ) -> Arguments:
-    """The requests in scattered blocks. Every other slot holds the code `unused`.
+    """Lays the requests out in scattered blocks. Every other slot holds the code `unused`.
 
     Their order is random, but with `share_prefix` it is the shape's, which may have been chosen with care.
     """

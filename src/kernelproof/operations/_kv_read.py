@@ -57,7 +57,7 @@ def _outline(shape: Read, numerics: Numerics) -> Arguments:
 
 
 def _with_spreading_nans(arguments: Arguments, numerics: Numerics) -> Reference:
-    """With FP8 products, a NaN that must reach one channel of a head may reach its others too.
+    """Gives the reference. With FP8 products, a NaN in one channel of a head may reach its others too.
 
     A kernel that packs two halves of the channels into one matrix product multiplies each by zeros.
     """

@@ -41,7 +41,7 @@ def _build(
 def _poisoned(
     caches: tuple[str, ...], shape: Read, numerics: Numerics, rng: np.random.Generator
 ) -> Arguments:
-    """In turn, each KV head of each request gets a NaN in one of these caches, or none for "".
+    """Gives each KV head of each request in turn a NaN in one of these caches, or none for "".
 
     Every query of the request sees it, since a sound kernel may let a masked one through as 0 × NaN.
     """

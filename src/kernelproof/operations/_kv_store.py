@@ -79,7 +79,7 @@ def _arguments(
 
 
 def _slots(shape: Store, rng: np.random.Generator, padded: float) -> np.ndarray:
-    """Scattered slots. The first and last stay free, as a padded token that is not skipped lands on one."""
+    """Draws scattered slots. The first and last stay free, as an unskipped padded token lands on one."""
     total = shape.cache[0] * shape.block_size
     margin = int(total >= shape.tokens + 2)
     slots = margin + rng.choice(total - 2 * margin, shape.tokens, replace=False)

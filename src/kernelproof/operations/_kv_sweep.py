@@ -36,7 +36,7 @@ def _(first: _Batch, own: Sequence[_Batch], further: Sequence[_Batch]) -> list[D
 
 
 def _lengths(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: Sizes) -> list[Shape]:
-    """The edges at each geometry of the contract's own shapes, and the lengths between at the cheapest.
+    """Gives the edges at each geometry of the contract's shapes, and the lengths between at the cheapest.
 
     A kernel may have another path for several queries, so the cheapest prefill gets the edges too.
     """
@@ -58,7 +58,7 @@ def _lengths(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: Sizes) -> l
 
 
 def _query_counts(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: Sizes) -> list[Shape]:
-    """A few counts at each geometry that prefills, and many at the cheapest. Their lengths are edges too."""
+    """Gives a few counts at each geometry that prefills, and many at the cheapest, with edges for lengths."""
     prefills = [shape for shape in shapes if max(shape.new) > 1] or list(shapes)
     cheapest = min(prefills, key=lambda shape: (shape.head_size < 8, shape.heads, shape.head_size))
     ragged = any(length % 2 for shape in shapes if _has_history(shape) for length in shape.lengths)
@@ -91,7 +91,7 @@ def _cheapest(shapes: Sequence[_Batch]) -> _Batch:
 
 
 def _in_batches(sizes: Sequence[int]) -> Iterator[list[int]]:
-    """A kernel may choose its path by the longest request, so each batch ends below a power of two."""
+    """Yields batches that each end below a power of two, as a kernel may choose its path by the longest."""
     for _, group in groupby(sorted(set(sizes)), lambda size: min(max(size.bit_length(), 7), 12)):
         while batch := list(islice(group, _MOST_REQUESTS)):
             yield batch
@@ -115,5 +115,5 @@ def _width(shape: _Batch) -> int:
 
 
 def _has_history(shape: _Batch) -> bool:
-    """Whether some request attends to tokens of an earlier call."""
+    """Says whether some request attends to tokens of an earlier call."""
     return shape.lengths != shape.new

@@ -42,34 +42,34 @@ class Shape(BaseModel):
 
     @property
     def rank(self) -> int | None:
-        """Of the operands, where the shape chooses it."""
+        """Gives the rank of the operands, where the shape chooses it."""
         return None
 
     @property
     def batched(self) -> bool:
-        """Whether the first operand may have several rows."""
+        """Says whether the first operand may have several rows."""
         return True
 
     @property
     def token_counts(self) -> tuple[str, ...]:
-        """The names of the dimensions that count tokens."""
+        """Gives the names of the dimensions that count tokens."""
         return ("m",)
 
     @property
     def left_to_the_bank(self) -> tuple[str, ...]:
-        """The names of the rows and columns of a matrix, if the shape need not give their sizes."""
+        """Gives the names of the rows and columns of a matrix, if the shape need not give their sizes."""
         return ()
 
     def complete(self) -> "Shape":
-        """With a size for each dimension that was left to the bank."""
+        """Gives the shape with a size for each dimension that was left to the bank."""
         return self
 
     def elements(self) -> int:
-        """The size of the largest operand or result."""
+        """Gives the size of the largest operand or result."""
         raise NotImplementedError
 
     def terms(self) -> int:
-        """How many products the operation's sums have in all, or its elements if it has none."""
+        """Gives how many products the operation's sums have in all, or its elements if it has none."""
         return self.elements()
 
 
@@ -117,7 +117,7 @@ class Expected:
         return int(np.count_nonzero(~(sound if self.unfair is None else sound | self.unfair)))
 
     def adopting(self, theirs: np.ndarray) -> "Expected":
-        """With a kernel's own element as the reference wherever that is another sound value."""
+        """Gives this output with a kernel's own element as the reference wherever that is sound."""
         if self.low is None or self.high is None:
             return self
         got, value, low, high = (
@@ -176,10 +176,10 @@ class Formula(Protocol):
     def at(self, shape: Shape, numerics: Numerics) -> Tape: ...
 
     def kernels(self, numerics: Numerics) -> list[tuple[Any, str, Callable[..., Any]]]:
-        """The faulty and sound kernels that its author added, each after its kind and name."""
+        """Gives the faulty and sound kernels that its author added, each after its kind and name."""
 
     def inputs(self) -> str:
-        """All that decides the operands of its cases."""
+        """Gives all that decides the operands of its cases."""
 
 
 @dataclass(frozen=True)

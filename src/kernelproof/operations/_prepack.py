@@ -33,7 +33,7 @@ def _quantization(operands: Operands, reference: Reference, numerics: Numerics) 
 
 
 def _amax_positions(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
-    """Each run's amax is elsewhere, from both ends inwards, with either sign and any mantissa."""
+    """Puts each run's amax elsewhere, from both ends inwards, with either sign and any mantissa."""
     weight = rng.uniform(-1, 1, (runs, length)) * np.ldexp(1.0, -rng.integers(4, size=(runs, length)))
     run = np.arange(runs)
     columns = np.where(run % 2, run // 2, ~(run // 2)) % length
@@ -42,7 +42,7 @@ def _amax_positions(runs: int, length: int, fmt: Format, rng: np.random.Generato
 
 
 def _ties(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
-    """Scales are powers of two, so that the quotients are the ties themselves, subnormal ones included."""
+    """Gives scales that are powers of two, so that the quotients are the ties, subnormal ones included."""
     pool = values.around_ties(fmt, BF16).astype(F32)
     weight = values.fill(
         pool[((np.abs(pool) > 2.0**-30) | (pool == 0)) & (np.abs(pool) <= fmt.max)], (runs, length), rng
@@ -52,7 +52,7 @@ def _ties(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.n
 
 
 def _near_ties(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
-    """Ties times any scale. Where one is a bfloat16, only a true float32 division gives the right code."""
+    """Gives ties times any scale. Where one is a bfloat16, only a true division gives the right code."""
     amax = values.spread((runs, 1), -6, 2, rng).astype(BF16).astype(F32)
     ties = (fmt.magnitudes[:-2] + fmt.magnitudes[1:-1]) / 2
     # Few mantissas of amax tell both kinds of reciprocal from a division. Every other run has one of them.
@@ -68,7 +68,7 @@ def _near_ties(runs: int, length: int, fmt: Format, rng: np.random.Generator) ->
 
 
 def _range(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
-    """Amax from the least whose scale is normal up to the top binade."""
+    """Gives an amax from the least whose scale is normal up to the top binade."""
     weight = rng.uniform(-1.99, 1.99, (runs, length))
     weight[np.arange(runs), rng.integers(length, size=runs)] = rng.uniform(1, 1.99, runs)
     exponents = np.concatenate([[-117, 127], rng.integers(-117, 128, runs)])[:runs, None]
@@ -77,7 +77,7 @@ def _range(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.
 
 
 def _tiny(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
-    """Amax in each binade whose scale is subnormal, down to the least bfloat16. Every run has some zeros."""
+    """Gives an amax in each binade whose scale is subnormal, and some zeros in every run."""
     weight = rng.uniform(-1, 1, (runs, length)) * (np.arange(length) % 4 != 1)
     weight[np.arange(runs), rng.integers(length, size=runs) & ~1] = rng.uniform(1, 1.49, runs) * values.signs(
         (runs,), rng

@@ -54,7 +54,7 @@ class Sizes:
 
     @classmethod
     def in_steps(cls, step: int, allowed: Callable[[int], bool]) -> "Sizes":
-        """The allowed multiples of `step` that lie nearest the edges, and the others between them."""
+        """Gives the allowed multiples of `step` that lie nearest the edges, and the others between them."""
         nearest = ((edge + side + (step - 1) * (side >= 0)) // step * step for edge, side in _EDGES)
         edges = dict.fromkeys(size for size in nearest if size and allowed(size))
         others = (size for size in _BETWEEN if size % step == 0 and size not in edges)
@@ -73,7 +73,7 @@ class Dimension:
 
 
 def affordable(items: Iterable[_T], cost: Callable[[_T], int], budget: int, always: int = ALWAYS) -> list[_T]:
-    """The first few items, and each later one that still fits in the budget."""
+    """Gives the first few items, and each later one that still fits in the budget."""
     taken: list[_T] = []
     for item in items:
         if len(taken) < always or cost(item) <= budget:
@@ -84,7 +84,7 @@ def affordable(items: Iterable[_T], cost: Callable[[_T], int], budget: int, alwa
 
 @singledispatch
 def dimensions(first: Shape, own: Sequence[Shape], further: Sequence[Shape]) -> list[Dimension]:
-    """The dimensions of a contract with these `shapes` and `probe_shapes`. `first` only tells their type."""
+    """Gives the dimensions of a contract with these `shapes` and `probe_shapes`. `first` tells their type."""
     shapes = [*own, *further]
     return [_named(name, shapes, name in first.token_counts) for name in type(first).model_fields]
 
@@ -102,7 +102,7 @@ def _(first: Store, own: Sequence[Store], further: Sequence[Store]) -> list[Dime
 
 @dimensions.register
 def _(first: Codes, own: Sequence[Codes], further: Sequence[Codes]) -> list[Dimension]:
-    """The size of the last axis, and the rows of a matrix."""
+    """Gives two dimensions: the size of the last axis, and the rows of a matrix."""
     shapes = [shape.complete() for shape in (*own, *further)]
     matrices = [shape for shape in shapes if shape.rank == 2]
 
@@ -128,7 +128,7 @@ def _named(name: str, shapes: Sequence[Shape], counts_tokens: bool) -> Dimension
 
 
 def _along(name: str, shapes: Sequence[Shape], sizes: Sizes, roomy: int = _ROOMY) -> list[Shape]:
-    """The cheapest of the shapes whose other dimensions are roomy, with each of the sizes in turn."""
+    """Gives the cheapest of the shapes whose other dimensions are roomy, with each of the sizes in turn."""
 
     def resized(shape: Shape, size: int) -> Shape:
         return shape.model_copy(update={name: size})

@@ -85,7 +85,7 @@ class _Tail:
         return Operands(arguments, sample.provenance, sample.weight)
 
     def embed(self, x: np.ndarray, weights: Packed, rng: np.random.Generator) -> Arguments:
-        """Make h equal x: `routed` has its signs, at one power of two, and `rms_weight` its sizes."""
+        """Makes h equal x: `routed` has its signs, at one power of two, and `rms_weight` its sizes."""
         signs = values.signs(x.shape[1:], rng)
         routed = np.sign(x) * signs * np.ldexp(1.0, rng.integers(4, 9, (len(x), 1)))
         size = len(x), len(weights.data)
@@ -93,7 +93,7 @@ class _Tail:
         return self.arguments(routed, shared, np.abs(x[0]) * signs, weights, 1e-6)
 
     def outweigh(self, x: np.ndarray, weights: Packed, rng: np.random.Generator) -> Arguments:
-        """Most of `shared` is large enough to push a sum's last bit out of float32, if the two meet there."""
+        """Makes most of `shared` so large that it pushes a sum's last bit out of float32, if added there."""
         sums = weights.products(x)[0]
         return self.embed(x, weights, rng) | {
             "shared": (sums * rng.choice([0, 6, 11], sums.shape)).astype(BF16)
@@ -108,7 +108,7 @@ class _Tail:
     def read_back(
         self, size: float, epsilon: float, shape: Product, numerics: Numerics, rng: np.random.Generator
     ) -> Arguments:
-        """The result is h itself."""
+        """Gives operands whose result is h itself."""
         m, n, k = shape.m, shape.n, shape.k
         weights = self.selecting(rng.permutation(k), shape, numerics)
         routed = values.spread((m, k), -3, 0, rng) * values.signs((m, k), rng) * size
@@ -117,7 +117,7 @@ class _Tail:
         return self.arguments(routed, shared, values.spread((k,), -2, 1, rng), weights, epsilon)
 
     def offset(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
-        """The mean of `routed` is far from zero and beside a bf16 tie, for a norm built on moments."""
+        """Puts the mean of `routed` far from zero and beside a bf16 tie, for a norm built on moments."""
         arguments = self.read_back(1.0, 1e-6, shape, numerics, rng)
         routed = 4.4 + rng.uniform(-1.5, 1.5, (shape.m, shape.k))
         routed += 4 + 12.5 / 32 - routed.mean(axis=1, keepdims=True)
@@ -126,7 +126,7 @@ class _Tail:
     def beside_ties(
         self, part: int, shape: Product, numerics: Numerics, rng: np.random.Generator
     ) -> Arguments:
-        """A few elements of h lie just beyond a sound norm's reach of a tie, so that a rough norm flips them.
+        """Puts a few elements of h just beyond a sound norm's reach of a tie, where a rough one flips them.
 
         Epsilon brings the variance to a value that was chosen first, in this quarter of two binades.
         """
@@ -149,7 +149,7 @@ class _Tail:
         return self.arguments(routed, np.zeros((shape.m, shape.n)), rms_weight, weights, epsilon)
 
     def selecting(self, columns: np.ndarray, shape: Product, numerics: Numerics) -> Packed:
-        """Each row holds a single 1, in these columns by turns."""
+        """Gives weights whose every row holds a single 1, in these columns by turns."""
         n, fmt = shape.n, self.packing.fmt(numerics)
         data = np.zeros((n, shape.k), fmt.dtype if fmt else BF16)
         data[np.arange(n), np.resize(columns, n)] = 1

@@ -42,7 +42,7 @@ def _quantizer(name: str, run: int | None) -> Operation:
 
 
 def _built_in(definition: Definition, name: str, faults: str) -> Operation:
-    """The probes that are added here cover each operand's range already."""
+    """Gives the operation without its derived probes of range, which the added ones cover already."""
     derived = definition._operation
     kept = [probe for probe in derived.probes if not probe.name.startswith("range-")]
     return definition._built_in(kept, name=name, faults=f"{faults}:{name}", swept=derived.swept, drafts=True)

@@ -16,7 +16,7 @@ Rng = np.random.Generator
 
 
 def _scale_shapes(operands: Arguments) -> list[tuple[int, int]]:
-    """With an axis along K, which row scales lack."""
+    """Gives the shapes of the scales with an axis along K, which row scales lack."""
     return [(len(each), each.size // len(each)) for each in (operands["x_scale"], operands["weight_scale"])]
 
 
@@ -26,7 +26,7 @@ def _with_scales(operands: Arguments, x_scale: np.ndarray, weight_scale: np.ndar
 
 
 def large_partial_sums(operands: Arguments, rng: Rng) -> Arguments:
-    """Integers that climb for half of K and cancel in the rest. Any 256 adjacent terms fit in 13 bits.
+    """Gives integers that climb for half of K and cancel in the rest. Any 256 in a row fit in 13 bits.
 
     A long sum also carries 19 bits from its first run to its last, which only float32 can add the rest to.
     Every fourth row of the weights is sparse instead, so that all of its terms fit. Another
@@ -57,7 +57,7 @@ def large_partial_sums(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def one_hot(operands: Arguments, rng: Rng, *, fmt: str) -> Arguments:
-    """Each token reads back a column of every code. Scales put products 2^-20 from bfloat16 ties."""
+    """Makes each token read back a column of every code. Scales put products 2^-20 from bfloat16 ties."""
     (m, k), n, row = operands["x"].shape, len(operands["weight"]), get_format(fmt)
     codes = row.values[np.abs(row.values) > 0]
     columns, hot = np.append(k - 1, rng.integers(k, size=m - 1)), rng.choice(codes, m)
@@ -81,14 +81,14 @@ def one_hot(operands: Arguments, rng: Rng, *, fmt: str) -> Arguments:
 
 
 def two_hot(operands: Arguments, rng: Rng) -> Arguments:
-    """The sum of two adjacent terms has too many bits for a narrow type, and still a tight envelope."""
+    """Gives sums of two adjacent terms, which have too many bits for a narrow type and a tight envelope."""
     m, k = operands["x"].shape
     first = rng.integers(k, size=(m, 1)) // 2
     return {"x": values.spread((m, k), 0, 2, rng) * (np.arange(k) // 2 == first)}
 
 
 def every_activation_code(operands: Arguments, rng: Rng, *, fmt: str) -> Arguments:
-    """Each row of the weights reads back one column of x."""
+    """Makes each row of the weights read back one column of x."""
     (n, k), row = operands["weight"].shape, get_format(fmt)
     weight = np.zeros((n, k))
     weight[np.arange(n), np.resize(rng.permutation(k), n)] = rng.choice(row.magnitudes[1:-1], n)
@@ -99,7 +99,7 @@ def every_activation_code(operands: Arguments, rng: Rng, *, fmt: str) -> Argumen
 
 
 def far_apart_scales(operands: Arguments, rng: Rng) -> Arguments:
-    """The ratio of two neighbouring scales is past float32's range or, beside a scale of 0, no number."""
+    """Gives neighbouring scales whose ratio is past float32's range or, beside a 0, is no number."""
     x_shape, weight_shape = _scale_shapes(operands)
     x_scale = rng.uniform(1, 2, x_shape) * (np.arange(np.prod(x_shape)).reshape(x_shape) % 5 != 1)
     exponents = np.where(np.indices(weight_shape).sum(axis=0) % 2, -72, 64)
@@ -120,7 +120,7 @@ def in_runs(kind: str, run: int | None) -> Callable[..., Arguments]:
 
 
 def amax_first(operands: Arguments, rng: Rng) -> Arguments:
-    """In the top binade."""
+    """Puts the amax in the first element, and in the top binade."""
     x = rng.uniform(-1, 1, operands["x"].shape)
     x[0, 0] = -rng.uniform(1.1, 1.99)
     return {"x": x * 2.0**127}

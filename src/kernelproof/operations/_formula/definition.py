@@ -230,7 +230,7 @@ class Definition:
         return self._record(operands, numerics, ieee)
 
     def _as_torch(self, operands: Sequence[Any], numerics: Numerics) -> TorchBody | None:
-        """A body that names no building block is torch, unless it is a whole formula without any."""
+        """Gives the body as torch if it names no building block, unless it is a whole formula without any."""
         if self._torch_body and self._is_torch is None:
             try:
                 self._record(operands, numerics)
@@ -247,7 +247,7 @@ class Definition:
         return self._torch_body(self, self._with_settings(self._formula, numerics))
 
     def _with_settings(self, function: Callable[..., Any], numerics: Numerics) -> Callable[..., Any]:
-        """A function gets the contract's settings that it names as keyword-only parameters."""
+        """Binds the contract's settings that a function names as keyword-only parameters."""
         rule = numerics.scale_rule or next(iter(self._scale_rules), None)
         settings = (
             numerics.fmt.name,
@@ -274,7 +274,7 @@ class Definition:
     def _trace_once(
         self, keys: tuple[tuple[Any, np.dtype, bytes | None], ...], numerics: Numerics, ieee: bool
     ) -> Tape:
-        """A tape follows from each operand's shape and dtype, and from the contents of integers."""
+        """Records the tape that follows from each operand's shape and dtype, and from any integers."""
         declared = self._signature.operands
         operands = {
             name: hollow(shape, dtype) if contents is None else np.frombuffer(contents, dtype).reshape(shape)

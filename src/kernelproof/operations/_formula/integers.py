@@ -43,7 +43,7 @@ def draw(operand: "Operand", sizes: Mapping[str, int], rng: np.random.Generator)
 
 
 def check_indices(tape: Tape) -> None:
-    """NumPy would count a skipped index from the end, and let the last of two writes win."""
+    """Refuses a negative index and two writes to one place, both of which NumPy would take."""
     for step in (each for each in tape.steps if each.op in ("index", "put")):
         arrays = [each for each in step.detail if isinstance(each, np.ndarray | np.integer)]
         if any((each < 0).any() for each in arrays):
@@ -59,7 +59,7 @@ def _consecutive(x: np.ndarray, operand: "Operand", limit: int) -> None:
 
 
 def _falling(x: np.ndarray, operand: "Operand", limit: int) -> None:
-    """Of a mask, only the last element of each row is set."""
+    """Makes indices fall. Of a mask, it sets only the last element of each row."""
     places = np.arange(x.size)
     x.flat[:] = (places + 1) % x.shape[-1] == 0 if operand.role == "mask" else limit - 1 - places % limit
 

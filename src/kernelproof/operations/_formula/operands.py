@@ -47,17 +47,17 @@ class Operand:
 
 
 def activations(*dims: str | int, dtype: str = "bf16") -> Operand:
-    """Tokens from the bank. A dimension is a name that the shapes give a size, or a fixed size."""
+    """Declares tokens from the bank. A dimension is a name that the shapes give a size, or a fixed size."""
     return _tensor("activations", dims, dtype)
 
 
 def weights(*dims: str | int, dtype: str = "bf16") -> Operand:
-    """A matrix from the bank, or with one dimension the weights of a norm."""
+    """Declares a matrix from the bank, or with one dimension the weights of a norm."""
     return _tensor("weights", dims, dtype)
 
 
 def scales(of: str, block: Block, dtype: str = "f32") -> Operand:
-    """One for each block of an FP8 or FP4 operand. A side of None spans its axis, which is dropped."""
+    """Declares a scale for each block of an FP8 or FP4 operand. A side of None spans and drops its axis."""
     if dtype not in (*WIDE, "fp8", "e8m0"):
         raise ValueError(f"the dtype of scales is one of {', '.join(WIDE)}, fp8 and e8m0, not {dtype!r}")
     if not all(each is None or (isinstance(each, int) and each > 0) for each in block):
@@ -66,14 +66,14 @@ def scales(of: str, block: Block, dtype: str = "f32") -> Operand:
 
 
 def number(least: float, most: float) -> Operand:
-    """A Python float in this range, used as float32."""
+    """Declares a Python float in this range, which is used as float32."""
     if not 2.0**-126 <= least <= most < 2.0**127:
         raise ValueError(f"the range of a number is positive and rising, not {least} to {most}")
     return Operand("number", ends=(float(least), float(most)))
 
 
 def size(dim: str) -> Operand:
-    """A Python int: the size that the shape gives this dimension. The formula gets an array with no axis."""
+    """Declares a Python int with a dimension's size. The formula gets an array with no axis."""
     return Operand("size", dtype="int32", below=_checked("size", (dim,)))
 
 
@@ -84,7 +84,7 @@ def indices(
     skip: bool = False,
     dtype: str = "int32",
 ) -> Operand:
-    """Integers from 0 to below a dimension, or a product of several. The formula gets a NumPy array.
+    """Declares integers from 0 to below a dimension, or a product of several. The formula gets an array.
 
     With `distinct`, none stands twice along the last axis. With `skip`, some are -1.
     """
@@ -141,7 +141,7 @@ class Signature:
 
     @property
     def left_to_the_bank(self) -> tuple[str, ...]:
-        """The rows and columns of the first matrix, which a shape need not give."""
+        """Gives the rows and columns of the first matrix, which a shape need not give."""
         dims = self.operands[self.matrices[0]].dims if self.matrices else ()
         names = tuple(each for each in dims if isinstance(each, str))
         bounding = {
@@ -167,7 +167,7 @@ class Signature:
         return {name: integers.draw(each, sizes, rng) for name, each in declared if each.is_integer}
 
     def arguments(self, real: Arguments, fmt: Format) -> Arguments:
-        """From float64 tensors and numbers. An FP8 operand whose scales are not given is quantized."""
+        """Rounds float64 tensors and numbers to arguments, and quantizes any whose scales are not given."""
         real = dict(real)
         for name, each in self.operands.items():
             if each.role == "scales" and name not in real:
@@ -237,7 +237,7 @@ class Signature:
 
 
 def ordinary_number(operand: Operand, rng: np.random.Generator) -> float:
-    """Of two digits, as people choose them. Quotients by such a number often lie beside a tie."""
+    """Draws a number of two digits, as people choose them. Its quotients often lie beside a tie."""
     least, most = operand.ends
     return min(max(float(f"{least * (most / least) ** rng.random():.1e}"), least), most)
 

@@ -53,7 +53,7 @@ class Integers:
 
 
 def _peaks_at_the_ends(signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng) -> Arguments:
-    """The probe of the sweep. Every other token has small integers, in whose sums one wrong term shows.
+    """Builds the sweep's probe. Every other token has small integers, in whose sums one wrong term shows.
 
     The rest have full mantissas. The largest value of a row lies in its last or its first column.
     """
@@ -71,7 +71,7 @@ def _peaks_at_the_ends(signature: Signature, sizes: Sizes, numerics: Numerics, r
 
 
 def _steps(scales: Operand, shape: tuple[int, ...], rng: Rng) -> np.ndarray:
-    """Exponents that differ freely between rows, and by one along a sum."""
+    """Gives exponents that differ freely between rows, and by one along a sum."""
     along = scales.block[-1] is not None
     rows = rng.integers(-2, 3, (*shape[:-1], 1) if along else shape)
     return rows + (rng.integers(2, size=shape) if along else 0)
@@ -124,7 +124,7 @@ def _unequal_rows(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
 
 
 def _one_hot(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
-    """Each token reads one column, the first token the last. FP8 weights hold codes of every size."""
+    """Makes each token read one column, the first token the last. FP8 weights hold codes of every size."""
     if operand.role == "activations":
         columns = np.append(-1, rng.integers(rows.shape[1], size=len(rows) - 1))
         hot = values.spread((len(rows),), 0, 4, rng) * values.signs((len(rows),), rng)
@@ -135,14 +135,14 @@ def _one_hot(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
 
 
 def _outliers(sign: int, rows: np.ndarray, operand: Operand, rng: Rng) -> None:
-    """One in each token: the first token's at the end, the second's at the start."""
+    """Puts an outlier in each token: the first token's at the end, and the second's at the start."""
     if operand.role == "activations":
         columns = np.append([-1, 0], rng.integers(rows.shape[1], size=len(rows)))[: len(rows)]
         rows[np.arange(len(rows)), columns] = sign * values.spread((len(rows),), 7, 14, rng)
 
 
 def _far_from_zero(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
-    """Where an exponential vanishes or overflows for a whole token, unless its maximum is taken out."""
+    """Moves whole tokens to where an exponential vanishes or overflows, unless their maximum is taken out."""
     if operand.role == "activations":
         rows[...] = 8 * rows + np.resize([-160, 160], (len(rows), 1))
 
@@ -152,19 +152,19 @@ def _tiny_vectors(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
 
 
 def _zeros(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
-    """Of both signs: whole rows, and the first half of others."""
+    """Puts zeros of both signs in whole rows, and in the first half of others."""
     rows[int(operand.role == "weights") :: 3] *= 0
     rows[2::3, : -(-rows.shape[1] // 2)] *= 0
 
 
 def _one_sign(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
-    """The last token is far the largest, so it also has the largest product with any other."""
+    """Gives each operand one sign. The last token is far the largest, as are its products with others."""
     rows[...] = -np.abs(rows) if operand.role == "activations" else np.abs(rows) / math.sqrt(rows.shape[1])
     rows[-1] *= 32 if operand.role == "activations" else 1
 
 
 def _few_bits(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
-    """Under an amax of 7 or 15 times a power of two, many quotients lie on or beside ties."""
+    """Gives rows an amax of 7 or 15 times a power of two, so that many quotients lie on or beside ties."""
     if operand.role == "activations":
         most = rng.choice([14.0, 15.0, 21.0, 45.0, 35.0], (len(rows), 1))
         rows[...] = (rng.integers(-32, 33, rows.shape) / 32 * most).astype(BF16).astype(F64)

@@ -40,7 +40,7 @@ class Result:
 
 @contextmanager
 def blaming(what: str, *apart: type[Exception]) -> Iterator[None]:
-    """An exception in a user's function is bad input, at the innermost line that is theirs."""
+    """Turns an exception in a user's function into bad input, at the innermost line that is theirs."""
     try:
         yield
     except apart:
@@ -210,7 +210,7 @@ def quantization(
 
 
 def _any_number(expected: Expected, tape: Tape) -> Expected:
-    """Where the formula itself breaks down on a tiny amax, a kernel may give anything but NaN."""
+    """Allows anything but NaN where the formula itself breaks down on a tiny amax."""
     if expected.unfair is None or expected.low is None or expected.high is None:
         return expected
     if is_integer(expected.value.dtype):

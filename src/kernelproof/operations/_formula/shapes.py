@@ -31,7 +31,7 @@ class _Named(Shape):
 
     @property
     def token_counts(self) -> tuple[str, ...]:
-        """The first dimension of a batch of activations, unless weights have it too."""
+        """Gives the first dimension of a batch of activations, unless weights have it too."""
         tensors = self.signature.tensors.values()
         fixed = {name for each in tensors if each.role == "weights" for name in each.dims}
         batches = [*(each for each in tensors if len(each.dims) > 1), *self.signature.integers.values()]
@@ -66,7 +66,7 @@ class _Named(Shape):
 
 
 def shape_model(signature: Signature, order: Sequence[str] = (), required: bool = False) -> type[Shape]:
-    """`order` is that of the dimensions in a case's id. With `required`, none may be left to the bank."""
+    """Makes the class of shapes. `order` is that in a case's id, and `required` leaves none to the bank."""
     fields: dict[str, Any] = {}
     for name in order or signature.dims:
         if hasattr(_Named, name) or name in ("signature", "dtype") or name.startswith("_"):

@@ -53,7 +53,7 @@ class Ties:
 
 
 def tie_probes(signature: Signature) -> dict[str, Ties]:
-    """A power of two keeps a quotient exact. A product may need the further bits of 7 to reach a tie."""
+    """Gives the probes of ties. A power of two keeps a quotient exact, and a product may need a 7."""
     numbers = any(each.role == "number" for each in signature.operands.values())
     return {"ties": Ties(1), "near-ties": Ties()} | ({"ties-of-sevens": Ties(7)} if numbers else {})
 
@@ -73,17 +73,17 @@ def _short(x: np.ndarray, operand: Operand, odd: int) -> np.ndarray:
 
 
 def _offsets(count: int, rng: Rng) -> np.ndarray:
-    """Relative to a tie: none for half, and else from an ulp of float32 to half an ulp of float16."""
+    """Draws offsets from a tie: none for half, and else from an ulp of float32 to half one of float16."""
     return np.ldexp(values.signs((count,), rng), rng.integers(-23, -11, count)) * rng.integers(2, size=count)
 
 
 def _is_point(step: Step) -> bool:
-    """Float32 has no ties but those that ordinary values meet."""
+    """Says whether a step is a rounding to aim at. Ordinary values meet float32's ties already."""
     return step.op == "round" and step.dtype != F32
 
 
 def _points_reached(tape: Tape, operand: int) -> dict[int, np.ndarray]:
-    """By rounding point: the operand's element that each of its own follows with no sum between, or -1."""
+    """Gives for each rounding point the operand's elements that reach it with no sum between, or -1."""
     shape = tape.steps[operand].shape
     places = {operand: np.arange(math.prod(shape)).reshape(shape)}
     for index, step in enumerate(tape.steps):
@@ -101,7 +101,7 @@ def value_of(tape: Tape, real: list[np.ndarray], index: int) -> np.ndarray:
 
 
 def _nearest_ties(x: np.ndarray, point: Step, tape: Tape) -> np.ndarray:
-    """NaN at the largest FP8 value, where a row's amax lies, and past it."""
+    """Gives each value's nearest tie, or NaN from the largest FP8 value up, where a row's amax lies."""
     assert point.dtype is not None
     name = name_of(point.dtype)
     least = {"fp8": tape.fmt.magnitudes[1], "f16": 2.0**-24}.get(name, 2.0**-133)
@@ -135,7 +135,7 @@ def _aim(
 
 
 def _choose_divisors(tape: Tape, real: list[np.ndarray], declared: list[Operand]) -> None:
-    """A number that `divide` divides by becomes one whose reciprocal takes some quotient across a tie."""
+    """Changes each number that `divide` divides by, so that its reciprocal takes a quotient across a tie."""
     for point in filter(_is_point, tape.steps):
         step = tape.steps[point.inputs[0]]
         if step.op != "divide" or (number := step.inputs[1]) >= len(real) or real[number].ndim:
