@@ -51,37 +51,49 @@ def _routers(architecture: str) -> list[_Router]:
     return [_Router(path, *map(int, found.groups())) for path, found in names if found]
 
 
+def _router_for(routers: list[_Router], experts: int, top_k: int) -> _Router:
+    if found := [each for each in routers if (each.experts, each.top_k) == (experts, top_k)]:
+        return min(found, key=lambda each: each.tokens)
+    raise ValueError(f"AITER has no assembly for the top {top_k} of {experts} experts")
+
+
+def router_launcher(target: Target) -> Kernel:
+    """Gives a function with the signature of `topk_softmax_asm`, which does what AITER's launcher does."""
+    launcher, routers = Launcher.read("py_itfs_cu/asm_topksoftmax.cu", _ROUTER_FIELDS), _routers_of(target)
+
+    def topk_softmax_asm(weights: Tensor, ids: Tensor, unused: Tensor, logits: Tensor, renorm: bool) -> None:
+        (m, experts), top_k = logits.shape, weights.shape[1]
+        router = _router_for(routers, experts, top_k)
+        sizes = {"batch": m, "expert": experts, "topk": top_k, "out_stride": 4 * weights.stride(0)}
+        pointers, grid = {"ptr_T": ids, "ptr_W": weights, "ptr_A": logits}, (-(-m // router.tokens), 1, 1)
+        launcher.launch(router.path, None, grid, _THREADS, renormalize=renorm, **pointers, **sizes)
+
+    return topk_softmax_asm
+
+
+def _routers_of(target: Target) -> list[_Router]:
+    if routers := [each for each in _routers(target.architecture) if target.choice in (None, each.path.stem)]:
+        return routers
+    raise Unavailable(f"no such operator: this AITER has no topksoftmax for {target.architecture}")
+
+
 def moe_routing_softmax(target: Target) -> Kernel:
     target.require_amd(fp8=False)
-    routers, normalizes = _routers(target.architecture), target.variant != "unnormalized"
-    routers = [each for each in routers if each.path.stem == target.choice] or [
-        each for each in routers if each.tokens == _FEW_TOKENS
-    ]
-    if not routers:
-        raise Unavailable(f"no such operator: this AITER has no topksoftmax for {target.architecture}")
+    routers = _routers_of(target)
     if target.emulated:
-        launcher = Launcher.read("py_itfs_cu/asm_topksoftmax.cu", _ROUTER_FIELDS)
-    elif routers[0].tokens == _FEW_TOKENS:
-        wrapper = package.operator(target, "topk_softmax_asm", "moe_op").topk_softmax_asm
+        route = router_launcher(target)
+    elif any(each.tokens == _FEW_TOKENS for each in routers):
+        route = package.operator(target, "topk_softmax_asm", "moe_op").topk_softmax_asm
     else:
         raise Unavailable("AITER's wrapper takes this binary only for 10,000 tokens or more")
 
     def kernel(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
         _validate.routing(logits, torch.float32, top_k)
         arguments.dense(logits=logits)  # it is not given their strides
-        m, experts = logits.shape
-        router = next((each for each in routers if (each.experts, each.top_k) == (experts, top_k)), None)
-        if router is None:
-            raise ValueError(f"AITER has no assembly for the top {top_k} of {experts} experts")
-        weights, ids = logits.new_empty(m, top_k), logits.new_empty(m, top_k, dtype=torch.int32)
-        if not target.emulated:
-            wrapper(weights, ids, torch.empty_like(ids), logits, normalizes)
-            return weights, ids
-        sizes = {"batch": m, "expert": experts, "topk": top_k, "out_stride": top_k * weights.itemsize}
-        launcher.launch(
-            *(router.path, None, (-(-m // router.tokens), 1, 1), _THREADS),
-            **{"ptr_T": ids, "ptr_W": weights, "ptr_A": logits, "renormalize": normalizes, **sizes},
-        )
+        _router_for(routers, logits.shape[1], top_k)
+        weights = logits.new_empty(len(logits), top_k)
+        ids = torch.empty_like(weights, dtype=torch.int32)
+        route(weights, ids, torch.empty_like(ids), logits, target.variant != "unnormalized")
         return weights, ids
 
     if target.emulated:
@@ -212,5 +224,5 @@ def choices(architecture: str) -> Iterator[Choice]:
                 "experts": 3,
                 "top_k": 2,
             }
-            keys = {"variant": variant, "shapes": [shape]}
+            keys = {"variant": variant, "shapes": [shape], "probes": ["crowded-and-empty-experts"]}
             yield Choice(row.path.stem, "moe_mxfp4_aiter_asm", keys, (row.path,))

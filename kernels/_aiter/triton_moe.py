@@ -17,6 +17,8 @@ from kernelproof.kernels._aiter.choice import Choice
 from kernelproof.kernels._aiter.expert_sort import sorted_by_expert
 from kernelproof.kernels._aiter.target import Target
 from kernelproof.kernels._registry import Kernel, Unavailable
+from kernelproof.kernels._torch.block_formats import to_e8m0, to_fp4
+from kernelproof.kernels._torch.moe import in_mx_blocks
 
 _K_TILE = 128  # of every config of `fused_moe_mxfp4`
 _TOKEN_TILES = (16, 32, 64, 128)  # among which the router chooses for the grouped GEMMs
@@ -62,22 +64,21 @@ def moe_routing(target: Target) -> Kernel:
 
 
 def moe_mxfp4(target: Target) -> Kernel:
-    """Runs `fused_moe_mxfp4_silu` and then `fused_moe_mxfp4`, and adds the experts in torch."""
+    """Runs `fused_moe_mxfp4_silu` and `fused_moe_mxfp4`. Torch sorts, quantizes and adds the experts."""
     target.require_amd("gfx950")
     if target.variant not in (None, "a4"):
         raise Unavailable("it has no kernel for this contract")
     first = _module(target, "fused_moe_mxfp4_silu", "moe_op_mxfp4_silu_fused").fused_moe_mxfp4_silu
     second = _module(target, "fused_moe_mxfp4", "moe_op_mxfp4").fused_moe_mxfp4
     configs = package.operator(target, "get_optimal_moe_config", "triton.utils.moe_config_utils")
-    quantizer = package.operator(target, "dynamic_mxfp4_quant", "triton.quant.quant", "triton.quant")
     from triton.language import bfloat16
 
     def operands(
         values: Tensor, codes: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         if target.variant:
-            values, own_scale = quantizer.dynamic_mxfp4_quant(values)
-            return values, codes, own_scale, scale
+            elements, own_scale = in_mx_blocks(values.contiguous(), 4)
+            return to_fp4(elements), codes, to_e8m0(own_scale), scale
         # Beside BF16 activations it reads the weights to the end of a tile. Engines pad them as this does.
         short = -values.shape[1] % _K_TILE
         values, codes = pad(values, (0, short)), pad(codes, (0, short // 2))
@@ -172,10 +173,10 @@ def choices(architecture: str) -> Iterator[Choice]:
 
     def keys(tile: int) -> dict[str, Any]:
         shape = {"m": tile + 3, "k": 288, "n": 160, "experts": 3, "top_k": 2}
-        return {"shapes": [shape], "layouts": ["contiguous"]}
+        return {"shapes": [shape], "probes": ["crowded-and-empty-experts", "hidden-values-near-ties"]}
 
     for name, config in _configs().items():
         yield Choice(f"a16-{name}", "moe_mxfp4", keys(config["BLOCK_SIZE_M"]))
-        yield Choice(f"a4-{name}", "moe_mxfp4_a4_aiter", keys(config["BLOCK_SIZE_M"]))
+        yield Choice(f"a4-{name}", "moe_mxfp4_a4", keys(config["BLOCK_SIZE_M"]))
     for tile in _TOKEN_TILES:
         yield Choice(f"a8w4-m{tile}", "moe_mxfp4_gpt_oss_a8", keys(tile))
