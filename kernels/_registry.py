@@ -164,7 +164,7 @@ BUILTINS = {
         "plain torch, on any device",
         lambda request: True,
         partial(_load_ours, "torch"),
-        slow_to_emulate=_MLA_DECODES[1:],
+        slow_to_emulate=(*_MLA_DECODES[1:], *_MIXTURES),
     ),
     "triton": Builtin(
         "Triton, on a GPU or an emulated one",
@@ -185,7 +185,17 @@ BUILTINS = {
     ),
     "aiter-triton": _aiter(
         "AITER's Triton kernels, unmodified, on a GPU or an emulated one",
-        (*_LARGE_TILES, "mla_decode", *_MLA_STORES, *_NORMS, "attention", "gemm_mxfp4", *_BLOCK_QUANTIZERS),
+        (
+            *_LARGE_TILES,
+            "mla_decode",
+            *_MLA_STORES,
+            *_NORMS,
+            "attention",
+            "gemm_mxfp4",
+            *_BLOCK_QUANTIZERS,
+            *_ROUTERS,
+            *_MIXTURES,
+        ),
         triton_block_quant=("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4"),
         triton_attention=("attention",),
         triton_fp4_gemm=("gemm_mxfp4",),
@@ -198,7 +208,7 @@ BUILTINS = {
     ),
     "aiter-asm": _aiter(
         "AITER's hand-written assembly: the binaries that its wrappers choose from",
-        (*_MLA_DECODES, "attention", "gemm_mxfp4"),
+        (*_MLA_DECODES, "attention", "gemm_mxfp4", *_MIXTURES),
         asm_attention=("attention",),
         asm_fp4_gemm=("gemm_mxfp4",),
         asm_moe=("moe_routing_softmax", "moe_mxfp4"),

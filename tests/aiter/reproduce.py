@@ -1,4 +1,4 @@
-"""Runs reproducers on an emulated gfx950, and checks the output shown. By default it runs aiter_*.md."""
+"""Runs reproducers on an emulated GPU, and checks the output shown. By default it runs aiter_*.md."""
 
 import doctest
 import re
@@ -9,7 +9,15 @@ from unittest.mock import patch
 import torch
 
 from kernelproof._emulated_gpu import emulating
-from kernelproof.kernels._aiter import asm_binaries, asm_fp4_gemm, asm_mla, hip_source, off_rocm, package
+from kernelproof.kernels._aiter import (
+    asm_binaries,
+    asm_fp4_gemm,
+    asm_mla,
+    asm_moe,
+    hip_source,
+    off_rocm,
+    package,
+)
 from kernelproof.kernels._aiter.target import Target
 
 FOLDER = Path(__file__).parents[2] / "reproducers"
@@ -18,6 +26,7 @@ LAUNCHERS = {
     "pa_fwd_asm": lambda target: asm_binaries.launcher(asm_binaries.table(target.architecture)),
     "gemm_a4w4_asm": lambda target: asm_fp4_gemm.launcher(),
     "mla_decode_fwd": lambda target: asm_mla.wrapper(target).mla_decode_fwd,
+    "topk_softmax_asm": asm_moe.router_launcher,
     "reshape_and_cache_flash": hip_source.load,
 }
 
@@ -32,9 +41,10 @@ def provide_aiter(text, target):
 
 failed = tried = 0
 for page in map(Path, sys.argv[1:] or sorted(FOLDER.glob("aiter_*.md"))):
+    gpu, fmt = ("gfx942", "e4m3fnuz") if "from an emulated gfx942" in page.read_text() else ("gfx950", "e4m3")
     # A page's own call would disturb the modes by which torch sees the emulated GPU.
-    with emulating("gfx950"), torch.device("cuda"), patch("torch.set_default_device", return_value=None):
-        provide_aiter(page.read_text(), Target("cuda:0", "gfx950", "e4m3", emulated=True))
+    with emulating(gpu), torch.device("cuda"), patch("torch.set_default_device", return_value=None):
+        provide_aiter(page.read_text(), Target("cuda:0", gpu, fmt, emulated=True))
         counts = doctest.testfile(
             str(page), module_relative=False, encoding="utf-8", optionflags=doctest.ELLIPSIS
         )
