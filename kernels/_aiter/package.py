@@ -67,7 +67,7 @@ def _lacks(function: str) -> Unavailable:
 
 
 def shipped(*parts: str) -> Path:
-    """One of AITER's sources or binaries. A wheel has them in aiter_meta, and a checkout at its root."""
+    """Gives a source or binary of AITER's. A wheel has them in aiter_meta, and a checkout at its root."""
     folder = locate()
     root = folder.parent if (folder.parent / "csrc").is_dir() else folder.parent / "aiter_meta"
     if not (path := root.joinpath(*parts)).exists():

@@ -43,7 +43,8 @@ def is_integer(dtype: np.dtype | None) -> bool:
 def widen(array: np.ndarray) -> np.ndarray:
     if fmt := format_of(array.dtype):
         return np.asarray(fmt.values[bits(array)])
-    return np.asarray(E8M0.values[bits(array)]) if array.dtype == E8M0.dtype else array.astype(F64)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return np.asarray(E8M0.values[bits(array)]) if array.dtype == E8M0.dtype else array.astype(F64)
 
 
 def narrow(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

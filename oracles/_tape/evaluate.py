@@ -15,7 +15,7 @@ from .bands import bands
 from .block_formats import unpacked
 from .bounds import Bounds
 from .dtypes import is_fp8, is_integer, is_wide, narrow, widen
-from .kinds import At
+from .kinds import StepContext
 from .model import Step, Tape
 from .moves import move_bounds, move_stored
 from .packed import Packed
@@ -32,7 +32,7 @@ Given = Mapping[int, np.ndarray | None]
 @dataclass(frozen=True)
 class Output:
     envelope: Envelope  # where all three are one object, it must match bit for bit
-    unfair: np.ndarray  # where some sound choice overflows, divides by zero, or goes another way
+    unjudged: np.ndarray  # where some sound choice overflows, divides by zero, or goes another way
     written: np.ndarray | None = None  # of an operand that is changed in place
 
 
@@ -99,7 +99,7 @@ def _walk(tape: Tape, operands: Sequence[Any], usual: Accumulator, given: Given)
     narrow_sums, lost_bits = any(_accumulator_of(step, usual, 0).bits < 24 for step in tape.steps), 0
     for index, step in enumerate(tape.steps):
         accumulator, first = _accumulator_of(step, usual, lost_bits), step.inputs[0] if step.inputs else -1
-        at = At(
+        at = StepContext(
             step, accumulator, tape.ieee, chosen.get(index), tape.bounded, pieces.get(first), tape.amax_floor
         )
         with np.errstate(all="ignore"):
@@ -144,7 +144,7 @@ def _value_alone(result: Bounds, tape: Tape, operands: Sequence[Any], index: int
     return replace(Bounds.point(result.value), exactly=result.exactly or after_roots)
 
 
-def _result(at: At, tape: Tape, operands: Sequence[Any], known: dict[int, Held]) -> Held:
+def _result(at: StepContext, tape: Tape, operands: Sequence[Any], known: dict[int, Held]) -> Held:
     step = at.step
     if step.op == "constant" and not isinstance(step.detail, np.ndarray):
         single = np.array(step.detail, F32).astype(F64)
@@ -237,21 +237,21 @@ def _output(held: Held, tape: Tape, index: int) -> Output:
     step, written = tape.steps[index], tape.written(index)
     assert step.dtype is not None
     if isinstance(held, Envelope) and (written is not None or tape.ieee or not is_wide(held.value.dtype)):
-        unfair = np.array(False)
+        unjudged = np.array(False)
         if not (is_integer(step.dtype) or (tape.ieee and held.low is held.high)):
-            at, unfair = ... if written is None else written, np.zeros(step.shape, bool)
+            at, unjudged = ... if written is None else written, np.zeros(step.shape, bool)
             value = np.isnan(held.value[at])
             ends = value if held.low is held.high else np.isnan(held.low[at]) | np.isnan(held.high[at])
-            unfair[at] = ends & ~(tape.ieee & value)
+            unjudged[at] = ends & ~(tape.ieee & value)
         if written is None and _is_computed(tape, index):
             held = Envelope(held.value, held.low.view(), held.high.view())
-        return Output(held, unfair, written)
+        return Output(held, unjudged, written)
     a = bounds.settle(_widened(held, step))
     value, low, high = (np.broadcast_to(each, step.shape) for each in (a.value, a.low, a.high))
-    unfair = (np.isnan(low) | np.isnan(high)) & ~(tape.ieee & np.isnan(value))
+    unjudged = (np.isnan(low) | np.isnan(high)) & ~(tape.ieee & np.isnan(value))
     ends = (value, np.fmin(low, value), np.fmax(high, value))
     return Output(
-        Envelope(*(narrow(np.array(each, order="C"), step.dtype) for each in ends)), unfair, written
+        Envelope(*(narrow(np.array(each, order="C"), step.dtype) for each in ends)), unjudged, written
     )
 
 
@@ -266,7 +266,7 @@ class _Gathered:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._arrays: list[np.ndarray] = []
-        self._unfair, self._shape, self._is_exact = np.array(False), shape, True
+        self._unjudged, self._shape, self._is_exact = np.array(False), shape, True
 
     def add(self, rows: slice, band: Output) -> None:
         value, low, high = map(bits, (band.envelope.value, band.envelope.low, band.envelope.high))
@@ -277,11 +277,11 @@ class _Gathered:
             self._arrays += [self._arrays[0].copy(), self._arrays[0].copy()]
         for whole, part in zip(self._arrays, (value, low, high), strict=False):
             bits(whole)[rows] = part
-        if band.unfair.any():
-            self._unfair = self._unfair if self._unfair.ndim else np.zeros(self._shape, bool)
-            self._unfair[rows] = band.unfair
+        if band.unjudged.any():
+            self._unjudged = self._unjudged if self._unjudged.ndim else np.zeros(self._shape, bool)
+            self._unjudged[rows] = band.unjudged
 
     def output(self) -> Output:
         value, *ends = self._arrays
         low, high = ends or (value if self._is_exact else value.view() for _ in range(2))
-        return Output(Envelope(value, low, high), np.broadcast_to(self._unfair, self._shape))
+        return Output(Envelope(value, low, high), np.broadcast_to(self._unjudged, self._shape))

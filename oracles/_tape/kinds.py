@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class At:
+class StepContext:
     """What a rule is told besides the ranges of its step's inputs."""
 
     step: "Step"
@@ -34,7 +34,7 @@ class At:
 
 @dataclass(frozen=True)
 class Kind:
-    rule: Callable[..., Bounds] | None = None  # gives the range, from an `At` and the inputs' ranges
+    rule: Callable[..., Bounds] | None = None  # gives the range, from a `StepContext` and the inputs' ranges
     torch: str = ""  # the torch function that does the same to the same inputs, for tracing and for mutants
     move: Callable[..., np.ndarray] | None = None  # in place of a rule: moves arrays, given the step first
     stored: Callable[..., np.ndarray | None] | None = None  # a quicker way, as that module describes
@@ -57,7 +57,7 @@ def _function(rule: Callable[[Bounds], Bounds], torch: str, **traits: Any) -> Ki
     return _elementwise(rule, torch, inexact=True, approximate=True, **traits)
 
 
-def _dot(at: At, x: Bounds, w: Bounds | Packed) -> Bounds:
+def _dot(at: StepContext, x: Bounds, w: Bounds | Packed) -> Bounds:
     summing = at.step.detail
     if not at.bounded:
         return exact_dot(x, w)
@@ -72,17 +72,17 @@ def _dot(at: At, x: Bounds, w: Bounds | Packed) -> Bounds:
     return dot(x, w, at.accumulator, bool(summing and summing.scattered), at.pieces)
 
 
-def _sum(at: At, x: Bounds) -> Bounds:
+def _sum(at: StepContext, x: Bounds) -> Bounds:
     if not at.bounded:
         return Bounds.point(np.asarray(x.value.copy("C").sum(-1)))
     return total(x, at.accumulator, scattered=bool(at.step.detail))
 
 
-def _max(at: At, x: Bounds) -> Bounds:
+def _max(at: StepContext, x: Bounds) -> Bounds:
     return bounds.monotone(lambda values: values.max(axis=-1), x)
 
 
-def _divide(at: At, a: Bounds, b: Bounds) -> Bounds:
+def _divide(at: StepContext, a: Bounds, b: Bounds) -> Bounds:
     or_reciprocal, ulps = at.step.detail or (False, 0)
     rounded = partial(roundings.rounded, dtype=at.step.dtype, largest=None, ieee=at.ieee)
     result = rounded(bounds.true_quotient(a, b))
@@ -99,7 +99,7 @@ def _divide(at: At, a: Bounds, b: Bounds) -> Bounds:
     return Bounds(result.value, low, high)
 
 
-def _round(at: At, x: Bounds) -> Bounds:
+def _round(at: StepContext, x: Bounds) -> Bounds:
     return roundings.rounded(x, at.step.dtype, at.step.detail, at.ieee)
 
 

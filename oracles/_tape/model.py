@@ -54,7 +54,7 @@ class Tape:
 
     @cached_property
     def amaxes(self) -> list[int]:
-        """The maxima of magnitudes on which a quantizer's codes depend. Of nested ones, the outermost."""
+        """Gives the outermost maxima of magnitudes on which a quantizer's codes depend."""
         codes = self.casts + [i for i, step in enumerate(self.steps) if step.op == "nearest"]
         found = [
             index

@@ -1,6 +1,6 @@
 """Steps that can be done in the dtype in which their first input is stored, which spares a quantizer float64.
 
-Each takes an `At`, that array and the ranges of the other inputs. It gives None if it leaves some doubt.
+Each takes a `StepContext`, that array and the ranges of the other inputs. It gives None if any doubt is left.
 """
 
 from typing import Any

@@ -26,13 +26,13 @@ def vanishes_in_amax(tape: Tape, operands: Sequence[Any], accumulator: Accumulat
     return tiny
 
 
-def why_unfair(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> str:
+def why_unjudged(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> str:
     """Names the step at which the elements that cannot be judged begin, and what befalls it."""
     with np.errstate(all="ignore"):
         settled = [settle(each) for each in ranges(tape, operands, accumulator)]
-    unfair = [(np.isnan(each.low) | np.isnan(each.high)).any() for each in settled]
+    unjudged = [(np.isnan(each.low) | np.isnan(each.high)).any() for each in settled]
     step, earlier = tape.steps[tape.outputs[0]], tape.outputs
-    while found := [each for each in earlier if unfair[each]]:
+    while found := [each for each in earlier if unjudged[each]]:
         step = tape.steps[found[0]]
         earlier = step.inputs
     if not step.inputs:

@@ -93,7 +93,7 @@ def test_an_element_where_a_sound_kernel_may_overflow_is_not_judged():
     def naive(x):
         return kp.f32(kp.exp(x) / (1 + kp.exp(x)))
 
-    assert _envelope(naive, np.array([[1, 100]], np.float32))[0].unfair.tolist() == [[False, True]]
+    assert _envelope(naive, np.array([[1, 100]], np.float32))[0].unjudged.tolist() == [[False, True]]
 
 
 def _quantizer(nudge, codes_follow):

@@ -59,7 +59,7 @@ def test_the_formula_gives_the_exact_oracles_bits_and_judges_every_element(tmp_p
         for expected, wanted in zip(outputs, exact if isinstance(exact, tuple) else [exact], strict=True):
             both_zero = (expected.value == 0) & (wanted == 0) if name.startswith("gemm") else False
             assert ((bits(expected.value) == bits(wanted)) | both_zero).all(), case
-            assert expected.unfair is None, case
+            assert expected.unjudged is None, case
 
 
 @pytest.mark.parametrize("name", ["gemm_w8a8", "gemm_w8a8_block"])

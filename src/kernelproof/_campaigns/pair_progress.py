@@ -11,7 +11,7 @@ from kernelproof._running.diagnosis import Leads
 from kernelproof._running.notices import notices_of
 from kernelproof._running.options import Options
 from kernelproof._running.scope import scope_of
-from kernelproof._running.trial import Memory, Trial
+from kernelproof._running.trial import Trial, TrialState
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof._store import history
 from kernelproof._store.records import Ended, Pair, Planned, Run
@@ -28,7 +28,7 @@ class PairProgress:
         trace = history.last_trace(store, pair)
         self._known = recorded_failures() if options.known_failures else []
         blank = replace(store.result(run, pair, []), kernel=pair.kernel_source)
-        self.trial = Trial(blank, False, Memory(**trace.get("memory", {})), scope_of(contract, blank))
+        self.trial = Trial(blank, False, TrialState(**trace.get("memory", {})), scope_of(contract, blank))
         self._leading = history.first_bank_cases(store, pair, len(contract.shapes))
         self._saved: dict[str, Any] = {}
         self.leads = Leads(trace.get("suspects"), trace.get("searched", ()))

@@ -7,8 +7,9 @@ import numpy as np
 
 from kernelproof.operations._operation import Expected
 from kernelproof.oracles._rounding import bits, ordinals
+from kernelproof.oracles._tape.dtypes import widen
 
-from .figures import CHUNK, Moments, as_float64
+from .figures import CHUNK, Moments
 
 _KINDS = ("nan", "inf", "zero", "largest", "number")
 
@@ -61,7 +62,7 @@ def compare(
     unequal = [not np.array_equal(bits(flat_got[piece]), bits(flat_value[piece])) for piece in pieces]
     for piece, differs in zip(pieces, unequal, strict=True) if any(unequal) else ():
         counted = slice(None) if expected.written is None else expected.written.reshape(-1)[piece]
-        comparison.moments.add(as_float64(flat_got[piece][counted]), as_float64(flat_value[piece][counted]))
+        comparison.moments.add(widen(flat_got[piece][counted])(flat_value[piece][counted]))
         if differs:
             at = piece.start + np.flatnonzero(bits(flat_got[piece]) != bits(flat_value[piece]))
             with np.errstate(invalid="ignore", divide="ignore"):
@@ -92,14 +93,14 @@ def _judge(
 ) -> None:
     expected = comparison.expected
     got, value = comparison.got.reshape(-1)[at], expected.value.reshape(-1)[at]
-    y, r = as_float64(got), as_float64(value)
+    y, r = widen(got)(value)
     differs = ~(np.isnan(y) & np.isnan(r))
     distance = np.where(np.isnan(y) | np.isnan(r), np.inf, np.abs(ordinals(got) - ordinals(value)))
     error = np.nan_to_num(np.abs(y - r), nan=np.inf, posinf=np.inf)
-    if expected.unfair is not None:
-        differs &= ~expected.unfair.reshape(-1)[at]
+    if expected.unjudged is not None:
+        differs &= ~expected.unjudged.reshape(-1)[at]
     if expected.low is not None and expected.high is not None:
-        low, high = (as_float64(end.reshape(-1)[at]) for end in (expected.low, expected.high))
+        low, high = (widen(end.reshape(-1)[at]) for end in (expected.low, expected.high))
         if (
             got.dtype.itemsize > 1 or not expected.signed_zero
         ):  # a sum may be either zero; a code keeps its sign
@@ -124,7 +125,7 @@ def _judge(
 
 def _kinds(array: np.ndarray) -> np.ndarray:
     """Gives each element's place in _KINDS."""
-    sizes = np.abs(as_float64(array))
+    sizes = np.abs(widen(array))
     largest = np.inf if array.dtype.kind in "biu" else float(ml_dtypes.finfo(array.dtype).max)
     return np.select([np.isnan(sizes), np.isinf(sizes), sizes == 0, sizes == largest], [0, 1, 2, 3], 4)
 
@@ -132,4 +133,4 @@ def _kinds(array: np.ndarray) -> np.ndarray:
 def _show(array: np.ndarray, index: tuple[np.intp, ...]) -> str:
     element = np.asarray(array[tuple(slice(i, i + 1) for i in index)]).reshape(1)
     digits = 9 if array.itemsize > 2 else 5
-    return f"{as_float64(element)[0]:.{digits}g} [0x{int(bits(element)[0]):0{2 * array.itemsize}X}]"
+    return f"{widen(element)[0]:.{digits}g} [0x{int(bits(element)[0]):0{2 * array.itemsize}X}]"

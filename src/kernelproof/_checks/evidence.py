@@ -10,10 +10,10 @@ LEAST_HELD = 0.5  # the share of each output that a pass on a user's own operand
 
 def judged_share(expected: Expected) -> float:
     """Gives the share of an output's elements that are judged, of those that the reference defines."""
-    if expected.unfair is None:
+    if expected.unjudged is None:
         return 1.0
     defined = ~np.isnan(widen(expected.value))
-    return float((defined & ~expected.unfair).sum() / max(defined.sum(), 1))
+    return float((defined & ~expected.unjudged).sum() / max(defined.sum(), 1))
 
 
 def held_share(expected: Expected) -> float:
@@ -25,5 +25,5 @@ def held_share(expected: Expected) -> float:
     with np.errstate(invalid="ignore", over="ignore"):
         typical = np.sqrt(np.square(value[np.isfinite(value)]).sum() / max(defined.sum(), 1))
         held = defined & ((low == high) | (high - low <= typical / 10))
-    held &= True if expected.unfair is None else ~expected.unfair
+    held &= True if expected.unjudged is None else ~expected.unjudged
     return float(held.sum() / max(defined.sum(), 1))

@@ -6,16 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelproof.operations._operation import Quantization
-from kernelproof.oracles._formats import F64, FORMATS
-from kernelproof.oracles._rounding import bits
+from kernelproof.oracles._tape.dtypes import widen
 
 CHUNK = 1 << 18
-_FP8 = {fmt.dtype: fmt for fmt in FORMATS.values()}
-
-
-def as_float64(array: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return _FP8[array.dtype].values[bits(array)] if array.dtype in _FP8 else array.astype(F64)
 
 
 @dataclass
@@ -55,10 +48,8 @@ def quantization_figures(quantization: Quantization, weights_too: bool) -> dict[
         step = max(CHUNK // quantization.original.shape[1], 1)
         for start in range(0, len(quantization.original), step):
             rows = slice(start, start + step)
-            of_weights.add(
-                quantization.packed.rows(rows).columns().value, as_float64(quantization.original[rows])
-            )
+            of_weights.add(quantization.packed.rows(rows).columns().value, widen(quantization.original[rows]))
     if quantization.outputs is None:
         return of_weights.figures() | {"weight_rrmse": of_weights.figures()["rrmse"]}
-    of_outputs.add(as_float64(quantization.outputs[1]), as_float64(quantization.outputs[0]))
+    of_outputs.add(widen(quantization.outputs[1]), widen(quantization.outputs[0]))
     return of_outputs.figures() | ({"weight_rrmse": of_weights.figures()["rrmse"]} if weights_too else {})

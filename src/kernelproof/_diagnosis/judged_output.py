@@ -25,8 +25,8 @@ class JudgedOutput:
     @cached_property
     def right_at(self) -> np.ndarray:
         """The same for the elements that were judged and are right."""
-        unfair = self.expected.unfair
-        return _sample(~self.wrong if unfair is None else ~(self.wrong | unfair))
+        unjudged = self.expected.unjudged
+        return _sample(~self.wrong if unjudged is None else ~(self.wrong | unjudged))
 
 
 def values_at(array: np.ndarray, at: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from kernelproof._imports import once_imported
 
 
 @dataclass
-class Choice:
+class ConfigChoice:
     """Has every autotuner of one call take its config of this number, and records what there was."""
 
     number: int = 0

@@ -17,7 +17,7 @@ from kernelproof._model.job import Attempt, Job, Outcome, Stop, identical
 from kernelproof.kernels._registry import Kernel
 
 from .allocations import GuardedAllocations, poisoned_allocations
-from .autotuning import Choice
+from .autotuning import ConfigChoice
 from .buffers import FINITE, Buffer, nan_byte, result_to_numpy, results_of
 from .device import Device
 from .user_kernels import describe
@@ -43,7 +43,7 @@ class Calls:
         self.outcome = Outcome()
         self.on_view = False  # while this holds, any exception is a refusal
         self.way = Way()
-        self.choice = Choice()  # what the last call's autotuners had, and took
+        self.choice = ConfigChoice()  # what the last call's autotuners had, and took
         self.gpu: Gpu | None = None  # the emulated GPU of the last call
 
     def place(self, name: str, layout: str | None = None) -> Any:
@@ -144,7 +144,7 @@ class Calls:
         return placed.keys() - self.job.arguments.keys()
 
     def _in_this_way(self, how: str, placed: Placed, launch: Kernel) -> Any:
-        self.choice, self.gpu = Choice(self.way.config, self.way.tunes), self._device.new_gpu()
+        self.choice, self.gpu = ConfigChoice(self.way.config, self.way.tunes), self._device.new_gpu()
         if gpu := self.gpu:
             gpu.order, gpu.rounding.other = self.way.order, self.way.other_rounding
             gpu.triton_pulses = None if self.outcome.emulated else self._device.triton_pulses(self.job)

@@ -14,7 +14,7 @@ from kernelproof._running.options import Options
 from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.runner import Runner
 from kernelproof._running.scale_rules import failing_alone
-from kernelproof._running.trial import Memory, Trial
+from kernelproof._running.trial import Trial, TrialState
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof.fixtures._locate import SYNTHETIC
 
@@ -57,7 +57,7 @@ class Target:
             reason = "it refuses a shape that is not listed"
             return CaseResult(judged.id, "skipped", "probe", waived=True, reason=reason)
         stand_in = not required and shape in [each.complete() for each in self.contract.interpreter_shapes]
-        trial = Trial(replace(self.blank, cases=[]), True, Memory(scale_rules=self._scale_rules))
+        trial = Trial(replace(self.blank, cases=[]), True, TrialState(scale_rules=self._scale_rules))
         trial.record(replace(prepared.case, stand_in=stand_in), judged, outcome)
         prepared.contract = failing_alone(prepared.contract, judged)
         result = trial.finish()

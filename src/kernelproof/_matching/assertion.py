@@ -20,7 +20,7 @@ from kernelproof._running.options import Options
 from kernelproof._running.runner import Runner
 from kernelproof.fixtures._locate import SYNTHETIC
 from kernelproof.operations._operation import Arguments, Numerics, Operands, Reference
-from kernelproof.oracles._tape.unjudged import why_unfair
+from kernelproof.oracles._tape.unjudged import why_unjudged
 
 from .contract import contract_for
 from .example import Example
@@ -58,7 +58,7 @@ def match(
         assert evidence.shares or result.reason, "the oracle must run in this process, where it is watched"
         if names := evidence.unjudged():
             tape = contract.operation.formula.at(contract.shapes[0], contract.numerics)
-            cause = why_unfair(tape, list(example.arguments.values()), contract.numerics.accumulator)
+            cause = why_unjudged(tape, list(example.arguments.values()), contract.numerics.accumulator)
             result.reason = f"most of {' and '.join(sorted(names))} cannot be judged: {cause}"
         elif names := evidence.loose():
             result.reason = f"{' and '.join(sorted(names))} cannot be judged: rounding may change most of it"

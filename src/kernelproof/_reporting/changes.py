@@ -24,7 +24,7 @@ _VERDICTS = """
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     reader: Reader
     earlier: Run
     history: list[Run]  # the reported run is the last

@@ -10,14 +10,14 @@ from kernelproof._store.reader import Reader, open_reader
 from kernelproof._store.records import Pair, Run
 
 from . import machines
-from .changes import Comparison
+from .changes import RunComparison
 from .coverage import passed_over_notes, read_maps
 from .earlier import choose_earlier
 from .emulation import emulation_notes
 from .history import read_series
 from .model import KINDS, Change, Entry, Report
 from .text import listed
-from .trends import Watch
+from .trends import TrendWatch
 from .unsettled import lack_of, left_open
 
 _HISTORY = 366  # runs
@@ -82,14 +82,14 @@ def _changes(
     reader: Reader, entries: list[Entry], earlier: Run, history: list[Run], unsettled: list[Change]
 ) -> list[Change]:
     left = {change.subject for change in unsettled}
-    compared = Comparison(reader, earlier, history).changes(entries)
+    compared = RunComparison(reader, earlier, history).changes(entries)
     changes = unsettled + [each for each in compared if each.kind != "fixed" or each.subject not in left]
     banks: dict[int, set[int]] = {}
     for number, bank in reader.query("SELECT run, bank FROM run_banks"):
         banks.setdefault(number, set()).add(bank)
     for entry in entries:
         if not entry.failing:
-            changes += Watch(reader, entry, earlier.number, banks).warnings()
+            changes += TrendWatch(reader, entry, earlier.number, banks).warnings()
     return sorted(changes, key=lambda change: list(KINDS).index(change.kind))
 
 

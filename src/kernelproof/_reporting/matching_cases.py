@@ -21,7 +21,7 @@ _RUNS_AT_A_TIME = 12
 _RUNS_OF_ANY_SEED = 3  # further back, a probe is sought by its whole id
 
 
-class Sample(NamedTuple):
+class StoredCase(NamedTuple):
     bank: str | None  # None for a probe
     unit: str | None
     id: str
@@ -39,14 +39,16 @@ class Sample(NamedTuple):
         return self.verdict in ("fail", "error") and not self.known
 
 
-def samples(reader: Reader, pair: Pair, runs: Iterable[int]) -> list[Sample]:
+def samples(reader: Reader, pair: Pair, runs: Iterable[int]) -> list[StoredCase]:
     """Gives the cases that have ended, oldest first."""
     return _select(reader, pair, runs, "")
 
 
-def matched(reader: Reader, pair: Pair, cases: list[Sample], runs: list[int]) -> list[tuple[Sample, Sample]]:
+def matched(
+    reader: Reader, pair: Pair, cases: list[StoredCase], runs: list[int]
+) -> list[tuple[StoredCase, StoredCase]]:
     """Gives each case that has its like in these runs, with the latest such."""
-    pairs: dict[Sample, Sample] = {}
+    pairs: dict[StoredCase, StoredCase] = {}
     for end in range(len(runs), 0, -_RUNS_AT_A_TIME):
         if not (left := [case for case in cases if case not in pairs]):
             break
@@ -62,7 +64,9 @@ def matched(reader: Reader, pair: Pair, cases: list[Sample], runs: list[int]) ->
     return list(pairs.items())
 
 
-def _select(reader: Reader, pair: Pair, runs: Iterable[int], condition: str, *values: object) -> list[Sample]:
+def _select(
+    reader: Reader, pair: Pair, runs: Iterable[int], condition: str, *values: object
+) -> list[StoredCase]:
     sql = f"{_CASES} {condition} ORDER BY run, cases.number"
     rows = reader.query(sql, pair.track, json.dumps(list(runs)), *values)
-    return list(map(Sample._make, rows))
+    return list(map(StoredCase._make, rows))

@@ -12,7 +12,7 @@ from statistics import median, median_low
 from kernelproof._store.reader import Reader
 
 from .history import Series
-from .matching_cases import Sample, matched, samples
+from .matching_cases import StoredCase, matched, samples
 from .model import Change, Entry
 from .text import counted
 
@@ -32,7 +32,7 @@ _OTHER = "These runs took other weights, which may be the cause."
 
 
 @dataclass(frozen=True)
-class Watch:
+class TrendWatch:
     reader: Reader
     entry: Entry
     earlier: int  # the number of the run that this one is compared with
@@ -135,12 +135,12 @@ def _leaps(series: Series, before: float) -> bool:
     return now - then >= _LEAST_RISE and (now >= 2 * then or (then < 1 and now >= (1 + then) / 2))
 
 
-def _errors(series: Series, pairs: list[tuple[Sample, Sample]]) -> list[tuple[float, float]]:
+def _errors(series: Series, pairs: list[tuple[StoredCase, StoredCase]]) -> list[tuple[float, float]]:
     values = [(getattr(now, series.kind), getattr(then, series.kind)) for now, then in pairs]
     return [each for each in values if None not in each and math.isfinite(sum(each))]
 
 
-def _values(series: Series, cases: list[Sample]) -> list[float]:
+def _values(series: Series, cases: list[StoredCase]) -> list[float]:
     return [value for case in cases if case.bank and (value := getattr(case, series.kind)) is not None]
 
 

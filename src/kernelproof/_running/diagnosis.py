@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from kernelproof._checks.elements import compare
-from kernelproof._checks.figures import as_float64
 from kernelproof._checks.location import patterns
 from kernelproof._diagnosis.appearance import appearance
 from kernelproof._diagnosis.judged_output import JudgedOutput
@@ -21,7 +20,7 @@ from kernelproof._model.case import Case
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import VALUE_CHECKS, CaseResult
 from kernelproof.operations._operation import Expected
-from kernelproof.oracles._tape.dtypes import IN_BYTES
+from kernelproof.oracles._tape.dtypes import IN_BYTES, widen
 
 from .cases import probe_of
 from .prepared import PreparedCase
@@ -227,7 +226,7 @@ def _wrong(wanted: Sequence[Expected], outputs: list[np.ndarray]) -> list[np.nda
 
 def _agreement(expected: Expected, wrong: np.ndarray, got: np.ndarray, theirs: np.ndarray) -> tuple[int, int]:
     """Counts the elements that either has wrong, and those of them on which the two agree."""
-    y, m, r = (as_float64(each[wrong]) for each in (got, theirs, expected.value))
+    y, m, r = (widen(each[wrong]) for each in (got, theirs, expected.value))
     with np.errstate(invalid="ignore"):
         # Beside a far larger right value all small ones are close, so their own size counts too.
         size = np.maximum(np.abs(y), np.median(np.abs(y[np.isfinite(y)])) if np.isfinite(y).any() else 0)

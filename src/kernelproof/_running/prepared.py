@@ -18,7 +18,7 @@ from kernelproof._model.job import NO_OUT, Executor, Job, Outcome
 from kernelproof._model.result import CaseResult
 from kernelproof.fixtures._bank import Bank
 from kernelproof.operations._operation import Operands
-from kernelproof.oracles._tape.unjudged import why_unfair
+from kernelproof.oracles._tape.unjudged import why_unjudged
 
 from .cases import BROADCAST, build, numerics_of, other_contents
 from .memory import check_fits
@@ -81,8 +81,10 @@ class PreparedCase:
         if case.kind == "call":
             return standard_of_call(contract, case, self.operands)
         reference = operation.expect(self.operands.arguments, numerics)
-        if from_bank and any(each.unfair is not None for each in reference.outputs) and not self._has_ties:
-            raise InputError(f"{operation.name}: {self._why_unfair} on {case.id}, so no kernel can be judged")
+        if from_bank and any(each.unjudged is not None for each in reference.outputs) and not self._has_ties:
+            raise InputError(
+                f"{operation.name}: {self._why_unjudged} on {case.id}, so no kernel can be judged"
+            )
         lost = self.lost or {}
         if self.lost is None and from_bank and operation.quantization:
             gated = contract.quantization.max_weight_rrmse is not None
@@ -101,10 +103,10 @@ class PreparedCase:
         return any(step.op == "topk" for step in steps)
 
     @cached_property
-    def _why_unfair(self) -> str:
+    def _why_unjudged(self) -> str:
         operands, numerics = list(self.operands.arguments.values()), numerics_of(self.contract, self.case)
         tape = self.contract.operation.formula.trace(operands, numerics)
-        return why_unfair(tape, operands, numerics.accumulator)
+        return why_unjudged(tape, operands, numerics.accumulator)
 
     @property
     def _loose_outputs(self) -> str:
@@ -141,9 +143,9 @@ class PreparedCase:
             judge_refusal(result, outcome, self.case.name)
         elif outcome.runs or outcome.violations or outcome.status == "refused":
             judge(result, outcome, self.standard)
-            unjudged = (e.unfair is not None and e.unfair.all() for e in self.standard.reference.outputs)
+            unjudged = (e.unjudged is not None and e.unjudged.all() for e in self.standard.reference.outputs)
             if result.verdict == "pass" and all(unjudged):
-                result.verdict, result.reason = "skipped", f"no element can be judged: {self._why_unfair}"
+                result.verdict, result.reason = "skipped", f"no element can be judged: {self._why_unjudged}"
                 result.waived = True  # the probe is void for every kernel
             elif result.verdict == "pass" and self.case.kind == "call" and (loose := self._loose_outputs):
                 result.verdict, result.reason = "skipped", f"most of {loose} cannot be judged"

@@ -78,7 +78,7 @@ def standard_of_call(contract: Contract, case: Case, operands: Operands) -> Stan
         what = operands.provenance.weights if operands.provenance else ""
         raise InputError(f"{case.id} ({what}) does not fit {contract.name}: {error}") from None
     binds = bool(contract.implementation.limits(case.shape.input_dtype)) and all(
-        each.unfair is None and np.isfinite(each.value).all() for each in reference.outputs
+        each.unjudged is None and np.isfinite(each.value).all() for each in reference.outputs
     )
     return Standard(contract, case.shape.input_dtype, reference, binds, {}, False)
 

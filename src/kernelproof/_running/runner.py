@@ -27,7 +27,7 @@ from .options import Options
 from .prepared import PreparedCase, one_blas_thread
 from .scope import scope_of
 from .selection import Selection, request_of
-from .trial import Memory, Trial
+from .trial import Trial, TrialState
 
 STOPPED = "the run was stopped first"
 Progress = Callable[[str, int, int], None]  # takes a contract, its cases done and its cases in all
@@ -252,7 +252,7 @@ class Runner:
         if conventions.keys.keys() <= {"layouts", "refuses"} and not result.count("error"):
             # These keys only take away the cases that failed.
             rest = replace(result, cases=[case for case in result.cases if not case.findings])
-            return Trial(rest, False, Memory(answered=True)).finish().verdict == "pass"
+            return Trial(rest, False, TrialState(answered=True)).finish().verdict == "pass"
         amended = conventions.amended
         trial = self.trial(result.kernel, amended)
         answers = self.answers(amended, {result.kernel: trial}, self.cases(amended, cases), progress)

@@ -17,7 +17,7 @@ _MOST_CRASHES = 3
 
 
 @dataclass
-class Memory:
+class TrialState:
     """All that a trial keeps of the cases so far. It is JSON, so that a campaign can resume from it."""
 
     wants_stand_ins: bool = False
@@ -40,7 +40,7 @@ class Trial:
 
     result: Result
     one_case: bool  # a single case was asked for, and is all the evidence wanted
-    memory: Memory = field(default_factory=Memory)
+    memory: TrialState = field(default_factory=TrialState)
     scope: Scope = EVERY_CASE
 
     def wants(self, case: Case) -> bool:

@@ -84,16 +84,16 @@ class TorchFormula:
 
     def _holding(self, expected: Expected, own: np.ndarray, before: np.ndarray | None) -> Expected:
         """Widens an envelope to hold torch's own result. A NaN that is left alone in an operand is judged."""
-        if before is not None and expected.unfair is not None:
+        if before is not None and expected.unjudged is not None:
             left = (bits(own) == bits(before)) & np.isnan(widen(before)) & np.isnan(widen(expected.value))
-            expected = replace(expected, unfair=expected.unfair & ~left)
+            expected = replace(expected, unjudged=expected.unjudged & ~left)
         if expected.low is None or expected.high is None:
             expected = replace(expected, low=expected.value, high=expected.value)
         assert expected.low is not None and expected.high is not None
         x, low, high = widen(own), widen(expected.low), widen(expected.high)
         if fmt := format_of(own.dtype):  # where older torch has NaN for an overflow, newer torch saturates
             x = np.where((np.abs(x) == fmt.max) & ((x < low) | (x > high)), np.nan, x)
-        judged = np.ones(x.shape, bool) if expected.unfair is None else ~expected.unfair
+        judged = np.ones(x.shape, bool) if expected.unjudged is None else ~expected.unjudged
         with np.errstate(invalid="ignore"):
             outside = np.where(judged & np.isfinite(x), np.fmax(low - x, x - high), 0)
         largest = np.abs(np.nan_to_num([low, high], posinf=0, neginf=0)).max(initial=0)
@@ -104,8 +104,8 @@ class TorchFormula:
             )
         low_end, high_end = np.where(x < low, own, expected.low), np.where(x > high, own, expected.high)
         broken = judged & ~np.isfinite(x) & np.isfinite(low) & np.isfinite(high)
-        unfair = ~judged | broken
-        return replace(expected, low=low_end, high=high_end, unfair=unfair if unfair.any() else None)
+        unjudged = ~judged | broken
+        return replace(expected, low=low_end, high=high_end, unjudged=unjudged if unjudged.any() else None)
 
 
 class NotFollowed(InputError):

@@ -14,7 +14,7 @@ from ._attention_batch import Ragged, operands, telling_sinks
 from ._attention_probes import ORDINARY, PROBES
 from ._formula.definition import hollow
 from ._formula.operands import size
-from ._formula.reference import Result
+from ._formula.reference import OutputSpec
 from ._operation import Arguments, Numerics, Operands
 
 _LOGIT_RMS = 1.5
@@ -62,7 +62,7 @@ def _outline(shape: Ragged, numerics: Numerics) -> Arguments:
 OPERATIONS = (
     kp.operation(_OPERANDS, variants=["truncated-result"])(formula)._built_in(
         PROBES,
-        [Result("result", ("token", "head", "channel"))],
+        [OutputSpec("result", ("token", "head", "channel"))],
         _outline,
         name="attention",
         shape=Ragged,

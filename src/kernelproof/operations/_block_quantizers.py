@@ -16,12 +16,12 @@ from kernelproof.oracles._quantizers import BLOCK
 from . import _block_probes as probes
 from . import _formula as kp
 from ._formula.definition import Definition
-from ._formula.reference import Result
+from ._formula.reference import OutputSpec
 from ._formula.shapes import shape_model
 from ._operation import Arguments, Numerics, Operands, Operation, Probe
 
 _X = {"x": kp.activations("m", "k")}
-_RESULTS = (Result("codes"), Result("scale", ("row", "block")))
+_RESULTS = (OutputSpec("codes"), OutputSpec("scale", ("row", "block")))
 _DERIVED = ("integers", "ordinary-values", "few-bits", "one-hot", "zeros", "one-sign", "any-magnitude")
 _NARROW = 2.0**-30
 _GLOBAL_SCALES = 2.0**-100, 2.0**117  # within which no product or reciprocal of one leaves float32's range

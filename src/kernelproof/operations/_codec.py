@@ -13,7 +13,7 @@ from kernelproof.oracles._formats import F64
 
 from . import _formula as kp
 from ._formula.definition import hollow
-from ._formula.reference import Result
+from ._formula.reference import OutputSpec
 from ._operation import Arguments, Numerics, Operands, Probe, Shape
 
 
@@ -98,7 +98,7 @@ OPERATIONS = (
             Probe(kind, partial(_floats, kind), everywhere=kind == "specials-and-more")
             for kind in ("ties", "every-pattern", "specials-and-more")
         ],
-        [Result("codes", bitwise=True)],
+        [OutputSpec("codes", bitwise=True)],
         _floats_outline,
         ieee=True,
         shape=Floats,
@@ -108,7 +108,7 @@ OPERATIONS = (
     ),
     e4m3_decode._built_in(
         [Probe("every-code", _every_code), Probe("special-codes", _special_codes, everywhere=True)],
-        [Result("result", bitwise=True)],
+        [OutputSpec("result", bitwise=True)],
         _codes_outline,
         ieee=True,
         shape=Codes,

@@ -116,8 +116,8 @@ class _UnderRules:
         formula = partial(self._formula, variant=numerics.variant, ties=numerics.ties, rules=rules)
         tape = replace(record(formula, operands, numerics.fmt), amax_floor=numerics.amax_floor)
         (output,) = evaluate(tape, list(operands.values()), numerics.accumulator)
-        ends, unfair = output.envelope, output.unfair if output.unfair.any() else None
-        return Expected("result", ("token", "column"), ends.value, ends.low, ends.high, unfair=unfair)
+        ends, unjudged = output.envelope, output.unjudged if output.unjudged.any() else None
+        return Expected("result", ("token", "column"), ends.value, ends.low, ends.high, unjudged=unjudged)
 
 
 def _outside(expected: Expected, got: np.ndarray) -> np.ndarray:
@@ -125,7 +125,7 @@ def _outside(expected: Expected, got: np.ndarray) -> np.ndarray:
     assert expected.low is not None and expected.high is not None
     low, given, high = (each.astype(F32) for each in (expected.low, got, expected.high))
     sound = (low <= given) & (given <= high)
-    return np.count_nonzero(~(sound if expected.unfair is None else sound | expected.unfair), axis=1)
+    return np.count_nonzero(~(sound if expected.unjudged is None else sound | expected.unjudged), axis=1)
 
 
 def _expect(formula: Callable[..., Any], arguments: Arguments, numerics: Numerics) -> Reference:

@@ -81,8 +81,12 @@ def _infinity_for_nan(
         return reference
 
     def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
-        unfair = poisoned & np.isinf(theirs[0])
-        return (replace(expected, unfair=unfair if expected.unfair is None else unfair | expected.unfair),)
+        unjudged = poisoned & np.isinf(theirs[0])
+        return (
+            replace(
+                expected, unjudged=unjudged if expected.unjudged is None else unjudged | expected.unjudged
+            ),
+        )
 
     return Reference(reference.outputs, given)
 

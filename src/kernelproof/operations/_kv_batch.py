@@ -73,7 +73,7 @@ class Read(Shape):
 
 
 @dataclass
-class Request:
+class KvRequest:
     q: np.ndarray  # [queries, heads, D]
     k: np.ndarray  # codes [length, kv_heads, D]
     v: np.ndarray
@@ -88,7 +88,7 @@ def unused_code(numerics: Numerics) -> int:
 
 
 def paged(
-    requests: list[Request],
+    requests: list[KvRequest],
     scales: tuple[float, float, float],
     shape: Read,
     fmt: Format,

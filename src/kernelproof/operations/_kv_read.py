@@ -13,8 +13,8 @@ from kernelproof.oracles._kv_read import formula
 
 from . import _formula as kp
 from ._formula.definition import hollow
-from ._formula.reference import Result
-from ._kv_batch import Read, Request, outline_of_requests, paged, unused_code
+from ._formula.reference import OutputSpec
+from ._kv_batch import KvRequest, Read, outline_of_requests, paged, unused_code
 from ._kv_cache import CACHES, REFUSALS, REQUESTS, SCALE, SCALES, scales_from_amax
 from ._kv_read_probes import ORDINARY, PROBES
 from ._operation import Arguments, Expected, Numerics, Operands, Reference
@@ -45,7 +45,7 @@ def _from_bank(bank: Bank, draw: Draw, shape: Read, numerics: Numerics) -> Opera
     requests = []
     for end, length, queries in zip(np.cumsum(shape.lengths), shape.lengths, shape.new, strict=True):
         new = values.widen(q[end - queries : end].astype(F64) * stretch, values.DTYPES[shape.dtype], rng)
-        requests.append(Request(new, k_codes[end - length : end], v_codes[end - length : end]))
+        requests.append(KvRequest(new, k_codes[end - length : end], v_codes[end - length : end]))
     scales = softmax_scale, k_scale, v_scale
     return Operands(paged(requests, scales, shape, fmt, rng, unused_code(numerics)), provenance)
 
@@ -73,7 +73,7 @@ def _with_spreading_nans(arguments: Arguments, numerics: Numerics) -> Reference:
 
 _READ = kp.operation(_OPERANDS, variants=["fp8-queries", "fp8-queries-and-weights"])(formula)._built_in(
     PROBES,
-    [Result("result", ("token", "head", "channel"))],
+    [OutputSpec("result", ("token", "head", "channel"))],
     _outline,
     ieee=True,
     name="kv_read",

@@ -10,7 +10,7 @@ from kernelproof.oracles import encode
 
 from . import _attention_drafts as drafts
 from ._attention_drafts import Draft
-from ._kv_batch import Read, Request, paged, unused_code
+from ._kv_batch import KvRequest, Read, paged, unused_code
 from ._operation import Arguments, Numerics, Probe
 
 
@@ -33,7 +33,7 @@ def _build(
         draft = Draft(rng.standard_normal((queries, shape.heads, shape.head_size)), k, v, fmt, rng)
         change(draft)
         q = np.clip(draft.q / (softmax_scale * k_scale), -most, most)
-        requests.append(Request(q, encode(draft.k, fmt.name), encode(draft.v, fmt.name)))
+        requests.append(KvRequest(q, encode(draft.k, fmt.name), encode(draft.v, fmt.name)))
     unused = unused_code(numerics) if nan is None else fmt.nan_code if nan else fmt.max_code
     return paged(requests, scales, shape, fmt, rng, unused, share_prefix)
 

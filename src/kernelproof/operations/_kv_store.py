@@ -12,7 +12,7 @@ from kernelproof.oracles._kv_store import APPROXIMATE, RECIPROCAL, formula
 
 from . import _formula as kp
 from ._formula.definition import hollow
-from ._formula.reference import Result
+from ._formula.reference import OutputSpec
 from ._kv_cache import CACHES, REFUSALS, SCALES, SLOTS, scales_from_amax
 from ._operation import Arguments, Numerics, Operands, Probe, Shape, Size
 
@@ -180,7 +180,7 @@ OPERATIONS = (
                 everywhere=True,
             ),
         ),
-        [Result(name, ("block", "slot", "head", "channel"), True, APPROXIMATE) for name in CACHES],
+        [OutputSpec(name, ("block", "slot", "head", "channel"), True, APPROXIMATE) for name in CACHES],
         outline,
         ieee=True,
         name="kv_store",

@@ -34,7 +34,7 @@ class Scales(NamedTuple):
 
 
 @dataclass
-class Request:
+class LatentRequest:
     q: np.ndarray  # [queries, heads, D], whose products with the rows are the logits
     rows: np.ndarray  # [length, D], before the cache's scale
 
@@ -48,7 +48,7 @@ class Storage:
 
     def arguments(
         self,
-        requests: list[Request],
+        requests: list[LatentRequest],
         scales: Scales,
         shape: Decode,
         fmt: Format,

@@ -12,10 +12,10 @@ from kernelproof.oracles._formats import BF16, F64
 
 from . import _formula as kp
 from ._formula.definition import hollow
-from ._formula.reference import Result
+from ._formula.reference import OutputSpec
 from ._kv_batch import outline_of_requests
 from ._kv_cache import REFUSALS, REQUESTS, SCALE, scales_from_amax
-from ._mla_batch import Decode, Request, Scales, Storage
+from ._mla_batch import Decode, LatentRequest, Scales, Storage
 from ._mla_probes import ordinary, probes
 from ._operation import Arguments, Numerics, Operands, Operation
 
@@ -42,7 +42,7 @@ def _from_bank(storage: Storage, bank: Bank, draw: Draw, shape: Decode, numerics
         np.split(rows.astype(F64) / scale, np.cumsum(shape.lengths)[:-1]),
     )
     scales = Scales(_SOFTMAX_SCALE, scale, draw.rng(3).uniform(1, 2))
-    arguments = storage.arguments(list(map(Request, *parts)), scales, shape, numerics.fmt, draw.rng(2))
+    arguments = storage.arguments(list(map(LatentRequest, *parts)), scales, shape, numerics.fmt, draw.rng(2))
     return Operands(arguments, provenance)
 
 
@@ -65,7 +65,7 @@ def _operation(name: str, formula: Callable[..., kp.Value], storage: Storage) ->
 
     return kp.operation(operands, harmless=_BELOW_FP8 * storage.fp8_q)(formula)._built_in(
         probes(storage),
-        [Result("result", ("token", "head", "channel"))],
+        [OutputSpec("result", ("token", "head", "channel"))],
         outline,
         ieee=True,
         name=name,

@@ -10,17 +10,17 @@ from kernelproof.oracles._mla import ROPE
 
 from . import _attention_drafts as drafts
 from ._attention_drafts import Draft
-from ._mla_batch import Decode, Request, Scales, Storage
+from ._mla_batch import Decode, LatentRequest, Scales, Storage
 from ._operation import Arguments, Numerics, Probe
 
 # Takes the shape, the format and a generator.
-_Fill = Callable[[Decode, Format, np.random.Generator], list[Request]]
+_Fill = Callable[[Decode, Format, np.random.Generator], list[LatentRequest]]
 
 
 def _side_by_side(change: Callable[[Draft], None]) -> _Fill:
     """Queries are zero in the values' channels. The keys have the rotary ones, and others at random."""
 
-    def fill(shape: Decode, fmt: Format, rng: np.random.Generator) -> list[Request]:
+    def fill(shape: Decode, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
         half, latent = shape.head_size // 2, shape.head_size - ROPE
         of_v, others = np.split(rng.permutation(latent), [half])
         of_k = rng.permutation([*others, *range(latent, shape.head_size)])
@@ -30,7 +30,7 @@ def _side_by_side(change: Callable[[Draft], None]) -> _Fill:
             draft = Draft(rng.standard_normal((queries, shape.heads, half)), k, v, fmt, rng)
             change(draft)
             q, rows = np.dstack([draft.q, 0 * draft.q]), np.dstack([draft.k, draft.v])[:, 0]
-            requests.append(Request(q.take(order, 2), rows.take(order, 1)))
+            requests.append(LatentRequest(q.take(order, 2), rows.take(order, 1)))
         return requests
 
     return fill
@@ -39,11 +39,11 @@ def _side_by_side(change: Callable[[Draft], None]) -> _Fill:
 def _dense(deviation: float, keep: slice = slice(None)) -> _Fill:
     """The logits have this deviation, and come from every channel that the queries `keep`."""
 
-    def fill(shape: Decode, fmt: Format, rng: np.random.Generator) -> list[Request]:
+    def fill(shape: Decode, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
         size = np.zeros(shape.head_size)
         size[keep] = deviation / np.sqrt(len(size[keep]))
         return [
-            Request(
+            LatentRequest(
                 rng.standard_normal((queries, shape.heads, shape.head_size)) * size,
                 rng.standard_normal((length, shape.head_size), np.float32),
             )
@@ -56,7 +56,7 @@ def _dense(deviation: float, keep: slice = slice(None)) -> _Fill:
 def _poisoned(channels: slice) -> _Fill:
     """Every other request gets one NaN in these channels, in a row that all of its queries see."""
 
-    def fill(shape: Decode, fmt: Format, rng: np.random.Generator) -> list[Request]:
+    def fill(shape: Decode, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
         requests = _dense(0.5)(shape, fmt, rng)
         for turn, each in enumerate(sorted(requests, key=lambda each: -len(each.rows))[::2]):
             last = len(each.rows) - len(each.q)

@@ -16,7 +16,7 @@ from kernelproof.oracles._rounding import bits
 from . import _formula as kp
 from . import _kv_store
 from ._formula.definition import hollow
-from ._formula.reference import Result
+from ._formula.reference import OutputSpec
 from ._kv_cache import REFUSALS, SCALE, SLOTS
 from ._mla_batch import HeadSize
 from ._operation import Arguments, Numerics, Operands, Operation
@@ -75,7 +75,7 @@ def _operation(name: str, fp8: bool) -> Operation:
     kept = (each for each in _KV_STORE.probes if fp8 or "scale" not in each.name)
     return definition._built_in(
         [replace(each, build=converted(each.build)) for each in kept],
-        [Result("kv_cache", ("block", "slot", "channel"), True, APPROXIMATE)],
+        [OutputSpec("kv_cache", ("block", "slot", "channel"), True, APPROXIMATE)],
         converted(_kv_store.outline),
         ieee=True,
         name=name,

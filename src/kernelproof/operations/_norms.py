@@ -13,7 +13,7 @@ from kernelproof.oracles._quantizers import BLOCK
 from . import _formula as kp
 from . import _norm_probes as probes
 from ._formula import Value
-from ._formula.reference import Result
+from ._formula.reference import OutputSpec
 from ._operation import Operation
 
 _EPS = {"tiny-eps": 1.3e-27, "eps-above-one": 7.3, "huge-eps": 3.1e28}
@@ -71,7 +71,7 @@ def _operation(kind: _Kind, adds: bool, in_place: tuple[str, ...] = ()) -> Opera
     for build in (*everywhere, *once):
         definition.probe(build, everywhere=build in everywhere)
     own = [build.__name__.replace("_", "-") for build in (*everywhere, *once)]
-    results = [Result(name) for name in (*kind.results, *["residual"] * adds)]
+    results = [OutputSpec(name) for name in (*kind.results, *["residual"] * adds)]
     name = f"{'add_' * adds}rms_norm{kind.suffix}"
     return definition._built_in([*own, *_DERIVED], results, name=name, faults="norms:norms", drafts=True)
 

@@ -108,13 +108,15 @@ class Expected:
     written: np.ndarray | None = None  # of an output changed in place: which elements are to change
     _: KW_ONLY
     signed_zero: bool = True  # of FP8 codes; a wider zero inside an envelope may always have either sign
-    unfair: np.ndarray | None = None  # elements that are not judged, since a sound kernel may overflow there
+    unjudged: np.ndarray | None = (
+        None  # elements that are not judged, since a sound kernel may overflow there
+    )
 
     def outside(self, theirs: np.ndarray) -> int:
         """Counts a kernel's judged elements that lie outside the envelope."""
         low, high = (widen(self.value if end is None else end) for end in (self.low, self.high))
         sound = (low <= widen(theirs)) & (widen(theirs) <= high)
-        return int(np.count_nonzero(~(sound if self.unfair is None else sound | self.unfair)))
+        return int(np.count_nonzero(~(sound if self.unjudged is None else sound | self.unjudged)))
 
     def adopting(self, theirs: np.ndarray) -> "Expected":
         """Gives this output with a kernel's own element as the reference wherever that is sound."""

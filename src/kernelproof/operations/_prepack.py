@@ -14,7 +14,7 @@ from kernelproof.oracles._quantizers import GROUP, packed
 from kernelproof.oracles._tape.packed import Packed
 
 from . import _formula as kp
-from ._formula.reference import Result
+from ._formula.reference import OutputSpec
 from ._operation import Arguments, Numerics, Operands, Operation, Probe, Quantization, Reference
 
 # A probe fills [runs, length], where a run is the row or group that shares a scale.
@@ -138,8 +138,8 @@ def _operation(name: str, group: int | None) -> Operation:
     return prepack._built_in(
         probes,
         [
-            Result("codes", bitwise=True, enveloped=("reciprocal",)),
-            Result("scale", ("row", "group") if group else ()),
+            OutputSpec("codes", bitwise=True, enveloped=("reciprocal",)),
+            OutputSpec("scale", ("row", "group") if group else ()),
         ],
         name=name,
         from_bank=partial(_from_bank, group),

@@ -15,11 +15,11 @@ from kernelproof.oracles._routing import by_logits, by_sigmoid, by_softmax
 from . import _formula as kp
 from ._formula.operands import Operand, size
 from ._formula.probes import Rng
-from ._formula.reference import Result
+from ._formula.reference import OutputSpec
 from ._formula.shapes import shape_model
 from ._operation import Arguments, Numerics, Operation, Reference
 
-_RESULTS = (Result("topk_weights", ("token", "slot")), Result("topk_ids", ("token", "slot")))
+_RESULTS = (OutputSpec("topk_weights", ("token", "slot")), OutputSpec("topk_ids", ("token", "slot")))
 _DERIVED = (
     *("ordinary-values", "integers", "outliers", "zeros", "one-sign", "any-magnitude", "unequal-rows"),
     *("small-input", "large-input", "huge-input", "far-from-zero", "far-below-zero"),

@@ -1,40 +1,7 @@
 """Operations that are defined by a formula. `kernelproof.formula` is the public face of this package."""
 
-from kernelproof.oracles._tape.values import (
-    Value,
-    abs,
-    attention,
-    bf16,
-    concatenate,
-    cos,
-    dequantize,
-    divide,
-    dot,
-    erf,
-    exp,
-    f16,
-    f32,
-    fp4,
-    fp8,
-    gather,
-    log,
-    max,
-    maximum,
-    minimum,
-    mx_scale,
-    pad,
-    quantize_mx,
-    rsqrt,
-    sigmoid,
-    sin,
-    softmax,
-    sqrt,
-    sum,
-    tanh,
-    through_mx,
-    topk,
-    where,
-)
+# ruff: noqa: F403, F405
+from kernelproof.oracles._tape.values import *
 
 from .definition import operation
 from .operands import activations, indices, mask, number, scales, weights

@@ -176,7 +176,7 @@ class Definition:
     def _built_in(
         self,
         probes: Sequence[Probe | str],
-        results: Sequence[reference.Result] = (),
+        results: Sequence[reference.OutputSpec] = (),
         outline: Outline | None = None,
         ieee: bool = False,
         **fields: Any,

@@ -29,7 +29,7 @@ _PACKAGE = Path(__file__).parents[2]
 
 
 @dataclass(frozen=True)
-class Result:
+class OutputSpec:
     """What a built-in operation calls one of its outputs, and whether a contract may count its codes."""
 
     name: str
@@ -131,7 +131,7 @@ class _Reading:
     def _expected(self, chosen: Given) -> tuple[Expected, ...]:
         found = _expected(self._tape, evaluate(self._tape, self._operands, self._accumulator, chosen))
         return tuple(
-            _any_number(each, self._tape) if each.unfair is not None and self._vanishes else each
+            _any_number(each, self._tape) if each.unjudged is not None and self._vanishes else each
             for each in found
         )
 
@@ -150,9 +150,9 @@ def _under_rules(
 
 
 def expect_named(
-    results: Sequence[Result], formula: Formula, arguments: Arguments, numerics: Numerics
+    results: Sequence[OutputSpec], formula: Formula, arguments: Arguments, numerics: Numerics
 ) -> Reference:
-    """Beside a bitwise output, a kernel's sound choices become the reference, and so count as exact."""
+    """Gives the reference with named outputs. Beside a bitwise one, a kernel's sound choices are exact."""
     plain = expect(formula, arguments, numerics)
     named = partial(_named, numerics.variant)
     outputs = tuple(map(named, results, plain.outputs))
@@ -174,7 +174,7 @@ def expect_named(
     return Reference(outputs, given if adopts or plain.given else None)
 
 
-def _named(variant: str | None, result: Result, expected: Expected) -> Expected:
+def _named(variant: str | None, result: OutputSpec, expected: Expected) -> Expected:
     expected = replace(expected, name=result.name, axes=result.axes or expected.axes)
     if variant in result.enveloped:
         return (
@@ -211,15 +211,15 @@ def quantization(
 
 def _any_number(expected: Expected, tape: Tape) -> Expected:
     """Allows anything but NaN where the formula itself breaks down on a tiny amax."""
-    if expected.unfair is None or expected.low is None or expected.high is None:
+    if expected.unjudged is None or expected.low is None or expected.high is None:
         return expected
     if is_integer(expected.value.dtype):
         return expected
-    dtype, unfair = expected.value.dtype, expected.unfair
+    dtype, unjudged = expected.value.dtype, expected.unjudged
     most = tape.fmt.max if dtype.itemsize == 1 else np.inf
     value, low, high = (each.copy() for each in (expected.value, expected.low, expected.high))
-    value[np.isnan(widen(value))], low[unfair], high[unfair] = np.array([0, -most, most]).astype(dtype)
-    return replace(expected, value=value, low=low, high=high, signed_zero=False, unfair=None)
+    value[np.isnan(widen(value))], low[unjudged], high[unjudged] = np.array([0, -most, most]).astype(dtype)
+    return replace(expected, value=value, low=low, high=high, signed_zero=False, unjudged=None)
 
 
 def _expected(tape: Tape, outputs: list[Output]) -> tuple[Expected, ...]:
@@ -238,7 +238,7 @@ def _expected(tape: Tape, outputs: list[Output]) -> tuple[Expected, ...]:
                 None if is_exact else ends.high,
                 output.written,
                 signed_zero=tape.has_signed_zero(index),
-                unfair=output.unfair if output.unfair.any() else None,
+                unjudged=output.unjudged if output.unjudged.any() else None,
             )
         )
     return tuple(expected)
