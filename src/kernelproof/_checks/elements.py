@@ -62,7 +62,7 @@ def compare(
     unequal = [not np.array_equal(bits(flat_got[piece]), bits(flat_value[piece])) for piece in pieces]
     for piece, differs in zip(pieces, unequal, strict=True) if any(unequal) else ():
         counted = slice(None) if expected.written is None else expected.written.reshape(-1)[piece]
-        comparison.moments.add(widen(flat_got[piece][counted])(flat_value[piece][counted]))
+        comparison.moments.add(widen(flat_got[piece][counted]), widen(flat_value[piece][counted]))
         if differs:
             at = piece.start + np.flatnonzero(bits(flat_got[piece]) != bits(flat_value[piece]))
             with np.errstate(invalid="ignore", divide="ignore"):
@@ -93,7 +93,7 @@ def _judge(
 ) -> None:
     expected = comparison.expected
     got, value = comparison.got.reshape(-1)[at], expected.value.reshape(-1)[at]
-    y, r = widen(got)(value)
+    y, r = widen(got), widen(value)
     differs = ~(np.isnan(y) & np.isnan(r))
     distance = np.where(np.isnan(y) | np.isnan(r), np.inf, np.abs(ordinals(got) - ordinals(value)))
     error = np.nan_to_num(np.abs(y - r), nan=np.inf, posinf=np.inf)
