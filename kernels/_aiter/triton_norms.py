@@ -10,11 +10,11 @@ from kernelproof.kernels import _validate
 from kernelproof.kernels._aiter import arguments, package
 from kernelproof.kernels._aiter.choice import Choice
 from kernelproof.kernels._aiter.target import Target
-from kernelproof.kernels._registry import Kernel
+from kernelproof.kernels._registry import NO_KERNEL, Kernel, Unavailable
 
 Results = tuple[Tensor, ...]
 # The shapes that lead a wrapper to each of its paths.
-_OF_RMSNORM = {"persistent": (611, 80), "blocked": (3, 32784)}
+_OF_RMSNORM = {"persistent": (611, 80), "blocked": (1, 32784)}
 _OF_GROUPS = {"1-wave": (3, 384), "4-waves": (3, 1152), "8-waves": (3, 2176), "16-waves": (3, 4224)}
 _OF_MXFP4 = {"masked": (3, 160), "unmasked": (3, 256)}
 _PATHS = {
@@ -107,6 +107,8 @@ def _adapted(normalize: Kernel) -> Kernel:
 
 def _load(target: Target, folder: str, module: str, function: str) -> Kernel:
     """Gives AITER's function. A later AITER has moved its module into the folder."""
+    if target.variant:  # its functions return the residual
+        raise Unavailable(NO_KERNEL)
     return getattr(
         package.operator(target, function, f"triton.{folder}.{module}", f"triton.{module}"), function
     )
@@ -118,5 +120,12 @@ def choices(architecture: str) -> Iterator[Choice]:
         suffix = "_fnuz" if "fp8" in kind and architecture == "gfx942" else ""
         for name, (m, k) in paths.items():
             for add in ("", "add_"):
-                yield Choice(name, f"{add}rms_norm{kind}{suffix}", {"shapes": [{"m": m, "k": k}]})
-    yield Choice("many-rows", "rms_norm", {"shapes": [{"m": 8195, "k": 24}]})
+                yield Choice(name, f"{add}rms_norm{kind}{suffix}", _reaching(m, k))
+    yield Choice("many-rows", "rms_norm", _reaching(8195, 24))
+
+
+def _reaching(m: int, k: int) -> dict[str, Any]:
+    """Gives a choice's keys. A large shape is slow to emulate, and gets only the probes of every shape."""
+    if m * k < 1 << 15:
+        return {"shapes": [{"m": m, "k": k}]}
+    return {"shapes": [{"m": 3, "k": 80}], "probe_shapes": [{"m": m, "k": k}]}

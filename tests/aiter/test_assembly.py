@@ -96,5 +96,11 @@ def test_the_arguments_follow_the_installed_launcher(aiter, machine):
     machine.edit(launcher, "unsigned int GQA;", "unsigned int mtp;\n p3 _p0;\n unsigned int GQA;")
     assert failing_cases("kv_read_aiter_asm_hp", "aiter-asm", "probe-uniform-weights-lengths1x37*")
     machine.edit(launcher, "int mtp;\n p3", "int window;\n p3")
-    with pytest.raises(Unavailable, match="the assembly of its asm_pa.cu takes window"):
+    with pytest.raises(Unavailable, match=r"the assembly of its asm_pa\.cu takes window"):
         failing_cases("kv_read_aiter_asm_hp", "aiter-asm", "*")
+
+
+def test_a_choice_launches_its_own_binary_on_float16_queries_and_meets_the_lengths_below_256():
+    contract = "kv_read_aiter_asm_uhp@gfx950-pa_fp16_pertokenFp8_gqa8_2tg_4w_uhp"
+    assert not failing_cases(contract, "aiter-asm", "probe-tiny-weights-*")
+    assert failing_cases(contract, "aiter-asm", "probe-shared-prefix-*-lengths290x250-*")
