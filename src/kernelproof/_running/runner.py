@@ -111,7 +111,7 @@ class Runner:
         """Starts the workers side by side, and finds bad input before any case runs."""
         firsts = {kernel: contract for contract, kernels in reversed(selection.pairs) for kernel in kernels}
         for contract, _ in selection.pairs:
-            for case in self.cases(contract, selection.cases.get(contract.source)):
+            for case in self.outline(contract, selection.cases.get(contract.source)):
                 check_fits(contract, case)
         for kernel in firsts:
             self.executor(kernel)
@@ -127,6 +127,12 @@ class Runner:
         if found := [case for case in among if case and case.id == options.case]:
             return found
         raise InputError(f"contract {contract.name} has no case {options.case}")
+
+    def outline(self, contract: Contract, given: Sequence[Case] | None = None) -> Sequence[Case]:
+        """Gives the cases without the sweep, whose planning is slow and is left to the contract's job."""
+        is_planned = given is None and self.options.case is None
+        unswept = replace(contract, stated=contract.stated | {"sweep": False}, digest="")
+        return self.cases(unswept if is_planned else contract, given)
 
     def build(
         self, contract: Contract, case: Case, kernels: list[str], bank: Bank | None = None

@@ -28,7 +28,7 @@ class Shares:
 
 def share(runner: Runner, selection: Selection, count: int | None) -> Shares:
     """The runner has loaded its kernels. With no count, this takes the cores that memory allows."""
-    cases = {c.source: runner.cases(c, selection.cases.get(c.source)) for c, _ in selection.pairs}
+    cases = {c.source: runner.outline(c, selection.cases.get(c.source)) for c, _ in selection.pairs}
     costs = {
         contract.source: len(kernels)
         * sum(_CASE_ELEMENTS + c.shape.elements() for c in cases[contract.source])
@@ -41,7 +41,7 @@ def share(runner: Runner, selection: Selection, count: int | None) -> Shares:
     threads = min(math.ceil(2 * cores / processes) if cores > 1 else 1, cores, _MOST_THREADS)
     if count is None:
         needs = [_need(runner, *pair, cases[pair[0].source]) for pair in selection.pairs]
-        workers = _WORKER_BYTES * len({kernel for _, kernels in selection.pairs for kernel in kernels})
+        workers = _WORKER_BYTES * max((len(kernels) for _, kernels in selection.pairs), default=0)
         gpu, host, largest = _free_on_gpu(runner, on_gpu), available(), sorted(needs, reverse=True)
         while processes > 1 and sum(largest[:processes]) + workers * processes > min(gpu, host / 2):
             processes -= 1
