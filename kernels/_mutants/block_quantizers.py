@@ -9,7 +9,16 @@ from torch import Tensor
 
 from kernelproof.kernels._mutants.formula_blocks import STEPS
 from kernelproof.kernels._mutants.formula_steps import compute
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Kind, Needs, Step, Variant, through, ulps
+from kernelproof.kernels._mutants.variant import (
+    CatalogueRequest,
+    Kind,
+    Needs,
+    Step,
+    Variant,
+    flushed,
+    through,
+    ulps,
+)
 from kernelproof.kernels._torch.block_formats import from_e8m0
 
 _SCALE, _CODES = STEPS["mx_scale"], STEPS["quantize"]
@@ -132,6 +141,10 @@ def powers_of_two(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         },
         "zeroes the codes under the least scale": {
             "quantize": lambda step, x, scale: _CODES(step, x, scale.where(scale > 2.0**-127, 1))
+        },
+        "flushes the least scale to zero, and its codes too": {
+            "mx_scale": lambda *inputs: flushed(_SCALE(*inputs)),
+            "quantize": lambda step, x, scale: _CODES(step, x, scale.where(scale > 0, 1)),
         },
         "takes no notice of a NaN": {"max": lambda _, x: x.nan_to_num(0).amax(-1)},
     }

@@ -66,8 +66,9 @@ def block_scale(amax: Bounds, sharing: Sharing, amax_floor: float) -> Bounds:
     unrounded = scale_of(most, "floor")
     overflows = (most >= _MOST) & (high > unrounded)
     low, high = np.where(overflows, np.minimum(low, unrounded), low), np.where(overflows, _MOST, high)
+    # The least scale is subnormal in float32, where it may be flushed to zero.
     is_tiny = (amax.low < sharing.element.max * TINY) & np.isfinite(most)
-    return Bounds(scale_of(amax.value), np.where(is_tiny, _LEAST, low), np.where(is_tiny, _MOST, high))
+    return Bounds(scale_of(amax.value), np.where(is_tiny, 0, low), np.where(is_tiny, _MOST, high))
 
 
 def nearest_power(x: Bounds) -> Bounds:
@@ -84,7 +85,7 @@ def nearest_power(x: Bounds) -> Bounds:
 
 def codes(x: Bounds, scale: Bounds, rounding: Rounding) -> Bounds:
     """Gives the codes. Under the least or the largest scale, one may shrink to zero by a flush."""
-    ratio = true_quotient(x, scale)
+    ratio = true_quotient(x, monotone(lambda each: np.maximum(each, _LEAST), scale))
     if rounding.ties == "either":
         ratio = about(ratio, _NUDGE)
     value = rounding.nearest(ratio.value)
