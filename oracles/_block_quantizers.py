@@ -38,11 +38,12 @@ def nvfp4(
     if scale_rule not in LEAST_SCALES:
         raise ValueError(f"NVFP4's scale rules are {', '.join(LEAST_SCALES)}, not {scale_rule!r}")
     g = 1 / global_scale if variant == "inverse" else global_scale
-    blocks, positive = kp.in_blocks(x, NVFP4.size), kp.provided(g, g > 0)
+    blocks, g = kp.in_blocks(x, NVFP4.size), kp.provided(g, g > 0)
     amax = kp.max(abs(blocks))
-    wanted = kp.provided(amax, amax < math.inf) / (6 * positive)
+    finite = kp.provided(amax, amax < math.inf)
+    wanted = finite / (6 * g)
     scale = kp.fp8(kp.free_unless(kp.maximum(wanted, LEAST_SCALES[scale_rule]), amax > 0, 0, 448))
-    quotient = kp.free_unless(blocks / (scale * positive)[..., None], scale[..., None] > 0, -6, 6)
+    quotient = kp.free_unless(blocks / (scale * g)[..., None], scale[..., None] > 0, -6, 6)
     codes = kp.fp4(kp.provided(quotient, amax[..., None] < math.inf), ties=ties)
     return kp.from_blocks(codes, x.shape[-1]), scale
 

@@ -35,8 +35,12 @@ def variants_of(contract: Contract, device: str) -> list[Variant]:
     )
     added = [Variant(*each) for each in defined.kernels(numerics)]
     found = catalogue(request, device, [*derived, *added], tapes[0], contract.operation.faults)
+    harmless = set(defined.harmless)
     return [
-        replace(each, needs=lambda shape: False) if each.name in defined.harmless else each for each in found
+        replace(each, needs=lambda shape: False)
+        if harmless & {each.name, f"{numerics.variant}: {each.name}"}
+        else each
+        for each in found
     ]
 
 

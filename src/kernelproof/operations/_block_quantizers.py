@@ -23,6 +23,15 @@ from ._operation import Arguments, Numerics, Operands, Operation, Probe
 _X = {"x": kp.activations("m", "k")}
 _RESULTS = (OutputSpec("codes"), OutputSpec("scale", ("row", "block")))
 _DERIVED = ("integers", "ordinary-values", "few-bits", "one-hot", "zeros", "one-sign", "any-magnitude")
+# Under a global scale of 1, no quotient lies so near a tie that bfloat16 would round it there.
+_HARMLESS_UNDER_ONE = (
+    "`global_scale` is held in bf16",
+    *(f"`{each} * g` leaves out `kp.provided(g, g > 0)`" for each in ("6", "scale")),
+    *(
+        f"`{each}` is rounded to bf16"
+        for each in ("6 * g", "scale * g", "finite / (6 * g)", "blocks / (scale * g)[..., None]")
+    ),
+)
 _NARROW = 2.0**-30
 _GLOBAL_SCALES = 2.0**-100, 2.0**117  # within which no product or reciprocal of one leaves float32's range
 
@@ -74,6 +83,7 @@ def _nvfp4() -> Operation:
         multiple_of={"k": NVFP4.size},
         variants=["inverse", "unscaled"],
         scale_rules=list(formulas.LEAST_SCALES),
+        harmless=[f"unscaled: {each}" for each in _HARMLESS_UNDER_ONE],
     )(formulas.nvfp4)
 
     def aimed(whole_exponent: bool, shape: Any, numerics: Numerics, rng: probes.Rng) -> Arguments:
