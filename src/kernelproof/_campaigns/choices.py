@@ -30,14 +30,16 @@ def with_choices(campaign: Campaign, path: Path, run_id: str) -> Campaign:
 
 
 def _offered(campaign: Campaign) -> list[str]:
-    """Gives the choices that extend one of the campaign's contracts, for one of that contract's kernels."""
-    pairs = {(contract.source, kernel) for contract, its in campaign.selection.pairs for kernel in its}
-    if campaign.choices and any(kernel in BUILTINS for _, kernel in pairs):
+    """Gives the choices of the contracts and kernels that were named, or of all where none was."""
+    selection = campaign.selection
+    kernels, sources = selection.named_kernels or BUILTINS, {each.source for each, _ in selection.pairs}
+    if campaign.choices and any(kernel in BUILTINS for kernel in kernels):
         with suppress(Unavailable):
             return [
                 name
                 for name, each in every_choice().items()
-                if (each.keys["extends"], each.kernel) in pairs and (name, each.kernel) not in pairs
+                if each.kernel in kernels and name not in sources
+                if each.keys["extends"] in sources or not selection.named_contracts
             ]
     return []
 
