@@ -109,9 +109,8 @@ def _load(target: Target, folder: str, module: str, function: str) -> Kernel:
     """Gives AITER's function. A later AITER has moved its module into the folder."""
     if target.variant:  # its functions return the residual
         raise Unavailable(NO_KERNEL)
-    return getattr(
-        package.operator(target, function, f"triton.{folder}.{module}", f"triton.{module}"), function
-    )
+    places = f"triton.{folder}.{module}", f"triton.{module}"
+    return getattr(package.operator(target, function, *places, absent=["aiter.utility.dtypes"]), function)
 
 
 def choices(architecture: str) -> Iterator[Choice]:

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +68,13 @@ def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Refere
         for rule in ([numerics.scale_rule] if numerics.scale_rule else formula.scale_rules)
     }
 
+    @cache
+    def scales() -> dict[str, dict[int, Expected]]:
+        return _Reading.scales_under(readings) if len(readings) > 1 else {}
+
     def by_rule(theirs: list[np.ndarray]) -> dict[str, tuple[Expected, ...]]:
         """Only the rules that the scales leave open are followed to the end."""
-        misses = {rule: each.wrong_scales(theirs) for rule, each in readings.items() if len(readings) > 1}
+        misses = {rule: _outside(its.values(), [theirs[at] for at in its]) for rule, its in scales().items()}
         likely = [rule for rule in readings if not misses.get(rule)] or [min(misses, key=misses.__getitem__)]
         found = {rule: readings[rule].given(theirs) for rule in likely}
         return dict(sorted(found.items(), key=lambda pair: len(found) > 1 and _outside(pair[1], theirs)))
@@ -110,11 +114,19 @@ class _Reading:
             self._memo[key] = self._expected(chosen)
         return self._memo[key]
 
-    def wrong_scales(self, theirs: list[np.ndarray]) -> int:
-        """Counts the block scales that are unsound, which is quicker to tell than all of `given`."""
-        return _outside(self._scales.values(), [theirs[position] for position in self._scales])
+    @staticmethod
+    def scales_under(readings: dict[str, "_Reading"]) -> dict[str, dict[int, Expected]]:
+        """Gives each rule's block scales by their positions, which is quicker than all of `given`."""
+        first = next(iter(readings.values()))
+        tape, shared = first._tape, list(first._tape.block_scales)
+        if len(shared) != 1 or (index := shared[0]) not in first.reused:
+            return {rule: each._scales() for rule, each in readings.items()}
+        # The steps before the one scale are the same under every rule, and are evaluated once.
+        steps = (*tape.steps[:index], *(each._tape.steps[index] for each in readings.values()))
+        joined = replace(tape, steps=steps, outputs=tuple(range(index, len(steps))), in_place=())
+        found = _expected(joined, evaluate(joined, first._operands, first._accumulator))
+        return {rule: {first.reused[index]: each} for rule, each in zip(readings, found, strict=True)}
 
-    @cached_property
     def _scales(self) -> dict[int, Expected]:
         tape = self._tape
         positions = [at for i, at in self.reused.items() if i in tape.block_scales or tape.steps[i].is_fp8]
