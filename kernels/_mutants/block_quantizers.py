@@ -51,6 +51,10 @@ def _wrapping(step: Any, amax: Tensor) -> Tensor:
     )
 
 
+def _zeroing(step: Any, x: Tensor, scale: Tensor) -> Tensor:
+    return _CODES(step, x, scale.where(scale > 2.0**-127, 1))
+
+
 def _overflowing(step: Any, x: Tensor, scale: Tensor) -> Tensor:
     """FP8 becomes NaN, and the carry of FP4 runs into the sign."""
     element = step.detail.element
@@ -139,12 +143,10 @@ def powers_of_two(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         "keeps its scale at 2^-126 or more": {
             "mx_scale": lambda *inputs: _SCALE(*inputs).clamp(min=2.0**-126)
         },
-        "zeroes the codes under the least scale": {
-            "quantize": lambda step, x, scale: _CODES(step, x, scale.where(scale > 2.0**-127, 1))
-        },
+        "zeroes the codes under the least scale": {"quantize": _zeroing},
         "flushes the least scale to zero, and its codes too": {
             "mx_scale": lambda *inputs: flushed(_SCALE(*inputs)),
-            "quantize": lambda step, x, scale: _CODES(step, x, scale.where(scale > 0, 1)),
+            "quantize": _zeroing,
         },
         "takes no notice of a NaN": {"max": lambda _, x: x.nan_to_num(0).amax(-1)},
     }
