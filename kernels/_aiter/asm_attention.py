@@ -30,6 +30,7 @@ _BATCHES = {
     (False, True): (([131], [129]), ([270] * 2, [260] * 2)),
     (False, False): (([45], [129]), ([135] * 2, [260] * 2)),
 }
+_PROBES = ["every-position-counts", "one-position-each", "two-keys", "sharp-logits", "offset-logits"]
 _STRIDES = {"q": "s_", "k": "s_k_", "v": "s_v_", "o": "s_o_"}  # the prefixes of their fields
 _FIELDS = (
     *(f"ptr_{name}" for name in ("o", "q", "k", "v", "lse", "qseq", "kseq", "qseq_padding", "kseq_padding")),
@@ -65,7 +66,7 @@ def _binaries(architecture: str) -> list[_Binary]:
 
 
 def choices(architecture: str) -> Iterator[Choice]:
-    """Every probe runs at a small batch, and a few at one with two tiles of queries and two heads."""
+    """The probes run at a small batch, and the first also at one with two tiles of queries."""
     for each in _binaries(architecture):
         sizes = {"head_size": each.head_size, "value_size": _VALUE_SIZE, "kv_heads": 1, "dtype": "bf16"}
         small, large = (
@@ -73,7 +74,7 @@ def choices(architecture: str) -> Iterator[Choice]:
             for heads, (lengths, queries) in enumerate(_BATCHES[each.ragged, each.causal], 1)
         )
         contract = "attention_prefill_truncated" if each.rounding == "rtz" else "attention_prefill"
-        keys = {"shapes": [small], "probe_shapes": [large], "layouts": ["contiguous"]}
+        keys = {"shapes": [small], "probe_shapes": [large], "probes": _PROBES}
         yield Choice(each.name, contract, keys, (each.path,))
 
 
