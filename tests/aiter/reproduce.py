@@ -35,7 +35,8 @@ def provide_aiter(text, target):
     """Makes a page's imports work without ROCm."""
     for name in ("aiter.ops.triton.quant", *re.findall(r">>> from (aiter\.ops\.triton\S+) import", text)):
         off_rocm.import_module(package.locate(), name, target)
-    for name in LAUNCHERS.keys() & set(re.findall(r"\w+", text)):
+    of_triton = set(re.findall(r">>> from aiter\.ops\.triton\S+ import (\w+)", text))
+    for name in LAUNCHERS.keys() & set(re.findall(r"\w+", text)) - of_triton:
         setattr(sys.modules["aiter"], name, LAUNCHERS[name](target))
 
 
