@@ -113,8 +113,8 @@ def attention(target: Target) -> Kernel:
             raise ValueError(f"AITER has no such assembly for these lengths and a head size of {q.shape[2]}")
         if (binary := min(fitting, key=lambda each: each.ragged)).ragged:
             return attend(binary, q, k, v, (cu_seqlens_q, cu_seqlens_k), softmax_scale)
-        batches = (x.unflatten(0, (len(cu_seqlens_q) - 1, -1)) for x in (q, k, v))
-        return attend(binary, *batches, None, softmax_scale).flatten(0, 1)
+        q, k, v = (x.unflatten(0, (len(cu_seqlens_q) - 1, -1)) for x in (q, k, v))
+        return attend(binary, q, k, v, None, softmax_scale).flatten(0, 1)
 
     if target.emulated:
         return kernel

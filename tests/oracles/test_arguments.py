@@ -50,6 +50,11 @@ def good_arguments(name):
         "latent_tail_bf16": {**tail, "up_weight": bf16(3, 5)},
         "latent_tail_fp8": {**tail, "up_weight": codes(3, 5), "up_scale": f32(3)},
         "mla_gate": {"hidden": bf16(2, 5), "gate_weight": bf16(3, 5), "attention": bf16(2, 3)},
+        "attention": {
+            **{"q": bf16(3, 4, 4), "k": bf16(5, 2, 4), "v": bf16(5, 2, 3), "sinks": f32(4)},
+            **{"cu_seqlens_q": np.int32([0, 1, 3]), "cu_seqlens_k": np.int32([0, 3, 5])},
+            **{"softmax_scale": 0.5, "causal": True, "window": 2},
+        },
         "kv_store": store,
         "kv_store_reciprocal": store,
         "kv_read": {

@@ -19,7 +19,9 @@ def by_torch(q, k, v, q_starts, k_starts, scale, causal, window, sinks):
     for (a, b), (c, d) in zip(pairwise(q_starts), pairwise(k_starts), strict=True):
         behind = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
         mask = (behind >= 0) & (behind < (window or d)) if causal else torch.ones_like(behind).bool()
-        plain = torch.nn.functional.scaled_dot_product_attention(q[:, a:b], k[:, c:d], v[:, c:d], mask, scale=scale)
+        plain = torch.nn.functional.scaled_dot_product_attention(
+            q[:, a:b], k[:, c:d], v[:, c:d], mask, scale=scale
+        )
         totals = (q[:, a:b] @ k[:, c:d].mT * scale).where(mask, -torch.inf).logsumexp(-1, keepdim=True)
         results.append(plain * (totals - torch.tensor(sinks)[:, None, None]).sigmoid())
     return torch.cat(results, 1).transpose(0, 1).numpy()

@@ -20,6 +20,7 @@ OF_THEIR_OWN_SHAPES = (
     "_ragged",
     "_asm",
     "_asm_hp",
+    *(f"attention_{each}" for each in ("f16", "window", "prefill", "noncausal", "prefill_192")),
 )
 VARIANTS = [each for each in builtin_names() if len(load_contract(each).lineage) > 1]
 

@@ -38,6 +38,8 @@ SMALL_SHAPES = {
     **dict.fromkeys(("mla_store", "mla_store_fp8"), "{ tokens = 19, head_size = 128, block_size = 7 }"),
     **dict.fromkeys(("mla_decode", "mla_decode_fp8", "mla_decode_fp8_q"), _LATENT),
     **dict.fromkeys(("gemm_mxfp4", "gemm_nvfp4"), "{ m = 5, n = 131, k = 288 }"),
+    "attention": "{ lengths = [3, 130], queries = [1, 100], heads = 4, kv_heads = 2, head_size = 16, "
+    'window = 48, sinks = true, dtype = "bf16" }',
     "gemm_w8a8": "{ m = 3, n = 131, k = 203 }",
     "gemm_w8a8_block": "{ m = 3, n = 131, k = 256 }",
     **dict.fromkeys(("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4"), "{ m = 33, k = 288 }"),

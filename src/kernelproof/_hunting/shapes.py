@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from kernelproof._model.contract import Contract
 from kernelproof._schema.load import load_contract
+from kernelproof.operations._attention_batch import Ragged
 from kernelproof.operations._kv_batch import Read
 from kernelproof.operations._operation import Shape
 
@@ -44,10 +45,14 @@ def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
             counts, sizes = list(map(len, seen)), [size for each in seen for size in each]
             fields[name] = draw(st.lists(_size(sizes, step), min_size=min(counts), max_size=max(counts)))
         else:
-            is_size = isinstance(seen[0], int)
+            is_size = type(seen[0]) is int
             fields[name] = draw(_size(seen, step) if is_size else st.sampled_from(list(dict.fromkeys(seen))))
-    if issubclass(model, Read):  # independent draws of its fields would seldom be valid
+    if issubclass(model, Read | Ragged):  # independent draws of its fields would seldom be valid
         fields |= _read_relations(draw, fields, examples)
+    if model is Ragged:  # what some examples leave out is a kind of mask, and is not derived
+        kind = draw(st.sampled_from(examples))
+        fields |= kind.model_dump(include={"causal", "sinks", "value_size"})
+        fields["window"] = draw(_size([1, kind.window], 1)) if kind.window else None
     try:
         shape = model.model_validate(fields)
     except ValidationError:

@@ -133,7 +133,7 @@ def _fitted(call: Call, contract: Contract, kinds: dict[str | None, Kinds]) -> t
 
 def _kind(value: Any, wanted: str) -> str:
     """Says what a value is. An integer counts as a number unless an integer is wanted."""
-    if type(value) is int and wanted == _INTEGER:
+    if type(value) in (int, bool) and wanted == _INTEGER:
         return _INTEGER
     if isinstance(value, np.ndarray):
         return f"a tensor of {value.dtype.name}"

@@ -31,7 +31,8 @@ def _spotlight(draft: Draft, shape: Ragged) -> None:
     draft.k = np.sign(draft.k)
     padded = np.pad(draft.k, ((0, 1), (0, 0), (0, 0)))  # with a key of zeros, at -1 and past the end
     kv_head = np.arange(heads) // (heads // shape.kv_heads)
-    draft.q = sum(padded[each, kv_head] for each in (target, first - 1, last + 1)) * 32 / draft.size
+    lures = padded[first - 1, kv_head] + padded[last + 1, kv_head]
+    draft.q = (padded[target, kv_head] + lures) * 32 / draft.size
 
 
 def _two_keys(draft: Draft, shape: Ragged) -> None:
@@ -57,7 +58,8 @@ def _faint_values(draft: Draft, shape: Ragged) -> None:
     draft.q[..., 1:] *= 2 / np.sqrt(draft.size)
     draft.k[..., 0] = 0
     draft.k[::16, :, 0], draft.v[::16] = 8, 0
-    draft.q[..., 0] = draft.rng.uniform(*((2, 8) if shape.dtype == "bf16" else (0.5, 1)), draft.q.shape[:2])
+    least, most = (2.0, 8.0) if shape.dtype == "bf16" else (0.5, 1.0)
+    draft.q[..., 0] = draft.rng.uniform(least, most, draft.q.shape[:2])
 
 
 def _scaled(exponents: tuple[int, int], draft: Draft, shape: Ragged) -> None:
