@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("aiter")
 
 
 def test_the_shape_of_each_tile_leads_the_wrapper_to_it(monkeypatch):
-    def launch(*arguments, BLOCK_SIZE_M, BLOCK_SIZE_N, num_warps, **others):  # noqa: N803
+    def launch(*arguments, BLOCK_SIZE_M, BLOCK_SIZE_N, num_warps, **others):
         launched.append(f"{BLOCK_SIZE_M}x{BLOCK_SIZE_N}" + "-one-wave" * (num_warps == 1))
 
     launched, tiles = [], [each for each in triton_block_quant.choices("gfx950") if each.name[0].isdigit()]

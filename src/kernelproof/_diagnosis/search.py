@@ -43,7 +43,8 @@ def search(
         found: dict[str, int] = {}
         parts: list[Callable[[Evaluation, Resemblance], _Found]]
         parts = [partial(_listed, each) for each in (hypotheses, mistaken_inputs)]
-        for part in [*parts, partial(_misread_integers, trace, operands), _fitted]:
+        parts += [partial(_misread_integers, trace, operands), _fitted]
+        for part in parts:
             plain.work = 0
             for words, rank, fit in part(plain, resemblance):
                 found[words] = min(rank + IN_PART * (fit == "part"), found.get(words, 2 * IN_PART))
