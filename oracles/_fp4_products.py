@@ -11,7 +11,7 @@ from ._tape.block_formats import from_bytes
 from ._tape.oracle import results_of
 from ._tape.values import Value
 
-_K_TILE = 256  # a split of K holds whole ones
+K_TILE = 256  # a split of K holds whole ones
 
 
 def mxfp4(
@@ -26,7 +26,7 @@ def mxfp4(
 
 def _in_tiles(matrix: Value) -> Value:
     rows, k = matrix.shape
-    return kp.pad(matrix, k + -k % _K_TILE).reshape(rows, -1, _K_TILE).transpose(0, 1)
+    return kp.pad(matrix, k + -k % K_TILE).reshape(rows, -1, K_TILE).transpose(0, 1)
 
 
 def nvfp4(x: Value, weight: Value, x_scale: Value, weight_scale: Value, alpha: Value) -> Value:

@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from kernelproof._execution.backends import in_this_process
+from kernelproof._running.cases import plan
+from kernelproof._running.notices import notices_of
 from kernelproof._running.options import Options
 from kernelproof._running.runner import Runner
 from kernelproof._schema.choices import matching_choices
@@ -43,3 +45,13 @@ def test_splits_by_atomics_need_their_variant(tmp_path):
 def test_each_form_in_triton_reads_its_layout(form):
     name = matching_choices(f"gemm_mxfp4@gfx950-{form}-32x64x*-split1-*")[0]
     assert not failing_cases(name, "aiter-triton", "probe-every-code-*")
+
+
+def test_a_choice_at_whole_tiles_is_not_said_to_mend_a_failure_at_ragged_ones():
+    contract = load_contract(matching_choices("gemm_mxfp4@gfx950-plain-32x64x*-split1-*")[0])
+    options, kernels = Options("synthetic", case=plan(contract, 1, 0)[0].id), {"aiter-triton": "aiter-triton"}
+    with Runner(options, in_this_process(kernels)) as runner:
+        (result,) = runner.run(contract, list(kernels))
+    assert result.verdict == "pass"
+    assert not any("now passes" in each for each in notices_of(contract, result, Options()))
+    assert any("now passes" in each for each in notices_of(load_contract("gemm_mxfp4"), result, Options()))

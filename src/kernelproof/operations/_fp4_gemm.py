@@ -50,7 +50,8 @@ def _product(fmt: BlockFormat) -> Operation:
         probes.nan_scales,
     )
     exact = (probes.extreme_x_scales, probes.extreme_weight_scales, probes.far_apart_scales) if is_mx else ()
-    own = {each.__name__.replace("_", "-"): each for each in (*everywhere, probes.one_hot_weights, *exact)}
+    once = (probes.one_hot_weights, probes.one_tile, *exact)
+    own = {each.__name__.replace("_", "-"): each for each in (*everywhere, *once)}
     for build in own.values():
         product.probe(build, everywhere=build in everywhere)
     built = {probe.name: probe for probe in product._operation.probes}

@@ -4,6 +4,7 @@ import numpy as np
 
 from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import E2M1, E8M0, FORMATS
+from kernelproof.oracles._fp4_products import K_TILE
 
 from ._operation import Arguments
 
@@ -83,6 +84,13 @@ def one_hot(operands: Arguments, rng: Rng) -> Arguments:
 
 def one_hot_weights(operands: Arguments, rng: Rng) -> Arguments:
     return _read_back("weight", "x", operands, rng)
+
+
+def one_tile(operands: Arguments, rng: Rng) -> Arguments:
+    """Each token has codes in one tile of K alone, so however K is split, its sums are rounded only once."""
+    new, (m, k) = every_code(operands, rng), operands["x"].shape
+    new["x"] *= np.arange(k) // K_TILE == rng.integers(k, size=(m, 1)) // K_TILE
+    return new
 
 
 def least_scales(operands: Arguments, rng: Rng) -> Arguments:
