@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -118,15 +119,15 @@ def ordinary(storage: Storage) -> Probe:
 
 
 def probes(storage: Storage) -> tuple[Probe, ...]:
-    def dense(name: str, fill: _Fill, scales: Scales, **keys: bool) -> Probe:
+    def dense(name: str, fill: _Fill, scales: Scales, **keys: Any) -> Probe:
         return Probe(name, partial(_build, storage, fill, scales), **keys)
 
-    def drafted(name: str, change: Callable[[Draft], None], scales: Scales, **keys: bool) -> Probe:
+    def drafted(name: str, change: Callable[[Draft], None], scales: Scales, **keys: Any) -> Probe:
         return dense(name, _side_by_side(change), scales, **keys)
 
     raised = partial(_build, storage, _side_by_side(drafts.raised), _TIGHT, share_prefix=True)
     return (
-        Probe("nan-in-unused-slots", partial(ordinary(storage).build, unused=np.nan)),
+        Probe("nan-in-unused-slots", partial(_build, storage, _dense(2), None, unused=np.nan)),
         drafted("one-position-each", drafts.spotlight, _ODD, everywhere=True),
         drafted("every-position-counts", drafts.every_position, _TIGHT, everywhere=True),
         Probe("shared-prefix-raised-logits", raised, everywhere=True),
