@@ -29,6 +29,9 @@ def good_arguments(name):
     both = {"x": codes(2, 128), "weight": codes(3, 128)}
     experts = {"x": bf16(2, 32), "w1": codes(3, 64, 16), "w2": codes(3, 32, 16), "topk_weights": f32(2, 1)}
     experts |= {"w1_scale": codes(3, 64, 1), "w2_scale": codes(3, 32, 1), "topk_ids": np.int32([[2], [0]])}
+    if "rms_norm" in name:
+        added = {"residual": bf16(2, 128)} if name.startswith("add_") else {}
+        return {"x": bf16(2, 128), **added, "weight": bf16(128), "eps": 1e-5}
     return {
         "moe_mxfp4": experts,
         "moe_mxfp4_gpt_oss": {**experts, "w1_bias": f32(3, 64), "w2_bias": f32(3, 32)},

@@ -79,7 +79,7 @@ def _operation(kind: _Kind, adds: bool, in_place: tuple[str, ...] = ()) -> Opera
 def _operations() -> Iterator[Operation]:
     for kind in _KINDS:
         yield _operation(kind, adds=False)
-        written = {"residual-in-place": ("residual",)}
+        written: dict[str, tuple[str, ...]] = {"residual-in-place": ("residual",)}
         written |= {"both-in-place": ("x", "residual")} if kind.ending is to_bf16 else {}
         adding = replace(_operation(kind, adds=True), variants=tuple(written))
         forms = {
