@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -127,8 +128,12 @@ def moe_mxfp4(target: Target) -> Kernel:
     if (variant := target.variant or "") not in _TABLES:
         raise Unavailable("it has no kernel for this contract")
     binaries = [row for row in _binaries(variant) if target.choice in (None, row.path.stem)]
-    units = torch.cuda.get_device_properties(target.device).multi_processor_count
-    run = _emulated(units) if target.emulated else _wrapped(target, _TABLES[variant][0])
+    if target.emulated:
+        run = experts_launcher(target)
+    else:
+        module = package.operator(target, "fmoe_g1u1", "moe_op")
+        activation = getattr(module.ActivationType, _TABLES[variant][0].capitalize())
+        run = partial(module.fmoe_g1u1, activation=activation)
 
     def kernel(
         x: Tensor, w1: Tensor, w2: Tensor, w1_scale: Tensor, w2_scale: Tensor, weights: Tensor, ids: Tensor
@@ -138,77 +143,48 @@ def moe_mxfp4(target: Target) -> Kernel:
         if k % _K_TILE:
             raise ValueError(f"K is {k}, but AITER's assembly needs a multiple of {_K_TILE}")
         places, experts, used = sorted_by_expert(ids, len(w1), _TOKEN_TILE)
-        binary = _chosen(binaries, 2 * w2.shape[2], len(experts), units)
+        binary = _chosen(binaries, 2 * w2.shape[2], len(experts), _compute_units(target))
         tokens, is_real = places // top_k, places < ids.numel()
         sorted_ids = tokens | (places % top_k).where(is_real, top_k) << _SLOT_SHIFT
         sorted_weights = weights.flatten()[places.clamp(max=ids.numel() - 1)] * is_real
+        routing = sorted_ids, sorted_weights, experts, torch.cat([used, torch.full_like(used, m)]), top_k
         elements, x_scale = in_mx_blocks(x.contiguous(), 4)
+        codes = [to_fp4(elements), *(shuffled_weight(w.flatten(0, 1)).view(w.shape) for w in (w1, w2))]
         scales = [shuffled_scales(to_e8m0(x_scale)[tokens.clamp(max=m - 1)])]
         scales += [shuffled_scales(each.flatten(0, 1)).view(len(w1), -1) for each in (w1_scale, w2_scale)]
-        out, shuffled = (
-            x.new_zeros(m, k),
-            [shuffled_weight(each.flatten(0, 1)).view(each.shape) for each in (w1, w2)],
-        )
-        run(
-            binary,
-            out,
-            to_fp4(elements),
-            *shuffled,
-            sorted_ids,
-            sorted_weights,
-            experts,
-            used,
-            top_k,
-            *scales,
-        )
+        codes = [each.view(torch.float4_e2m1fn_x2) for each in codes]
+        out = x.new_zeros(m, k)
+        run(out, *codes, *routing, *(each.view(torch.float8_e8m0fnu) for each in scales), binary.name)
         return out
 
     return kernel
 
 
-def _wrapped(target: Target, activation: str) -> Kernel:
-    module = package.operator(target, "fmoe_g1u1", "moe_op")
-    kind = getattr(module.ActivationType, activation.capitalize())
-
-    def run(binary: Row, out: Tensor, *operands: Any) -> None:
-        codes = (each.view(torch.float4_e2m1fn_x2) for each in operands[:3])
-        scales = (each.view(torch.float8_e8m0fnu) for each in operands[-3:])
-        module.fmoe_g1u1(out, *codes, *operands[3:-3], *scales, binary.name, activation=kind)
-
-    return run
+def _compute_units(target: Target) -> int:
+    return int(torch.cuda.get_device_properties(target.device).multi_processor_count)
 
 
-def _emulated(units: int) -> Kernel:
-    """Gives a function that does what AITER's C++ launcher does."""
+def experts_launcher(target: Target) -> Kernel:
+    """Gives a function that does what AITER's launcher does for `fmoe_g1u1` with a kernel's name."""
     launcher = Launcher.read("py_itfs_cu/asm_fmoe.cu", _EXPERT_FIELDS)
+    binaries = {row.name: row for variant in _TABLES for row in _binaries(variant)}
 
-    def run(binary: Row, out: Tensor, x: Tensor, w1: Tensor, w2: Tensor, *operands: Any) -> None:
-        sorted_ids, sorted_weights, experts, used, top_k, x_scale, w1_scale, w2_scale = operands
-        (m, k), n = out.shape, 2 * w2.shape[2]
+    def fmoe_g1u1(out: Tensor, x: Tensor, w1: Tensor, w2: Tensor, *operands: Any) -> None:
+        sorted_ids, sorted_weights, experts, counts, top_k, x_scale, w1_scale, w2_scale, name = operands
+        binary, (m, k), n = binaries[name], out.shape, 2 * w2.shape[2]
         runs = n // binary.number("subGU_n")
-        persistent = binary.number("ps") * binary.number("tg_num_perCU") * units
+        persistent = binary.number("ps") * binary.number("tg_num_perCU") * _compute_units(target)
+        grid = (persistent, 1, 1) if persistent else (runs, len(experts), 1)
         pointers = {"O": out, "X": x, "GU": w1, "D": w2, "XQ": x_scale, "GUQ": w1_scale, "DQ": w2_scale}
-        pointers |= {"XC": used, "STP": sorted_ids, "SW": sorted_weights, "SEP": experts}
-        launcher.launch(
-            *(
-                binary.path,
-                binary.name,
-                (persistent, 1, 1) if persistent else (runs, len(experts), 1),
-                _THREADS,
-            ),
-            **{f"ptr_{name}": each for name, each in pointers.items()},
-            **{"dim": k, "inter_dim": n, "token_cnt": m, "eprt_cnt": len(w1), "topk": top_k},
-            **{"Xs": x.stride(0), "GUs": w1.stride(1), "Ds": w2.stride(1), "Os": k * out.itemsize},
-            **{
-                "eGUs": w1.stride(0),
-                "eDs": w2.stride(0),
-                "eGUQs": w1_scale.stride(0),
-                "eDQs": w2_scale.stride(0),
-            },
-            **{"eSMQs": 4 * n, "ps_deno": runs, "total_tgs": persistent // runs * runs},
-        )
+        pointers |= {"XC": counts, "STP": sorted_ids, "SW": sorted_weights, "SEP": experts}
+        fields: dict[str, Any] = {f"ptr_{key}": each for key, each in pointers.items()}
+        fields |= {"dim": k, "inter_dim": n, "token_cnt": m, "eprt_cnt": len(w1), "topk": top_k}
+        fields |= {"Xs": x.stride(0), "GUs": w1.stride(1), "Ds": w2.stride(1), "Os": k * out.itemsize}
+        fields |= {f"e{key}s": pointers[key].stride(0) for key in ("GU", "D", "GUQ", "DQ")}
+        fields |= {"eSMQs": 4 * n, "ps_deno": runs, "total_tgs": persistent // runs * runs}
+        launcher.launch(binary.path, name, grid, _THREADS, **fields)
 
-    return run
+    return fmoe_g1u1
 
 
 def choices(architecture: str) -> Iterator[Choice]:

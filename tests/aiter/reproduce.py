@@ -26,6 +26,7 @@ LAUNCHERS = {
     "pa_fwd_asm": lambda target: asm_binaries.launcher(asm_binaries.table(target.architecture)),
     "gemm_a4w4_asm": lambda target: asm_fp4_gemm.launcher(),
     "mla_decode_fwd": lambda target: asm_mla.wrapper(target).mla_decode_fwd,
+    "fmoe_g1u1": asm_moe.experts_launcher,
     "topk_softmax_asm": asm_moe.router_launcher,
     "reshape_and_cache_flash": hip_source.load,
 }
