@@ -15,7 +15,7 @@ from safetensors import deserialize, safe_open
 
 from kernelproof import oracles
 
-DTYPES = {"F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16, "I32": "i4", "I64": "i8"}
+DTYPES = {"F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16, "I32": "i4", "I64": "i8", "BOOL": "?"}
 # The results that are no FP8 codes. Here int8 marks them.
 BYTES = {"quantize_mxfp4": (0, 1), "quantize_mxfp8": (1,), "quantize_nvfp4": (0,)}
 FP8 = {"e4m3": "F8_E4M3", "e4m3fnuz": "F8_E4M3FNUZ"}

@@ -48,6 +48,7 @@ def test_every_contract_passes_its_kernel_and_fails_one_wrong_element(tmp_path, 
     keys = '[implementation]\naccumulator = "float32"' if "w8a8" in name else ""
     bit = {1: 0, 2: 8 if name.endswith("fp8_q") else 1, 4: 16}  # FP8 weights move a result by many steps
     bit |= {2: 14} if name.startswith("moe_mxfp4") else {}  # and so does a sum of experts in BF16
+    bit |= {2: 5} if name == "attention" else {}  # truncated weights move a sum that cancels by several
     sound, contract = getattr(_torch, name), small_contract(tmp_path, name, keys)
 
     def wrong(*arguments):

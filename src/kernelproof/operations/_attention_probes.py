@@ -13,6 +13,7 @@ from ._attention_batch import Ragged, operands, telling_sinks
 from ._attention_drafts import Draft
 from ._operation import Arguments, Numerics, Probe
 
+_UNROUND = 0.07004  # a softmax scale that lies nearly halfway between two of float16
 _Change = Callable[[Draft, Ragged], None]
 _Sinks = Callable[[np.ndarray], np.ndarray]  # takes sinks that have a fair share of the weight
 
@@ -108,12 +109,12 @@ PROBES = (
     _probe("one-position-each", _spotlight),
     _probe("two-keys", _two_keys, sinks=lambda sinks: np.full_like(sinks, -60)),
     _probe("sinks-of-any-size", _any_shape(drafts.ordinary), sinks=_of_any_size),
-    _probe("sharp-logits", _any_shape(drafts.sharp), scale=0.11),
+    _probe("sharp-logits", _any_shape(drafts.sharp), scale=_UNROUND),
     _probe("offset-logits", _any_shape(drafts.offset)),
     _probe("rising-logits", _any_shape(drafts.rising)),
     _probe("logits-far-from-zero", _far_from_zero),
     _probe("zero-tokens", _any_shape(drafts.zero_tokens)),
-    _probe("faint-values", _faint_values, scale=0.11),
+    _probe("faint-values", _faint_values, scale=_UNROUND),
     _probe("large-keys-and-values", partial(_scaled, (40, 12))),
     _probe("tiny-keys-and-values", partial(_scaled, (-40, -9))),
 )
