@@ -1,6 +1,7 @@
 """The MXFP4 GEMM in assembly: the binaries of `gemm_a4w4_asm`."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,9 +98,11 @@ def _tightest(binaries: list[Row], m: int, n: int) -> Row:
 def _wrapper(target: Target) -> Kernel:
     multiply = package.operator(target, "gemm_a4w4_asm", "gemm_op_a4w4").gemm_a4w4_asm
 
-    def with_dtypes(*operands: Tensor | str, **keywords: int) -> None:
+    def with_dtypes(*operands: Any, **keywords: int) -> None:
         dtypes = (*[torch.float4_e2m1fn_x2] * 2, *[torch.float8_e8m0fnu] * 2)
-        multiply(*map(Tensor.view, operands[:4], dtypes), *operands[4:], **keywords)
+        multiply(
+            *(x.view(each) for x, each in zip(operands, dtypes, strict=False)), *operands[4:], **keywords
+        )
 
     return with_dtypes
 
@@ -125,7 +128,8 @@ def launcher() -> Kernel:
             out.zero_()
         depth = -(-(k >> log2) // _K_TILE) * _K_TILE
         tensors = {"A": A, "B": B, "ScaleA": A_scale, "ScaleB": B_scale}
-        fields = {f"ptr_{name}": each for name, each in tensors.items()} | {
+        fields: dict[str, Tensor | float] = {
+            **{f"ptr_{name}": each for name, each in tensors.items()},
             "ptr_D": out,
             "alpha": 1.0,
             "stride_C0": out.stride(0),
