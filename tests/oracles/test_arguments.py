@@ -38,6 +38,8 @@ def good_arguments(name):
         "moe_routing": {"logits": f32(2, 3), "bias": f32(3), "top_k": 2, "scale": 1.0},
         "moe_routing_softmax": {"logits": f32(2, 3), "top_k": 2},
         "moe_routing_gpt_oss": {"logits": bf16(2, 3), "top_k": 2},
+        "gemm_mxfp4": {**both, "x_scale": codes(2, 8), "weight_scale": codes(3, 8)},
+        "gemm_nvfp4": {**both, "x_scale": codes(2, 16), "weight_scale": codes(3, 16), "alpha": 1.0},
         "gemm_w8a8": {**both, "x_scale": f32(2), "weight_scale": f32(3)},
         "gemm_w8a8_block": {**both, "x_scale": f32(2, 1), "weight_scale": f32(1, 1)},
         **{f"quantize_{each}": {"x": bf16(3, 128)} for each in ("mxfp4", "mxfp8", "group128_ue8m0")},
