@@ -22,6 +22,17 @@ def codes(*shape):
     return np.ones(shape, np.uint8)
 
 
+def latent_arguments(name):
+    fp8, fp8_q = "fp8" in name, name.endswith("_q")
+    cache = {"kv_cache": (codes if fp8 else bf16)(3, 2, 66)}
+    if "store" in name:
+        tokens = {"kv_c": bf16(2, 2), "k_pe": bf16(2, 64), "slot_mapping": np.array([5, 0])}
+        return tokens | cache | dict.fromkeys(["scale"] * fp8, 1.0)
+    requests = {key: good_arguments("kv_read")[key] for key in ("block_table", "seq_lens", "query_start")}
+    scales = dict.fromkeys(["softmax_scale", *["kv_scale"] * fp8, *["q_scale"] * fp8_q], 1.0)
+    return {"q": (codes if fp8_q else bf16)(3, 4, 66), **cache, **requests, **scales}
+
+
 def good_arguments(name):
     tail = {"routed": bf16(2, 5), "shared": bf16(2, 3), "rms_weight": bf16(5), "epsilon": 1e-5}
     caches = {"k_cache": codes(3, 2, 2, 4), "v_cache": codes(3, 2, 2, 4), "k_scale": 1.0, "v_scale": 1.0}
@@ -29,6 +40,8 @@ def good_arguments(name):
     both = {"x": codes(2, 128), "weight": codes(3, 128)}
     experts = {"x": bf16(2, 32), "w1": codes(3, 64, 16), "w2": codes(3, 32, 16), "topk_weights": f32(2, 1)}
     experts |= {"w1_scale": codes(3, 64, 1), "w2_scale": codes(3, 32, 1), "topk_ids": np.int32([[2], [0]])}
+    if name.startswith(("mla_store", "mla_decode")):
+        return latent_arguments(name)
     if "rms_norm" in name:
         added = {"residual": bf16(2, 128)} if name.startswith("add_") else {}
         return {"x": bf16(2, 128), **added, "weight": bf16(128), "eps": 1e-5}
