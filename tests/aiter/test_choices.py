@@ -1,0 +1,49 @@
+"""The contracts that pin one of AITER's binaries or tiles, and the record of those that are judged."""
+
+import re
+
+import pytest
+
+from kernelproof._cli import choices as listing
+from kernelproof._errors import InputError
+from kernelproof._running.selection import select
+from kernelproof._schema.choices import every_choice
+from kernelproof._schema.judged_binaries import read_judged
+from kernelproof._schema.load import load_contract
+
+pytestmark = pytest.mark.usefixtures("aiter")
+ROUTER = "moe_routing_softmax@gfx942-topksoftmax_4x128x8"
+
+
+def test_a_pattern_gives_each_choice_with_its_own_kernel():
+    pairs = select(["moe_routing_softmax@*4x128*", "@gfx942-topksoftmax_4x128x8"], []).pairs
+    assert [(contract.name, kernels) for contract, kernels in pairs] == [
+        (ROUTER.replace("x8", "x6"), ["aiter-asm"]),
+        (ROUTER, ["aiter-asm"]),
+    ]
+    assert {kernel for _, its in select(["mla_decode*@gfx950-*"], ["aiter-asm"]).pairs for kernel in its} == {
+        "aiter-asm"
+    }
+
+
+def test_a_file_may_extend_a_choice_but_no_pattern(tmp_path):
+    (path := tmp_path / "mine.toml").write_text(f'extends = "{ROUTER}"')
+    assert load_contract(str(path)).stated["choice"] == ROUTER.partition("@")[2]
+    path.write_text('extends = "moe_routing_softmax@*"')
+    with pytest.raises(InputError, match="is a pattern"):
+        load_contract(str(path))
+    with pytest.raises(InputError, match="has no choice gemm_row@gfx950-none"):
+        select(["gemm_row@gfx950-none"], [])
+
+
+def test_every_name_can_be_typed_and_every_binary_is_there():
+    assert all(re.fullmatch(r"\w+@gfx9(42|50)-[\w-]+", name) for name in every_choice())
+    assert all(path.is_file() for choice in every_choice().values() for path in choice.binaries)
+
+
+def test_a_hundred_binaries_are_judged_and_another_build_is_not(monkeypatch):
+    assert {row.contract for row in read_judged()} <= every_choice().keys()
+    assert int(re.search(r"(\d+) of 2,501", next(listing.families()))[1]) >= 100
+    assert f"pass         {ROUTER}" in listing.choices()
+    monkeypatch.setattr(listing, "digest", lambda path: "another")
+    assert f"not judged   {ROUTER}" in listing.choices()
