@@ -70,7 +70,8 @@ def weights_of_any_size(operands: Arguments, rng: Rng) -> Arguments:
     """They pass float16's range at both ends. Some are zero, and so is the first group of a longer row."""
     k = len(operands["weight"])
     groups = np.repeat(rng.integers(-24, 20, -(-k // 32)), 32)[:k]
-    weight = np.ldexp(_weights(k, rng), groups + rng.integers(-12, 1, k)) * (rng.random(k) < 0.9)
+    below = rng.integers(0, rng.choice([13, 46], k))  # far enough for a quantizer's shift to wrap
+    weight = np.ldexp(_weights(k, rng), groups - below) * (rng.random(k) < 0.9)
     weight[: BLOCK * (k > BLOCK)] = 0
     return _summing_to(operands["x"], operands, rng) | {"weight": weight}
 
