@@ -44,6 +44,6 @@ def test_every_name_can_be_typed_and_every_binary_is_there():
 def test_a_hundred_binaries_are_judged_and_another_build_is_not(monkeypatch):
     assert {row.contract for row in read_judged()} <= every_choice().keys()
     assert int(re.search(r"(\d+) of 2,501", next(listing.families()))[1]) >= 100
-    assert f"pass         {ROUTER}" in listing.choices()
+    assert f"known        {ROUTER}" in listing.choices()
     monkeypatch.setattr(listing, "digest", lambda path: "another")
     assert f"not judged   {ROUTER}" in listing.choices()

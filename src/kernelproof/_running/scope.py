@@ -30,7 +30,9 @@ def scope_of(contract: Contract, result: Result) -> Scope:
         return EVERY_CASE
     kernel, builtin = result.kernel, BUILTINS[result.kernel]
     if contract.operation.name in builtin.slow_to_emulate:
-        notice = f"With no GPU, the GEMMs of {kernel} run a few cases at one shape. Name a contract for more."
+        notice = (
+            f"With no GPU, slow kernels of {kernel} run a few cases at one shape. Name a contract for more."
+        )
         return Scope(lambda case, _: _is_among_few(contract, case), notice, is_sample=True)
     if contract.interpreter_shapes and _repeats_shapes(*contract.lineage[:2]):
         notice = "On a CPU, built-in kernels run a variant of a contract at a few small shapes."
