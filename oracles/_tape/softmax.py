@@ -88,9 +88,16 @@ def weighted_sum(
     is_flat = _is_flat(p.value) & _is_flat(p.low) & _is_flat(p.high)
     apart = np.where(is_flat, np.minimum(width, _OF_FLOAT32 * p.magnitude) @ values.magnitude.mT, apart)
     # What all weights share, as when the total is that of the rounded ones, is a factor of the result.
-    shared = (rounding + width).sum(-1, keepdims=True)
-    slack = apart + shared / np.where(total > 0, total, 1) * sums.magnitude
-    return replace(sums, low=sums.low - slack, high=sums.high + slack)
+    size = sums.magnitude / np.where(total > 0, total, 1)
+    slack = apart + (rounding + width).sum(-1, keepdims=True) * size
+    # Only truncation moves unequal weights alike, and that is toward zero. So a total in 16 bits shows.
+    mean = sums.value / np.where(total > 0, total, 1)
+    squares = variances @ (values.magnitude**2).mT + mean**2 * variances.sum(-1, keepdims=True)
+    followed = np.sqrt(np.abs(squares - 2 * mean * (variances @ values.value.mT)))
+    at_random = np.maximum(apart, followed) + (width + underflow).sum(-1, keepdims=True) * size
+    outward = np.where(is_flat, slack, np.minimum(slack, at_random))
+    low = sums.low - np.where(sums.high < -slack, outward, slack)
+    return replace(sums, low=low, high=sums.high + np.where(sums.low > slack, outward, slack))
 
 
 def rounding_together(weights: np.ndarray, rounding: np.ndarray) -> np.ndarray:

@@ -109,6 +109,8 @@ class Probes:
         if self._signature.matrices:
             yield _probe("few-terms", partial(self._derived, "few-terms"))
         yield _probe("all-negative", partial(self._all, lambda x: -2 * np.abs(x)))
+        if any(step.op == "softmax" for step in self._tape.steps):  # many weights count, and no value cancels
+            yield _probe("mild-and-positive", partial(self._all, lambda x: 1.2 + 0.4 * x))
         if any(step.op == "topk" for step in self._tape.steps):
             yield _probe("near-ties", partial(self._all, lambda x: x * 2.0**-10))
         if self._tape.in_place:
