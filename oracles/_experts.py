@@ -175,14 +175,14 @@ def unpacked(operands: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         raise ValueError(f"topk_ids must lie from 0 to {count - 1}, not from {ids.min()} to {ids.max()}")
     blocks = [check.runs(size, MXFP4.size) for size in (k, n)]
     coded = {
-        "w1": ((count, 2 * n, k // 2), E2M1),
-        "w2": ((count, k, half), E2M1),
-        "w1_scale": ((count, 2 * n, blocks[0]), E8M0),
-        "w2_scale": ((count, k, blocks[1]), E8M0),
+        "w1": ((count, 2 * n, k // 2), E2M1.dtype),
+        "w2": ((count, k, half), E2M1.dtype),
+        "w1_scale": ((count, 2 * n, blocks[0]), E8M0.dtype),
+        "w2_scale": ((count, k, blocks[1]), E8M0.dtype),
     }
     checked = dict(operands, topk_ids=ids)
-    for name, (shape, fmt) in coded.items():
-        checked[name] = from_bytes(check.array(name, operands[name], shape, np.dtype(np.uint8)), fmt.dtype)
+    for name, (shape, dtype) in coded.items():
+        checked[name] = from_bytes(check.array(name, operands[name], shape, np.dtype(np.uint8)), dtype)
     for name, sides in (("topk_weights", ids.shape), ("w1_bias", (count, 2 * n)), ("w2_bias", (count, k))):
         if name in operands:
             check.array(name, operands[name], sides, F32)

@@ -97,7 +97,8 @@ def _read_back(draft: Draft, rng: Rng, single: float, shared: float = 0.0) -> No
 
     The share `single` of the outputs reads one hidden value, and the share `shared` keeps every expert.
     """
-    (count, k, n), kind = draft.w2.shape, rng.random(draft.w2.shape[1])
+    count, k, n = draft.w2.shape
+    kind = np.asarray(rng.random(k))
     owned = (rng.random((count, k)) * draft.ids.shape[1] < 1) | (kind >= 1 - shared)
     # The very last element is where a fault at the end of a buffer shows.
     kind[-1], owned[:, -1] = 0, np.arange(count) == draft.ids[-1, -1]
@@ -248,9 +249,9 @@ def _far_apart_scales(draft: Draft, rng: Rng) -> None:
     draft.x *= np.ldexp(1.0, shifts).repeat(_BLOCK)
     draft.w1_exponents -= shifts
     _read_back(draft, rng, single=0.75)
-    shifts = rng.integers(-most_of_output, most_of_output + 1, draft.x.shape[1])
-    draft.w2_exponents += shifts[:, None]
-    draft.w2_bias *= np.ldexp(1.0, shifts)
+    of_rows = np.asarray(rng.integers(-most_of_output, most_of_output + 1, draft.x.shape[1]))
+    draft.w2_exponents += of_rows[:, None]
+    draft.w2_bias *= np.ldexp(1.0, of_rows)
 
 
 def _unusual_weights(draft: Draft, rng: Rng) -> None:
