@@ -150,7 +150,9 @@ def _flattened(name: str, kind: str | Sequence[Any], value: Any) -> Iterator[tup
         yield from _flattened(name, "*", value.base)
         yield from ((name, each) for each in (*sizes, *flags, *sizes))
     elif kind.startswith("*"):
-        yield name, value if torch.is_tensor(value) else getattr(value, "base", value)
+        value = value if torch.is_tensor(value) else getattr(value, "base", value)
+        # Triton takes any object that tells an address, as the tensors of triton_kernels do.
+        yield name, value.data_ptr() if hasattr(value, "data_ptr") and not torch.is_tensor(value) else value
     elif kind in _FLOATS:
         yield name, int(torch.tensor(value, dtype=_FLOATS[kind]).view(torch.int16))
     elif kind != "constexpr":
