@@ -107,7 +107,7 @@ PROBES = (
     _probe("raised-logits", _any_shape(drafts.raised), True, sinks=lambda sinks: sinks.clip(min=-48)),
     _probe("constant-values", _any_shape(drafts.constant), True, sinks=lambda sinks: sinks - 4),
     _probe("one-position-each", _spotlight),
-    _probe("two-keys", _two_keys, sinks=lambda sinks: np.full_like(sinks, -60)),
+    _probe("two-keys", _two_keys, True, sinks=lambda sinks: np.full_like(sinks, -60)),
     _probe("sinks-of-any-size", _any_shape(drafts.ordinary), sinks=_of_any_size),
     _probe("sharp-logits", _any_shape(drafts.sharp), scale=_UNROUND),
     _probe("offset-logits", _any_shape(drafts.offset)),
