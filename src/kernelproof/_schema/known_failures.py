@@ -150,7 +150,13 @@ def _names(pattern: str, contract: Contract, project: Project) -> bool:
         )
     if is_own:
         return place == _place(pattern, project)
+    if pattern in builtin_names() and place not in _declared_places(project):
+        return False
     return fnmatchcase(Path(place.rpartition(":")[2]).stem, pattern)
+
+
+def _declared_places(project: Project) -> set[str]:
+    return {_place(each, project) for contracts in project.kernels.values() for each in contracts}
 
 
 def _place(source: str, project: Project, operation: str = "") -> str:
