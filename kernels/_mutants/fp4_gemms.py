@@ -206,6 +206,12 @@ def gemm_mxfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
             read_scales=Tensor.int,
             combine=lambda a, b: _shifted(a + b - 127 & 255).where((a < 255) & (b < 255), torch.nan),
         ),
+        Change(
+            "scale",
+            "the NaN scale 255 is taken for 2^128",
+            read_scales=Tensor.float,
+            combine=lambda a, b: torch.exp2(a + b - 254),
+        ),
         Change("precision", "dequantizes to f16", of_dequantized=lambda x, w: _F16(x) @ _F16(w).T),
         Change("nonlinear", "rescales its sum by the ratio of two scales", past(32), total=steps.rescaling),
     ]

@@ -107,13 +107,13 @@ def least_scales(operands: Arguments, rng: Rng) -> Arguments:
 def nan_scales(operands: Arguments, rng: Rng) -> Arguments:
     """Every third row has a NaN scale, in its first block, its last or another. It spoils no other row.
 
-    All terms are at least 1, so a kernel that reads E8M0's 255 as 2^128 overflows.
+    The other scales are small, so a kernel that reads E8M0's 255 as 2^128 gives a number.
     """
     new: Arguments = {} if _is_mx(operands) else {"alpha": 1.0}
     for codes, scale in _SIDES.items():
         rows, blocks = operands[scale].shape
         new[codes] = values.choose(_CODES[2:8], operands[codes].shape, rng)
-        new[scale] = np.ldexp(1.0, rng.integers(2, size=(rows, blocks)))
+        new[scale] = np.ldexp(1.0, rng.integers(2, size=(rows, blocks)) - 16 * _is_mx(operands))
         spoilt = np.arange(1, rows, 3)
         new[scale][spoilt, np.resize([0, -1, 0, rng.integers(blocks)], len(spoilt))] = np.nan
     return new
