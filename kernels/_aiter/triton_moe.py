@@ -94,6 +94,8 @@ def moe_mxfp4(target: Target) -> Kernel:
             config = _configs()[target.choice.partition("-")[2]]
         else:
             config = configs.get_optimal_moe_config(x.dtype, use_mxfp4=True, M=m)
+        if not target.variant and config["BLOCK_SIZE_M"] > 64:
+            config = config | {"num_stages": 2}  # four stages of so many BF16 activations do not fit in LDS
         routing = weights, ids, *sorted_by_expert(ids, len(w1), config["BLOCK_SIZE_M"])
         hidden, down = x.new_empty(m * top_k, w1.shape[1] // 2), x.new_empty(m, top_k, x.shape[1])
         for run, given, out in ((first, (x, w1, w1_scale), hidden), (second, (hidden, w2, w2_scale), down)):
