@@ -185,9 +185,7 @@ _OF_ANY = (
         "the weights are normalized again",
         route=lambda w, ids: (w / w.sum(1, True).clamp(1e-30), ids),
     ),
-    Change(
-        "scale", "an expert with a weight below 1e-6 is skipped", route=lambda w, ids: (w * (w > 1e-6), ids)
-    ),
+    Change("scale", "an expert with a small weight is skipped", route=lambda w, ids: (w * (w > 1e-6), ids)),
     Change("scale", "the weight is applied twice", weigh=lambda down, bias, w: (down + bias) * w * w),
     Change(
         "indexing", "an expert takes no more than 64 tokens", _more_than(m=64), taken=lambda rows: rows[:64]

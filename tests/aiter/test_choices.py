@@ -34,6 +34,8 @@ def test_a_file_may_extend_a_choice_but_no_pattern(tmp_path):
         load_contract(str(path))
     with pytest.raises(InputError, match="has no choice gemm_row@gfx950-none"):
         select(["gemm_row@gfx950-none"], [])
+    with pytest.raises(InputError, match="pins a binary or tile of AITER's, so math:sqrt cannot"):
+        select([ROUTER], ["math:sqrt"])
 
 
 def test_every_name_can_be_typed_and_every_binary_is_there():

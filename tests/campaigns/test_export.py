@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -64,4 +65,6 @@ def test_a_saved_bank_case_or_refusal_is_judged_as_it_was(tmp_path, name):
             before = PreparedCase.of(contract, case, bank)
             (tmp_path / "case").write_bytes(saved.to_bytes(before, "torch", []))
             after = saved.read(tmp_path / "case")
-            assert repr(after.run(executor)[0][0]) == repr(before.run(executor)[0][0])
+            # A saved case does not keep the sizes that the bank chose, which only describe it.
+            then, now = (repr(replace(each.run(executor)[0][0], shape={})) for each in (before, after))
+            assert now == then

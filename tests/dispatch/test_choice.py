@@ -25,7 +25,7 @@ def choose(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
         monkeypatch.setattr(torch.version, "hip", hip)
         monkeypatch.setenv("TRITON_INTERPRET", interpret)
-        return _choice.Choice(kernel, "mla_gate").load(shape, torch.device("cuda", 0))[0]
+        return _choice.KernelChoice(kernel, "mla_gate").load(shape, torch.device("cuda", 0))[0]
 
     return choose
 

@@ -17,7 +17,7 @@ from kernelproof import oracles
 
 DTYPES = {"F32": "f4", "F16": "f2", "BF16": ml_dtypes.bfloat16, "I32": "i4", "I64": "i8", "BOOL": "?"}
 # The results that are no FP8 codes. Here int8 marks them.
-BYTES = {"quantize_mxfp4": (0, 1), "quantize_mxfp8": (1,), "quantize_nvfp4": (0,)}
+BYTES = {"mxfp4": (0, 1), "mxfp8": (1,), "nvfp4": (0,)}
 FP8 = {"e4m3": "F8_E4M3", "e4m3fnuz": "F8_E4M3FNUZ"}
 
 
@@ -41,7 +41,7 @@ def answer(path):
     if metadata["in_place"]:
         return operands, metadata
     results = result if isinstance(result, tuple) else [result]
-    as_bytes = BYTES.get(metadata["operation"], ())
+    as_bytes = BYTES.get(metadata["operation"][-5:], ()) if len(results) > 1 else ()
     return {f"out{i}": x.view("i1") if i in as_bytes else x for i, x in enumerate(results)}, metadata
 
 

@@ -52,7 +52,7 @@ def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
     if model is Ragged:  # what some examples leave out is a kind of mask, and is not derived
         kind = draw(st.sampled_from(examples))
         fields |= kind.model_dump(include={"causal", "sinks", "value_size"})
-        fields["window"] = draw(_size([1, kind.window], 1)) if kind.window else None
+        fields["window"] = (most := kind.model_dump()["window"]) and draw(_size([1, most], 1))
     try:
         shape = model.model_validate(fields)
     except ValidationError:

@@ -50,6 +50,8 @@ class Evidence:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         report = yield
         if asserted := item.stash.get(_ASSERTED, []):
+            for each in asserted:
+                each.result.contract += f" in {item.name}"
             report.kernelproof_asserted = base64.b64encode(pickle.dumps(asserted)).decode()
             asserted.clear()
         return report

@@ -20,6 +20,7 @@ from .sweep import Swept, planned_sweep
 STAND_IN_BANK_CASES = 4
 BROADCAST = "broadcast"
 _MOST_FOR_EVERY_PROBE = 1 << 24
+_ROWS_FOR_A_PROBE, _SEEDS_APART = 16, 1_000_000
 
 
 def plan(contract: Contract, count: int | None, seed: int, large: bool = False) -> list[Case]:
@@ -32,7 +33,7 @@ def _plan(contract: Contract, count: int | None, seed: int, large: bool, swept: 
     large |= "choice" in contract.stated  # whose whole tile is large only for an emulator
     further = contract.probe_shapes + (contract.large_shapes if large else ())
     cases = _at(contract, contract.shapes, further, count, seed)
-    cases += [_swept(each, seed) for each in swept]
+    cases += _drawn_again(contract, seed) + [_swept(each, seed) for each in swept]
     if contract.interpreter_shapes:
         small = _at(contract, contract.interpreter_shapes, (), min(count, STAND_IN_BANK_CASES), seed)
         cases += [replace(case, stand_in=True) for case in small]
@@ -149,6 +150,15 @@ def _at(
         *_views(contract, complete, further, seed),
         *(Case("refusal", complete[0], seed, word) for word in contract.refuses),
     ]
+
+
+def _drawn_again(contract: Contract, seed: int) -> list[Case]:
+    """Gives further draws of the probes that spread their values over rows, if the first shape has few."""
+    names, shape = contract.operation.spread_over_rows, contract.shapes[0].complete()
+    if not names or "choice" in contract.stated:
+        return []
+    draws = range(1, -(-_ROWS_FOR_A_PROBE // shape.model_dump()["m"]))
+    return [Case("probe", shape, seed + _SEEDS_APART * draw, name) for name in names for draw in draws]
 
 
 def _views(contract: Contract, shapes: list[Shape], further: tuple[Shape, ...], seed: int) -> list[Case]:

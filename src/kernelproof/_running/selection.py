@@ -104,6 +104,9 @@ def select(
                 wanted.setdefault(source, []).append(kernel)
     else:
         wanted = {each: catalogue.kernels_for(each) for each in catalogue.builtin_sources()}
+    for source, its in wanted.items():
+        if "choice" in catalogue.loaded[source].stated and (own := set(its) - BUILTINS.keys()):
+            raise InputError(f"{source} pins a binary or tile of AITER's, so {min(own)} cannot be held to it")
     stems = Counter(catalogue.loaded[source].name for source in wanted)
     pairs = [
         (replace(contract, name=contract.source) if stems[contract.name] > 1 else contract, its)

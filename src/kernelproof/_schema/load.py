@@ -200,6 +200,10 @@ class _Merged:
                 f"{path}: operation: it extends a contract for {inherited}, and cannot change that"
             )
         if "shapes" in content:  # a contract that narrows its shapes is tried at no others
+            if inherited in OPERATIONS and path.parent != _FOLDER:
+                _check_kinds(
+                    path, OPERATIONS[inherited].shape, self.content.get("shapes", []), content["shapes"]
+                )
             for key in _SHAPE_KEYS:
                 self.content.pop(key, None)
         # Only a contract with all of its parent's shapes requires all of its sizes.
@@ -219,6 +223,16 @@ class _Merged:
         if value is not None and value not in choices:
             hint = suggestion(value, choices) if choices else "this operation has none"
             self.refuse(key, f"{value!r} is unknown here; {hint}")
+
+
+def _check_kinds(path: Path, model: type[Shape], inherited: list[dict], own: list[dict]) -> None:
+    """Refuses shapes that would leave out, by saying nothing, what their parent contract is for."""
+    for key in model.kinds:
+        if inherited and all(key in each for each in inherited) and not any(key in each for each in own):
+            raise InputError(
+                f"{path}: shapes: every shape that it extends states `{key}`, and none of these does; "
+                "state it, or extend a contract without it"
+            )
 
 
 def _resolve(merged: _Merged, source: str, lineage: tuple[str, ...], own: Operation | None) -> Contract:

@@ -18,6 +18,7 @@ _Sizes = Annotated[list[Size], Field(min_length=1)]
 class Ragged(Shape):
     """`lengths` has each request's keys, and `queries` its queries (one, if left out)."""
 
+    kinds = ("queries", "value_size", "window", "causal", "sinks")
     lengths: _Sizes
     queries: _Sizes | None = None
     heads: Size

@@ -73,6 +73,7 @@ def _with_powers_of_two(
         from_bank=from_bank,
         faults="block_quantizers:powers_of_two",
         drafts=True,
+        spread_over_rows=("every-step", "ties", "least-blocks", "far-below-amax"),
         shapes_of_variants={"ragged": ragged},
     )
 
@@ -117,6 +118,7 @@ def _nvfp4() -> Operation:
         from_bank=from_bank,
         zeroable={"x": (0, 1)},
         faults="block_quantizers:nvfp4",
+        spread_over_rows=("scales", "ties", "least-blocks", "far-below-amax"),
         drafts=True,
     )
 

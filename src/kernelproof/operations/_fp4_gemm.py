@@ -68,6 +68,7 @@ def _product(fmt: BlockFormat) -> Operation:
         faults=f"fp4_gemms:gemm_{fmt.name}",
         zeroable={"x": (0,), "weight": (0,)},
         drafts=True,
+        spread_over_rows=("extreme-x-scales",) if is_mx else (),
     )
     return replace(operation, expect=partial(_infinity_for_nan, operation.expect))
 

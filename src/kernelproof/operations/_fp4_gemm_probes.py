@@ -122,7 +122,7 @@ def nan_scales(operands: Arguments, rng: Rng) -> Arguments:
 def _extreme_scales(own: str, other: str, operands: Arguments, rng: Rng) -> Arguments:
     """Each row has one term, under a scale byte from 1 to 254, whose factors are normal in any order."""
     rows, k = operands[own].shape
-    ends = [127, -126, 126, -125, 125, -124, 113, -113]
+    ends = rng.permutation([127, -126, 126, -125, 125, -124, 113, -113][: max(rows, 2)])
     exponents = np.append(ends, rng.permutation(np.arange(-123, 125)))[np.arange(rows) % 256]
     is_tiny = exponents < 0
     hot = np.zeros((rows, k))

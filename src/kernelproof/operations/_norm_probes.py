@@ -46,8 +46,10 @@ def heavy_ends(operands: Arguments, rng: Rng, eps: float | None = None) -> Argum
     total, weight = rng.uniform(-1, 1, (m, k)), _weights(k, rng)
     weight[[0, -1]] = rng.uniform(1.5, 2, 2)
     peaks = (2 + math.sqrt(k) / 4) * rng.uniform(1, 2, m) * values.signs((m,), rng)
-    total[0::3, -1], total[1::3, 0] = peaks[0::3], peaks[1::3]
-    total *= math.sqrt(eps) * np.ldexp(1.0, np.resize([0, 2, -2, 9, 1], (m, 1)))
+    turns = np.arange(m) + rng.integers(15)
+    for end, rows in ((-1, turns % 3 == 0), (0, turns % 3 == 1)):
+        total[rows, end] = peaks[rows]
+    total *= math.sqrt(eps) * np.ldexp(1.0, np.array([0, 2, -2, 9, 1])[turns % 5, None])
     return _summing_to(total, operands, rng) | {"weight": weight, "eps": eps}
 
 

@@ -73,7 +73,14 @@ def _operation(kind: _Kind, adds: bool, in_place: tuple[str, ...] = ()) -> Opera
     own = [build.__name__.replace("_", "-") for build in (*everywhere, *once)]
     results = [OutputSpec(name) for name in (*kind.results, *["residual"] * adds)]
     name = f"{'add_' * adds}rms_norm{kind.suffix}"
-    return definition._built_in([*own, *_DERIVED], results, name=name, faults="norms:norms", drafts=True)
+    return definition._built_in(
+        [*own, *_DERIVED],
+        results,
+        name=name,
+        faults="norms:norms",
+        drafts=True,
+        spread_over_rows=("heavy-ends",),
+    )
 
 
 def _operations() -> Iterator[Operation]:

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, ClassVar, Protocol
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -25,6 +25,7 @@ class Shape(BaseModel):
     """One entry of a contract's `shapes`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+    kinds: ClassVar[tuple[str, ...]] = ()  # the optional keys that decide what is computed, and not how much
 
     @property
     def label(self) -> str:
@@ -210,6 +211,7 @@ class Operation:
     refusals: Mapping[str, Callable[[Arguments], Arguments]] = field(default_factory=dict)
     like_result: tuple[str, ...] = ()  # the operands of its shape and dtype, which could serve as `out`
     swept: str | None = None  # the name of the probe that the sweep runs, if that is not the first
+    spread_over_rows: tuple[str, ...] = ()  # the probes that are drawn several times if `m` is small
     for_behaviour: Probe | None = None  # gives the operands of the behaviour checks in place of the first
     faults: str | None = None  # MODULE:FUNCTION in kernels/_mutants, for the faults that are not derived
 

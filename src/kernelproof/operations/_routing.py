@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 from pydantic import model_validator
 
-from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import F64
 from kernelproof.oracles._routing import by_logits, by_sigmoid, by_softmax
 
@@ -48,10 +47,10 @@ def near_ties(operands: Arguments, rng: Rng) -> Arguments:
     """The experts on either side of the last place lie from 2^-7 to 2^-19 apart."""
     (m, experts), bias = operands["logits"].shape, _small_bias(operands)
     places = rng.permuted(np.tile(np.arange(experts), (m, 1)), axis=1) - int(operands["top_k"])
-    steps = np.ldexp(1.0, -7 - np.arange(m)[:, None] * 5 % 13)
+    steps = np.ldexp(1.0, -7 - (np.arange(m)[:, None] + rng.integers(13)) * 5 % 13)
     apart = np.where(np.abs(places + 0.5) < 3, steps * places, np.sign(places) / 32 + places / experts / 16)
     logits = _logits_for(rng.uniform(0.42, 0.58, (m, 1)) - apart, bias)
-    logits[1::2] += 0 if bias else 4  # which a softmax ignores, and which leaves the gaps in low bits
+    logits[rng.integers(2) :: 2] += 0 if bias else 4  # a softmax ignores it, and the gaps move to low bits
     return {"logits": logits, **bias}
 
 
@@ -66,9 +65,9 @@ def equal_logits(operands: Arguments, rng: Rng) -> Arguments:
 def clustered_winners(operands: Arguments, rng: Rng) -> Arguments:
     """All winners are adjacent, or lie a fixed step apart, and so fall to one lane or one part of a row."""
     scores, bias = rng.uniform(0.3, 0.5, operands["logits"].shape), _small_bias(operands)
-    experts, count = scores.shape[1], int(operands["top_k"])
+    experts, count, first = scores.shape[1], int(operands["top_k"]), rng.integers(7)
     for token, row in enumerate(scores):
-        step = (1, 64, 32, 1, 16, 8, 128)[token % 7]
+        step = (1, 64, 32, 1, 16, 8, 128)[(first + token) % 7]
         row[(rng.integers(experts) + step * np.arange(count)) % experts] += 0.2
     return {"logits": _logits_for(scores, bias), **bias}
 
@@ -84,7 +83,7 @@ def padded_experts(operands: Arguments, rng: Rng) -> Arguments:
 def low_logits(operands: Arguments, rng: Rng) -> Arguments:
     """The winners' scores are so small that an epsilon beside their total shows."""
     shape = operands["logits"].shape
-    return {"logits": rng.standard_normal(shape) - values.spread((shape[0], 1), 1, 3, rng) * 1.25}
+    return {"logits": rng.standard_normal(shape) - rng.uniform(2.5, 28, (shape[0], 1))}
 
 
 def _with_ties_told(router: Operation, arguments: Arguments, numerics: Numerics) -> Reference:
@@ -114,7 +113,8 @@ def _router(name: str, formula: Callable[..., Any], operands: dict[str, Operand]
     built = router._built_in(
         [*own, *_DERIVED], _RESULTS, name=name, shape=Routed, faults="routing:routers", drafts=True
     )
-    return replace(built, expect=partial(_with_ties_told, built))
+    spread = ("near-ties", "clustered-winners", "low-logits")
+    return replace(built, expect=partial(_with_ties_told, built), spread_over_rows=spread)
 
 
 _LOGITS, _TOP_K = kp.activations("m", "experts", dtype="f32"), size("top_k")
