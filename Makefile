@@ -9,6 +9,8 @@ BIN := .venv/bin
 check: setup
 	$(BIN)/python -m pytest -c pyproject.toml -m contract tests/contracts $(ARGS)
 
+# Threads of torch and of BLAS would spin against those of the other processes.
+test: export OMP_NUM_THREADS = 1
 test: setup
 	$(BIN)/python -m pytest -c pyproject.toml -n $(JOBS) --dist worksteal $(ARGS)
 
