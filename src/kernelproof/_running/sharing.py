@@ -27,13 +27,9 @@ class Shares:
 
 
 def share(runner: Runner, selection: Selection, count: int | None) -> Shares:
-    """The runner has loaded its kernels. With no count, this takes the cores that memory allows."""
+    """Gives the shares of a runner that has loaded its kernels. With no count, memory decides."""
     cases = {c.source: runner.outline(c, selection.cases.get(c.source)) for c, _ in selection.pairs}
-    costs = {
-        contract.source: len(kernels)
-        * sum(_CASE_ELEMENTS + c.shape.elements() for c in cases[contract.source])
-        for contract, kernels in selection.pairs
-    }
+    costs = {c.source: len(kernels) * _cost(c, cases[c.source]) for c, kernels in selection.pairs}
     on_gpu = [kernel for kernel, device in runner.devices.items() if device.startswith("cuda")]
     groups = sorted(_groups(selection, bool(on_gpu)), key=lambda group: -sum(map(costs.__getitem__, group)))
     cores = count or len(os.sched_getaffinity(0))
@@ -45,8 +41,15 @@ def share(runner: Runner, selection: Selection, count: int | None) -> Shares:
         gpu, host, largest = _free_on_gpu(runner, on_gpu), available(), sorted(needs, reverse=True)
         while processes > 1 and sum(largest[:processes]) + workers * processes > min(gpu, host / 2):
             processes -= 1
-        threads = max(min(threads, int(min(host / (sum(largest[:processes]) or 1), _MOST_THREADS)) - 2), 1)
+        while threads > 1 and sum(largest[:processes]) * (threads + 2) > host:
+            threads -= 1
     return Shares(processes, threads, groups)
+
+
+def _cost(contract: Contract, cases: Sequence[Case]) -> int:
+    """Guesses how long a contract takes. For its size, attention is slow to judge and to compile."""
+    attends = any("lengths" in type(shape).model_fields for shape in contract.shapes)
+    return sum(_CASE_ELEMENTS + case.shape.elements() for case in cases) * (8 if attends else 1)
 
 
 def _groups(selection: Selection, on_gpu: bool) -> list[list[str]]:
