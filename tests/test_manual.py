@@ -59,5 +59,6 @@ def test_links(page):
 
 
 def test_the_worked_example_is_the_one_that_ships():
-    shown = blocks(ROOT / "docs" / "own-operations.md")[0][1].partition("import torch")[2]
+    (text,) = (text for _, text in blocks(ROOT / "docs" / "own-operations.md") if "# swiglu.py" in text)
+    shown = text.partition("import torch")[2]
     assert (ROOT / "examples" / "swiglu.py").read_text().partition("import torch")[2] == shown
