@@ -92,7 +92,7 @@ def test_one_pytest_option_gives_the_table_of_assertions(tmp_path):
     done = run_pytest("--kernelproof-markdown=out.md", cwd=tmp_path)
     text = (tmp_path / "out.md").read_text()
     assert done.returncode == 0 and head in text, done.stdout
-    assert "`x [2, 8]`" in text and "| `double (2)` | `<lambda>` | pass |" in text
+    assert "`x [2, 8]`" in text and "| `double in test_sound[24]` | `<lambda>` | pass |" in text
     assert "Partly checked" in text and "pytest skipped 1 test." in text
     assert run_pytest("--kernelproof-markdown=out.md", "-k", "skipped", cwd=tmp_path).returncode == 3
     assert (tmp_path / "out.md").read_text().startswith("## kernelproof: No evidence")
