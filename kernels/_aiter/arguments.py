@@ -1,5 +1,8 @@
 """What the adapters share: refusals of what AITER would misread, and its way of passing a scale."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -39,3 +42,14 @@ def powers_of_two(least: int, **sizes: int) -> None:
 
 def scale_tensor(scale: float, like: Tensor) -> Tensor:
     return torch.full((1,), scale, dtype=torch.float32, device=like.device)
+
+
+@contextmanager
+def refusing_large_tiles() -> Iterator[None]:
+    """Makes a refusal of a shipped tile that does not fit the GPU, so that a known failure can cover it."""
+    from triton.runtime.errors import OutOfResources
+
+    try:
+        yield
+    except OutOfResources as error:
+        raise ValueError(f"AITER's tile does not fit this GPU: {error}") from None

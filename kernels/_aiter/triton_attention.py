@@ -78,15 +78,11 @@ def _flash(
     window: int,
     sinks: Tensor | None,
 ) -> Tensor:
-    from triton.runtime.errors import OutOfResources
-
     if window or sinks is not None:
         raise ValueError("AITER's flash attention has no sinks and no window")
     longest = (int(each.diff().max()) for each in starts)
-    try:
+    with arguments.refusing_large_tiles():
         return module.flash_attn_varlen_func(*qkv, *starts, *longest, softmax_scale=scale, causal=causal)
-    except OutOfResources as error:
-        raise ValueError(f"AITER's tile does not fit this GPU: {error}") from None
 
 
 def _unified(

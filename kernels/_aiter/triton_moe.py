@@ -135,6 +135,7 @@ def moe_mxfp4_gpt_oss(target: Target) -> Kernel:
     elif target.variant:
         quantize = module.mxfp4_quant
 
+    @arguments.refusing_large_tiles()
     def kernel(x: Tensor, *operands: Tensor) -> Tensor:
         w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, weights, ids = operands
         _validate.experts(x, w1, w2, w1_scale, w2_scale, weights, ids, w1_bias, w2_bias)

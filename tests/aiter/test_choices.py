@@ -6,6 +6,10 @@ import pytest
 
 from kernelproof._cli import choices as listing
 from kernelproof._errors import InputError
+from kernelproof._execution.backends import in_processes
+from kernelproof._running.cases import plan
+from kernelproof._running.options import Options
+from kernelproof._running.runner import Runner
 from kernelproof._running.selection import select
 from kernelproof._schema.choices import every_choice
 from kernelproof._schema.judged_binaries import read_judged
@@ -49,3 +53,10 @@ def test_a_hundred_binaries_are_judged_and_another_build_is_not(monkeypatch):
     assert f"known        {ROUTER}" in listing.choices()
     monkeypatch.setattr(listing, "digest", lambda path: "another")
     assert f"not judged   {ROUTER}" in listing.choices()
+
+
+def test_a_shipped_tile_that_does_not_fit_is_a_known_failure_and_no_error():
+    contract = load_contract("moe_mxfp4_gpt_oss_a8@gfx950-a8w4-m64")
+    with Runner(Options("synthetic", case=plan(contract, 1, 0)[0].id), in_processes) as runner:
+        (result,) = runner.run(contract, ["aiter-triton"])
+    assert result.status in ("known", "pass")  # which depends on Triton's version
