@@ -20,7 +20,7 @@ from pathlib import Path
 COMMAND = (sys.executable, "-I", "-S", __file__)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _KEPT_BYTES = 2000  # of the end of standard error
-_DYING_SECONDS = 10  # a wedged driver can hold a process
+DYING_SECONDS = 10  # a wedged driver can hold a process
 
 
 def fork_worker(lifeline: int, connection: int) -> None:
@@ -108,7 +108,7 @@ def _run(command: list[str], timeout: float, signals: int) -> tuple[int | str, s
 
 
 def _kill_all(leader: int) -> None:
-    deadline = time.monotonic() + _DYING_SECONDS
+    deadline = time.monotonic() + DYING_SECONDS
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):

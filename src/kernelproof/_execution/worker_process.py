@@ -9,9 +9,10 @@ import subprocess
 import sys
 from multiprocessing.connection import wait
 
+from .supervisor import DYING_SECONDS
+
 # Spinning threads would starve the oracle, and large buffers are quicker to touch in huge pages.
 _DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE", "THP_MEM_ALLOC_ENABLE": "1"}
-_DYING_SECONDS = 10  # a wedged driver can hold a process
 
 
 class WorkerProcess:
@@ -35,7 +36,7 @@ class WorkerProcess:
     def end(self) -> None:
         with contextlib.suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
-        self.status(_DYING_SECONDS)
+        self.status(DYING_SECONDS)
         self._lifeline.close()
         self.connection.close()
 

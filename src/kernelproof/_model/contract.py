@@ -91,6 +91,11 @@ class Contract:
     unasked: bool = False  # nobody named it or declared it, and only built-in kernels are held to it
 
     @property
+    def choice(self) -> str | None:
+        """Gives ARCHITECTURE-NAME of the one binary or tile of AITER's that it pins."""
+        return self.stated.get("choice")
+
+    @property
     def sweep(self) -> bool | dict[str, int]:
         """Gives True to require every size of the sweep, False to run none, or a table of largest sizes."""
         return self.stated.get("sweep", {})

@@ -30,7 +30,7 @@ def plan(contract: Contract, count: int | None, seed: int, large: bool = False) 
 
 def _plan(contract: Contract, count: int | None, seed: int, large: bool, swept: list[Swept]) -> list[Case]:
     count = contract.cases if count is None else count
-    large |= "choice" in contract.stated  # whose whole tile is large only for an emulator
+    large |= bool(contract.choice)  # whose whole tile is large only for an emulator
     further = contract.probe_shapes + (contract.large_shapes if large else ())
     cases = _at(contract, contract.shapes, further, count, seed)
     cases += _drawn_again(contract, seed) + [_swept(each, seed) for each in swept]
@@ -155,7 +155,7 @@ def _at(
 def _drawn_again(contract: Contract, seed: int) -> list[Case]:
     """Gives further draws of the probes that spread their values over rows, if the first shape has few."""
     names, shape = contract.operation.spread_over_rows, contract.shapes[0].complete()
-    if not names or "choice" in contract.stated:
+    if not names or contract.choice:
         return []
     draws = range(1, -(-_ROWS_FOR_A_PROBE // shape.model_dump()["m"]))
     return [Case("probe", shape, seed + _SEEDS_APART * draw, name) for name in names for draw in draws]

@@ -13,7 +13,7 @@ def notices_of(contract: Contract, result: Result, options: Options) -> list[str
     """Marks the known failures of a finished result, and gives what its reader should be told."""
     scope = scope_of(contract, result)
     mended = mark_known(result, contract, recorded_failures() if options.known_failures else [])
-    if "choice" in contract.stated:  # its few shapes say nothing of what its parent's show
+    if contract.choice:  # its few shapes say nothing of what its parent's show
         mended = [each for each in mended if any("@" in name for name in each.contracts)]
     notices = [_uncalibrated(contract, result), None if options.case else scope.notice]
     if not (options.case or options.calls or result.unchecked or scope.is_sample):

@@ -73,7 +73,7 @@ def tally(results: list[Result]) -> str:
 def request_of(contract: Contract) -> Request:
     numerics = contract.numerics
     asked = numerics.fmt.name, numerics.variant, contract.lineage, numerics.largest
-    chosen = contract.stated.get("choice"), numerics.scale_rule, numerics.ties
+    chosen = contract.choice, numerics.scale_rule, numerics.ties
     return Request(contract.operation.name, *asked, *chosen, is_own=contract.is_own)
 
 
@@ -105,7 +105,7 @@ def select(
     else:
         wanted = {each: catalogue.kernels_for(each) for each in catalogue.builtin_sources()}
     for source, its in wanted.items():
-        if "choice" in catalogue.loaded[source].stated and (own := set(its) - BUILTINS.keys()):
+        if catalogue.loaded[source].choice and (own := set(its) - BUILTINS.keys()):
             raise InputError(f"{source} pins a binary or tile of AITER's, so {min(own)} cannot be held to it")
     stems = Counter(catalogue.loaded[source].name for source in wanted)
     pairs = [

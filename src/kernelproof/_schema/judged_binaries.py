@@ -7,7 +7,7 @@ from pathlib import Path
 
 import kernelproof
 
-FOLDER = Path(kernelproof.__file__).parent / "kernels" / "judged_binaries"
+_FOLDER = Path(kernelproof.__file__).parent / "kernels" / "judged_binaries"
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,16 @@ def digest(binary: Path) -> str:
     return hashlib.sha256(binary.read_bytes()).hexdigest()[:16]
 
 
-def read_judged(folder: Path = FOLDER) -> list[Judged]:
-    files = sorted(folder.glob("*.csv"))
+def read_judged() -> list[Judged]:
+    files = sorted(_FOLDER.glob("*.csv"))
     return [Judged(**row) for file in files for row in csv.DictReader(file.read_text().splitlines())]
 
 
-def record_judged(row: Judged, folder: Path = FOLDER) -> None:
+def record_judged(row: Judged) -> None:
     """Adds the row, in place of an earlier one for the same binary and contract."""
     family = Path(row.binary).parts[1]
-    rows = {(each.binary, each.contract): each for each in (*read_judged(folder), row)}
-    with (folder / f"{family}.csv").open("w", newline="") as file:
+    rows = {(each.binary, each.contract): each for each in (*read_judged(), row)}
+    with (_FOLDER / f"{family}.csv").open("w", newline="") as file:
         writer = csv.DictWriter(file, [each.name for each in fields(Judged)], lineterminator="\n")
         writer.writeheader()
         writer.writerows(asdict(rows[key]) for key in sorted(rows) if Path(key[0]).parts[1] == family)
