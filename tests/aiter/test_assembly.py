@@ -45,7 +45,7 @@ def test_the_contracts_reach_every_binary_for_their_types(architecture):
         for shape in load_contract(f"kv_read_aiter_asm{suffix}").shapes:
             q = torch.empty(1, shape.heads, 128, dtype=BF16)
             k = torch.empty(1, shape.kv_heads, 8, shape.block_size, 16, dtype=FP8)
-            chosen.add(asm_binaries.choose(binaries, q, k, max(shape.new), precision))
+            chosen.add(asm_binaries.choose(binaries, q, k, max(shape.query_counts), precision))
     fitting = [each for each in binaries if (each.query_type, each.cache_type) == ("bf16", "fp8")]
     # AITER never chooses those for several queries without a causal mask.
     assert chosen == {each for each in fitting if each.block_size == 16 and each.causal == (each.queries > 0)}

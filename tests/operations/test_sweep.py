@@ -120,7 +120,7 @@ def test_query_counts_and_batch_sizes_of_the_kv_read_are_swept(dimension, is_hit
 
 def test_a_decode_contract_gets_no_prefill(tmp_path):
     contract = small_contract(tmp_path, "kv_read", "sweep = {}", f"{{ lengths = [17, 200], {DECODE} }}")
-    assert all(max(case.shape.new) == 1 for case in plan(load_contract(contract), 0, 0))
+    assert all(max(case.shape.query_counts) == 1 for case in plan(load_contract(contract), 0, 0))
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from kernelproof._model.contract import Contract
 from kernelproof._schema.load import load_contract
-from kernelproof.operations._attention_batch import Ragged
-from kernelproof.operations._kv_batch import Read
+from kernelproof.operations._attention_batch import AttentionShape
+from kernelproof.operations._kv_batch import KvReadShape
 from kernelproof.operations._operation import Shape
 
 _MOST_ELEMENTS = 1 << 18  # many small cases find more than a few large ones
@@ -47,9 +47,9 @@ def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
         else:
             is_size = type(seen[0]) is int
             fields[name] = draw(_size(seen, step) if is_size else st.sampled_from(list(dict.fromkeys(seen))))
-    if issubclass(model, Read | Ragged):  # independent draws of its fields would seldom be valid
+    if issubclass(model, KvReadShape | AttentionShape):  # independent fields would seldom be valid
         fields |= _read_relations(draw, fields, examples)
-    if model is Ragged:  # what some examples leave out is a kind of mask, and is not derived
+    if model is AttentionShape:  # what some examples leave out is a kind of mask, and is not derived
         kind = draw(st.sampled_from(examples))
         fields |= kind.model_dump(include={"causal", "sinks", "value_size"})
         fields["window"] = (most := kind.model_dump()["window"]) and draw(_size([1, most], 1))
@@ -92,7 +92,7 @@ def _size(draw: st.DrawFn, seen: list[int], step: int) -> int:
 
 
 def _read_relations(draw: st.DrawFn, fields: _Fields, examples: list[Any]) -> _Fields:
-    most = max(max(example.new) for example in examples)
+    most = max(max(example.query_counts) for example in examples)
     return {
         "queries": [draw(_size([1, min(length, most)], 1)) for length in fields["lengths"]],
         "heads": max(fields["heads"] // fields["kv_heads"], 1) * fields["kv_heads"],

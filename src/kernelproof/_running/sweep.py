@@ -13,7 +13,7 @@ from kernelproof._model.contract import Contract
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import CaseResult
 from kernelproof.operations._operation import Shape
-from kernelproof.operations._sweep import ALWAYS, Dimension, Sizes, dimensions
+from kernelproof.operations._sweep import ALWAYS, Dimension, SweepSizes, dimensions
 
 # Both are past the usual single tile and far from the edge of any. Each has a share of a smaller range.
 _SCOUTS = ((149, 0.55), (277, 0.9))
@@ -111,7 +111,7 @@ def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sw
 
     def stage(step: int, allowed: Callable[[int], bool], *behind: str) -> Iterator[tuple[Shape, Sweep]]:
         for past in (False, True):
-            sizes = Sizes.in_steps(step, lambda n: n <= most and allowed(n) and (n > top) == past)  # noqa: B023
+            sizes = SweepSizes.in_steps(step, lambda n: n <= most and allowed(n) and (n > top) == past)  # noqa: B023
             for shape in dimension.shapes(sizes) if sizes.edges else ():
                 size = dimension.size_of(shape)
                 gates = (*behind, *(f"{name} {scout}" for scout, tile in tiles.items() if size > tile))
@@ -121,14 +121,14 @@ def _along(contract: Contract, dimension: Dimension) -> Iterator[tuple[Shape, Sw
     earlier: tuple[str, ...] = ()
     for scout in tiles:
         gate = f"{name} {scout}"
-        for shape in dimension.shapes(Sizes((scout,)))[-1:]:
+        for shape in dimension.shapes(SweepSizes((scout,)))[-1:]:
             yield shape, Sweep(name, scouts=gate, behind=earlier[:-1], overrules=earlier[-1:], foremost=True)
         earlier += (gate,)
     if varies:
         yield from stage(grid, lambda size: True)
     for step in (each for each in range(1, grid + (not varies)) if grid % each == 0):
         scouts = [each for each in _ragged_scouts(min(most, top), step, grid) if 0 < each <= most]
-        shapes = [shape for scout in scouts for shape in dimension.shapes(Sizes((scout,)))[-1:]]
+        shapes = [shape for scout in scouts for shape in dimension.shapes(SweepSizes((scout,)))[-1:]]
         if shapes and _is_valid(contract, shapes[0]):
             behind = () if contract.sweep is True else (name,)
             if behind:

@@ -11,7 +11,7 @@ from kernelproof._execution.buffers import numpy_dtype, to_numpy
 from kernelproof._model.contract import Contract
 from kernelproof.kernels._mutants import catalogue, formula
 from kernelproof.kernels._mutants.variant import CatalogueRequest, Variant
-from kernelproof.operations._formula.definition import hollow
+from kernelproof.operations._formula.definition import placeholder
 from kernelproof.oracles._tape.model import Tape
 
 from .selection import request_of
@@ -47,5 +47,5 @@ def variants_of(contract: Contract, device: str) -> list[Variant]:
 def _outline(tensor: torch.Tensor) -> np.ndarray:
     """Gives a tensor as a tape needs it: integers with their contents, and floats with none."""
     if tensor.is_floating_point():
-        return hollow(tuple(tensor.shape), numpy_dtype(tensor.dtype))
+        return placeholder(tuple(tensor.shape), numpy_dtype(tensor.dtype))
     return to_numpy(tensor)

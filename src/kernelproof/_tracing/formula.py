@@ -75,7 +75,7 @@ class TorchFormula:
                 del self._kept[next(iter(self._kept))]
             named = dict(zip(self.names, operands, strict=True))
             try:
-                with reference.blaming(f"the reference {self.name}", CannotFollow):
+                with reference.as_input_error(f"the reference {self.name}", CannotFollow):
                     traced = trace(self.function, named, numerics.fmt, self.strict, self.in_place)
             except CannotFollow as problem:
                 raise NotFollowed(f"the reference {self.name} cannot be followed through {problem}") from None

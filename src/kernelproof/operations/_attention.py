@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from kernelproof.fixtures._bank import Bank, Draw, project, rms
-from kernelproof.fixtures._values import DTYPES, widen
+from kernelproof.fixtures._values import DTYPES, with_random_low_bits
 from kernelproof.oracles._attention import formula
 from kernelproof.oracles._formats import BF16, F64
 
 from . import _formula as kp
-from ._attention_batch import Ragged, operands, telling_sinks
+from ._attention_batch import AttentionShape, operands, significant_sinks
 from ._attention_probes import ORDINARY, PROBES
-from ._formula.definition import hollow
+from ._formula.definition import placeholder
 from ._formula.operands import size
 from ._formula.reference import OutputSpec
 from ._operation import Arguments, Numerics, Operands
@@ -31,13 +31,17 @@ _OPERANDS = {
 }
 
 
-def _sizes(shape: Ragged) -> list[tuple[int, int, int]]:
+def _sizes(shape: AttentionShape) -> list[tuple[int, int, int]]:
     """Gives the shapes of q, k and v."""
     keys = sum(shape.lengths), shape.kv_heads
-    return [(sum(shape.new), shape.heads, shape.head_size), (*keys, shape.head_size), (*keys, shape.channels)]
+    return [
+        (sum(shape.query_counts), shape.heads, shape.head_size),
+        (*keys, shape.head_size),
+        (*keys, shape.channels),
+    ]
 
 
-def _from_bank(bank: Bank, draw: Draw, shape: Ragged, numerics: Numerics) -> Operands:
+def _from_bank(bank: Bank, draw: Draw, shape: AttentionShape, numerics: Numerics) -> Operands:
     sizes, rng = _sizes(shape), draw.rng(2)
     tensors, origins = [], []
     for letters, own in (("q", sizes[:1]), ("kv", sizes[1:])):
@@ -50,22 +54,22 @@ def _from_bank(bank: Bank, draw: Draw, shape: Ragged, numerics: Numerics) -> Ope
     some_q, some_k = (x[:: len(x) // 32 + 1].astype(BF16) for x in (q, k))
     logit_rms = [rms(project(some_q[:, head], some_k[:, head // group])) for head in range(shape.heads)]
     q *= np.array([_LOGIT_RMS / scale / (each or 1.0) for each in logit_rms])[:, None]
-    sinks = telling_sinks(shape, q * scale, k, rng)
-    stored = [widen(x, DTYPES[shape.dtype], rng) for x in (q, k, v)]
+    sinks = significant_sinks(shape, q * scale, k, rng)
+    stored = [with_random_low_bits(x, DTYPES[shape.dtype], rng) for x in (q, k, v)]
     return Operands(operands(shape, stored, scale, sinks), origins[-1])
 
 
-def _outline(shape: Ragged, numerics: Numerics) -> Arguments:
-    return operands(shape, [hollow(each, DTYPES[shape.dtype]) for each in _sizes(shape)], 1.0, 0.0)
+def _placeholders(shape: AttentionShape, numerics: Numerics) -> Arguments:
+    return operands(shape, [placeholder(each, DTYPES[shape.dtype]) for each in _sizes(shape)], 1.0, 0.0)
 
 
 OPERATIONS = (
     kp.operation(_OPERANDS, variants=["truncated-result"])(formula)._built_in(
         PROBES,
         [OutputSpec("result", ("token", "head", "channel"))],
-        _outline,
+        _placeholders,
         name="attention",
-        shape=Ragged,
+        shape=AttentionShape,
         from_bank=_from_bank,
         faults="attention:attention",
         zeroable={"v": (0, 1, 2)},

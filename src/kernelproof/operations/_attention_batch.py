@@ -15,7 +15,7 @@ from ._operation import Arguments, Shape, Size
 _Sizes = Annotated[list[Size], Field(min_length=1)]
 
 
-class Ragged(Shape):
+class AttentionShape(Shape):
     """`lengths` has each request's keys, and `queries` its queries (one, if left out)."""
 
     kinds = ("queries", "value_size", "window", "causal", "sinks")
@@ -32,9 +32,9 @@ class Ragged(Shape):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if len(self.new) != len(self.lengths):
+        if len(self.query_counts) != len(self.lengths):
             raise ValueError("queries needs one count for each of lengths")
-        if self.is_causal and any(map(operator.gt, self.new, self.lengths)):
+        if self.is_causal and any(map(operator.gt, self.query_counts, self.lengths)):
             raise ValueError("under a causal mask, no count of queries may be above its length")
         if self.window and not self.is_causal:
             raise ValueError("a window needs a causal mask")
@@ -43,7 +43,7 @@ class Ragged(Shape):
         return self
 
     @property
-    def new(self) -> list[int]:
+    def query_counts(self) -> list[int]:
         return self.queries or [1] * len(self.lengths)
 
     @property
@@ -55,11 +55,11 @@ class Ragged(Shape):
         return self.value_size or self.head_size
 
     def elements(self) -> int:
-        rows = max(sum(self.lengths) * self.kv_heads, sum(self.new) * self.heads)
+        rows = max(sum(self.lengths) * self.kv_heads, sum(self.query_counts) * self.heads)
         return rows * max(self.head_size, self.channels)
 
     def terms(self) -> int:
-        return sum(map(operator.mul, self.new, self.lengths)) * self.heads * self.head_size
+        return sum(map(operator.mul, self.query_counts, self.lengths)) * self.heads * self.head_size
 
     def seen_by(self, queries: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Gives the first and the last key that each query of a request sees."""
@@ -68,7 +68,7 @@ class Ragged(Shape):
 
 
 def operands(
-    shape: Ragged, tensors: Sequence[np.ndarray], softmax_scale: float, sinks: np.ndarray | float
+    shape: AttentionShape, tensors: Sequence[np.ndarray], softmax_scale: float, sinks: np.ndarray | float
 ) -> Arguments:
     """Takes q, k and v. The sinks are left out unless the shape has some."""
     q, k, v = (each.astype(DTYPES[shape.dtype], copy=False) for each in tensors)
@@ -76,7 +76,7 @@ def operands(
         "q": q,
         "k": k,
         "v": v,
-        "cu_seqlens_q": np.cumsum([0, *shape.new], dtype=np.int32),
+        "cu_seqlens_q": np.cumsum([0, *shape.query_counts], dtype=np.int32),
         "cu_seqlens_k": np.cumsum([0, *shape.lengths], dtype=np.int32),
         "softmax_scale": float(F32.type(softmax_scale)),
         "causal": shape.is_causal,
@@ -85,10 +85,12 @@ def operands(
     }
 
 
-def telling_sinks(shape: Ragged, q: np.ndarray, k: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def significant_sinks(
+    shape: AttentionShape, q: np.ndarray, k: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
     """Gives each head a sink that takes a fair share of some query's weight. `q` has the scale in it."""
-    counts = list(zip(shape.new, shape.lengths, strict=True))
-    starts = np.repeat(np.cumsum(shape.lengths) - shape.lengths, shape.new)
+    counts = list(zip(shape.query_counts, shape.lengths, strict=True))
+    starts = np.repeat(np.cumsum(shape.lengths) - shape.lengths, shape.query_counts)
     first, last = np.hstack([shape.seen_by(*each) for each in counts]) + starts
     sinks = rng.uniform(-2, 1, shape.heads)
     for head, token in enumerate(rng.integers(len(q), size=shape.heads)):

@@ -9,20 +9,20 @@ import numpy as np
 from kernelproof.fixtures._values import DTYPES
 
 from . import _attention_drafts as drafts
-from ._attention_batch import Ragged, operands, telling_sinks
-from ._attention_drafts import Draft
+from ._attention_batch import AttentionShape, operands, significant_sinks
+from ._attention_drafts import AttentionDraft
 from ._operation import Arguments, Numerics, Probe
 
 _UNROUND = 0.07004  # a softmax scale that lies nearly halfway between two of float16
-_Change = Callable[[Draft, Ragged], None]
+_Change = Callable[[AttentionDraft, AttentionShape], None]
 _Sinks = Callable[[np.ndarray], np.ndarray]  # takes sinks that have a fair share of the weight
 
 
-def _any_shape(change: Callable[[Draft], None]) -> _Change:
+def _any_shape(change: Callable[[AttentionDraft], None]) -> _Change:
     return lambda draft, shape: change(draft)
 
 
-def _spotlight(draft: Draft, shape: Ragged) -> None:
+def _spotlight(draft: AttentionDraft, shape: AttentionShape) -> None:
     """Each query reads back one key, often at an edge, and would as soon have those just past the edges."""
     (queries, heads, _), length = draft.q.shape, len(draft.k)
     first, last = (each[:, None] for each in shape.seen_by(queries, length))
@@ -32,11 +32,11 @@ def _spotlight(draft: Draft, shape: Ragged) -> None:
     draft.k = np.sign(draft.k)
     padded = np.pad(draft.k, ((0, 1), (0, 0), (0, 0)))  # with a key of zeros, at -1 and past the end
     kv_head = np.arange(heads) // (heads // shape.kv_heads)
-    lures = padded[first - 1, kv_head] + padded[last + 1, kv_head]
-    draft.q = (padded[target, kv_head] + lures) * 32 / draft.size
+    decoys = padded[first - 1, kv_head] + padded[last + 1, kv_head]
+    draft.q = (padded[target, kv_head] + decoys) * 32 / draft.size
 
 
-def _two_keys(draft: Draft, shape: Ragged) -> None:
+def _two_keys(draft: AttentionDraft, shape: AttentionShape) -> None:
     """Two keys share all the weight, so that only the result is rounded. Their mean is never on a tie."""
     steps = 2 ** ml_dtypes.finfo(DTYPES[shape.dtype]).nmant
     first = max(len(draft.k) - len(draft.q) - 1, 0)
@@ -47,14 +47,14 @@ def _two_keys(draft: Draft, shape: Ragged) -> None:
     draft.v[first] /= 16
 
 
-def _far_from_zero(draft: Draft, shape: Ragged) -> None:
+def _far_from_zero(draft: AttentionDraft, shape: AttentionShape) -> None:
     """The logits of every other head lie near -2^17, below the masks of -1e4 and -5e4, and the rest above."""
     draft.q[..., 2:] = 0
     draft.k[..., 0] = 512
     draft.q[..., 0] = np.resize([-256, 256], shape.heads)
 
 
-def _faint_values(draft: Draft, shape: Ragged) -> None:
+def _faint_values(draft: AttentionDraft, shape: AttentionShape) -> None:
     """Every 16th key takes nearly all the weight and has no value, so the result rests on tiny weights."""
     draft.q[..., 1:] *= 2 / np.sqrt(draft.size)
     draft.k[..., 0] = 0
@@ -63,7 +63,7 @@ def _faint_values(draft: Draft, shape: Ragged) -> None:
     draft.q[..., 0] = draft.rng.uniform(least, most, draft.q.shape[:2])
 
 
-def _scaled(exponents: tuple[int, int], draft: Draft, shape: Ragged) -> None:
+def _scaled(exponents: tuple[int, int], draft: AttentionDraft, shape: AttentionShape) -> None:
     """K and V are far from 1, and q makes up for it. The second exponent is for float16."""
     drafts.ordinary(draft)
     factor = 2.0 ** exponents[shape.dtype == "f16"]
@@ -78,22 +78,22 @@ def _of_any_size(sinks: np.ndarray) -> np.ndarray:
 
 def _build(
     change: _Change,
-    shape: Ragged,
+    shape: AttentionShape,
     numerics: Numerics,
     rng: np.random.Generator,
     scale: float | None = 0.125,
     sinks: _Sinks = lambda sinks: sinks,
 ) -> Arguments:
     requests = []
-    for length, queries in zip(shape.lengths, shape.new, strict=True):
+    for length, queries in zip(shape.lengths, shape.query_counts, strict=True):
         sizes = (queries, shape.heads, shape.head_size), (length, shape.kv_heads, shape.head_size)
         normal = (rng.standard_normal(size) for size in (*sizes, (length, shape.kv_heads, shape.channels)))
-        draft = Draft(next(normal), next(normal), next(normal), numerics.fmt, rng)
+        draft = AttentionDraft(next(normal), next(normal), next(normal), numerics.fmt, rng)
         change(draft, shape)
         requests.append((draft.q, draft.k, draft.v))
     q, k, v = map(np.concatenate, zip(*requests, strict=True))
     scale = scale or rng.uniform(0.05, 0.2)
-    return operands(shape, (q / scale, k, v), scale, sinks(telling_sinks(shape, q, k, rng)))
+    return operands(shape, (q / scale, k, v), scale, sinks(significant_sinks(shape, q, k, rng)))
 
 
 def _probe(name: str, change: _Change, everywhere: bool = False, **keywords: float | _Sinks | None) -> Probe:

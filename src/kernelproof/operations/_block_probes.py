@@ -93,7 +93,7 @@ def ties(blocks: Blocks, rng: Rng) -> np.ndarray:
 
 def least_blocks(blocks: Blocks, rng: Rng) -> np.ndarray:
     """Gives blocks of zeros, and amaxes around the one whose scale is the least, beside ordinary ones."""
-    tiny = values.spread((blocks.count,), -133, blocks.element.emax - 120, rng)
+    tiny = values.log_uniform((blocks.count,), -133, blocks.element.emax - 120, rng)
     return blocks.ordinary(np.choose(np.arange(blocks.count) % 5 % 3, [0, tiny, 2.0**130 * tiny]), rng)
 
 
@@ -105,16 +105,18 @@ def largest_blocks(blocks: Blocks, rng: Rng) -> np.ndarray:
 
 def far_below_amax(blocks: Blocks, rng: Rng) -> np.ndarray:
     """Gives elements at every distance below their amax, where a shift by the exponent may wrap."""
-    amax, shape = values.spread((blocks.count,), -20, 120, rng), (blocks.count, blocks.size)
-    shares = np.where(rng.random(shape) < 0.5, *(values.spread(shape, -each, -1, rng) for each in (40, 250)))
+    amax, shape = values.log_uniform((blocks.count,), -20, 120, rng), (blocks.count, blocks.size)
+    shares = np.where(
+        rng.random(shape) < 0.5, *(values.log_uniform(shape, -each, -1, rng) for each in (40, 250))
+    )
     return blocks.matrix(amax, amax[:, None] * shares * values.signs(shape, rng), rng)
 
 
 def not_finite(blocks: Blocks, rng: Rng) -> np.ndarray:
     """Gives a NaN or an infinity to some blocks, which must leave the other blocks as they are."""
-    x = blocks.ordinary(values.spread((blocks.count,), -4, 4, rng), rng)
-    spoilt = x[::2, 3 :: 3 * blocks.size]
-    spoilt[...] = np.resize([np.nan, np.inf, -np.inf], spoilt.shape)
+    x = blocks.ordinary(values.log_uniform((blocks.count,), -4, 4, rng), rng)
+    poisoned = x[::2, 3 :: 3 * blocks.size]
+    poisoned[...] = np.resize([np.nan, np.inf, -np.inf], poisoned.shape)
     return x
 
 
@@ -128,8 +130,8 @@ def nvfp4_scales(blocks: Blocks, g: float, rng: Rng) -> np.ndarray:
     kinds = [
         values.fill(near, count, rng),
         np.ldexp(rng.choice([1, 1 + 2.0**-5], count), rng.integers(-9, 9, count)),
-        values.spread(count, -13, -6, rng) * (rng.random(count) < 0.9),
-        values.spread(count, -6, 11, rng),
+        values.log_uniform(count, -13, -6, rng) * (rng.random(count) < 0.9),
+        values.log_uniform(count, -6, 11, rng),
     ]
     wanted = np.choose(values.fill(np.arange(len(kinds)), count, rng), kinds)
     scale = np.minimum(wanted, _E4M3.max).astype(F32).astype(NVFP4.scale.dtype).astype(F64)

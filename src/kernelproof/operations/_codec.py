@@ -12,12 +12,12 @@ from kernelproof.fixtures._bank import Bank, Draw, Provenance
 from kernelproof.oracles._formats import F64
 
 from . import _formula as kp
-from ._formula.definition import hollow
+from ._formula.definition import placeholder
 from ._formula.reference import OutputSpec
 from ._operation import Arguments, Numerics, Operands, Probe, Shape
 
 
-class Codes(Shape):
+class DecodeShape(Shape):
     """Without `size`, a bank case takes its matrix's own."""
 
     size: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1, max_length=6)] | None = None
@@ -30,18 +30,18 @@ class Codes(Shape):
     def rank(self) -> int:
         return len(self.dims)
 
-    def complete(self) -> "Codes":
+    def complete(self) -> "DecodeShape":
         return self.model_copy(update={"size": list(self.dims)})
 
     def elements(self) -> int:
         return int(np.prod(self.dims, dtype=object))
 
 
-class Floats(Codes):
+class EncodeShape(DecodeShape):
     dtype: Literal["f32", "bf16", "f16"]
 
 
-def _weights(bank: Bank, draw: Draw, shape: Codes, numerics: Numerics) -> tuple[np.ndarray, Provenance]:
+def _weights(bank: Bank, draw: Draw, shape: DecodeShape, numerics: Numerics) -> tuple[np.ndarray, Provenance]:
     """Gives real weights, stretched so that the largest few saturate."""
     n, k = (shape.elements() // shape.dims[-1], shape.dims[-1]) if shape.size else (None, None)
     sample = bank.matrix(draw, n, k)
@@ -49,34 +49,36 @@ def _weights(bank: Bank, draw: Draw, shape: Codes, numerics: Numerics) -> tuple[
     return weight * (1.25 * numerics.fmt.max / (np.abs(weight).max() or 1.0)), sample.provenance
 
 
-def _floats_from_bank(bank: Bank, draw: Draw, shape: Floats, numerics: Numerics) -> Operands:
+def _floats_from_bank(bank: Bank, draw: Draw, shape: EncodeShape, numerics: Numerics) -> Operands:
     weight, provenance = _weights(bank, draw, shape, numerics)
-    return Operands({"x": values.widen(weight, values.DTYPES[shape.dtype], draw.rng(1))}, provenance)
+    return Operands(
+        {"x": values.with_random_low_bits(weight, values.DTYPES[shape.dtype], draw.rng(1))}, provenance
+    )
 
 
-def _codes_from_bank(bank: Bank, draw: Draw, shape: Codes, numerics: Numerics) -> Operands:
+def _codes_from_bank(bank: Bank, draw: Draw, shape: DecodeShape, numerics: Numerics) -> Operands:
     weight, provenance = _weights(bank, draw, shape, numerics)
     return Operands({"codes": oracles.encode(weight, numerics.fmt.name).view(numerics.fmt.dtype)}, provenance)
 
 
-def _floats_outline(shape: Floats, numerics: Numerics) -> Arguments:
-    return {"x": hollow(shape.dims, values.DTYPES[shape.dtype])}
+def _floats_placeholders(shape: EncodeShape, numerics: Numerics) -> Arguments:
+    return {"x": placeholder(shape.dims, values.DTYPES[shape.dtype])}
 
 
-def _codes_outline(shape: Codes, numerics: Numerics) -> Arguments:
-    return {"codes": hollow(shape.dims, numerics.fmt.dtype)}
+def _codes_placeholders(shape: DecodeShape, numerics: Numerics) -> Arguments:
+    return {"codes": placeholder(shape.dims, numerics.fmt.dtype)}
 
 
-def _floats(kind: str, shape: Floats, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+def _floats(kind: str, shape: EncodeShape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
     dtype = values.DTYPES[shape.dtype]
     return {"x": values.fill(values.pool(kind, numerics.fmt, dtype, 1.0, rng), shape.dims, rng)}
 
 
-def _every_code(shape: Codes, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+def _every_code(shape: DecodeShape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
     return {"codes": values.fill(np.arange(256, dtype=np.uint8), shape.dims, rng).view(numerics.fmt.dtype)}
 
 
-def _special_codes(shape: Codes, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+def _special_codes(shape: DecodeShape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
     """Repeats zeros, NaNs and the least and largest codes. They are so few that a short tail has each."""
     codes = np.resize(np.array([0x80, 0xFF, 0x7F, 0x81, 0xFE, 0x00, 0x07], np.uint8), shape.elements())[::-1]
     return {"codes": codes.reshape(shape.dims).copy().view(numerics.fmt.dtype)}
@@ -99,9 +101,9 @@ OPERATIONS = (
             for kind in ("ties", "every-pattern", "specials-and-more")
         ],
         [OutputSpec("codes", bitwise=True)],
-        _floats_outline,
+        _floats_placeholders,
         ieee=True,
-        shape=Floats,
+        shape=EncodeShape,
         from_bank=_floats_from_bank,
         faults="codec:encoders",
         zeroable={"x": (0, -1)},
@@ -109,9 +111,9 @@ OPERATIONS = (
     e4m3_decode._built_in(
         [Probe("every-code", _every_code), Probe("special-codes", _special_codes, everywhere=True)],
         [OutputSpec("result", bitwise=True)],
-        _codes_outline,
+        _codes_placeholders,
         ieee=True,
-        shape=Codes,
+        shape=DecodeShape,
         from_bank=_codes_from_bank,
         faults="codec:decoders",
         zeroable={"codes": (0, -1)},

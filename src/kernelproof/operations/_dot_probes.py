@@ -114,9 +114,9 @@ def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: np.ra
     """Gives every finite code, under scales with full mantissas from far apart in float32's range."""
     fmt = packing.fmt(numerics)
     if fmt is None:
-        pool = values.spread((256,), -20, 20, rng) * values.signs((256,), rng)
+        pool = values.log_uniform((256,), -20, 20, rng) * values.signs((256,), rng)
         return Packed(values.choose(pool.astype(BF16), (n, k), rng))
-    scale = values.spread((n, packing.groups(k)), -40, 30, rng).astype(F32)
+    scale = values.log_uniform((n, packing.groups(k)), -40, 30, rng).astype(F32)
     return Packed(values.choose(values.finite_codes(fmt), (n, k), rng).view(fmt.dtype), scale)
 
 
@@ -144,6 +144,6 @@ def one_hot(m: int, weights: Packed, rng: np.random.Generator) -> np.ndarray:
         )
     x = np.zeros((m, k))
     x[np.arange(m), columns] = (
-        (values.spread((m,), -4, 4, rng) * values.signs((m,), rng)).astype(BF16).astype(F64)
+        (values.log_uniform((m,), -4, 4, rng) * values.signs((m,), rng)).astype(BF16).astype(F64)
     )
     return x

@@ -29,7 +29,7 @@ _STEPS = (1, 1.5, 1.75, 1.9375)  # the mantissas of an amax at which some rule's
 
 
 @dataclass
-class Draft:
+class ExpertsDraft:
     """Operands with a code in each byte and exponents for scales. Gate and up are an axis of `w1`."""
 
     mode: Mode
@@ -44,7 +44,7 @@ class Draft:
     ids: np.ndarray
 
     @classmethod
-    def ordinary(cls, shape: Any, mode: Mode, rng: Rng) -> "Draft":
+    def ordinary(cls, shape: Any, mode: Mode, rng: Rng) -> "ExpertsDraft":
         """Gives normal tokens and every code, under scales that bring gate and up to a few units."""
         m, k, n, count = shape.m, shape.k, shape.n, shape.experts
         weights = rng.uniform(0.2, 1, (m, shape.top_k))
@@ -92,7 +92,7 @@ def _select(rows: np.ndarray, columns: np.ndarray, codes: np.ndarray | int) -> N
     np.put_along_axis(rows, columns[..., None], np.broadcast_to(codes, columns.shape)[..., None], -1)
 
 
-def _read_back(draft: Draft, rng: Rng, single: float, shared: float = 0.0) -> None:
+def _read_back(draft: ExpertsDraft, rng: Rng, single: float, shared: float = 0.0) -> None:
     """Gives most outputs to about one of a token's experts.
 
     The share `single` of the outputs reads one hidden value, and the share `shared` keeps every expert.
@@ -112,7 +112,7 @@ def _read_back(draft: Draft, rng: Rng, single: float, shared: float = 0.0) -> No
     draft.w2_bias *= owned * (rng.random(owned.shape) < 0.5)
 
 
-def _crowded_and_empty(draft: Draft, rng: Rng) -> None:
+def _crowded_and_empty(draft: ExpertsDraft, rng: Rng) -> None:
     """One expert has every token, if they take several, and another none. Every other token has few bits."""
     preference, top_k = rng.random((len(draft.x), len(draft.w1))), draft.ids.shape[1]
     empty, crowded = np.resize(rng.permutation(len(draft.w1)), 2)
@@ -124,20 +124,20 @@ def _crowded_and_empty(draft: Draft, rng: Rng) -> None:
     _read_back(draft, rng, single=0.5, shared=0.25)
 
 
-def _same_experts(draft: Draft, rng: Rng) -> None:
+def _same_experts(draft: ExpertsDraft, rng: Rng) -> None:
     """Every token takes the same experts, the last among them, and all others are empty."""
     preference = np.append(rng.random(len(draft.w1) - 1), 1)
     draft.ids = _routed(np.tile(preference, (len(draft.x), 1)), draft.ids.shape[1], rng)
     _read_back(draft, rng, single=0.75)
 
 
-def _experts_in_turn(draft: Draft, rng: Rng) -> None:
+def _experts_in_turn(draft: ExpertsDraft, rng: Rng) -> None:
     """The experts have as few tokens as can be, from the first on, so a sort needs the most padding."""
     draft.ids = np.arange(draft.ids.size).reshape(draft.ids.shape) % len(draft.w1)
     _read_back(draft, rng, single=0.75)
 
 
-def _one_hot(draft: Draft, rng: Rng) -> None:
+def _one_hot(draft: ExpertsDraft, rng: Rng) -> None:
     """Gate and up are exact, and run from far below the activation's bends to far past them.
 
     In a third of the blocks of hidden values every gate is negative, so that nothing large outweighs them.
@@ -157,7 +157,7 @@ def _one_hot(draft: Draft, rng: Rng) -> None:
     draft.w2_bias[...] = 0
 
 
-def _saturated_gate(draft: Draft, rng: Rng) -> None:
+def _saturated_gate(draft: ExpertsDraft, rng: Rng) -> None:
     """The gate is 36 and up has few bits, so the hidden values are certain and whole down products tight.
 
     These values lie far from the ties of FP4 and FP8, and from every rule's step.
@@ -176,7 +176,7 @@ def _saturated_gate(draft: Draft, rng: Rng) -> None:
     _read_back(draft, rng, single=0, shared=0.25)
 
 
-def _ties_in_x(draft: Draft, rng: Rng) -> None:
+def _ties_in_x(draft: ExpertsDraft, rng: Rng) -> None:
     """Gate and up each read one element of x. Those lie on ties, under an amax on or beside a rule's step."""
     (m, k), (count, _, n, _) = draft.x.shape, draft.w1.shape
     smaller = rng.choice([0, 0, 0, 0, 0, 2, 3, 15], k)  # the last makes subnormals of FP8
@@ -200,7 +200,7 @@ def _beside_ties(activation: str, bits: int) -> tuple[np.ndarray, np.ndarray]:
     It lies on the side to which the tie itself goes, so a rounding to BF16 on the way changes no code.
     """
     rng, count, element = np.random.default_rng(0), 1 << 17, E2M1 if bits == 4 else FORMATS["e4m3"]
-    sizes = values.spread((count,), -1, 3, rng), values.spread((count,), -1, 5, rng)
+    sizes = values.log_uniform((count,), -1, 3, rng), values.log_uniform((count,), -1, 5, rng)
     gate, up = pairs = round_to(np.array(sizes) * values.signs((2, count), rng), BF16)
     (hidden,) = results_of(lambda gate, up: activated(activation, gate, up), element, gate=gate, up=up)
     half, exponent = np.frexp(np.abs(hidden).astype(F64))
@@ -213,7 +213,7 @@ def _beside_ties(activation: str, bits: int) -> tuple[np.ndarray, np.ndarray]:
     return pairs.T[fits][order].astype(F64), exponent[fits][order]
 
 
-def _hidden_near_ties(draft: Draft, rng: Rng) -> None:
+def _hidden_near_ties(draft: ExpertsDraft, rng: Rng) -> None:
     """An activation that is a little off takes hidden values over a tie. Those of a block have one size.
 
     A token's block of x counts the four digits of a gate or an up, which its weights hold in base 4.
@@ -233,7 +233,7 @@ def _hidden_near_ties(draft: Draft, rng: Rng) -> None:
     draft.w2_bias[...] = 0
 
 
-def _cancelling_sums(draft: Draft, rng: Rng) -> None:
+def _cancelling_sums(draft: ExpertsDraft, rng: Rng) -> None:
     """The last block of gate's and up's sums undoes the first, which is large, so a narrow sum shows."""
     draft.x = values.choose(np.array([-2, -1, -0.5, 0.5, 1, 2]), draft.x.shape, rng)
     if draft.x.shape[1] > 2 * _BLOCK:
@@ -242,7 +242,7 @@ def _cancelling_sums(draft: Draft, rng: Rng) -> None:
     _read_back(draft, rng, single=1)
 
 
-def _far_apart_scales(draft: Draft, rng: Rng) -> None:
+def _far_apart_scales(draft: ExpertsDraft, rng: Rng) -> None:
     """Each block of x has a size of its own, which the weights' scales undo, and so has each output."""
     most_of_x, most_of_output = (12, 4) if draft.mode.dtype == F16 else (60, 90)
     shifts = rng.integers(-8, most_of_x + 1, draft.w1_exponents.shape[-1])
@@ -254,14 +254,14 @@ def _far_apart_scales(draft: Draft, rng: Rng) -> None:
     draft.w2_bias *= np.ldexp(1.0, of_rows)
 
 
-def _unusual_weights(draft: Draft, rng: Rng) -> None:
+def _unusual_weights(draft: ExpertsDraft, rng: Rng) -> None:
     """The routing's weights do not add up to one. Some are zero, tiny or large."""
     draft.weights = np.ldexp(draft.weights, rng.choice([0, 0, 0, 1, 3, -10, -30], draft.weights.shape))
     draft.weights[rng.random(draft.weights.shape) < 0.2] = 0
     _read_back(draft, rng, single=0.75)
 
 
-def _zeros(draft: Draft, rng: Rng) -> None:
+def _zeros(draft: ExpertsDraft, rng: Rng) -> None:
     """Whole tokens and blocks are zero. Padded weights have the scale byte 0, as checkpoints give them."""
     draft.x[1::3], draft.x[2::3, :_BLOCK] = 0, 0
     _read_back(draft, rng, single=0.5)
@@ -272,21 +272,21 @@ def _zeros(draft: Draft, rng: Rng) -> None:
         codes[is_zero.repeat(_BLOCK, -1)], exponents[is_zero] = 0, -E8M0.bias
 
 
-def _unequal_tokens(draft: Draft, rng: Rng) -> None:
+def _unequal_tokens(draft: ExpertsDraft, rng: Rng) -> None:
     """Hidden values reach down to 2^-10, and gates up to past float16."""
     most = 3 if draft.mode.dtype == F16 else 15
     draft.x *= np.ldexp(1.0, np.resize([most, -5, 3, 0, most // 2, -2], (len(draft.x), 1)))
     _read_back(draft, rng, single=0.75)
 
 
-def _outliers(draft: Draft, rng: Rng) -> None:
+def _outliers(draft: ExpertsDraft, rng: Rng) -> None:
     """One element of each token is large, and has the sign that an amax of signed values would miss."""
     m, k = draft.x.shape
-    draft.x[np.arange(m), np.append(-1, rng.integers(k, size=m - 1))] = -values.spread((m,), 3, 5, rng)
+    draft.x[np.arange(m), np.append(-1, rng.integers(k, size=m - 1))] = -values.log_uniform((m,), 3, 5, rng)
     _read_back(draft, rng, single=0.75)
 
 
-_Change = Callable[[Draft, Rng], None]
+_Change = Callable[[ExpertsDraft, Rng], None]
 # By name: how it changes ordinary operands, and whether it runs at every shape.
 _CHANGES: dict[str, tuple[_Change, bool]] = {
     "crowded-and-empty-experts": (_crowded_and_empty, True),
@@ -308,7 +308,7 @@ _CHANGES: dict[str, tuple[_Change, bool]] = {
 
 def _build(change: _Change, is_gpt_oss: bool, shape: Any, numerics: Numerics, rng: Rng) -> Arguments:
     mode = Mode.of(numerics.variant)
-    draft = Draft.ordinary(shape, replace(mode, activation="gpt-oss") if is_gpt_oss else mode, rng)
+    draft = ExpertsDraft.ordinary(shape, replace(mode, activation="gpt-oss") if is_gpt_oss else mode, rng)
     change(draft, rng)
     return draft.arguments()
 

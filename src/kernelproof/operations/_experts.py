@@ -20,7 +20,7 @@ from kernelproof.oracles._tape.values import record
 
 from . import _formula as kp
 from ._expert_probes import probes
-from ._formula.definition import hollow
+from ._formula.definition import placeholder
 from ._formula.operands import Operand, Signature
 from ._formula.shapes import shape_model, sizes_of
 from ._operation import Arguments, Expected, Numerics, Operands, Operation, Reference, Shape
@@ -64,14 +64,14 @@ def _from_bank(signature: Signature, bank: Bank, draw: Draw, shape: Shape, numer
     return Operands(arguments, filled.provenance)
 
 
-def _outline(signature: Signature, shape: Shape, numerics: Numerics) -> Arguments:
+def _placeholders(signature: Signature, shape: Shape, numerics: Numerics) -> Arguments:
     sizes = sizes_of(shape)
     dtypes = {"x": Mode.of(numerics.variant).dtype} | {
         name: dtype_named(each.dtype, numerics.fmt)
         for name, each in signature.operands.items()
         if name != "x"
     }
-    arguments = {name: hollow(sides, dtypes[name]) for name, sides in signature.shapes(sizes).items()}
+    arguments = {name: placeholder(sides, dtypes[name]) for name, sides in signature.shapes(sizes).items()}
     ids = np.arange(sizes["m"] * sizes["top_k"], dtype=np.int32)[::-1] % sizes["experts"]
     return _stacked(arguments) | {"topk_ids": ids.reshape(sizes["m"], -1)}
 
@@ -152,7 +152,7 @@ def _mixture(
 
     return definition._built_in(
         probes(is_gpt_oss="w1_bias" in operands),
-        outline=partial(_outline, signature),
+        placeholders=partial(_placeholders, signature),
         name=name,
         shape=Layer,
         from_bank=partial(_from_bank, signature),

@@ -114,8 +114,8 @@ def nan_scales(operands: Arguments, rng: Rng) -> Arguments:
         rows, blocks = operands[scale].shape
         new[codes] = values.choose(_CODES[2:8], operands[codes].shape, rng)
         new[scale] = np.ldexp(1.0, rng.integers(2, size=(rows, blocks)) - 16 * _is_mx(operands))
-        spoilt = np.arange(1, rows, 3)
-        new[scale][spoilt, np.resize([0, -1, 0, rng.integers(blocks)], len(spoilt))] = np.nan
+        poisoned = np.arange(1, rows, 3)
+        new[scale][poisoned, np.resize([0, -1, 0, rng.integers(blocks)], len(poisoned))] = np.nan
     return new
 
 

@@ -26,7 +26,7 @@ def _from_bank(bank: Bank, draw: Draw, shape: Product, numerics: Numerics) -> Op
 
 def _embed(x: np.ndarray, weights: Packed, rng: np.random.Generator, reach: int = 4) -> Arguments:
     size = len(x), len(weights.data)
-    attention = values.spread(size, -reach, reach, rng) * values.signs(size, rng)
+    attention = values.log_uniform(size, -reach, reach, rng) * values.signs(size, rng)
     return {"hidden": x.astype(BF16), "gate_weight": weights.data, "attention": attention.astype(BF16)}
 
 

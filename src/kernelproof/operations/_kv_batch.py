@@ -16,7 +16,7 @@ _Sizes = Annotated[list[Size], Field(min_length=1)]
 _MOST_REQUESTS = 1 << 20
 
 
-class Read(Shape):
+class KvReadShape(Shape):
     """`lengths` has each request's tokens, and `queries` how many of them are new (one, if left out).
 
     With `repeats`, both lists stand that many times over.
@@ -45,7 +45,7 @@ class Read(Shape):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if len(self.new) != len(self.lengths) or (np.array(self.new) > self.lengths).any():
+        if len(self.query_counts) != len(self.lengths) or (np.array(self.query_counts) > self.lengths).any():
             raise ValueError("queries needs one count for each of lengths, and none above its length")
         if self.heads % self.kv_heads:
             raise ValueError("heads must be a multiple of kv_heads")
@@ -54,7 +54,7 @@ class Read(Shape):
         return self
 
     @property
-    def new(self) -> list[int]:
+    def query_counts(self) -> list[int]:
         return self.queries or [1] * len(self.lengths)
 
     @property
@@ -66,10 +66,12 @@ class Read(Shape):
         return self.blocks or sum(self.pages) + 3, self.block_size, self.kv_heads, self.head_size
 
     def elements(self) -> int:
-        return max(int(np.prod(self.cache, dtype=object)), sum(self.new) * self.heads * self.head_size)
+        return max(
+            int(np.prod(self.cache, dtype=object)), sum(self.query_counts) * self.heads * self.head_size
+        )
 
     def terms(self) -> int:
-        return sum(map(operator.mul, self.new, self.lengths)) * self.heads * self.head_size
+        return sum(map(operator.mul, self.query_counts, self.lengths)) * self.heads * self.head_size
 
 
 @dataclass
@@ -90,7 +92,7 @@ def unused_code(numerics: Numerics) -> int:
 def paged(
     requests: list[KvRequest],
     scales: tuple[float, float, float],
-    shape: Read,
+    shape: KvReadShape,
     fmt: Format,
     rng: np.random.Generator,
     unused: int,
@@ -119,7 +121,7 @@ def paged(
     }
 
 
-def scattered_table(lengths: np.ndarray, shape: Read, rng: np.random.Generator) -> np.ndarray:
+def scattered_table(lengths: np.ndarray, shape: KvReadShape, rng: np.random.Generator) -> np.ndarray:
     """Gives each request blocks of its own, with the last block among them for the highest offset.
 
     Block 0 is left unused and pads the table, as engines do.
@@ -131,7 +133,7 @@ def scattered_table(lengths: np.ndarray, shape: Read, rng: np.random.Generator) 
     return table
 
 
-def cache_of(requests: list[np.ndarray], table: np.ndarray, shape: Read, unused: float) -> np.ndarray:
+def cache_of(requests: list[np.ndarray], table: np.ndarray, shape: KvReadShape, unused: float) -> np.ndarray:
     """Gives a cache with each request's tokens in its blocks, and `unused` in every other slot."""
     cache = np.full((*shape.cache[:2], *requests[0].shape[1:]), unused, requests[0].dtype)
     for blocks, tokens in zip(table, requests, strict=True):
@@ -140,7 +142,7 @@ def cache_of(requests: list[np.ndarray], table: np.ndarray, shape: Read, unused:
     return cache
 
 
-def share_blocks(table: np.ndarray, lengths: np.ndarray, shape: Read) -> None:
+def share_blocks(table: np.ndarray, lengths: np.ndarray, shape: KvReadShape) -> None:
     """Makes the requests share a prefix, as far as it can go, so that a prefill's queries lie inside it."""
     whole = lengths // shape.block_size
     if whole.any():
@@ -148,7 +150,7 @@ def share_blocks(table: np.ndarray, lengths: np.ndarray, shape: Read) -> None:
         table[whole > 0, :common] = table[lengths.argmax(), :common]
 
 
-def outline_of_requests(shape: Read) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def placeholder_requests(shape: KvReadShape) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Gives a block table, lengths and starts of the queries with which to trace a formula at this shape."""
     table = np.tile(np.arange(max(shape.pages) + 1, dtype=np.int32)[::-1], (len(shape.lengths), 1))
-    return table, np.array(shape.lengths, np.int32), np.cumsum([0, *shape.new], dtype=np.int32)
+    return table, np.array(shape.lengths, np.int32), np.cumsum([0, *shape.query_counts], dtype=np.int32)

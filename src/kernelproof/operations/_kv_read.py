@@ -12,9 +12,9 @@ from kernelproof.oracles._formats import F32, F64
 from kernelproof.oracles._kv_read import formula
 
 from . import _formula as kp
-from ._formula.definition import hollow
+from ._formula.definition import placeholder
 from ._formula.reference import OutputSpec
-from ._kv_batch import KvRequest, Read, outline_of_requests, paged, unused_code
+from ._kv_batch import KvReadShape, KvRequest, paged, placeholder_requests, unused_code
 from ._kv_cache import CACHES, REFUSALS, REQUESTS, SCALE, SCALES, scales_from_amax
 from ._kv_read_probes import ORDINARY, PROBES
 from ._operation import Arguments, Expected, Numerics, Operands, Reference
@@ -29,7 +29,7 @@ _OPERANDS = {
 }
 
 
-def _from_bank(bank: Bank, draw: Draw, shape: Read, numerics: Numerics) -> Operands:
+def _from_bank(bank: Bank, draw: Draw, shape: KvReadShape, numerics: Numerics) -> Operands:
     size, fmt, rng = shape.head_size, numerics.fmt, draw.rng(2)
     widths = {"q": shape.heads * size, "k": shape.kv_heads * size, "v": shape.kv_heads * size}
     projected, provenance = bank.attention(draw, sum(shape.lengths), widths)
@@ -43,16 +43,18 @@ def _from_bank(bank: Bank, draw: Draw, shape: Read, numerics: Numerics) -> Opera
     logit_rms = [rms(project(q[some, head], k[some, head // group])) for head in range(shape.heads)]
     stretch = np.array([_LOGIT_RMS / softmax_scale / (each or 1.0) for each in logit_rms])[:, None]
     requests = []
-    for end, length, queries in zip(np.cumsum(shape.lengths), shape.lengths, shape.new, strict=True):
-        new = values.widen(q[end - queries : end].astype(F64) * stretch, values.DTYPES[shape.dtype], rng)
+    for end, length, queries in zip(np.cumsum(shape.lengths), shape.lengths, shape.query_counts, strict=True):
+        new = values.with_random_low_bits(
+            q[end - queries : end].astype(F64) * stretch, values.DTYPES[shape.dtype], rng
+        )
         requests.append(KvRequest(new, k_codes[end - length : end], v_codes[end - length : end]))
     scales = softmax_scale, k_scale, v_scale
     return Operands(paged(requests, scales, shape, fmt, rng, unused_code(numerics)), provenance)
 
 
-def _outline(shape: Read, numerics: Numerics) -> Arguments:
-    q = hollow((sum(shape.new), shape.heads, shape.head_size), values.DTYPES[shape.dtype])
-    cache, integers = hollow(shape.cache, numerics.fmt.dtype), outline_of_requests(shape)
+def _placeholders(shape: KvReadShape, numerics: Numerics) -> Arguments:
+    q = placeholder((sum(shape.query_counts), shape.heads, shape.head_size), values.DTYPES[shape.dtype])
+    cache, integers = placeholder(shape.cache, numerics.fmt.dtype), placeholder_requests(shape)
     return dict(zip(_OPERANDS, (q, cache, cache, *integers, 1.0, 1.0, 1.0), strict=True))
 
 
@@ -74,10 +76,10 @@ def _with_spreading_nans(arguments: Arguments, numerics: Numerics) -> Reference:
 _READ = kp.operation(_OPERANDS, variants=["fp8-queries", "fp8-queries-and-weights"])(formula)._built_in(
     PROBES,
     [OutputSpec("result", ("token", "head", "channel"))],
-    _outline,
+    _placeholders,
     ieee=True,
     name="kv_read",
-    shape=Read,
+    shape=KvReadShape,
     from_bank=_from_bank,
     faults="kv_read:reads",
     zeroable={"q": (0, 1), "v_cache": (2, 3)},

@@ -9,15 +9,15 @@ import numpy as np
 from kernelproof.oracles import encode
 
 from . import _attention_drafts as drafts
-from ._attention_drafts import Draft
-from ._kv_batch import KvRequest, Read, paged, unused_code
+from ._attention_drafts import AttentionDraft
+from ._kv_batch import KvReadShape, KvRequest, paged, unused_code
 from ._operation import Arguments, Numerics, Probe
 
 
 def _build(
-    change: Callable[[Draft], None],
+    change: Callable[[AttentionDraft], None],
     scales: tuple[float, float, float] | None,
-    shape: Read,
+    shape: KvReadShape,
     numerics: Numerics,
     rng: np.random.Generator,
     nan: bool | None = None,
@@ -28,9 +28,9 @@ def _build(
         scales, most = tuple(np.clip(scales, 0.011, 110)), 2.0**15
     softmax_scale, k_scale, _ = scales
     fmt, requests = numerics.fmt, []
-    for length, queries in zip(shape.lengths, shape.new, strict=True):
+    for length, queries in zip(shape.lengths, shape.query_counts, strict=True):
         k, v = rng.standard_normal((2, length, shape.kv_heads, shape.head_size))
-        draft = Draft(rng.standard_normal((queries, shape.heads, shape.head_size)), k, v, fmt, rng)
+        draft = AttentionDraft(rng.standard_normal((queries, shape.heads, shape.head_size)), k, v, fmt, rng)
         change(draft)
         q = np.clip(draft.q / (softmax_scale * k_scale), -most, most)
         requests.append(KvRequest(q, encode(draft.k, fmt.name), encode(draft.v, fmt.name)))
@@ -39,7 +39,7 @@ def _build(
 
 
 def _poisoned(
-    caches: tuple[str, ...], shape: Read, numerics: Numerics, rng: np.random.Generator
+    caches: tuple[str, ...], shape: KvReadShape, numerics: Numerics, rng: np.random.Generator
 ) -> Arguments:
     """Gives each KV head of each request in turn a NaN in one of these caches, or none for "".
 

@@ -11,7 +11,7 @@ from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._kv_store import APPROXIMATE, RECIPROCAL, formula
 
 from . import _formula as kp
-from ._formula.definition import hollow
+from ._formula.definition import placeholder
 from ._formula.reference import OutputSpec
 from ._kv_cache import CACHES, REFUSALS, SCALES, SLOTS, scales_from_amax
 from ._operation import Arguments, Numerics, Operands, Probe, Shape, Size
@@ -24,7 +24,7 @@ _OPERANDS = {
 }
 
 
-class Store(Shape):
+class KvStoreShape(Shape):
     """Without `blocks`, the cache has about twice as many slots as there are tokens."""
 
     tokens: Size
@@ -58,7 +58,7 @@ def _arguments(
     v: np.ndarray,
     slots: np.ndarray,
     scales: tuple[float, float],
-    shape: Store,
+    shape: KvStoreShape,
     numerics: Numerics,
     rng: np.random.Generator,
 ) -> Arguments:
@@ -78,7 +78,7 @@ def _arguments(
     }
 
 
-def _slots(shape: Store, rng: np.random.Generator, padded: float) -> np.ndarray:
+def _slots(shape: KvStoreShape, rng: np.random.Generator, padded: float) -> np.ndarray:
     """Draws scattered slots. The first and last stay free, as an unskipped padded token lands on one."""
     total = shape.cache[0] * shape.block_size
     margin = int(total >= shape.tokens + 2)
@@ -90,22 +90,25 @@ def _slots(shape: Store, rng: np.random.Generator, padded: float) -> np.ndarray:
     return np.where(padding, -1, slots)
 
 
-def _from_bank(bank: Bank, draw: Draw, shape: Store, numerics: Numerics) -> Operands:
+def _from_bank(bank: Bank, draw: Draw, shape: KvStoreShape, numerics: Numerics) -> Operands:
     width, rng = shape.kv_heads * shape.head_size, draw.rng(2)
     projected, provenance = bank.attention(draw, shape.tokens, {"k": width, "v": width})
-    k, v = (values.widen(x, values.DTYPES[shape.dtype], rng) for x in projected)
+    k, v = (values.with_random_low_bits(x, values.DTYPES[shape.dtype], rng) for x in projected)
     scales = scales_from_amax(k, v, numerics.fmt)
     return Operands(_arguments(k, v, _slots(shape, rng, 0.1), scales, shape, numerics, rng), provenance)
 
 
-def outline(shape: Store, numerics: Numerics) -> Arguments:
-    source, cache = hollow(shape.source, values.DTYPES[shape.dtype]), hollow(shape.cache, numerics.fmt.dtype)
+def placeholders(shape: KvStoreShape, numerics: Numerics) -> Arguments:
+    source, cache = (
+        placeholder(shape.source, values.DTYPES[shape.dtype]),
+        placeholder(shape.cache, numerics.fmt.dtype),
+    )
     slots = _slots(shape, np.random.default_rng(0), 0.25)
     return dict(zip(_OPERANDS, (source, source, cache, cache, slots, 1.0, 1.0), strict=True))
 
 
 def _values(
-    kind: str, scales: tuple[float, float], shape: Store, numerics: Numerics, rng: np.random.Generator
+    kind: str, scales: tuple[float, float], shape: KvStoreShape, numerics: Numerics, rng: np.random.Generator
 ) -> Arguments:
     dtype = values.DTYPES[shape.dtype]
     pools = [values.pool(kind, numerics.fmt, dtype, float(np.float32(scale)), rng) for scale in scales]
@@ -113,7 +116,7 @@ def _values(
     return _arguments(k, v, _slots(shape, rng, 0.0), scales, shape, numerics, rng)
 
 
-def _mapping(kind: str, shape: Store, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+def _mapping(kind: str, shape: KvStoreShape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
     scales = float(rng.uniform(0.01, 0.02)), float(rng.uniform(0.03, 0.06))
     k, v = (rng.standard_normal(shape.source).astype(values.DTYPES[shape.dtype]) for _ in scales)
     total = shape.cache[0] * shape.block_size
@@ -181,10 +184,10 @@ OPERATIONS = (
             ),
         ),
         [OutputSpec(name, ("block", "slot", "head", "channel"), True, APPROXIMATE) for name in CACHES],
-        outline,
+        placeholders,
         ieee=True,
         name="kv_store",
-        shape=Store,
+        shape=KvStoreShape,
         from_bank=_from_bank,
         faults="kv_store:stores",
         zeroable={"k": (0, 1, 2), "v": (0, 1, 2)},

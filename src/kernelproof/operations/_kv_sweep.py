@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, groupby, islice
 
-from ._attention_batch import Ragged
-from ._kv_batch import Read
+from ._attention_batch import AttentionShape
+from ._kv_batch import KvReadShape
 from ._operation import Shape
-from ._sweep import ALWAYS, Dimension, Sizes, affordable, dimensions
+from ._sweep import ALWAYS, Dimension, SweepSizes, affordable, dimensions
 
-_Batch = Read | Ragged
+_Batch = KvReadShape | AttentionShape
 _Geometry = tuple[tuple[str, object], ...]
 _MOST_REQUESTS = 64  # in a batch of lengths, so that a limit on the batch hides none of them
 _EDGE_BUDGET, _DENSE_BUDGET = 1 << 21, 1 << 23  # elements of K
@@ -23,10 +23,12 @@ _REQUEST_BUDGET = 1 << 11  # requests times KV heads
 def _(first: _Batch, own: Sequence[_Batch], further: Sequence[_Batch]) -> list[Dimension]:
     shapes = [*own, *further]
     lengths = frozenset(length for shape in shapes for length in shape.lengths)
-    queries = frozenset(count for shape in shapes for count in shape.new)
+    queries = frozenset(count for shape in shapes for count in shape.query_counts)
     requests = frozenset(len(shape.lengths) for shape in shapes)
     found = [
-        Dimension("queries", queries, False, partial(_query_counts, own, shapes), lambda s: max(s.new)),
+        Dimension(
+            "queries", queries, False, partial(_query_counts, own, shapes), lambda s: max(s.query_counts)
+        ),
         Dimension("requests", requests, True, partial(_request_counts, shapes), lambda s: len(s.lengths)),
     ]
     if any(map(_has_history, shapes)):  # otherwise a length is a query count
@@ -35,20 +37,20 @@ def _(first: _Batch, own: Sequence[_Batch], further: Sequence[_Batch]) -> list[D
     return [replace(each, is_batched=True) for each in found]
 
 
-def _lengths(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: Sizes) -> list[Shape]:
+def _lengths(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: SweepSizes) -> list[Shape]:
     """Gives the edges at each geometry of the contract's shapes, and the lengths between at the cheapest.
 
     A kernel may have another path for several queries, so the cheapest prefill gets the edges too.
     """
-    fewest = min(count for shape in shapes for count in shape.new)
+    fewest = min(count for shape in shapes for count in shape.query_counts)
     chosen = {(geometry, fewest): _edges(base, sizes) for geometry, base in _geometries(own).items()}
     if sizes.between:
         cheapest = _cheapest(shapes)
         stride = -(-sum(sizes.between) * _width(cheapest) // _DENSE_BUDGET) | 1
         chosen[_geometry(cheapest), fewest] = [*sizes.edges, *sizes.between[stride - 1 :: stride]]
-        if prefills := [shape for shape in shapes if max(shape.new) > 1 and _has_history(shape)]:
+        if prefills := [shape for shape in shapes if max(shape.query_counts) > 1 and _has_history(shape)]:
             base = _cheapest(prefills)
-            several = min(count for count in base.new if count > 1)
+            several = min(count for count in base.query_counts if count > 1)
             chosen.setdefault((_geometry(base), several), _edges(base, sizes))
     return [
         _batch(_geometries(shapes)[geometry], batch, [queries] * len(batch))
@@ -57,9 +59,9 @@ def _lengths(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: Sizes) -> l
     ]
 
 
-def _query_counts(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: Sizes) -> list[Shape]:
+def _query_counts(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: SweepSizes) -> list[Shape]:
     """Gives a few counts at each geometry that prefills, and many at the cheapest, with edges for lengths."""
-    prefills = [shape for shape in shapes if max(shape.new) > 1] or list(shapes)
+    prefills = [shape for shape in shapes if max(shape.query_counts) > 1] or list(shapes)
     cheapest = min(prefills, key=lambda shape: (shape.head_size < 8, shape.heads, shape.head_size))
     ragged = any(length % 2 for shape in shapes if _has_history(shape) for length in shape.lengths)
     batches = []
@@ -72,17 +74,17 @@ def _query_counts(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: Sizes)
     return batches
 
 
-def _request_counts(shapes: Sequence[_Batch], sizes: Sizes) -> list[Shape]:
+def _request_counts(shapes: Sequence[_Batch], sizes: SweepSizes) -> list[Shape]:
     """Batches of the contract's shortest requests."""
     base = _cheapest(shapes)
-    every = sorted({pair for shape in shapes for pair in zip(shape.lengths, shape.new, strict=True)})
+    every = sorted({pair for shape in shapes for pair in zip(shape.lengths, shape.query_counts, strict=True)})
     short = [pair for pair in every[:8] if pair[0] <= 32] or every[:1]
     cost = base.kv_heads * (1 + short[-1][0] * base.head_size // (1 << 13))
     counts = affordable(sizes.edges, lambda count: count * cost, _REQUEST_BUDGET, always=2)
     return [_batch(base, *map(list, zip(*islice(cycle(short), count), strict=True))) for count in counts]
 
 
-def _edges(base: _Batch, sizes: Sizes) -> list[int]:
+def _edges(base: _Batch, sizes: SweepSizes) -> list[int]:
     return affordable(sizes.edges, lambda length: length, _EDGE_BUDGET // _width(base), _EDGES_ALWAYS)
 
 
@@ -116,4 +118,4 @@ def _width(shape: _Batch) -> int:
 
 def _has_history(shape: _Batch) -> bool:
     """Says whether some request attends to tokens of an earlier call."""
-    return shape.lengths != shape.new
+    return shape.lengths != shape.query_counts

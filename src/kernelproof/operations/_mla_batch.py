@@ -11,14 +11,14 @@ from kernelproof.oracles import encode
 from kernelproof.oracles._formats import BF16, Format
 from kernelproof.oracles._mla import ROPE
 
-from ._kv_batch import Read, cache_of, scattered_table, share_blocks
+from ._kv_batch import KvReadShape, cache_of, scattered_table, share_blocks
 from ._operation import Arguments
 
 # A row of the cache. Probes give half of it to the keys, with every rotary channel among them.
 HeadSize = Annotated[int, Field(ge=2 * ROPE, le=4096, multiple_of=32)]
 
 
-class Decode(Read):
+class MlaDecodeShape(KvReadShape):
     """Every head reads the one row that a token has in the cache."""
 
     kv_heads: Annotated[int, Field(ge=1, le=1, exclude=True)] = 1
@@ -50,7 +50,7 @@ class Storage:
         self,
         requests: list[LatentRequest],
         scales: Scales,
-        shape: Decode,
+        shape: MlaDecodeShape,
         fmt: Format,
         rng: np.random.Generator,
         unused: float | None = None,

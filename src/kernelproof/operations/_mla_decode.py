@@ -11,11 +11,11 @@ from kernelproof.oracles import _mla as formulas
 from kernelproof.oracles._formats import BF16, F64
 
 from . import _formula as kp
-from ._formula.definition import hollow
+from ._formula.definition import placeholder
 from ._formula.reference import OutputSpec
-from ._kv_batch import outline_of_requests
+from ._kv_batch import placeholder_requests
 from ._kv_cache import REFUSALS, REQUESTS, SCALE, scales_from_amax
-from ._mla_batch import Decode, LatentRequest, Scales, Storage
+from ._mla_batch import LatentRequest, MlaDecodeShape, Scales, Storage
 from ._mla_probes import ordinary, probes
 from ._operation import Arguments, Numerics, Operands, Operation
 
@@ -31,14 +31,16 @@ _BELOW_FP8 = (
 )
 
 
-def _from_bank(storage: Storage, bank: Bank, draw: Draw, shape: Decode, numerics: Numerics) -> Operands:
+def _from_bank(
+    storage: Storage, bank: Bank, draw: Draw, shape: MlaDecodeShape, numerics: Numerics
+) -> Operands:
     (rows,), provenance = bank.attention(draw, sum(shape.lengths), {"k": shape.head_size})
-    (q,), _ = bank.attention(draw, sum(shape.new) * shape.heads, {"q": shape.head_size})
+    (q,), _ = bank.attention(draw, sum(shape.query_counts) * shape.heads, {"q": shape.head_size})
     logit_rms = rms(project(q[:: len(q) // 32 + 1], rows[:: len(rows) // 32 + 1])) or 1.0
     scale = scales_from_amax(rows, rows, numerics.fmt)[0]
     q = q.astype(F64).reshape(-1, shape.heads, shape.head_size) * (scale * _LOGIT_RMS / logit_rms)
     parts = (
-        np.split(q, np.cumsum(shape.new)[:-1]),
+        np.split(q, np.cumsum(shape.query_counts)[:-1]),
         np.split(rows.astype(F64) / scale, np.cumsum(shape.lengths)[:-1]),
     )
     scales = Scales(_SOFTMAX_SCALE, scale, draw.rng(3).uniform(1, 2))
@@ -57,19 +59,21 @@ def _operation(name: str, formula: Callable[..., kp.Value], storage: Storage) ->
         **dict.fromkeys(scales, SCALE),
     }
 
-    def outline(shape: Decode, numerics: Numerics) -> Arguments:
+    def placeholders(shape: MlaDecodeShape, numerics: Numerics) -> Arguments:
         fp8, size = numerics.fmt.dtype, shape.head_size
-        q = hollow((sum(shape.new), shape.heads, size), fp8 if storage.fp8_q else BF16)
-        cache = hollow((*shape.cache[:2], size), fp8 if storage.fp8_cache else BF16)
-        return dict(zip(operands, (q, cache, *outline_of_requests(shape), *[1.0] * len(scales)), strict=True))
+        q = placeholder((sum(shape.query_counts), shape.heads, size), fp8 if storage.fp8_q else BF16)
+        cache = placeholder((*shape.cache[:2], size), fp8 if storage.fp8_cache else BF16)
+        return dict(
+            zip(operands, (q, cache, *placeholder_requests(shape), *[1.0] * len(scales)), strict=True)
+        )
 
     return kp.operation(operands, harmless=_BELOW_FP8 * storage.fp8_q)(formula)._built_in(
         probes(storage),
         [OutputSpec("result", ("token", "head", "channel"))],
-        outline,
+        placeholders,
         ieee=True,
         name=name,
-        shape=Decode,
+        shape=MlaDecodeShape,
         from_bank=partial(_from_bank, storage),
         faults="mla:decodes",
         zeroable={"q": (0, 1)},

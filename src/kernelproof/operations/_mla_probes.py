@@ -10,25 +10,25 @@ from kernelproof.oracles._formats import Format
 from kernelproof.oracles._mla import ROPE
 
 from . import _attention_drafts as drafts
-from ._attention_drafts import Draft
-from ._mla_batch import Decode, LatentRequest, Scales, Storage
+from ._attention_drafts import AttentionDraft
+from ._mla_batch import LatentRequest, MlaDecodeShape, Scales, Storage
 from ._operation import Arguments, Numerics, Probe
 
 # Takes the shape, the format and a generator.
-_Fill = Callable[[Decode, Format, np.random.Generator], list[LatentRequest]]
+_Fill = Callable[[MlaDecodeShape, Format, np.random.Generator], list[LatentRequest]]
 
 
-def _side_by_side(change: Callable[[Draft], None]) -> _Fill:
+def _side_by_side(change: Callable[[AttentionDraft], None]) -> _Fill:
     """Queries are zero in the values' channels. The keys have the rotary ones, and others at random."""
 
-    def fill(shape: Decode, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
+    def fill(shape: MlaDecodeShape, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
         half, latent = shape.head_size // 2, shape.head_size - ROPE
         of_v, others = np.split(rng.permutation(latent), [half])
         of_k = rng.permutation([*others, *range(latent, shape.head_size)])
         order, requests = np.argsort([*of_k, *of_v]), []
-        for length, queries in zip(shape.lengths, shape.new, strict=True):
+        for length, queries in zip(shape.lengths, shape.query_counts, strict=True):
             k, v = rng.standard_normal((2, length, 1, half), np.float32)
-            draft = Draft(rng.standard_normal((queries, shape.heads, half)), k, v, fmt, rng)
+            draft = AttentionDraft(rng.standard_normal((queries, shape.heads, half)), k, v, fmt, rng)
             change(draft)
             q, rows = np.dstack([draft.q, 0 * draft.q]), np.dstack([draft.k, draft.v])[:, 0]
             requests.append(LatentRequest(q.take(order, 2), rows.take(order, 1)))
@@ -40,7 +40,7 @@ def _side_by_side(change: Callable[[Draft], None]) -> _Fill:
 def _dense(deviation: float, keep: slice = slice(None)) -> _Fill:
     """The logits have this deviation, and come from every channel that the queries `keep`."""
 
-    def fill(shape: Decode, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
+    def fill(shape: MlaDecodeShape, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
         size = np.zeros(shape.head_size)
         size[keep] = deviation / np.sqrt(len(size[keep]))
         return [
@@ -48,7 +48,7 @@ def _dense(deviation: float, keep: slice = slice(None)) -> _Fill:
                 rng.standard_normal((queries, shape.heads, shape.head_size)) * size,
                 rng.standard_normal((length, shape.head_size), np.float32),
             )
-            for length, queries in zip(shape.lengths, shape.new, strict=True)
+            for length, queries in zip(shape.lengths, shape.query_counts, strict=True)
         ]
 
     return fill
@@ -57,7 +57,7 @@ def _dense(deviation: float, keep: slice = slice(None)) -> _Fill:
 def _poisoned(channels: slice) -> _Fill:
     """Every other request gets one NaN in these channels, in a row that all of its queries see."""
 
-    def fill(shape: Decode, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
+    def fill(shape: MlaDecodeShape, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
         requests = _dense(0.5)(shape, fmt, rng)
         for turn, each in enumerate(sorted(requests, key=lambda each: -len(each.rows))[::2]):
             last = len(each.rows) - len(each.q)
@@ -68,14 +68,14 @@ def _poisoned(channels: slice) -> _Fill:
     return fill
 
 
-def _tiny_weights_in_thirds(draft: Draft) -> None:
+def _tiny_weights_in_thirds(draft: AttentionDraft) -> None:
     """Under a scale of 2/3 the first key is exact in bfloat16, so that a rounded scale shows."""
     drafts.tiny_weights(draft)
     draft.k *= 1.5
     draft.q /= 1.5
 
 
-def _two_terms(draft: Draft) -> None:
+def _two_terms(draft: AttentionDraft) -> None:
     """Logits near ±140 differ in one product, which even FP8 matrix units add well. So a 16-bit one shows."""
     drafts.uniform(draft)
     draft.k[..., 0] = 8
@@ -83,7 +83,7 @@ def _two_terms(draft: Draft) -> None:
     draft.q[..., 1] = draft.rng.uniform(0.5, 1, draft.q.shape[:2])
 
 
-def _one_key(draft: Draft) -> None:
+def _one_key(draft: AttentionDraft) -> None:
     """One key has a logit of exactly zero and all the weight, so that only the result is rounded."""
     queries, heads, size = draft.q.shape
     draft.q[...], draft.k[...] = 0, 8
@@ -96,7 +96,7 @@ def _build(
     storage: Storage,
     fill: _Fill,
     scales: Scales | None,
-    shape: Decode,
+    shape: MlaDecodeShape,
     numerics: Numerics,
     rng: np.random.Generator,
     unused: float | None = None,
@@ -122,7 +122,7 @@ def probes(storage: Storage) -> tuple[Probe, ...]:
     def dense(name: str, fill: _Fill, scales: Scales, **keys: Any) -> Probe:
         return Probe(name, partial(_build, storage, fill, scales), **keys)
 
-    def drafted(name: str, change: Callable[[Draft], None], scales: Scales, **keys: Any) -> Probe:
+    def drafted(name: str, change: Callable[[AttentionDraft], None], scales: Scales, **keys: Any) -> Probe:
         return dense(name, _side_by_side(change), scales, **keys)
 
     raised = partial(_build, storage, _side_by_side(drafts.raised), _TIGHT, share_prefix=True)

@@ -15,7 +15,7 @@ from kernelproof.oracles._rounding import bits
 
 from . import _formula as kp
 from . import _kv_store
-from ._formula.definition import hollow
+from ._formula.definition import placeholder
 from ._formula.reference import OutputSpec
 from ._kv_cache import REFUSALS, SCALE, SLOTS
 from ._mla_batch import HeadSize
@@ -24,7 +24,7 @@ from ._operation import Arguments, Numerics, Operands, Operation
 (_KV_STORE,) = _kv_store.OPERATIONS
 
 
-class LatentStore(_kv_store.Store):
+class MlaStoreShape(_kv_store.KvStoreShape):
     """A token has one row in the cache."""
 
     kv_heads: Annotated[int, Field(ge=1, le=1, exclude=True)] = 1
@@ -43,7 +43,7 @@ def _in_bf16(arguments: Arguments) -> Arguments:
     operands = {name: x for name, x in _in_fp8(arguments).items() if name != "scale"}
     codes = operands["kv_cache"]
     if not any(codes.strides):
-        return operands | {"kv_cache": hollow(codes.shape, BF16)}
+        return operands | {"kv_cache": placeholder(codes.shape, BF16)}
     table = (np.arange(256, dtype=np.uint8).view(codes.dtype).astype(F64) * 1.37).astype(BF16)
     return operands | {"kv_cache": table[bits(codes)]}
 
@@ -54,7 +54,7 @@ def _operation(name: str, fp8: bool) -> Operation:
     def converted(build: Callable[..., Arguments]) -> Callable[..., Arguments]:
         return lambda *given: convert(build(*given))
 
-    def from_bank(bank: Bank, draw: Draw, shape: LatentStore, numerics: Numerics) -> Operands:
+    def from_bank(bank: Bank, draw: Draw, shape: MlaStoreShape, numerics: Numerics) -> Operands:
         operands = _KV_STORE.from_bank(bank, draw, shape, numerics)
         return replace(operands, arguments=convert(operands.arguments))
 
@@ -76,10 +76,10 @@ def _operation(name: str, fp8: bool) -> Operation:
     return definition._built_in(
         [replace(each, build=converted(each.build)) for each in kept],
         [OutputSpec("kv_cache", ("block", "slot", "channel"), True, APPROXIMATE)],
-        converted(_kv_store.outline),
+        converted(_kv_store.placeholders),
         ieee=True,
         name=name,
-        shape=LatentStore,
+        shape=MlaStoreShape,
         from_bank=from_bank,
         faults=f"mla:{name}",
         zeroable={"kv_c": (0, 1), "k_pe": (0, 1)},

@@ -34,7 +34,7 @@ def _summing_to(total: np.ndarray, operands: Arguments, rng: Rng) -> Arguments:
 
 
 def _weights(k: int, rng: Rng) -> np.ndarray:
-    return values.spread((k,), -2, 0, rng) * values.signs((k,), rng)
+    return values.log_uniform((k,), -2, 0, rng) * values.signs((k,), rng)
 
 
 def heavy_ends(operands: Arguments, rng: Rng, eps: float | None = None) -> Arguments:

@@ -53,7 +53,7 @@ def _ties(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.n
 
 def _near_ties(runs: int, length: int, fmt: Format, rng: np.random.Generator) -> np.ndarray:
     """Gives ties times any scale. Where one is a bfloat16, only a true division gives the right code."""
-    amax = values.spread((runs, 1), -6, 2, rng).astype(BF16).astype(F32)
+    amax = values.log_uniform((runs, 1), -6, 2, rng).astype(BF16).astype(F32)
     ties = (fmt.magnitudes[:-2] + fmt.magnitudes[1:-1]) / 2
     # Few mantissas of amax tell both kinds of reciprocal from a division. Every other run has one of them.
     tried = 1 + np.arange(128, dtype=F32)[:, None] / 128

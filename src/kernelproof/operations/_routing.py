@@ -86,7 +86,7 @@ def low_logits(operands: Arguments, rng: Rng) -> Arguments:
     return {"logits": rng.standard_normal(shape) - rng.uniform(2.5, 28, (shape[0], 1))}
 
 
-def _with_ties_told(router: Operation, arguments: Arguments, numerics: Numerics) -> Reference:
+def _with_ties_judged(router: Operation, arguments: Arguments, numerics: Numerics) -> Reference:
     """A kernel returns its ids, so a tie leaves nothing unjudged."""
     reference = router.expect(arguments, numerics)
     assert reference.given
@@ -114,7 +114,7 @@ def _router(name: str, formula: Callable[..., Any], operands: dict[str, Operand]
         [*own, *_DERIVED], _RESULTS, name=name, shape=Routed, faults="routing:routers", drafts=True
     )
     spread = ("near-ties", "clustered-winners", "low-logits")
-    return replace(built, expect=partial(_with_ties_told, built), spread_over_rows=spread)
+    return replace(built, expect=partial(_with_ties_judged, built), spread_over_rows=spread)
 
 
 _LOGITS, _TOP_K = kp.activations("m", "experts", dtype="f32"), size("top_k")

@@ -6,8 +6,8 @@ from functools import partial, singledispatch
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from ._codec import Codes
-from ._kv_store import Store
+from ._codec import DecodeShape
+from ._kv_store import KvStoreShape
 from ._operation import Shape
 
 _T = TypeVar("_T")
@@ -46,14 +46,14 @@ _ROOMY = 8  # a dimension of this size has an inside as well as two ends
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SweepSizes:
     """The sizes to try: those at the edges of tiles, the likeliest first, and those between them."""
 
     edges: tuple[int, ...]
     between: tuple[int, ...] = ()
 
     @classmethod
-    def in_steps(cls, step: int, allowed: Callable[[int], bool]) -> "Sizes":
+    def in_steps(cls, step: int, allowed: Callable[[int], bool]) -> "SweepSizes":
         """Gives the allowed multiples of `step` that lie nearest the edges, and the others between them."""
         nearest = ((edge + side + (step - 1) * (side >= 0)) // step * step for edge, side in _EDGES)
         edges = dict.fromkeys(size for size in nearest if size and allowed(size))
@@ -66,7 +66,7 @@ class Dimension:
     name: str
     declared: frozenset[int]  # the sizes that the contract's shapes have
     counts_tokens: bool  # it changes from call to call in serving, whatever the model
-    shapes: Callable[[Sizes], list[Shape]]
+    shapes: Callable[[SweepSizes], list[Shape]]
     size_of: Callable[[Any], int]  # the largest size that a shape has along it
     counts_rows: bool = False  # of a batch, of which a large one is cheap enough for every probe
     is_batched: bool = False  # its shapes are batches of requests, too costly for any but the swept probe
@@ -90,7 +90,7 @@ def dimensions(first: Shape, own: Sequence[Shape], further: Sequence[Shape]) -> 
 
 
 @dimensions.register
-def _(first: Store, own: Sequence[Store], further: Sequence[Store]) -> list[Dimension]:
+def _(first: KvStoreShape, own: Sequence[KvStoreShape], further: Sequence[KvStoreShape]) -> list[Dimension]:
     bases = [shape.model_copy(update={"blocks": None}) for shape in (*own, *further)]
     declared = frozenset(shape.tokens for shape in bases)
     return [
@@ -101,17 +101,17 @@ def _(first: Store, own: Sequence[Store], further: Sequence[Store]) -> list[Dime
 
 
 @dimensions.register
-def _(first: Codes, own: Sequence[Codes], further: Sequence[Codes]) -> list[Dimension]:
+def _(first: DecodeShape, own: Sequence[DecodeShape], further: Sequence[DecodeShape]) -> list[Dimension]:
     """Gives two dimensions: the size of the last axis, and the rows of a matrix."""
     shapes = [shape.complete() for shape in (*own, *further)]
     matrices = [shape for shape in shapes if shape.rank == 2]
 
-    def along(axis: int, among: list[Codes], sizes: Sizes) -> list[Shape]:
+    def along(axis: int, among: list[DecodeShape], sizes: SweepSizes) -> list[Shape]:
         base = min(among, key=lambda shape: shape.elements() // shape.dims[axis])
         lists = ([*base.dims[:axis], size, *base.dims[axis:][1:]] for size in sizes.edges)
         return affordable((base.model_copy(update={"size": each}) for each in lists), _work, _BUDGET)
 
-    def dimension(name: str, axis: int, among: list[Codes]) -> Dimension:
+    def dimension(name: str, axis: int, among: list[DecodeShape]) -> Dimension:
         declared, rows = frozenset(shape.dims[axis] for shape in among), axis == 0
         return Dimension(name, declared, rows, partial(along, axis, among), lambda s: s.dims[axis], rows)
 
@@ -127,7 +127,7 @@ def _named(name: str, shapes: Sequence[Shape], counts_tokens: bool) -> Dimension
     return Dimension(name, frozenset(declared), counts_tokens, along, attrgetter(name), counts_tokens)
 
 
-def _along(name: str, shapes: Sequence[Shape], sizes: Sizes, roomy: int = _ROOMY) -> list[Shape]:
+def _along(name: str, shapes: Sequence[Shape], sizes: SweepSizes, roomy: int = _ROOMY) -> list[Shape]:
     """Gives the cheapest of the shapes whose other dimensions are roomy, with each of the sizes in turn."""
 
     def resized(shape: Shape, size: int) -> Shape:

@@ -101,7 +101,7 @@ class _Tail:
 
     def every_code(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
-        routed, rms_weight = one_hot(shape.m, weights, rng), values.spread((shape.k,), -2, 1, rng)
+        routed, rms_weight = one_hot(shape.m, weights, rng), values.log_uniform((shape.k,), -2, 1, rng)
         aim_beside_ties(normalize(routed.astype(BF16), rms_weight.astype(BF16), 1e-5), weights, rng)
         return self.arguments(routed, np.zeros((shape.m, shape.n)), rms_weight, weights, 1e-5)
 
@@ -111,10 +111,10 @@ class _Tail:
         """Gives operands whose result is h itself."""
         m, n, k = shape.m, shape.n, shape.k
         weights = self.selecting(rng.permutation(k), shape, numerics)
-        routed = values.spread((m, k), -3, 0, rng) * values.signs((m, k), rng) * size
+        routed = values.log_uniform((m, k), -3, 0, rng) * values.signs((m, k), rng) * size
         routed[:, [0, -1]] *= 16  # the ends weigh enough in the mean to be missed
-        shared = np.zeros((m, n)) if size else values.spread((m, n), -4, 4, rng)
-        return self.arguments(routed, shared, values.spread((k,), -2, 1, rng), weights, epsilon)
+        shared = np.zeros((m, n)) if size else values.log_uniform((m, n), -4, 4, rng)
+        return self.arguments(routed, shared, values.log_uniform((k,), -2, 1, rng), weights, epsilon)
 
     def offset(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         """Puts the mean of `routed` far from zero and beside a bf16 tie, for a norm built on moments."""

@@ -64,7 +64,7 @@ def one_hot(operands: Arguments, rng: Rng, *, fmt: str) -> Arguments:
     x, weight = np.zeros((m, k)), values.fill(codes, (k, n), rng).T
     x[np.arange(m), columns] = hot
     x_scale, weight_scale = (
-        values.spread(each, -40, 30, rng).astype(F32) for each in _scale_shapes(operands)
+        values.log_uniform(each, -40, 30, rng).astype(F32) for each in _scale_shapes(operands)
     )
     groups, height = columns // (k // x_scale.shape[1]), BLOCK if operands["x_scale"].ndim == 2 else 1
 
@@ -84,7 +84,7 @@ def two_hot(operands: Arguments, rng: Rng) -> Arguments:
     """Gives sums of two adjacent terms, which have too many bits for a narrow type and a tight envelope."""
     m, k = operands["x"].shape
     first = rng.integers(k, size=(m, 1)) // 2
-    return {"x": values.spread((m, k), 0, 2, rng) * (np.arange(k) // 2 == first)}
+    return {"x": values.log_uniform((m, k), 0, 2, rng) * (np.arange(k) // 2 == first)}
 
 
 def every_activation_code(operands: Arguments, rng: Rng, *, fmt: str) -> Arguments:

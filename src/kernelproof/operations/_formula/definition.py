@@ -29,7 +29,7 @@ from .shapes import shape_model, sizes_of
 from .ties import tie_probes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-Outline = Callable[[Any, Numerics], Arguments]
+Placeholders = Callable[[Any, Numerics], Arguments]
 _SETTINGS = ("fmt", "largest", "variant", "scale_rule", "ties")
 
 
@@ -177,17 +177,17 @@ class Definition:
         self,
         probes: Sequence[Probe | str],
         results: Sequence[reference.OutputSpec] = (),
-        outline: Outline | None = None,
+        placeholders: Placeholders | None = None,
         ieee: bool = False,
         **fields: Any,
     ) -> Operation:
         """Gives the operation with what only a built-in one states. Further keywords replace its fields.
 
-        `probes` are whole probes, and the names of the derived or added ones to keep. `outline` gives
+        `probes` are whole probes, and the names of the derived or added ones to keep. `placeholders` gives
         operands of the shapes and dtypes that a shape has, where the declared dimensions do not tell them.
         With `ieee`, a kernel must overflow and give NaN where the formula does.
         """
-        derived, formula = self._operation, _Formula(self, outline, ieee)
+        derived, formula = self._operation, _Formula(self, placeholders, ieee)
         by_name = {each.name: each for each in derived.probes}
         own: dict[str, Any] = {
             "probes": tuple(by_name[each] if isinstance(each, str) else each for each in probes),
@@ -214,7 +214,7 @@ class Definition:
 
     def _build_own(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
         arguments = self._build(Ordinary(), shape, numerics, rng)
-        with reference.blaming(f"the probe {build.__name__} of {self.__name__}"):
+        with reference.as_input_error(f"the probe {build.__name__} of {self.__name__}"):
             for name, new in self._with_settings(build, numerics)(dict(arguments), rng).items():
                 if not isinstance(old := arguments[name], np.ndarray):
                     arguments[name] = float(np.float32(new))
@@ -277,7 +277,9 @@ class Definition:
         """Records the tape that follows from each operand's shape and dtype, and from any integers."""
         declared = self._signature.operands
         operands = {
-            name: hollow(shape, dtype) if contents is None else np.frombuffer(contents, dtype).reshape(shape)
+            name: placeholder(shape, dtype)
+            if contents is None
+            else np.frombuffer(contents, dtype).reshape(shape)
             for name, (shape, dtype, contents) in zip(declared, keys, strict=True)
         }
         for name, each in operands.items():
@@ -301,7 +303,7 @@ def _expect(formula: "_Formula", arguments: Arguments, numerics: Numerics) -> Re
     return reference.expect(formula, arguments, numerics)
 
 
-def hollow(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Gives an array of zeros that takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
 
@@ -309,21 +311,23 @@ def hollow(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 class _Formula:
     """What the rest of the package needs of a definition."""
 
-    def __init__(self, definition: Definition, outline: Outline | None = None, ieee: bool = False) -> None:
-        self._definition, self.harmless, self._outline = definition, definition._harmless, outline
+    def __init__(
+        self, definition: Definition, placeholders: Placeholders | None = None, ieee: bool = False
+    ) -> None:
+        self._definition, self.harmless, self._placeholders = definition, definition._harmless, placeholders
         self._ieee, self.scale_rules = ieee, definition._scale_rules
         self.settings = set(inspect.signature(definition._formula).parameters).intersection(_SETTINGS)
 
     def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
-        with reference.blaming(f"the formula {self._definition.__name__}", InputError):
+        with reference.as_input_error(f"the formula {self._definition.__name__}", InputError):
             return self._definition._trace(operands, numerics, self._ieee)
 
     def at(self, shape: Shape, numerics: Numerics) -> Tape:
-        if self._outline:
-            return self.trace(list(self._outline(shape.complete(), numerics).values()), numerics)
+        if self._placeholders:
+            return self.trace(list(self._placeholders(shape.complete(), numerics).values()), numerics)
         signature, sizes = self._definition._signature, sizes_of(shape.complete())
         operands = {
-            name: hollow(size, dtype_named(signature.operands[name].dtype, numerics.fmt))
+            name: placeholder(size, dtype_named(signature.operands[name].dtype, numerics.fmt))
             for name, size in signature.shapes(sizes).items()
         }
         integers = signature.typical_integers(sizes)

@@ -112,7 +112,7 @@ def _checked(role: str, dims: tuple[str | int, ...]) -> tuple[str | int, ...]:
 
 
 @dataclass(frozen=True)
-class Filled(Operands):
+class BankOperands(Operands):
     unquantized: Arguments = field(default_factory=dict)  # FP8 operands as they were, under scales of one
 
 
@@ -188,7 +188,7 @@ class Signature:
         sizes = {name: int(arguments[name]) for name, each in declared if each.role == "size"}
         return arguments | in_bytes | sizes
 
-    def from_bank(self, bank: Bank, draw: Draw, given: Sizes, fmt: Format) -> Filled:
+    def from_bank(self, bank: Bank, draw: Draw, given: Sizes, fmt: Format) -> BankOperands:
         sample, sizes = self._sample(bank, draw, given)
         real: Arguments = {}
         rng = draw.rng(1)
@@ -201,7 +201,9 @@ class Signature:
                 real[name] = integers.draw(each, sizes, rng)
             elif each.role == "activations":
                 tokens = sample.activations(rows, rng, shape[-1]).reshape(shape)
-                real[name] = values.widen(tokens, WIDE.get(each.dtype, tokens.dtype), rng).astype(F64)
+                real[name] = values.with_random_low_bits(
+                    tokens, WIDE.get(each.dtype, tokens.dtype), rng
+                ).astype(F64)
             elif name in self.matrices:
                 other = replace(draw, seed=draw.seed + self.matrices.index(name))
                 weight = sample.weight if other == draw else bank.matrix(other, rows, shape[-1]).weight
@@ -211,7 +213,7 @@ class Signature:
         arguments = self.arguments(real, fmt)
         unquantized = {name: real[name] for name, each in self.operands.items() if each.is_coded}
         unquantized |= {key: np.ones_like(arguments[key]) for key, each in self.operands.items() if each.of}
-        return Filled(
+        return BankOperands(
             self.for_kernel(arguments), sample.provenance, sample.weight, unquantized=arguments | unquantized
         )
 

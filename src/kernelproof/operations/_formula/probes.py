@@ -127,7 +127,7 @@ def _one_hot(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
     """Makes each token read one column, the first token the last. FP8 weights hold codes of every size."""
     if operand.role == "activations":
         columns = np.append(-1, rng.integers(rows.shape[1], size=len(rows) - 1))
-        hot = values.spread((len(rows),), 0, 4, rng) * values.signs((len(rows),), rng)
+        hot = values.log_uniform((len(rows),), 0, 4, rng) * values.signs((len(rows),), rng)
         rows[...] = 0
         rows[np.arange(len(rows)), columns] = hot
     elif operand.dtype == "fp8":
@@ -138,7 +138,7 @@ def _outliers(sign: int, rows: np.ndarray, operand: Operand, rng: Rng) -> None:
     """Puts an outlier in each token: the first token's at the end, and the second's at the start."""
     if operand.role == "activations":
         columns = np.append([-1, 0], rng.integers(rows.shape[1], size=len(rows)))[: len(rows)]
-        rows[np.arange(len(rows)), columns] = sign * values.spread((len(rows),), 7, 14, rng)
+        rows[np.arange(len(rows)), columns] = sign * values.log_uniform((len(rows),), 7, 14, rng)
 
 
 def _far_from_zero(rows: np.ndarray, operand: Operand, rng: Rng) -> None:

@@ -85,12 +85,12 @@ class TinyAmax:
         amax, declared = _amaxes(tape)[0], list(signature.operands.values())
         tensors = [i for i in sorted(tape.sources(amax)) if i < len(real) and real[i].ndim]
         tensors = [i for i in tensors if not declared[i].is_coded]
-        for knobs in ([i for i in tensors if declared[i].role == "activations"], tensors):
+        for adjustable in ([i for i in tensors if declared[i].role == "activations"], tensors):
             # The amax goes as some power of the operands: the second, for a gated unit.
-            near, far = (value_of(tape, _scaled(real, knobs, -each), amax).max() for each in (30, 40))
+            near, far = (value_of(tape, _scaled(real, adjustable, -each), amax).max() for each in (30, 40))
             if near > 512 * far > 0:
                 power = round(math.log2(near / far) / 10)
-                real = _scaled(real, knobs, -40 - (self.exponent + math.floor(math.log2(far))) / power)
+                real = _scaled(real, adjustable, -40 - (self.exponent + math.floor(math.log2(far))) / power)
                 break
         return _arguments(signature, real, tape)
 
@@ -164,8 +164,8 @@ def _widened(arguments: Arguments, tape: Tape) -> list[np.ndarray]:
     return [widen(each) if np.ndim(each) else np.array(each, F64) for each in arguments.values()]
 
 
-def _scaled(real: list[np.ndarray], knobs: list[int], exponent: float) -> list[np.ndarray]:
-    return [each * 2.0**exponent if i in knobs else each for i, each in enumerate(real)]
+def _scaled(real: list[np.ndarray], adjustable: list[int], exponent: float) -> list[np.ndarray]:
+    return [each * 2.0**exponent if i in adjustable else each for i, each in enumerate(real)]
 
 
 def _arguments(signature: Signature, real: list[np.ndarray], tape: Tape) -> Arguments:

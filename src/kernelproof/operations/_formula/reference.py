@@ -22,7 +22,7 @@ from kernelproof.oracles._tape.packed import Packed
 from kernelproof.oracles._tape.unjudged import vanishes_in_amax
 
 from .._operation import Arguments, Expected, Formula, Numerics, Operands, Quantization, Reference, Shape
-from .operands import Filled, Signature
+from .operands import BankOperands, Signature
 from .shapes import sizes_of
 
 _PACKAGE = Path(__file__).parents[2]
@@ -39,7 +39,7 @@ class OutputSpec:
 
 
 @contextmanager
-def blaming(what: str, *apart: type[Exception]) -> Iterator[None]:
+def as_input_error(what: str, *apart: type[Exception]) -> Iterator[None]:
     """Turns an exception in a user's function into bad input, at the innermost line that is theirs."""
     try:
         yield
@@ -64,13 +64,13 @@ def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Refere
     if not formula.scale_rules:
         return expect_of(formula.trace(operands, numerics), operands, numerics)
     readings = {
-        rule: _Reading(formula.trace(operands, replace(numerics, scale_rule=rule)), operands, numerics)
+        rule: _Expectation(formula.trace(operands, replace(numerics, scale_rule=rule)), operands, numerics)
         for rule in ([numerics.scale_rule] if numerics.scale_rule else formula.scale_rules)
     }
 
     @cache
     def scales() -> dict[str, dict[int, Expected]]:
-        return _Reading.scales_under(readings) if len(readings) > 1 else {}
+        return _Expectation.scales_under(readings) if len(readings) > 1 else {}
 
     def by_rule(theirs: list[np.ndarray]) -> dict[str, tuple[Expected, ...]]:
         """Only the rules that the scales leave open are followed to the end."""
@@ -83,11 +83,11 @@ def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Refere
 
 
 def expect_of(tape: Tape, operands: Sequence[Any], numerics: Numerics) -> Reference:
-    reading = _Reading(tape, operands, numerics)
+    reading = _Expectation(tape, operands, numerics)
     return Reference(reading.outputs, reading.given if reading.reused else None)
 
 
-class _Reading:
+class _Expectation:
     """What one tape expects. Nothing is evaluated until it is asked for."""
 
     def __init__(self, tape: Tape, operands: Sequence[Any], numerics: Numerics) -> None:
@@ -115,7 +115,7 @@ class _Reading:
         return self._memo[key]
 
     @staticmethod
-    def scales_under(readings: dict[str, "_Reading"]) -> dict[str, dict[int, Expected]]:
+    def scales_under(readings: dict[str, "_Expectation"]) -> dict[str, dict[int, Expected]]:
         """Gives each rule's block scales by their positions, which is quicker than all of `given`."""
         first = next(iter(readings.values()))
         tape, shared = first._tape, list(first._tape.block_scales)
@@ -215,7 +215,7 @@ def quantization(
         scale = spread(stored, (*codes.shape[:-1], runs), (*sides, width))
         packed = replace(packed, scale=np.broadcast_to(scale, (*codes.shape[:-1], runs)).reshape(rows, runs))
         unquantized[scales] = np.ones_like(arguments[scales])
-    unquantized = operands.unquantized if isinstance(operands, Filled) else arguments | unquantized
+    unquantized = operands.unquantized if isinstance(operands, BankOperands) else arguments | unquantized
     tape = formula.trace(list(arguments.values()), numerics)
     outputs = exact_results(tape, list(unquantized.values()))[0], reference.outputs[0].value
     return Quantization(operands.original, packed, outputs)

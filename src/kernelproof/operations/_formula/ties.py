@@ -34,21 +34,21 @@ class Ties:
         if self.odd:
             real = [_short(x, each, self.odd) for x, each in zip(real, declared, strict=True)]
         # The largest and finest operand has the last word. Exact steps leave all to it.
-        knobs = [i for i, each in enumerate(declared) if each.dtype in WIDE and real[i].ndim]
-        knobs.sort(key=lambda i: (real[i].size, _BITS[declared[i].dtype]))
-        reached = {knob: _points_reached(tape, knob) for knob in knobs}
-        last = {point: knob for knob in knobs for point in reached[knob]}
+        adjustable = [i for i, each in enumerate(declared) if each.dtype in WIDE and real[i].ndim]
+        adjustable.sort(key=lambda i: (real[i].size, _BITS[declared[i].dtype]))
+        reached = {adjusted: _points_reached(tape, adjusted) for adjusted in adjustable}
+        last = {point: adjusted for adjusted in adjustable for point in reached[adjusted]}
         with np.errstate(all="ignore"):
             if not self.odd:
                 _choose_divisors(tape, real, declared)
-            for knob in knobs:
-                points = [each for each in reached[knob] if not self.odd or last[each] == knob]
+            for adjusted in adjustable:
+                points = [each for each in reached[adjusted] if not self.odd or last[each] == adjusted]
                 for turn, point in enumerate(points):  # they share the operand's elements
-                    places, at = np.unique(reached[knob][point], return_index=True)
+                    places, at = np.unique(reached[adjusted][point], return_index=True)
                     own = (places >= 0) & (places % len(points) == turn)
-                    beside = not self.odd and declared[knob].dtype == "f32"
+                    beside = not self.odd and declared[adjusted].dtype == "f32"
                     offsets = _offsets(int(own.sum()), rng) * beside
-                    _aim(tape, real, knob, places[own], point, at[own], offsets)
+                    _aim(tape, real, adjusted, places[own], point, at[own], offsets)
         return signature.arguments(dict(zip(arguments, real, strict=True)), tape.fmt)
 
 
@@ -113,25 +113,25 @@ def _nearest_ties(x: np.ndarray, point: Step, tape: Tape) -> np.ndarray:
 def _aim(
     tape: Tape,
     real: list[np.ndarray],
-    knob: int,
+    adjusted: int,
     places: np.ndarray,
     point: int,
     at: np.ndarray,
     offsets: np.ndarray,
 ) -> None:
     """Moves these elements of an operand, by a factor of two at most, until the point's `at` are at ties."""
-    step, dtype = tape.steps[point], tape.steps[knob].dtype
+    step, dtype = tape.steps[point], tape.steps[adjusted].dtype
     assert dtype is not None
-    x, y = real[knob].flat[places], value_of(tape, real, step.inputs[0])[at]
+    x, y = real[adjusted].flat[places], value_of(tape, real, step.inputs[0])[at]
     target = _nearest_ties(y, step, tape) * (1 + offsets)
     best, miss, slope, ends = x, np.abs(y - target), y / x, np.sort([x / 2, 2 * x], axis=0)
     for _ in range(_SECANT_STEPS):
         new = widen(narrow(np.clip(x + (target - y) / slope, *ends), dtype))
-        real[knob].flat[places] = new = np.where(np.isfinite(new), new, x)
+        real[adjusted].flat[places] = new = np.where(np.isfinite(new), new, x)
         got = value_of(tape, real, step.inputs[0])[at]
         x, y, slope = new, got, (got - y) / (new - x)
         best, miss = np.where(np.abs(y - target) < miss, x, best), np.fmin(np.abs(y - target), miss)
-    real[knob].flat[places] = best
+    real[adjusted].flat[places] = best
 
 
 def _choose_divisors(tape: Tape, real: list[np.ndarray], declared: list[Operand]) -> None:
