@@ -17,7 +17,7 @@ from kernelproof._running.options import Options
 from kernelproof._running.runner import Runner
 from kernelproof._running.selection import select
 from kernelproof._schema.choices import every_choice, matching_choices
-from kernelproof._schema.judged_binaries import Judged, digest, read_judged, record_judged
+from kernelproof._schema.judged_binaries import JudgedBinary, digest, read_judged, record_judged
 from kernelproof.kernels._aiter.package import shipped
 from kernelproof.kernels._registry import BUILTINS
 
@@ -46,7 +46,9 @@ def main() -> int:
             cases = str(result.count("pass", "fail"))
             for path in every_choice()[name].binaries:
                 place = str(path.relative_to(root))
-                record_judged(Judged(place, digest(path), name, result.status, cases, str(result.ran_on)))
+                record_judged(
+                    JudgedBinary(place, digest(path), name, result.status, cases, str(result.ran_on))
+                )
     return int(failures > 0)
 
 

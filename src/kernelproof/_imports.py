@@ -1,4 +1,4 @@
-"""Changing a library for the length of a block, without importing it for kernels that never use it."""
+"""Patching a library for the length of a block, without importing it for kernels that never use it."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -7,24 +7,24 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-Change = Callable[[ModuleType], AbstractContextManager[Any]]
+Patch = Callable[[ModuleType], AbstractContextManager[Any]]
 
 
 @contextmanager
-def once_imported(name: str, change: Change) -> Iterator[None]:
-    """Enters `change` for the named module now if it has been imported, or else as soon as it is."""
+def once_imported(name: str, patch: Patch) -> Iterator[None]:
+    """Enters `patch` for the named module now if it has been imported, or else as soon as it is."""
     with ExitStack() as undo:
         if name in sys.modules:
-            undo.enter_context(change(sys.modules[name]))
+            undo.enter_context(patch(sys.modules[name]))
         else:
             sys.meta_path.insert(
-                0, finder := _Finder(name, lambda module: undo.enter_context(change(module)))
+                0, finder := _ImportHook(name, lambda module: undo.enter_context(patch(module)))
             )
             undo.callback(sys.meta_path.remove, finder)
         yield
 
 
-class _Finder:
+class _ImportHook:
     def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
         self._name, self._then = name, then
 
@@ -36,9 +36,9 @@ class _Finder:
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_change(module: ModuleType) -> None:
+            def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 self._then(module)
 
-            vars(spec.loader)["exec_module"] = execute_and_change
+            vars(spec.loader)["exec_module"] = execute_and_patch
         return spec

@@ -5,7 +5,7 @@ import pytest
 from kernelproof._errors import InputError
 from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._hunting import saved
-from kernelproof._hunting.candidates import Candidate
+from kernelproof._hunting.candidates import HuntCase
 from kernelproof._model.case import Case
 from kernelproof._running.cases import numerics_of
 from kernelproof._running.prepared import PreparedCase
@@ -42,7 +42,7 @@ def contents(arguments):
 def test_a_case_comes_back_as_it_was(tmp_path, name, kind):
     contract = load_contract(name)
     case = Case(kind, contract.shapes[0].complete(), 3, contract.operation.probes[1].name * (kind == "probe"))
-    before = PreparedCase.of(contract, Candidate(case).as_case(contract), None)
+    before = PreparedCase.of(contract, HuntCase(case).as_case(contract), None)
     (tmp_path / "case").write_bytes(saved.to_bytes(before, "torch", []))
     after = saved.read(tmp_path / "case")
     assert (after.case, after.contract.name, after.contract.digest) == (case, name, contract.digest)

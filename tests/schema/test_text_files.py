@@ -6,7 +6,7 @@ import pytest
 
 from kernelproof._errors import InputError
 from kernelproof._schema.toml_files import read_toml
-from kernelproof._text import parse_json, read_lines
+from kernelproof._text_files import parse_json, read_lines
 
 TEXT = '\n# café\nsummary = "naïve \u2028 \x85 𝛼"\n\nnote = """a\nb"""\n'
 

@@ -13,7 +13,7 @@ from kernelproof._errors import InputError
 from kernelproof._model.result import CaseResult
 from kernelproof._store import failures, history
 from kernelproof._store.reader import open_reader
-from kernelproof._store.records import BankRecord, Ended, Pair, Planned, Run
+from kernelproof._store.records import BankRecord, EndedCase, Pair, PlannedCase, Run
 from kernelproof._store.writer import open_writer
 from support.campaigns import results, rows
 from support.reports import all_formats
@@ -114,9 +114,9 @@ def test_a_case_is_saved_once_and_nan_is_the_worst_figure(tmp_path):
     with open_writer(tmp_path / "s.db") as writer:
         pair = Pair("c\udcff", "'); DROP TABLE runs; --", "", "", "", "", "", {})
         run = writer.begin(Run("a", "c", ""), [BankRecord("b", "b", "")], [pair])
-        writer.plan(run, [Planned(1, name, "b") for name in "xyz"])
+        writer.plan(run, [PlannedCase(1, name, "b") for name in "xyz"])
         ended = [
-            Ended(planned, CaseResult(planned.id, "fail", "native", implementation={"rrmse": value}))
+            EndedCase(planned, CaseResult(planned.id, "fail", "native", implementation={"rrmse": value}))
             for planned, value in zip(
                 history.pending(writer, run, 0, 9), (1, math.nan, math.inf), strict=True
             )

@@ -10,7 +10,7 @@ from kernelproof._model.environment import Environment
 from kernelproof._model.result import CaseResult, Finding, WrongMap
 from kernelproof._reporting.gather import gather
 from kernelproof._store import failures
-from kernelproof._store.records import BankRecord, Ended, Pair, Planned, Run
+from kernelproof._store.records import BankRecord, EndedCase, Pair, PlannedCase, Run
 from kernelproof._store.writer import open_writer
 from kernelproof.fixtures._units import Unit
 
@@ -95,7 +95,7 @@ def night(store, run_id, *outcomes, campaign="nightly", finished=True, machine=M
             writer.add_units(begun, bank, units)
         for pair, outcome in zip(writer.pairs(begun), outcomes, strict=True):
             plans = [
-                Planned(
+                PlannedCase(
                     pair.number,
                     case.id,
                     *(() if isinstance(case.at, str) else (bank, outcome.units[case.at])),
@@ -106,7 +106,7 @@ def night(store, run_id, *outcomes, campaign="nightly", finished=True, machine=M
             writer.plan(begun, [replace(plan, retry=(plan.id, plan.bank) in failed) for plan in plans])
             rows = writer.query("SELECT number FROM cases WHERE result = ? ORDER BY number", pair.number)
             ended = [
-                Ended(
+                EndedCase(
                     replace(plan, number=n), case.result(), outcome.machine or machine, None, outcome.limits
                 )
                 for plan, (n,), case in zip(plans, rows.fetchall(), outcome.cases, strict=True)

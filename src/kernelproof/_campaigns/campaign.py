@@ -10,7 +10,7 @@ from pydantic import Field
 
 from kernelproof._errors import InputError, suggestion
 from kernelproof._execution import names
-from kernelproof._model.contract import Table
+from kernelproof._model.contract import TomlTable
 from kernelproof._running.options import DEFAULT_TIMEOUT, Options
 from kernelproof._running.selection import Selection, select
 from kernelproof._schema.load import means_builtin
@@ -22,12 +22,12 @@ _MOST_MINUTES = 1e6
 _Names = Annotated[list[Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]], Field(min_length=1)]
 
 
-class _Budget(Table):
+class _Budget(TomlTable):
     cases: Annotated[int, Field(ge=1, lt=100_000)] | None = None
     minutes: Annotated[float, Field(gt=0, le=_MOST_MINUTES)] | None = None
 
 
-class _File(Table):
+class _CampaignFile(TomlTable):
     contracts: _Names | None = None
     kernels: _Names | None = None
     banks: _Names | None = None
@@ -70,7 +70,7 @@ def load_campaign(
     path = _locate(source)
     if not (content := read_toml(path)):
         raise InputError(f"{path}: it has no keys; for the defaults, run the campaign `nightly`")
-    file = validate(_File, content, path)
+    file = validate(_CampaignFile, content, path)
     here, there = Path.cwd(), path.absolute().parent
     labels: dict[str, str] = {}
     for kernel in kernels or file.kernels or []:

@@ -4,14 +4,14 @@ import os
 
 from kernelproof._errors import InputError, suggestion
 from kernelproof._store import failures
-from kernelproof._store.failures import Failure
+from kernelproof._store.failures import StoredFailure
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Run
 
 
 def choose(
     store: Reader, run: Run, contract: str | None, kernel: str | None, case: str | None
-) -> list[Failure]:
+) -> list[StoredFailure]:
     """Gives the unsettled failures of the run's campaign that these names fit. None fits all."""
     found = [each for each in failures.unsettled(store, run.campaign) if not each.dismissed]
     # A report shows a failure under the run's names.

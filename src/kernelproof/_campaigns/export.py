@@ -17,7 +17,7 @@ from .rotation import find_planned
 
 
 @dataclass(frozen=True)
-class Stored:
+class ExportedCase:
     run: Run
     pair: Pair
     id: str
@@ -25,7 +25,9 @@ class Stored:
     result: CaseResult
 
 
-def choose(store: Reader, run: Run, contract: str | None, kernel: str | None, case: str | None) -> Stored:
+def choose(
+    store: Reader, run: Run, contract: str | None, kernel: str | None, case: str | None
+) -> ExportedCase:
     """Gives the named case, or else the first failure. New failures come before errors and known ones."""
     pairs = store.pairs(run)
     for kind, name in (("contract", contract), ("kernel", kernel)):
@@ -46,11 +48,11 @@ def choose(store: Reader, run: Run, contract: str | None, kernel: str | None, ca
         raise InputError(f"run {run.id} has no {what}{' there' if contract or kernel else ''}")
     pair = next(pair for pair in pairs if pair.number == row["result"])
     bank = BankRecord(*row[2:5]) if row["name"] else None
-    return Stored(run, pair, row["id"], bank, case_from(row["content"]))
+    return ExportedCase(run, pair, row["id"], bank, case_from(row["content"]))
 
 
 @one_blas_thread
-def rebuild(stored: Stored, bank: str | None) -> PreparedCase:
+def rebuild(stored: ExportedCase, bank: str | None) -> PreparedCase:
     """Builds a stored case's operands again. `bank` is where the run's bank is now, if it has moved."""
     if stored.bank is None:
         weights = open_bank(SYNTHETIC)  # a probe reads none

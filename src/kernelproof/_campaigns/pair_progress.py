@@ -14,7 +14,7 @@ from kernelproof._running.scope import scope_of
 from kernelproof._running.trial import Trial, TrialState
 from kernelproof._schema.known_failures import mark_known, recorded_failures
 from kernelproof._store import history
-from kernelproof._store.records import Ended, Pair, Planned, Run
+from kernelproof._store.records import EndedCase, Pair, PlannedCase, Run
 from kernelproof._store.writer import Writer
 
 from .case_runner import Reply
@@ -39,20 +39,20 @@ class PairProgress:
         memory = self.trial.memory
         return not (self.pair.reason or memory.given_up or memory.device_refusal) and memory.answered
 
-    def needs(self, planned: Planned, case: Case) -> bool:
+    def needs(self, planned: PlannedCase, case: Case) -> bool:
         """Says whether the kernel is to be called, going by the cases that have ended."""
         return self._wants(planned, case) and not self.trial.skip(case)
 
-    def insists_on(self, planned: Planned) -> bool:
+    def insists_on(self, planned: PlannedCase) -> bool:
         """Tells whether no stand-in will do: for an earlier failure, and for one bank case at each shape."""
         return planned.retry or planned.number in self._leading
 
-    def end(self, planned: Planned, case: Case, answer: Reply | None) -> Ended:
+    def end(self, planned: PlannedCase, case: Case, answer: Reply | None) -> EndedCase:
         """Records a case in its turn in the plan. An answer that turns out to be needless is ignored."""
         if not self._wants(planned, case):
-            return Ended(planned, None)
+            return EndedCase(planned, None)
         if skip := self.trial.skip(case):
-            return Ended(planned, self._named(skip, planned))
+            return EndedCase(planned, self._named(skip, planned))
         assert answer
         result = self.trial.record(case, answer.result, answer.outcome)
         self.trial.result.cases.clear()
@@ -61,7 +61,7 @@ class PairProgress:
         self.leads = self.leads.after(result, answer.suspects)
         trace = {"memory": asdict(self.trial.memory), **asdict(self.leads)}
         changed, self._saved = trace != self._saved, trace
-        return Ended(
+        return EndedCase(
             planned,
             self._named(result, planned),
             answer.environment,
@@ -86,11 +86,11 @@ class PairProgress:
             kinds.setdefault(case.id if case.source == "probe" else ending, case)
         return replace(self.trial.result, cases=list(kinds.values()))
 
-    def _wants(self, planned: Planned, case: Case) -> bool:
+    def _wants(self, planned: PlannedCase, case: Case) -> bool:
         # The rotation chooses the bank's entries, and the budget how many.
         return planned.retry or self.trial.wants(replace(case, entry=0))
 
-    def _named(self, result: CaseResult, planned: Planned) -> CaseResult:
+    def _named(self, result: CaseResult, planned: PlannedCase) -> CaseResult:
         """Adds the bank's name to a case's id where a run has several banks, whose cases share ids."""
         is_ambiguous = self._several_banks and planned.bank
         return replace(result, id=f"{result.id}@{planned.bank}") if is_ambiguous else result

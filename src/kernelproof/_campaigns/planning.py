@@ -12,7 +12,7 @@ from kernelproof._running.options import Options
 from kernelproof._running.scope import scope_of
 from kernelproof._schema.known_failures import KnownFailure, mark_known, recorded_failures
 from kernelproof._store import failures, history
-from kernelproof._store.records import Pair, Planned, Run
+from kernelproof._store.records import Pair, PlannedCase, Run
 from kernelproof._store.writer import Writer
 from kernelproof._text import counted
 from kernelproof.fixtures._bank import Bank
@@ -31,7 +31,7 @@ def is_still_known(blank: Result, case: CaseResult, contract: Contract, known: l
     return case.known
 
 
-def _leading(contract: Contract, cases: list[Planned]) -> list[Planned]:
+def _leading(contract: Contract, cases: list[PlannedCase]) -> list[PlannedCase]:
     """Gives a bank case at each shape, in the contract's order, on which a kernel's stale cache may hang."""
     drawn = (
         (find_planned(contract, each.id).shape, each) for each in cases if each.bank and not each.stand_in
@@ -60,11 +60,11 @@ class Planner:
         if self.bank_shapes and pairs:
             planned = {each.id for each in probes}
             probes += [each for each in self._at_bank_shapes(contract) if each.id not in planned]
-        cases: list[Planned] = []
+        cases: list[PlannedCase] = []
         for pair in pairs:
             retries = {(each.id, each.bank): each for each in self._retries(contract, pair)}
             fresh = [*self._bank_cases(contract, pair)]
-            fresh += [Planned(pair.number, p.id, stand_in=p.stand_in) for p in probes]
+            fresh += [PlannedCase(pair.number, p.id, stand_in=p.stand_in) for p in probes]
             # A probe keeps its place, so that one that hangs does not keep all other cases from running.
             fresh = [
                 replace(each, retry=True) if retries.pop((each.id, each.bank), None) else each
@@ -78,7 +78,7 @@ class Planner:
         """Plans another round of bank cases."""
         self._add([case for pair in pairs for case in self._bank_cases(contract, pair)])
 
-    def _add(self, cases: list[Planned]) -> None:
+    def _add(self, cases: list[PlannedCase]) -> None:
         """Plans these cases, with the kernels that share one side by side, so that its oracle runs once."""
         places: dict[tuple[str, str | None], int] = {}
         for case in cases:
@@ -106,7 +106,7 @@ class Planner:
         self.store.note(self.run, notes)
         return list(found.values())
 
-    def _retries(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
+    def _retries(self, contract: Contract, pair: Pair) -> Iterator[PlannedCase]:
         banks, lost = {bank.name: bank for bank in self.banks}, 0
         for failure in self._uncovered(contract, pair):
             case, name = find(contract, failure.id), failure.bank
@@ -114,7 +114,7 @@ class Planner:
                 lost += not failure.dismissed
                 continue
             unit = unit_of(contract, case, banks[name]) if name else None
-            yield Planned(pair.number, failure.id, name, unit, case.stand_in, retry=True)
+            yield PlannedCase(pair.number, failure.id, name, unit, case.stand_in, retry=True)
         if lost:
             what = f"{counted(lost, 'earlier failure')} of {pair.kernel} on {pair.contract}"
             self.store.note(self.run, [f"This run cannot retry {what}: it lacks the bank, shape or probe."])
@@ -127,7 +127,7 @@ class Planner:
             if not (last and is_still_known(blank, last, contract, self._known)):
                 yield failure
 
-    def _bank_cases(self, contract: Contract, pair: Pair) -> Iterator[Planned]:
+    def _bank_cases(self, contract: Contract, pair: Pair) -> Iterator[PlannedCase]:
         scope = scope_of(contract, replace(self.store.result(self.run, pair, []), kernel=pair.kernel_source))
         # The shapes take turns, and one that is out of scope would use up turns of the budget.
         shapes = tuple(each for each in contract.shapes if scope.includes(Case("bank", each, 0), False))
@@ -147,4 +147,4 @@ class Planner:
                     if unit and (bank.name, unit.family) not in self._listed:
                         self._listed.add((bank.name, unit.family))
                         self.store.add_units(self.run, bank.name, inventory(bank, unit.family))
-                    yield Planned(pair.number, case.id, bank.name, unit, stand_in)
+                    yield PlannedCase(pair.number, case.id, bank.name, unit, stand_in)

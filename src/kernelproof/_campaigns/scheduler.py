@@ -11,7 +11,7 @@ from kernelproof._model.case import Case
 from kernelproof._running.diagnosis import name_fault
 from kernelproof._running.runner import Progress
 from kernelproof._store import history
-from kernelproof._store.records import Ended, Planned
+from kernelproof._store.records import EndedCase, PlannedCase
 
 from .case_runner import Promise, Reply, Stopped, Task
 from .footprints import Footprints
@@ -28,7 +28,7 @@ class _Step:
     """One case, with each kernel that is to meet it."""
 
     case: Case
-    takers: list[tuple[PairProgress, Planned]]
+    pairs: list[tuple[PairProgress, PlannedCase]]
     promise: Promise | None = None
 
 
@@ -82,24 +82,24 @@ class Scheduler:
             if not ahead:
                 return next(steps, None) is None
             step = ahead.popleft()
-            if contract is not step.takers[0][0].contract:
-                contract, done = step.takers[0][0].contract, 0
+            if contract is not step.pairs[0][0].contract:
+                contract, done = step.pairs[0][0].contract, 0
                 total = sum(
                     left[number] for number, tracker in self._trackers.items() if tracker.contract is contract
                 )
             progress(contract.name, done, total)
             self._end(step)
-            done += len(step.takers)
+            done += len(step.pairs)
 
     def _steps(self) -> Iterator[_Step]:
-        def key(planned: Planned) -> tuple[str, str, str | None]:
+        def key(planned: PlannedCase) -> tuple[str, str, str | None]:
             return self._trackers[planned.result].contract.source, planned.id, planned.bank
 
         for _, group in groupby(self._pending(), key):
-            takers = [(self._trackers[planned.result], planned) for planned in group]
-            yield _Step(find_planned(takers[0][0].contract, takers[0][1].id), takers)
+            pairs = [(self._trackers[planned.result], planned) for planned in group]
+            yield _Step(find_planned(pairs[0][0].contract, pairs[0][1].id), pairs)
 
-    def _pending(self) -> Iterator[Planned]:
+    def _pending(self) -> Iterator[PlannedCase]:
         after = 0
         while page := history.pending(self._store, self._run, after, _PAGE):
             yield from page
@@ -108,11 +108,11 @@ class Scheduler:
     def _submit(self, step: _Step, answers: dict[str, Reply]) -> Promise | None:
         kernels = {
             tracker.pair.kernel_source: tracker.leads
-            for tracker, planned in step.takers
+            for tracker, planned in step.pairs
             if tracker.needs(planned, step.case) and tracker.pair.kernel_source not in answers
         }
-        tracker, planned = step.takers[0]
-        in_full = any(each.insists_on(its) for each, its in step.takers)
+        tracker, planned = step.pairs[0]
+        in_full = any(each.insists_on(its) for each, its in step.pairs)
         task = Task(tracker.contract.source, planned.id, planned.bank, kernels, in_full)
         return self._pool.submit(task) if kernels else None
 
@@ -120,12 +120,12 @@ class Scheduler:
         answers = step.promise() if step.promise else {}
         if late := self._submit(step, answers):  # a case that ended meanwhile called for stand-ins
             answers |= late()
-        for tracker, _ in step.takers:
+        for tracker, _ in step.pairs:
             if answer := answers.get(tracker.pair.kernel_source):
                 self._footprints.add(tracker.pair, answer)
         ended = [
             tracker.end(planned, step.case, answers.get(tracker.pair.kernel_source))
-            for tracker, planned in step.takers
+            for tracker, planned in step.pairs
         ]
         before, self._clock = self._clock, monotonic()
         self._store.save(self._run, ended, self._clock - before)
@@ -140,7 +140,7 @@ class Scheduler:
 
     def _drop_the_rest(self) -> None:
         self._cut_short = True
-        self._store.save(self._run, [Ended(planned, None) for planned in self._pending()])
+        self._store.save(self._run, [EndedCase(planned, None) for planned in self._pending()])
 
     def _diagnosis(self, tracker: PairProgress) -> str | None:
         contract = tracker.contract

@@ -32,7 +32,7 @@ class Zeros:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class HuntCase:
     case: Case
     zeros: tuple[Zeros, ...] = ()
 
@@ -51,14 +51,14 @@ def whole_axes(contract: Contract) -> list[Zeros]:
     return [Zeros(name, axis, 0, 1) for name, axes in contract.operation.zeroable.items() for axis in axes]
 
 
-def candidates(contract: Contract, given: Sequence[Shape]) -> st.SearchStrategy[Candidate]:
+def candidates(contract: Contract, given: Sequence[Shape]) -> st.SearchStrategy[HuntCase]:
     """Gives a strategy that draws cases at the given shapes, and for an open contract mostly at others."""
     shapes = st.sampled_from([shape.complete() for shape in given])
     free = between(listed(contract)) if is_open(contract) else shapes
     names, axes = [probe.name for probe in contract.operation.probes], whole_axes(contract)
 
     @st.composite
-    def candidate(draw: st.DrawFn) -> Candidate:
+    def candidate(draw: st.DrawFn) -> HuntCase:
         shape = draw(shapes if draw(_one_in(8)) else free)
         name, seed = draw(st.sampled_from(names)), draw(st.integers(0, (1 << 32) - 1))
         case = Case("probe", shape, seed, name)
@@ -66,10 +66,10 @@ def candidates(contract: Contract, given: Sequence[Shape]) -> st.SearchStrategy[
         if draw(_one_in(20)):
             case = Case("state" if draw(_one_in(4)) else "views", shape, seed)
         if not axes or not draw(_one_in(3)):
-            return Candidate(case)
+            return HuntCase(case)
         whole, start = draw(st.sampled_from(axes)), draw(st.integers(0, _EIGHTHS - 1))
         stop = draw(st.integers(start + 1, _EIGHTHS))
-        return Candidate(case, (Zeros(whole.operand, whole.axis, start / _EIGHTHS, stop / _EIGHTHS),))
+        return HuntCase(case, (Zeros(whole.operand, whole.axis, start / _EIGHTHS, stop / _EIGHTHS),))
 
     return candidate()
 

@@ -13,7 +13,7 @@ from safetensors.numpy import save
 
 from kernelproof._errors import InputError
 from kernelproof._model.case import Case
-from kernelproof._model.contract import Table
+from kernelproof._model.contract import TomlTable
 from kernelproof._model.result import Finding
 from kernelproof._running.cases import probe_of
 from kernelproof._running.prepared import PreparedCase
@@ -29,13 +29,13 @@ _KEY = "kernelproof.case"
 _OTHER = "other."  # before the names of a state case's second set of operands
 
 
-class _Operand(Table):
+class _Operand(TomlTable):
     name: str
     number: bool | int | float | None = None  # of one that is no tensor
     fp8: str | None = None  # the format of a tensor that is stored as bytes
 
 
-class _Record(Table):
+class _Record(TomlTable):
     format: int
     contract_name: str
     contract: dict[str, Any]

@@ -19,7 +19,7 @@ from kernelproof._running.prepared import PreparedCase
 from kernelproof._running.runner import Progress
 from kernelproof.operations._operation import Shape
 
-from .candidates import Candidate, candidates, whole_axes
+from .candidates import HuntCase, candidates, whole_axes
 from .shapes import is_open, listed, smaller
 from .target import Target
 
@@ -42,7 +42,7 @@ class _OutOfTime(BaseException):
 
 @dataclass
 class Counterexample:
-    candidate: Candidate
+    candidate: HuntCase
     prepared: PreparedCase
     result: CaseResult
 
@@ -88,7 +88,7 @@ class Hunt:
         shapes = listed(contract)
         if contract.interpreter_shapes:
             first = Case("probe", shapes[0], 0, contract.operation.probes[0].name)
-            self.target.run(self.target.build(Candidate(first).as_case(contract)))
+            self.target.run(self.target.build(HuntCase(first).as_case(contract)))
             if self.target.too_large:
                 return [*contract.interpreter_shapes]
         return shapes
@@ -96,7 +96,7 @@ class Hunt:
     def _allow(self, seconds: float) -> None:
         self._start, self._allowed = time.monotonic(), seconds
 
-    def _fails(self, candidate: Candidate) -> bool:
+    def _fails(self, candidate: HuntCase) -> bool:
         spent = time.monotonic() - self._start
         if spent > self._allowed and self._answers:
             raise _OutOfTime
@@ -105,7 +105,7 @@ class Hunt:
             self._answers[key] = self._try(candidate)
         return self._answers[key]
 
-    def _try(self, candidate: Candidate) -> bool:
+    def _try(self, candidate: HuntCase) -> bool:
         try:
             prepared = self.target.build(candidate.as_case(self.target.contract))
         except DoesNotFit:

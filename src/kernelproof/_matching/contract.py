@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernelproof._errors import InputError
-from kernelproof._model.contract import Contract, Implementation, Quantization
+from kernelproof._model.contract import Contract, ImplementationLimits, QuantizationLimits
 from kernelproof._tracing.formula import TorchFormula
 from kernelproof.operations._operation import Arguments, Numerics, Operands, Operation, Shape
 from kernelproof.oracles._envelope import ACCUMULATORS
@@ -91,6 +91,6 @@ def contract_for(
         refuses=(),
         deterministic=False,  # sums may be made by atomics
         out_may_be=None,
-        implementation=Implementation(),
-        quantization=Quantization(),
+        implementation=ImplementationLimits(),
+        quantization=QuantizationLimits(),
     )

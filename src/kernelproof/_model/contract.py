@@ -23,11 +23,11 @@ Either = Annotated[
 ByDtype = Either[_T, dict[str, _T]]
 
 
-class Table(BaseModel):
+class TomlTable(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 
-class Measured(Table):
+class MeasuredAccumulator(TomlTable):
     """The coefficients of an accumulator's model."""
 
     rounding: Annotated[float, Field(gt=0, le=1e6)]
@@ -37,7 +37,7 @@ class Measured(Table):
     architecture: str | None = None
 
 
-class Limits(Table):
+class Limits(TomlTable):
     max_rrmse: ByDtype[Ceiling] | None = None
     max_nmse: ByDtype[Ceiling] | None = None
     min_cosine: ByDtype[Cosine] | None = None
@@ -53,16 +53,16 @@ class Limits(Table):
         }
 
 
-class Implementation(Limits):
+class ImplementationLimits(Limits):
     rtol: ByDtype[Ceiling] | None = None
     atol: ByDtype[Ceiling] | None = None
     max_code_distance: ByDtype[Annotated[int, Field(ge=0)]] | None = None
     byte_identical: bool = False
-    accumulator: Either[str, Measured] | None = None
+    accumulator: Either[str, MeasuredAccumulator] | None = None
     excuse_inside_envelope: bool = False
 
 
-class Quantization(Limits):
+class QuantizationLimits(Limits):
     max_weight_rrmse: Ceiling | None = None
 
 
@@ -85,8 +85,8 @@ class Contract:
     refuses: tuple[str, ...]
     deterministic: bool
     out_may_be: str | None
-    implementation: Implementation
-    quantization: Quantization
+    implementation: ImplementationLimits
+    quantization: QuantizationLimits
     is_own: bool = True  # its operation is a user's, even if a built-in one has that name
     unasked: bool = False  # nobody named it or declared it, and only built-in kernels are held to it
 

@@ -35,7 +35,7 @@ _CALLS = {
 _MASK_POSITIONS = {"load": 1, "store": 2, "atomic_add": 2, "atomic_max": 2, "atomic_min": 2}
 _COMPARISONS = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt}
 
-_Change = tuple[str, ast.AST]  # a kind of edit, and what takes the node's place
+_Replacement = tuple[str, ast.AST]  # a kind of edit, and what takes the node's place
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ def find_edits(modules: list[Module]) -> Iterator[Edit]:
         for function in sorted(module.functions, key=lambda function: function.lineno):
             for node, statement, decorated in _nodes(function, function, False):
                 lines = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
-                for kind, replacement in _changes(node, imported):
+                for kind, replacement in _replacements(node, imported):
                     yield Edit(module, kind, node, replacement, lines, decorated)
 
 
@@ -82,10 +82,10 @@ def _nodes(node: Any, statement: Any, decorated: bool) -> Iterator[tuple[Any, An
         yield from _nodes(child, statement, decorated or (is_function and bool(node.decorator_list)))
 
 
-def _changes(node: ast.AST, imported: set[str]) -> Iterator[_Change]:
+def _replacements(node: ast.AST, imported: set[str]) -> Iterator[_Replacement]:
     if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
         kind, kept = _OPERATORS[type(node.op)]
-        yield from ((kind, operand) for operand in _stand_ins([node.left, node.right], kept))
+        yield from ((kind, operand) for operand in _kept_operands([node.left, node.right], kept))
     elif isinstance(node, ast.AugAssign) and type(node.op) in _OPERATORS:
         yield _OPERATORS[type(node.op)][0], ast.Pass()
     elif isinstance(node, ast.Compare):
@@ -105,13 +105,13 @@ def _changes(node: ast.AST, imported: set[str]) -> Iterator[_Change]:
         yield from _without_call(node, name, imported)
 
 
-def _without_mask(call: ast.Call, position: int | None) -> Iterator[_Change]:
+def _without_mask(call: ast.Call, position: int | None) -> Iterator[_Replacement]:
     if any(each.arg == "mask" for each in call.keywords) or len(call.args[:position]) < len(call.args):
         keywords = [each for each in call.keywords if each.arg not in ("mask", "other")]
         yield MASK, ast.Call(call.func, call.args[:position], keywords)
 
 
-def _without_call(call: ast.Call, name: str, imported: set[str]) -> Iterator[_Change]:
+def _without_call(call: ast.Call, name: str, imported: set[str]) -> Iterator[_Replacement]:
     if name.removesuffix("_") not in _CALLS:
         return
     kind, kept = _CALLS[name.removesuffix("_")]
@@ -124,7 +124,7 @@ def _without_call(call: ast.Call, name: str, imported: set[str]) -> Iterator[_Ch
     if kind == CAST and (isinstance(call.func, ast.Name) or _only_moves(call)):
         return
     out = next((each.value for each in call.keywords if each.arg == "out"), None)
-    for operand in _stand_ins(operands, kept):
+    for operand in _kept_operands(operands, kept):
         yield kind, ast.Call(ast.Attribute(out, "copy_"), [operand], []) if out else operand
 
 
@@ -133,14 +133,14 @@ def _only_moves(call: ast.Call) -> bool:
     return bool(texts) and all("device" in text or text.startswith(("'c", "non_blocking")) for text in texts)
 
 
-def _stand_ins(operands: list[ast.expr], kept: tuple[int, ...]) -> list[ast.expr]:
+def _kept_operands(operands: list[ast.expr], kept: tuple[int, ...]) -> list[ast.expr]:
     """Gives the operands that may replace an operation. A constant is no subtle fault, so it comes last."""
     chosen = [operands[i] for i in kept if i < len(operands)]
     varying = [each for each in chosen if any(isinstance(part, ast.Name) for part in ast.walk(each))]
     return varying or chosen[:1]
 
 
-def _moved(node: ast.AST, ends: list[ast.expr]) -> Iterator[_Change]:
+def _moved(node: ast.AST, ends: list[ast.expr]) -> Iterator[_Replacement]:
     for end in ends:
         for step in (ast.Add(), ast.Sub()):
             yield BOUND, _replaced(node, end, ast.BinOp(end, step, ast.Constant(1)))

@@ -13,7 +13,7 @@ from kernelproof._errors import InputError
 from kernelproof._execution.names import is_program
 from kernelproof._execution.user_kernels import package_of, search_folders, split
 
-Function = ast.FunctionDef | ast.Lambda
+FunctionNode = ast.FunctionDef | ast.Lambda
 Names = tuple[str, ...]  # a dotted name
 
 
@@ -21,7 +21,7 @@ Names = tuple[str, ...]  # a dotted name
 class Module:
     path: Path
     tree: ast.Module
-    functions: list[Function] = field(default_factory=list)  # those that the kernel reaches
+    functions: list[FunctionNode] = field(default_factory=list)  # those that the kernel reaches
 
     def imports(self) -> Iterator[tuple[str, int, Names]]:
         """Yields for each imported name what it is called here, its leading dots, and its full name."""
@@ -139,8 +139,8 @@ def _definitions(scope: ast.AST, name: str) -> Iterator[ast.AST]:
             yield from _definitions(node, name)
 
 
-def _functions(node: ast.AST) -> Iterator[Function]:
-    if isinstance(node, Function):
+def _functions(node: ast.AST) -> Iterator[FunctionNode]:
+    if isinstance(node, FunctionNode):
         yield node
     else:
         for child in ast.iter_child_nodes(node):

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Literal
 
 from kernelproof._errors import InputError
-from kernelproof._text import open_regular
+from kernelproof._text_files import open_regular
 
 from .limits import GateLimits
 from .logs import Log, check_has_prompts, check_same_documents, first_difference, read_log
 from .statistics import MOST_PAIRS, interval, mcnemar, pairs_needed
 
-Verdict = Literal["no-difference", "improvement", "regression", "invalid-control"]
+GateVerdict = Literal["no-difference", "improvement", "regression", "invalid-control"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Score:
 class PairedResult:
     """Its fields are those of the JSON. Nothing is paired with an invalid control."""
 
-    verdict: Verdict
+    verdict: GateVerdict
     conclusive: bool
     reason: str
     filter: str

@@ -6,14 +6,14 @@ from typing import Annotated
 from pydantic import Field
 
 from kernelproof._errors import InputError
-from kernelproof._model.contract import Table
+from kernelproof._model.contract import TomlTable
 from kernelproof._schema.toml_files import read_toml, validate
 
 _DEFAULTS = Path(__file__).with_name("limits.toml")
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class GateLimits(Table):
+class GateLimits(TomlTable):
     alpha: Annotated[float, Field(gt=0, le=0.5)]
     min_control_accuracy: _Share
     max_control_invalid: _Share

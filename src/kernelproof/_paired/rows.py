@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof._errors import InputError
-from kernelproof._text import parse_json, read_lines
+from kernelproof._text_files import parse_json, read_lines
 
 _MOST_BYTES = 4 << 30
 _MOST_LINES = 2_000_000

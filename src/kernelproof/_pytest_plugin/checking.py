@@ -95,7 +95,7 @@ class Checking:
         return [*self._ready.values(), *(self.runner.unfinished if "runner" in vars(self) else ())]
 
     @property
-    def told(self) -> dict[str, list[str]]:
+    def notes(self) -> dict[str, list[str]]:
         """Says what the summary is to say beside the results."""
         return {"notices": self.runner.notices, "caveats": self.runner.options.caveats(self.runner.bank)}
 

@@ -15,7 +15,7 @@ def test_mutation(check_mutation: Callable[[], None]) -> None:
     check_mutation()
 
 
-class GivenTests(pytest.Module):
+class DefaultTests(pytest.Module):
     """The tests above, as those of the project's pyproject.toml. Its `python_functions` has no say."""
 
     def __init__(self, *, wanted: Callable[[str], bool], **keywords: Any) -> None:

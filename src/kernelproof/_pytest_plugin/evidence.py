@@ -32,7 +32,7 @@ class Evidence:
         self._config, self._suite, self._outputs = config, suite, outputs
         self._run = SingleRun("pytest", shlex.join(["pytest", *config.invocation_params.args]))
         self._asserted: list[Asserted] = []
-        self._skipped, self._last_word = 0, ""
+        self._skipped, self._closing_line = 0, ""
         try:
             files.check_all_writable(list(outputs.values()))
         except InputError as error:
@@ -83,12 +83,12 @@ class Evidence:
         notices = summary.notices + [notice for each in self._asserted for notice in each.notices]
         report = run.report(notices, f"pytest ended with the exit status {status}." if status else None)
         if not status and report.lack:
-            self._last_word, session.exitstatus = report.lack, NO_EVIDENCE
+            self._closing_line, session.exitstatus = report.lack, NO_EVIDENCE
         try:
             formats.write(report, self._outputs)
         except InputError as error:
-            self._last_word, session.exitstatus = f"error: {error}", BAD_INPUT
+            self._closing_line, session.exitstatus = f"error: {error}", BAD_INPUT
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        if self._last_word:
-            terminalreporter.write_line(self._last_word, red=True, bold=True)
+        if self._closing_line:
+            terminalreporter.write_line(self._closing_line, red=True, bold=True)

@@ -12,7 +12,7 @@ from kernelproof._errors import InputError
 from kernelproof._pyproject import find_pyproject
 
 from . import options
-from .collection import GivenTests
+from .collection import DefaultTests
 
 if TYPE_CHECKING:
     from .checking import Checking
@@ -29,7 +29,7 @@ class Suite:
         self._named = bool(config.option.kernelproof_kernel or config.option.kernelproof_contract)
         self._written: set[str] = set()  # the fixtures that a collected test takes
         self._selected: list[tuple[str, str]] = []
-        self._last_word: str | None = None
+        self._closing_line: str | None = None
         self._stopped = self._bad_input = False
 
     @cached_property
@@ -54,10 +54,10 @@ class Suite:
             with self._bad_input_ends_the_run():
                 _ = self.checking.selection
 
-    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> GivenTests | None:
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> DefaultTests | None:
         """Collects the given tests when one is run by its id."""
         if file_path == self._pyproject and parent.session.isinitpath(file_path):
-            return GivenTests.from_parent(parent, path=file_path, wanted=lambda kind: True)
+            return DefaultTests.from_parent(parent, path=file_path, wanted=lambda kind: True)
         return None
 
     @pytest.hookimpl(wrapper=True)
@@ -65,7 +65,7 @@ class Suite:
         report = yield
         if isinstance(collector, pytest.Session) and report.passed:
             report.result.append(
-                GivenTests.from_parent(
+                DefaultTests.from_parent(
                     collector,
                     path=self._pyproject or self._config.rootpath / "pyproject.toml",
                     nodeid="pyproject.toml" if self._pyproject else "kernelproof",
@@ -102,7 +102,7 @@ class Suite:
             __tracebackhide__ = True
             with self._bad_input_ends_the_run(request.node):
                 lines, problems = self.checking.mutation(request.param)
-            _tell(request.node, mutation_lines=lines, **self.checking.told)
+            _attach(request.node, mutation_lines=lines, **self.checking.notes)
             if problems is not None:
                 pytest.fail(printable("\n".join(problems)), pytrace=False)
 
@@ -122,7 +122,7 @@ class Suite:
             ]
             with self._bad_input_ends_the_run(request.node):
                 result = self.checking.result(contract, kernel, to_come)
-            _tell(request.node, result=result, **self.checking.told)
+            _attach(request.node, result=result, **self.checking.notes)
             if result.status == "skipped":
                 pytest.skip(printable(str(result.unchecked)))
             if result.known:
@@ -171,20 +171,20 @@ class Suite:
         if self._stopped or self._bad_input:
             self.summary.add_cut_short(self.checking.so_far)
         if self._stopped:
-            self._last_word = "Stopped before the end."
+            self._closing_line = "Stopped before the end."
             if self.summary.results:
                 pairs = self.checking.selection.pairs
                 self.summary.add_cut_short(self.checking.runner.not_begun(pairs, self.summary.results))
         elif self.summary.bad_input:
-            self._last_word, session.exitstatus = f"error: {self.summary.bad_input}", BAD_INPUT
+            self._closing_line, session.exitstatus = f"error: {self.summary.bad_input}", BAD_INPUT
         elif session.exitstatus == 0 and any(r.status in ("fail", "error") for r in self.summary.results):
-            self._last_word = "A kernel failed. No mark excuses that, but an entry of known_failures can."
+            self._closing_line = "A kernel failed. No mark excuses that, but an entry of known_failures can."
             session.exitstatus = FAILED
         elif owed and session.exitstatus == 0:
-            self._last_word = self.summary.lacks_evidence(
+            self._closing_line = self.summary.lacks_evidence(
                 self.checking.selection, self._selected, self._named
             )
-            session.exitstatus = NO_EVIDENCE if self._last_word else 0
+            session.exitstatus = NO_EVIDENCE if self._closing_line else 0
         if self.checking.json_path and not self.had_bad_input:
             self.summary.write_json(self.checking.json_path, int(session.exitstatus))
 
@@ -201,8 +201,8 @@ class Suite:
             terminalreporter.write_line(line, yellow=True)
         for caveat in self.summary.caveats:
             terminalreporter.write_line(caveat, yellow=True, bold=True)
-        if self._last_word:
-            terminalreporter.write_line(printable(self._last_word), red=True, bold=True)
+        if self._closing_line:
+            terminalreporter.write_line(printable(self._closing_line), red=True, bold=True)
 
     def _wants(self, kind: str) -> bool:
         """Says whether these tests run. A whole project's run, or a named kernel, takes contract tests."""
@@ -232,7 +232,7 @@ class Suite:
             yield
         except InputError as error:
             if self._is_worker and item:  # xdist would take an exit for a crash
-                _tell(item, bad_input=str(error))
+                _attach(item, bad_input=str(error))
                 raise pytest.fail.Exception(printable(str(error)), pytrace=False) from None
             self._bad_input = True
             pytest.exit(printable(str(error)), BAD_INPUT)
@@ -246,7 +246,7 @@ def _is_marked_off(item: pytest.Item) -> bool:
     return any(item.get_closest_marker(name) for name in ("skip", "skipif"))
 
 
-def _tell(item: pytest.Item, **found: Any) -> None:
+def _attach(item: pytest.Item, **found: Any) -> None:
     from kernelproof._running.options import ON_SYNTHETIC
 
     from .summary import Message

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from kernelproof._errors import InputError
 from kernelproof._tensor_files import read_tensors
-from kernelproof._text import open_regular
+from kernelproof._text_files import open_regular
 
 from .file_format import CHECKSUM, FORMAT, RECORD, checksum
 

@@ -11,7 +11,7 @@ from kernelproof._store.records import Pair, Run
 from .earlier import has_run
 from .machines import machine_changes
 from .matching_cases import matched, samples
-from .model import Change, Entry
+from .model import ReportEntry, RunChange
 from .text import clipped, counted, listed
 from .wording import cause
 
@@ -29,22 +29,24 @@ class RunComparison:
     earlier: Run
     history: list[Run]  # the reported run is the last
 
-    def changes(self, entries: list[Entry]) -> Iterator[Change]:
+    def changes(self, entries: list[ReportEntry]) -> Iterator[RunChange]:
         before = {pair.track: pair for pair in self.reader.pairs(self.earlier)}
         for entry in entries:
             if found := self._outcome(entry, before.get(entry.pair.track)):
-                yield Change(*found, *entry.key)
+                yield RunChange(*found, *entry.key)
         present = {entry.pair.track for entry in entries}
         for track, pair in before.items():
             takes_turns = names_choices(pair.contract) and pair.status not in _FAILING
             if track not in present and has_run(pair) and not takes_turns:
                 failed = ", and had failed" if pair.status in _FAILING else ""
-                yield Change("not-run", f"It is not in this run's plan{failed}.", pair.contract, pair.kernel)
+                yield RunChange(
+                    "not-run", f"It is not in this run's plan{failed}.", pair.contract, pair.kernel
+                )
         yield from self._edits([(before[e.pair.track], e.pair) for e in entries if e.pair.track in before])
         yield from machine_changes(self.reader, list(before.values()), [entry.pair for entry in entries])
         yield from self._banks()
 
-    def _outcome(self, entry: Entry, then: Pair | None) -> tuple[str, str] | None:
+    def _outcome(self, entry: ReportEntry, then: Pair | None) -> tuple[str, str] | None:
         if entry.failing:
             return self._failure(entry, then)
         if entry.status == "skipped":
@@ -66,12 +68,12 @@ class RunComparison:
     def _before(self) -> list[int]:
         return [run.number for run in self.history if run.number <= self.earlier.number]
 
-    def _turned(self, entry: Entry, verdict: str) -> int:
+    def _turned(self, entry: ReportEntry, verdict: str) -> int:
         """Gives how many of the cases with this verdict passed when they were last tried."""
         now = [c for c in samples(self.reader, entry.pair, [self.history[-1].number]) if c.verdict == verdict]
         return sum(then.verdict == "pass" for _, then in matched(self.reader, entry.pair, now, self._before))
 
-    def _failure(self, entry: Entry, then: Pair | None) -> tuple[str, str]:
+    def _failure(self, entry: ReportEntry, then: Pair | None) -> tuple[str, str]:
         failed = [case for case in samples(self.reader, entry.pair, [self.history[-1].number]) if case.failed]
         pairs = matched(self.reader, entry.pair, failed, self._before)
         turned = sum(before.verdict == "pass" for _, before in pairs)
@@ -112,23 +114,23 @@ class RunComparison:
         rows = self.reader.query(_VERDICTS, then.track, *then.places, self.earlier.number, last.number)
         return {(bank, case): verdict for bank, case, verdict in rows}
 
-    def _banks(self) -> Iterator[Change]:
+    def _banks(self) -> Iterator[RunChange]:
         before, after = (
             {bank.name: bank.fingerprint for bank in self.reader.banks(run)}
             for run in (self.earlier, self.history[-1])
         )
         if before.keys() != after.keys():
-            yield Change("bank", f"{', '.join(before)} → {', '.join(after)}")
+            yield RunChange("bank", f"{', '.join(before)} → {', '.join(after)}")
         for name in after:
             if before.get(name, after[name]) != after[name]:
-                yield Change("bank", f"{name} has other contents.")
+                yield RunChange("bank", f"{name} has other contents.")
 
-    def _edits(self, pairs: list[tuple[Pair, Pair]]) -> Iterator[Change]:
+    def _edits(self, pairs: list[tuple[Pair, Pair]]) -> Iterator[RunChange]:
         """Yields a change for each contract and each kernel that was edited, however many results it has."""
         for then, now in {now.contract: (then, now) for then, now in pairs}.values():
             if then.contract_hash != now.contract_hash:
                 text = f"Its hash went from {then.contract_hash[:12]} to {now.contract_hash[:12]}."
-                yield Change("contract", text, contract=now.contract)
+                yield RunChange("contract", text, contract=now.contract)
         for then, now in {now.kernel: (then, now) for then, now in pairs}.values():
             # Other cases may load other files, so only those that both runs loaded are compared.
             names = []
@@ -141,4 +143,4 @@ class RunComparison:
                     key for key in sorted(old.keys() & new.keys()) if has_changed(key, old[key], new[key])
                 ]
             if names:
-                yield Change("kernel", f"It differs in {listed(names)}.", kernel=now.kernel)
+                yield RunChange("kernel", f"It differs in {listed(names)}.", kernel=now.kernel)

@@ -86,7 +86,7 @@ def wrong_grid(wrong: WrongMap) -> WrongGrid:
 
 
 @dataclass(frozen=True)
-class Block:
+class LayerBlock:
     """Some layers side by side. Each row has a name, and each cell its classes and its title."""
 
     ticks: list[tuple[str, int]]  # a layer, and the columns that its label spans
@@ -95,7 +95,7 @@ class Block:
 
 @dataclass(frozen=True)
 class LayerGrid:
-    blocks: list[Block]
+    blocks: list[LayerBlock]
     least: str
     most: str
 
@@ -113,7 +113,7 @@ def layer_grid(layers: LayerMap, run: Run, names: dict[int, str]) -> LayerGrid:
         error = cell.errors.get(kind, least)
         shade = min(int(SHADES * min((error - least) / (most - least), 1)), SHADES - 1) if most > least else 0
         look = "x" if cell.failed else "k" if cell.known else f"s{shade}" if cell.covered else "u"
-        title = f"{place(layer, part)}: {_story(cell, kind, names)}"
+        title = f"{place(layer, part)}: {_cell_summary(cell, kind, names)}"
         return look + (" n" if cell.last == run.number else ""), title
 
     columns = sorted({layer for layer, _ in layers.cells}, key=lambda layer: (layer is None, layer))
@@ -126,7 +126,7 @@ def layer_grid(layers: LayerMap, run: Run, names: dict[int, str]) -> LayerGrid:
             ("–" if some[i] is None else str(some[i]), len(some[i : i + step]))
             for i in range(0, len(some), step)
         ]
-        blocks.append(Block(ticks, [(part, [paint(layer, part) for layer in some]) for part in parts]))
+        blocks.append(LayerBlock(ticks, [(part, [paint(layer, part) for layer in some]) for part in parts]))
     return LayerGrid(blocks, figure("rrmse", least), figure("rrmse", most))
 
 
@@ -134,7 +134,7 @@ def place(layer: int | None, part: str) -> str:
     return part if layer is None else f"layer {layer} {part}"
 
 
-def _story(cell: Cell, kind: str, names: dict[int, str]) -> str:
+def _cell_summary(cell: Cell, kind: str, names: dict[int, str]) -> str:
     if not cell.covered:
         return "passed over" if cell.passed_over == cell.units else "never run"
     words = ["failed"] if cell.failed else ["known failure"] if cell.known else []

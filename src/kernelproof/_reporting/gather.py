@@ -15,7 +15,7 @@ from .coverage import passed_over_notes, read_maps
 from .earlier import choose_earlier
 from .emulation import emulation_notes
 from .history import read_series
-from .model import KINDS, Change, Entry, Report
+from .model import KINDS, Report, ReportEntry, RunChange
 from .text import listed
 from .trends import TrendWatch
 from .unsettled import lack_of, left_open
@@ -34,7 +34,7 @@ def gather(store: Path, run_id: str | None) -> Report:
 def _read(reader: Reader, run: Run) -> Report:
     pairs = reader.pairs(run)
     finished = run.ended is not None and not any(pair.pending for pair in pairs)
-    entries = [Entry(pair, _result(reader, run, pair), finished) for pair in pairs]
+    entries = [ReportEntry(pair, _result(reader, run, pair), finished) for pair in pairs]
     before = [each for each in reader.runs() if each.number < run.number]
     earlier = choose_earlier(reader, run, before)
     campaign = (earlier or run).campaign
@@ -79,8 +79,8 @@ def _damaged(reader: Reader, problem: str) -> InputError:
 
 
 def _changes(
-    reader: Reader, entries: list[Entry], earlier: Run, history: list[Run], unsettled: list[Change]
-) -> list[Change]:
+    reader: Reader, entries: list[ReportEntry], earlier: Run, history: list[Run], unsettled: list[RunChange]
+) -> list[RunChange]:
     left = {change.subject for change in unsettled}
     compared = RunComparison(reader, earlier, history).changes(entries)
     changes = unsettled + [each for each in compared if each.kind != "fixed" or each.subject not in left]

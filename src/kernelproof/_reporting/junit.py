@@ -6,7 +6,7 @@ from kernelproof._model.result import CaseResult
 from kernelproof._results.terminal import case_lines, diagnosis_lines
 
 from . import wording
-from .model import Entry, Report
+from .model import Report, ReportEntry
 from .text import clipped, counted, one_line, visible
 
 _TOTALS = {"tests": "testcase", "failures": "failure", "errors": "error"}
@@ -43,7 +43,7 @@ def render(report: Report) -> str:
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 
 
-def _fill(suite: Element, entry: Entry) -> None:
+def _fill(suite: Element, entry: ReportEntry) -> None:
     if entry.status == "skipped":  # what passed in it is no evidence
         _mark(_test(suite, "all cases"), "skipped", "skipped", entry.reason or "")
         return

@@ -7,7 +7,7 @@ from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, environment_from
 
 from .earlier import has_run
-from .model import Change
+from .model import RunChange
 
 _USED = """
     SELECT content FROM environments WHERE number IN (
@@ -40,7 +40,7 @@ def versions(found: list[Environment]) -> dict[str, str]:
     return {name: " and ".join(sorted(each[name])) for name in sorted(each)}
 
 
-def machine_changes(reader: Reader, then: list[Pair], now: list[Pair]) -> Iterator[Change]:
+def machine_changes(reader: Reader, then: list[Pair], now: list[Pair]) -> Iterator[RunChange]:
     """Yields the changes over the results that ran both times, since a kernel brings its own libraries."""
     ran = [{p.track for p in pairs if has_run(p)} for pairs in (then, now)]
     shared = ran[0] & ran[1]
@@ -50,8 +50,8 @@ def machine_changes(reader: Reader, then: list[Pair], now: list[Pair]) -> Iterat
     if not before or not after:
         return
     if hardware(before) != hardware(after):
-        yield Change("hardware", f"{' and '.join(hardware(before))} → {' and '.join(hardware(after))}")
+        yield RunChange("hardware", f"{' and '.join(hardware(before))} → {' and '.join(hardware(after))}")
     old, new = versions(before), versions(after)
     for name in sorted(old.keys() | new.keys() if shared else old.keys() & new.keys()):
         if old.get(name) != new.get(name):
-            yield Change("version", f"{name} {old.get(name, 'absent')} → {new.get(name, 'absent')}")
+            yield RunChange("version", f"{name} {old.get(name, 'absent')} → {new.get(name, 'absent')}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from . import wording
 from .history import leading
-from .model import Entry, Report
+from .model import Report, ReportEntry
 from .text import CODE, clipped, counted, listed, one_line, visible
 
 _PLAIN = re.compile(
@@ -55,7 +55,7 @@ def render(report: Report) -> str:
     return "\n\n".join(block.strip("\n") for block in blocks if block) + "\n"
 
 
-def _row(entry: Entry) -> str:
+def _row(entry: ReportEntry) -> str:
     cells = [
         *map(_code, entry.key),
         f"**{entry.status}**" if entry.failing else entry.label,
@@ -68,7 +68,7 @@ def _row(entry: Entry) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
-def _figures(entry: Entry, kind: str) -> str:
+def _figures(entry: ReportEntry, kind: str) -> str:
     """Gives each figure beside its limit. Of several input dtypes, it takes the nearest to its limit."""
     names = dict.fromkeys(each.name for each in entry.series if each.kind == kind)
     worst = filter(
@@ -81,7 +81,7 @@ def _figures(entry: Entry, kind: str) -> str:
     return _prose("; ".join(words))
 
 
-def _failure(entry: Entry) -> Iterator[str]:
+def _failure(entry: ReportEntry) -> Iterator[str]:
     yield f"{_names(*entry.key)}: {_prose(wording.failed(entry))}\n"
     yield from (f"{_prose(clue)}\n" for clue in wording.further_clues(entry))
     case = entry.failures()[0]

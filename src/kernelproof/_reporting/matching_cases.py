@@ -31,7 +31,7 @@ class StoredCase(NamedTuple):
     quantization: float | None
 
     @property
-    def likeness(self) -> tuple[str | None, str | None, str]:
+    def match_key(self) -> tuple[str | None, str | None, str]:
         return self.bank, self.unit, _DRAW.sub("", self.id)
 
     @property
@@ -57,9 +57,9 @@ def matched(
         some = runs[max(end - _RUNS_AT_A_TIME, 0) : end]
         found = _select(reader, pair, some, _RELATED, units, ids, runs[-_RUNS_OF_ANY_SEED:][0])
         same = {(case.bank, case.unit, case.id): case for case in found}
-        alike = {case.likeness: case for case in found}
+        alike = {case.match_key: case for case in found}
         for case in left:
-            if then := same.get((case.bank, case.unit, case.id)) or alike.get(case.likeness):
+            if then := same.get((case.bank, case.unit, case.id)) or alike.get(case.match_key):
                 pairs[case] = then
     return list(pairs.items())
 

@@ -35,7 +35,7 @@ KINDS = {
 
 
 @dataclass(frozen=True)
-class Change:
+class RunChange:
     kind: str
     message: str
     contract: str | None = None
@@ -51,7 +51,7 @@ class Change:
 
 
 @dataclass
-class Entry:
+class ReportEntry:
     """One kernel on one contract."""
 
     pair: Pair
@@ -107,13 +107,13 @@ class Report:
     run: Run
     finished: bool
     banks: list[BankRecord]
-    entries: list[Entry]
+    entries: list[ReportEntry]
     lack: str | None  # why a finished run is no evidence
     hardware: list[str]
     versions: dict[str, str]
     earlier: Run | None  # what it is compared with
     history: list[Run]  # the runs that the series span, this one last
-    changes: list[Change]
+    changes: list[RunChange]
     maps: list[LayerMap]
     notices: list[str]
     # Only a single run has the rest.
@@ -139,13 +139,13 @@ class Report:
         """Counts the cases by verdict."""
         return Counter(case.verdict for entry in self.entries for case in entry.result.cases)
 
-    def by_urgency(self) -> list[Entry]:
+    def by_urgency(self) -> list[ReportEntry]:
         """Gives the results with new failures first, skips last, and otherwise as they were planned."""
         ranks = {(c.contract, c.kernel): list(KINDS).index(c.kind) for c in reversed(self.changes)}
         quiet = list(KINDS).index("now-known")
         order = ("known", "unfinished", "pass", "skipped")
 
-        def urgency(entry: Entry) -> tuple[bool, int, int]:
+        def urgency(entry: ReportEntry) -> tuple[bool, int, int]:
             place = -1 if entry.failing else order.index(entry.status)
             return not entry.failing, min(ranks.get(entry.key, quiet), quiet), place
 

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from . import drawings, text, wording
 from .history import leading
-from .model import KINDS, Entry, Report
+from .model import KINDS, Report, ReportEntry
 
 _OPEN_RESULTS = 12
 _FAILED_CASES = 800  # are drawn in all, but at least a few for each result
@@ -47,7 +47,7 @@ def render(report: Report) -> str:
     )
 
 
-def _ordered(report: Report) -> tuple[list[Entry], int]:
+def _ordered(report: Report) -> tuple[list[ReportEntry], int]:
     """Gives the urgent results and then the nearest to their limits, and how many are urgent."""
     noted = {(each.contract, each.kernel) for each in report.changes if KINDS[each.kind][1] != "plain"}
     urgent = [entry for entry in report.by_urgency() if entry.failing or entry.key in noted]

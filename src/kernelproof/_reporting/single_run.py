@@ -13,7 +13,7 @@ from kernelproof._store.records import BankRecord, Pair, Run
 from . import machines
 from .emulation import emulation_notes
 from .history import Point, Series
-from .model import Entry, Report
+from .model import Report, ReportEntry
 from .text import counted
 
 _EXAMPLE = "example"  # the probe that stands for the bank, where a kernel is matched to a reference
@@ -42,7 +42,7 @@ class SingleRun:
             seen[key := (result.contract, result.kernel)] += 1
             named = replace(result, contract=f"{result.contract} ({seen[key]})") if seen[key] > 1 else result
             entries.append(
-                Entry(_pair(named), named, True, _series(named), bool({*caveats} - {ON_SYNTHETIC}))
+                ReportEntry(_pair(named), named, True, _series(named), bool({*caveats} - {ON_SYNTHETIC}))
             )
         results = [entry.result for entry in entries]
         ran = [result for result in results if result.ran_on]

@@ -13,7 +13,7 @@ from kernelproof._store.reader import Reader
 
 from .history import Series
 from .matching_cases import StoredCase, matched, samples
-from .model import Change, Entry
+from .model import ReportEntry, RunChange
 from .text import counted
 
 _WINDOWS = (240, 120, 60, 30, 20, 14, 10, 8, 6)  # in runs
@@ -34,11 +34,11 @@ _OTHER = "These runs took other weights, which may be the cause."
 @dataclass(frozen=True)
 class TrendWatch:
     reader: Reader
-    entry: Entry
+    entry: ReportEntry
     earlier: int  # the number of the run that this one is compared with
     banks: dict[int, set[int]]  # of each run
 
-    def warnings(self) -> Iterable[Change]:
+    def warnings(self) -> Iterable[RunChange]:
         """Yields at most one warning for each kind of error, since its figures move together."""
         for kind in ("implementation", "quantization"):
             ours = [each for each in self.entry.series if each.kind == kind]
@@ -49,17 +49,17 @@ class TrendWatch:
                     yield change
                     break
 
-    def _jump(self, series: Series) -> Change | None:
+    def _jump(self, series: Series) -> RunChange | None:
         before = [point for point in series.points if point.run <= self.earlier]
-        if not before or not _leaps(series, before[-1].value):
+        if not before or not _has_jumped(series, before[-1].value):
             return None
         cause = self._cause(series, [series.now.run], [point.run for point in before], least_growth=1.05)
-        if cause == _OTHER and not all(_leaps(series, point.value) for point in before[-_RECENT:]):
+        if cause == _OTHER and not all(_has_jumped(series, point.value) for point in before[-_RECENT:]):
             return None
         values = f"from {series.show(before[-1].value)} to {series.show(series.now.value)}"
         return self._change("jump", series, f"went {values} ({series.limit}). {cause}") if cause else None
 
-    def _drift(self, series: Series) -> Change | None:
+    def _drift(self, series: Series) -> RunChange | None:
         if series.now.bound is None:
             return None
         shares = [min(series.share(point.value), _FAR) for point in series.points[-_WINDOWS[0] :]]
@@ -104,8 +104,8 @@ class TrendWatch:
         others = samples(self.reader, self.entry.pair, early[-_RECENT:])
         return _OTHER if _exceed(_values(series, cases), _values(series, others)) else None
 
-    def _change(self, kind: str, series: Series, text: str) -> Change:
-        return Change(kind, f"The worst {series.kind} {series.label} {text}", *self.entry.key)
+    def _change(self, kind: str, series: Series, text: str) -> RunChange:
+        return RunChange(kind, f"The worst {series.kind} {series.label} {text}", *self.entry.key)
 
 
 def runs_to_limit(shares: list[float]) -> float | None:
@@ -127,7 +127,7 @@ def runs_to_limit(shares: list[float]) -> float | None:
     return left if left <= horizon else None
 
 
-def _leaps(series: Series, before: float) -> bool:
+def _has_jumped(series: Series, before: float) -> bool:
     """Says whether a figure has doubled, or has taken half of the room that was left."""
     then, now = series.share(before), series.share(series.now.value)
     if series.now.bound is None:

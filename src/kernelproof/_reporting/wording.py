@@ -8,7 +8,7 @@ from typing import Any
 from kernelproof._model.result import VALUE_CHECKS, Result
 from kernelproof._results.clues import clues
 
-from .model import Change, Entry, Report
+from .model import Report, ReportEntry, RunChange
 from .text import clipped, counted, duration, listed, moment
 
 _REVISION = re.compile(r"(@[0-9a-f]{10})[0-9a-f]{30}$")
@@ -104,14 +104,14 @@ def since(report: Report) -> str:
     return f"Nothing has changed{'' if report.finished else ' so far'} since {text}"
 
 
-def findings(report: Report) -> list[Change]:
+def findings(report: Report) -> list[RunChange]:
     """Gives the changes, or with no earlier run the failures in their place."""
     if report.earlier:
         return report.changes
-    return [Change("failure", failed(entry), *entry.key) for entry in report.entries if entry.failing]
+    return [RunChange("failure", failed(entry), *entry.key) for entry in report.entries if entry.failing]
 
 
-def failed(entry: Entry) -> str:
+def failed(entry: ReportEntry) -> str:
     return f"{len(entry.failures())} of {counted(entry.ran, 'case')} did not pass.{cause(entry.result)}"
 
 
@@ -122,14 +122,14 @@ def cause(result: Result) -> str:
     return f" Likely fault: {fault}." if (fault := clues(result).get("likely fault")) else ""
 
 
-def further_clues(entry: Entry) -> list[str]:
+def further_clues(entry: ReportEntry) -> list[str]:
     found = clues(entry.result).items()
     return [
         f"{heading.capitalize()}: {sentence}." for heading, sentence in found if heading != "likely fault"
     ]
 
 
-def shapes(entry: Entry) -> str:
+def shapes(entry: ReportEntry) -> str:
     """Gives the range of each size over the cases that ran."""
     ran = {
         str(case.shape): case.shape for case in entry.result.cases if case.shape and case.verdict != "skipped"
@@ -151,7 +151,7 @@ def _range(sizes: list[Any]) -> str:
     return "/".join(dict.fromkeys(map(str, sizes)))
 
 
-def wrong_elements(entry: Entry) -> int:
+def wrong_elements(entry: ReportEntry) -> int:
     """Counts the elements that no sound kernel would give, over all cases."""
     findings = (finding for case in entry.result.cases for finding in case.findings)
     return sum(int(each.figure or 0) for each in findings if each.check in VALUE_CHECKS)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelproof._errors import InputError
-from kernelproof._text import replace_whole
+from kernelproof._text_files import replace_whole
 
 
 def check_writable(path: Path) -> None:

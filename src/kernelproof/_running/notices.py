@@ -1,6 +1,6 @@
 """What the reader of a result should be told beside it."""
 
-from kernelproof._model.contract import Contract, Measured
+from kernelproof._model.contract import Contract, MeasuredAccumulator
 from kernelproof._model.result import Result
 from kernelproof._schema.calibration import shipped_architectures
 from kernelproof._schema.known_failures import mark_known, recorded_failures
@@ -29,7 +29,7 @@ def _uncalibrated(contract: Contract, result: Result) -> str | None:
     if not contract.operation.sums or not result.environment or result.ran_on != "hardware":
         return None
     here, named = result.environment.architecture, contract.implementation.accumulator
-    if isinstance(named, Measured):
+    if isinstance(named, MeasuredAccumulator):
         if named.architecture in (None, here or "cpu"):
             return None
         return f"{here or 'cpu'} is uncalibrated: {contract.name}'s accumulator is {named.architecture}'s."

@@ -8,19 +8,19 @@ from pydantic import Field
 
 import kernelproof
 from kernelproof._errors import InputError, suggestion
-from kernelproof._model.contract import Measured, Table
+from kernelproof._model.contract import MeasuredAccumulator, TomlTable
 
 from .toml_files import read_toml, validate
 
 _FOLDER = Path(kernelproof.__file__).parent / "contracts" / "calibrations"
 
 
-class Calibration(Table):
+class Calibration(TomlTable):
     format: Literal[1]
     architecture: str
     device: str
     versions: dict[str, str]
-    accumulators: Annotated[dict[str, Measured], Field(min_length=1)]
+    accumulators: Annotated[dict[str, MeasuredAccumulator], Field(min_length=1)]
 
 
 def shipped_architectures() -> list[str]:

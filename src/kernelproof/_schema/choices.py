@@ -12,7 +12,7 @@ from kernelproof.kernels._registry import BUILTINS, Unavailable
 
 
 @dataclass(frozen=True)
-class Pinned:
+class ChoiceContract:
     kernel: str
     keys: dict[str, Any]  # as a contract file would have them
     binaries: tuple[Path, ...]
@@ -24,7 +24,7 @@ def names_choices(name: str) -> bool:
 
 
 @cache
-def every_choice() -> dict[str, Pinned]:
+def every_choice() -> dict[str, ChoiceContract]:
     """Gives them by name. It raises Unavailable if there is no AITER."""
     found = {}
     for kernel, builtin in BUILTINS.items():
@@ -33,7 +33,7 @@ def every_choice() -> dict[str, Pinned]:
                 pin = f"{architecture}-{choice.name}"
                 keys = {"summary": f"{choice.contract} with {choice.name}", "cases": 1, "sweep": False}
                 keys |= choice.keys | {"extends": choice.contract, "kernels": [kernel], "choice": pin}
-                found[f"{choice.contract}@{pin}"] = Pinned(kernel, keys, choice.binaries)
+                found[f"{choice.contract}@{pin}"] = ChoiceContract(kernel, keys, choice.binaries)
     return found
 
 

@@ -4,7 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from kernelproof._model.contract import MOST_CASES, Either, Implementation, Layout, Quantization, Table
+from kernelproof._model.contract import (
+    MOST_CASES,
+    Either,
+    ImplementationLimits,
+    Layout,
+    QuantizationLimits,
+    TomlTable,
+)
 from kernelproof.oracles._scales import MOST_FLOOR
 
 _MOST_SHAPES = 1000
@@ -12,7 +19,7 @@ _Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
 _Shapes = Annotated[list[dict[str, Any]], Field(max_length=_MOST_SHAPES)]
 
 
-class ContractFile(Table):
+class ContractFile(TomlTable):
     """One file, or one of its variants. What it leaves out may come from the contract that it extends."""
 
     extends: str | None = None
@@ -38,6 +45,6 @@ class ContractFile(Table):
     propagates_nan: bool = True
     deterministic: bool = True
     out_may_be: str | None = None
-    implementation: Implementation = Implementation()
-    quantization: Quantization = Quantization()
+    implementation: ImplementationLimits = ImplementationLimits()
+    quantization: QuantizationLimits = QuantizationLimits()
     variants: dict[_Name, dict[str, Any]] = Field(default_factory=dict)  # each has these same keys

@@ -12,7 +12,7 @@ from pydantic import Field, PrivateAttr
 import kernelproof
 from kernelproof._errors import InputError
 from kernelproof._execution.names import check_name, identity, rebase
-from kernelproof._model.contract import Ceiling, Contract, Table
+from kernelproof._model.contract import Ceiling, Contract, TomlTable
 from kernelproof._model.result import CaseResult, Finding, Result
 
 from .load import builtin_names, means_builtin
@@ -25,7 +25,7 @@ _Patterns = Annotated[list[str], Field(min_length=1)]
 _ANY = ["*"]
 
 
-class KnownFailure(Table):
+class KnownFailure(TomlTable):
     kernel: str
     versions: dict[str, _Patterns] = Field(default_factory=dict)  # by library
     architectures: _Patterns = _ANY  # such as gfx942, sm_90 or cpu
@@ -65,7 +65,7 @@ class KnownFailure(Table):
         )
 
 
-class _File(Table):
+class _KnownFailuresFile(TomlTable):
     failure: list[KnownFailure] = Field(default_factory=list)
 
 
@@ -92,7 +92,7 @@ def failures_of(project: Project) -> list[KnownFailure]:
 
 @cache
 def _shipped() -> list[KnownFailure]:
-    return validate(_File, read_toml(_FILE), _FILE).failure
+    return validate(_KnownFailuresFile, read_toml(_FILE), _FILE).failure
 
 
 def mark_known(result: Result, contract: Contract, failures: list[KnownFailure]) -> list[KnownFailure]:

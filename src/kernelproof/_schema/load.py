@@ -23,7 +23,7 @@ from kernelproof.oracles._formats import FORMATS
 from .calibration import find_measured
 from .choices import every_choice, matching_choices, names_choices
 from .contract_file import ContractFile
-from .own_operations import Own, find_own, names_python_file, operations_in
+from .own_operations import OwnOperation, find_own, names_python_file, operations_in
 from .toml_files import read_toml, validate
 
 _FOLDER = (Path(kernelproof.__file__).parent / "contracts").resolve()
@@ -140,7 +140,9 @@ def _locate(source: str, folder: Path, context: str) -> _Place:
     raise InputError(f"{context}no contract is named {source!r}; {suggestion(source, builtin_names())}")
 
 
-def _chain(place: _Place, operations: Sequence[Path]) -> tuple[dict[_Place, dict[str, Any]], Own | None]:
+def _chain(
+    place: _Place, operations: Sequence[Path]
+) -> tuple[dict[_Place, dict[str, Any]], OwnOperation | None]:
     """Gives a contract's keys and its parents', nearest first, and the user's operation that they are for."""
     chain: dict[_Place, dict[str, Any]] = {}
     while True:

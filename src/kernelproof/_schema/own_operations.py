@@ -17,7 +17,7 @@ _roots: set[Path] = set()  # from which the files so far have imported their hel
 
 
 @dataclass(frozen=True)
-class Own:
+class OwnOperation:
     path: Path
     operation: Operation
     keys: dict[str, Any]  # of its contract
@@ -27,7 +27,7 @@ def names_python_file(source: str) -> bool:
     return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
 
 
-def find_own(source: str, files: Sequence[Path]) -> Own | None:
+def find_own(source: str, files: Sequence[Path]) -> OwnOperation | None:
     """Finds an operation by FILE.py:OPERATION, by a FILE.py with just one, or by name in these files."""
     if not names_python_file(source):
         return operations_in(files).get(source) if source.isidentifier() else None
@@ -40,8 +40,8 @@ def find_own(source: str, files: Sequence[Path]) -> Own | None:
     return found[name]
 
 
-def operations_in(files: Sequence[Path]) -> dict[str, Own]:
-    found: dict[str, Own] = {}
+def operations_in(files: Sequence[Path]) -> dict[str, OwnOperation]:
+    found: dict[str, OwnOperation] = {}
     for path in files:
         if not path.is_file():
             raise InputError(f"the file of operations {path} does not exist")
@@ -78,13 +78,13 @@ def _forget_namesakes(root: Path) -> None:
     _roots.add(root)
 
 
-def _own(path: Path, definition: Definition) -> Own:
+def _own(path: Path, definition: Definition) -> OwnOperation:
     name = definition.__name__
     if reserved := {"extends", "operation", "variants"}.intersection(definition._contract):
         raise InputError(f"{path}: {name}: {reserved.pop()} is no key of a new operation")
     try:
         keys = json.loads(json.dumps(definition._contract))  # as TOML gives them: lists for tuples
         summary = (definition._formula.__doc__ or "").strip().partition("\n")[0]
-        return Own(path, definition._operation, {"operation": name, "summary": summary} | keys)
+        return OwnOperation(path, definition._operation, {"operation": name, "summary": summary} | keys)
     except (TypeError, ValueError) as error:
         raise InputError(f"{path}: {name}: {error}") from None

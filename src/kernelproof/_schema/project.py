@@ -11,7 +11,7 @@ from pydantic import Field
 
 from kernelproof._errors import InputError
 from kernelproof._execution.names import check_name, identity, rebase, rebase_path
-from kernelproof._model.contract import Table
+from kernelproof._model.contract import TomlTable
 from kernelproof._pyproject import find_pyproject
 from kernelproof.fixtures._locate import SYNTHETIC
 
@@ -21,7 +21,7 @@ _TABLE = "tool.kernelproof"
 _Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
-class _Keys(Table):
+class _Keys(TomlTable):
     bank: _Text | None = None
     operations: list[_Text] = Field(default_factory=list)
     kernels: dict[str, Any] = Field(default_factory=dict)

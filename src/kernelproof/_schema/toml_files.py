@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from kernelproof._errors import InputError, suggestion
-from kernelproof._text import MOST_NESTING, check_nesting, read_text, too_deep
+from kernelproof._text_files import MOST_NESTING, check_nesting, read_text, too_deep
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _MOST_BYTES = 1 << 20

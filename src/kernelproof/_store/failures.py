@@ -13,7 +13,7 @@ from kernelproof._model.result import CaseResult
 from .reader import Reader
 from .records import BankRecord, Pair, Run, case_from
 
-_TROUBLED = """
+_FAILED_OR_RETRIED = """
     SELECT c.number, c.id, verdict, c.known, runs.id AS run, runs.number AS run_number, campaign,
         settings, track, contract, kernel, contract_place, kernel_place, b.name, b.origin, b.fingerprint,
         e.content AS environment, d.content, dismissals.reason AS dismissed
@@ -27,7 +27,7 @@ _TROUBLED = """
 _INTERPRETER = "Triton's interpreter"
 
 
-class Failure(NamedTuple):
+class StoredFailure(NamedTuple):
     """A case's latest failure or error by one set of files, on one bank and one kind of device."""
 
     number: int
@@ -52,15 +52,15 @@ class Retry:
     dismissed: bool = False
 
 
-def unsettled(store: Reader, campaign: str, last_run: int | None = None) -> list[Failure]:
+def unsettled(store: Reader, campaign: str, last_run: int | None = None) -> list[StoredFailure]:
     """Gives a campaign's failures with no pass after them, dismissed or not, up to a run or until now."""
-    ledger = _Ledger()
-    for row in store.query(_TROUBLED.format("(?1 IS NULL OR runs.number <= ?1)"), last_run):
+    still_open = _OpenFailures()
+    for row in store.query(_FAILED_OR_RETRIED.format("(?1 IS NULL OR runs.number <= ?1)"), last_run):
         if row["verdict"] == "pass" or row["known"]:
-            ledger.settle(_failure(row))
+            still_open.settle(_failure(row))
         elif row["campaign"] == campaign:
-            ledger.add(_failure(row))
-    return ledger.failures()
+            still_open.add(_failure(row))
+    return still_open.failures()
 
 
 def retries(store: Reader, run: Run, pair: Pair) -> list[Retry]:
@@ -71,14 +71,14 @@ def retries(store: Reader, run: Run, pair: Pair) -> list[Retry]:
     """
     banks = store.banks(run)
     by_content = {bank.fingerprint: bank.name for bank in banks}
-    own, others = _Ledger(), dict[tuple[str, str | None], Failure]()
+    own, others = _OpenFailures(), dict[tuple[str, str | None], StoredFailure]()
 
-    def key(case: Failure) -> tuple[str, str | None]:
+    def key(case: StoredFailure) -> tuple[str, str | None]:
         return case.id, by_content.get(case.bank.fingerprint, case.bank.name) if case.bank else None
 
     condition = "(contract = ? OR contract_place = ?) AND (kernel = ? OR kernel_place = ?)"
     names = pair.contract, pair.contract_place, pair.kernel, pair.kernel_place
-    for row in store.query(_TROUBLED.format(condition), *names):
+    for row in store.query(_FAILED_OR_RETRIED.format(condition), *names):
         case = _failure(row)
         is_own = case.places == pair.places and (case.bank is None or case.bank.fingerprint in by_content)
         if row["verdict"] == "pass":
@@ -95,24 +95,24 @@ def retries(store: Reader, run: Run, pair: Pair) -> list[Retry]:
     ]
 
 
-class _Ledger:
+class _OpenFailures:
     def __init__(self) -> None:
-        self._open: dict[object, dict[tuple[str, ...], Failure]] = {}  # by case, then by sites
+        self._open: dict[object, dict[tuple[str, ...], StoredFailure]] = {}  # by case, then by sites
 
-    def add(self, failure: Failure) -> None:
+    def add(self, failure: StoredFailure) -> None:
         self._open.setdefault(_identity(failure), {})[failure.sites] = failure
 
-    def settle(self, passed: Failure) -> None:
+    def settle(self, passed: StoredFailure) -> None:
         """Closes a case's failures on this kind of device, and any in Triton's interpreter."""
         failures = self._open.get(_identity(passed), {})
         for sites in [each for each in failures if {_INTERPRETER, *passed.sites}.intersection(each)]:
             del failures[sites]
 
-    def failures(self) -> list[Failure]:
+    def failures(self) -> list[StoredFailure]:
         return sorted(failure for each in self._open.values() for failure in each.values())
 
 
-def _identity(case: Failure) -> object:
+def _identity(case: StoredFailure) -> object:
     return case.places, case.id, case.bank and case.bank.fingerprint
 
 
@@ -131,8 +131,8 @@ def _sites(row: Any) -> tuple[str, ...]:
     return (f"emulated {case['emulated']}", asked) if case.get("emulated") else (asked,)
 
 
-def _failure(row: Any) -> Failure:
-    return Failure(
+def _failure(row: Any) -> StoredFailure:
+    return StoredFailure(
         **{key: row[key] for key in ("number", "id", "run", "run_number", "track", "contract", "kernel")},
         places=(row["contract_place"], row["kernel_place"]),
         bank=BankRecord(row["name"], row["origin"], row["fingerprint"]) if row["name"] else None,
@@ -142,5 +142,5 @@ def _failure(row: Any) -> Failure:
     )
 
 
-def _result(store: Reader, case: Failure) -> CaseResult:
+def _result(store: Reader, case: StoredFailure) -> CaseResult:
     return case_from(store.query("SELECT content FROM details WHERE number = ?", case.number).fetchone()[0])

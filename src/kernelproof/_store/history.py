@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .reader import Reader
-from .records import Pair, Planned, Run
+from .records import Pair, PlannedCase, Run
 
 _OF_PAIR = "FROM results r JOIN cases c ON c.result = r.number"
 
@@ -67,7 +67,7 @@ def first_bank_cases(store: Reader, pair: Pair, count: int) -> set[int]:
     return {number for (number,) in store.query(sql, pair.number, count)}
 
 
-def pending(store: Reader, run: Run, after: int, most: int) -> list[Planned]:
+def pending(store: Reader, run: Run, after: int, most: int) -> list[PlannedCase]:
     """Gives the next cases that have not ended."""
     rows = store.query(
         "SELECT result, c.id, b.name, stand_in, retry, c.number FROM cases c INDEXED BY cases_pending "
@@ -77,7 +77,7 @@ def pending(store: Reader, run: Run, after: int, most: int) -> list[Planned]:
         run.number,
         most,
     )
-    return [Planned(r[0], r[1], r[2], None, bool(r[3]), bool(r[4]), r[5]) for r in rows]
+    return [PlannedCase(r[0], r[1], r[2], None, bool(r[3]), bool(r[4]), r[5]) for r in rows]
 
 
 def owes_probes(store: Reader, run: Run) -> bool:

@@ -64,7 +64,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedCase:
     result: int  # a pair's number
     id: str
     bank: str | None = None  # its name
@@ -75,10 +75,10 @@ class Planned:
 
 
 @dataclass(frozen=True)
-class Ended:
+class EndedCase:
     """A planned case with what came of it."""
 
-    planned: Planned
+    planned: PlannedCase
     case: CaseResult | None  # None: it was not wanted after all
     environment: Environment | None = None
     dtype: str | None = None

@@ -16,7 +16,7 @@ from kernelproof.fixtures._units import Unit
 
 from . import database
 from .reader import Reader
-from .records import BankRecord, Ended, Pair, Planned, Run
+from .records import BankRecord, EndedCase, Pair, PlannedCase, Run
 
 _COUNTS = {"pass": "passed", "fail": "failed", "error": "errors", "skipped": "skipped"}
 _PLAIN = (
@@ -65,7 +65,7 @@ class Writer(Reader):
                 if unit.passed_over:
                     self._insert("passed_over", "OR REPLACE", unit=row, matrices=unit.passed_over)
 
-    def plan(self, run: Run, cases: Iterable[Planned]) -> None:
+    def plan(self, run: Run, cases: Iterable[PlannedCase]) -> None:
         """Adds to the end of the run's plan."""
         with self.transaction():
             for case in cases:
@@ -75,7 +75,7 @@ class Writer(Reader):
                 self._insert("cases", result=case.result, id=case.id, bank=bank, unit=unit, **flags)
                 self.query("UPDATE results SET pending = pending + 1 WHERE number = ?", case.result)
 
-    def save(self, run: Run, ended: Iterable[Ended], seconds: float = 0.0) -> None:
+    def save(self, run: Run, ended: Iterable[EndedCase], seconds: float = 0.0) -> None:
         """Saves these cases, and adds `seconds` to the run's. One that has already ended stays as it is."""
         with self.transaction():
             for each in ended:
@@ -144,7 +144,7 @@ class Writer(Reader):
         unused = itertools.count(self.query("SELECT ifnull(max(track), 0) + 1 FROM results").fetchone()[0])
         return [tracks.get(i) or next(unused) for i in range(len(pairs))]
 
-    def _save(self, ended: Ended) -> None:
+    def _save(self, ended: EndedCase) -> None:
         planned, case = ended.planned, ended.case
         is_pending = "SELECT 1 FROM cases WHERE number = ? AND verdict IS NULL"
         if not self.query(is_pending, planned.number).fetchone():
@@ -177,7 +177,7 @@ class Writer(Reader):
         errors = case.implementation.get("rrmse"), case.quantization.get("rrmse")
         self.query(sql, case.verdict, case.known, *errors, number)
 
-    def _keep_worst(self, ended: Ended, case: CaseResult) -> None:
+    def _keep_worst(self, ended: EndedCase, case: CaseResult) -> None:
         scope = {
             "result": ended.planned.result,
             "dtype": ended.dtype or "",
