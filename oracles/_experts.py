@@ -18,7 +18,7 @@ from ._tape.oracle import results_of
 from ._tape.values import Value
 
 RUN = 128  # hidden channels, whose share of the result a kernel may add by itself
-USUAL_RULES = ("rceil", "rceil")  # for the scales of x, and of the hidden values
+DEFAULT_RULES = ("rceil", "rceil")  # for the scales of x, and of the hidden values
 _ELEMENTS = {8: "fp8", 4: "fp4"}
 
 
@@ -51,7 +51,7 @@ def activated(activation: str, gate: Value, up: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Mode:
+class MoeVariant:
     """What a contract's `variant` says, in words such as `situ-a8`."""
 
     activation: str = "silu"
@@ -84,10 +84,10 @@ def experts(
     *,
     variant: str | None,
     ties: str = "even",
-    rules: Any = USUAL_RULES,
+    rules: Any = DEFAULT_RULES,
 ) -> Value:
     """`rules` is one pair of scale rules, or a pair for each token."""
-    mode, n = Mode.of(variant, ties), w2.shape[2]
+    mode, n = MoeVariant.of(variant, ties), w2.shape[2]
     gate_up = _may_round(_gate_up(x, w1, w1_scale, topk_ids, mode, rules), mode)
     hidden = activated(mode.activation, gate_up[:, :n], gate_up[:, n:])
     return _combined(_down(hidden, w2, w2_scale, topk_ids, mode, rules), topk_weights, mode)
@@ -106,16 +106,16 @@ def gpt_oss_experts(
     *,
     variant: str | None,
     ties: str = "even",
-    rules: Any = USUAL_RULES,
+    rules: Any = DEFAULT_RULES,
 ) -> Value:
-    mode, chosen = Mode.of(variant, ties), topk_ids.ravel()
+    mode, chosen = MoeVariant.of(variant, ties), topk_ids.ravel()
     gate_up = _may_round(_gate_up(x, w1, w1_scale, topk_ids, mode, rules) + w1_bias[chosen], mode)
     hidden = activated("gpt-oss", gate_up[:, ::2], gate_up[:, 1::2])
     first, *others = _down(hidden, w2, w2_scale, topk_ids, mode, rules)
     return _combined([first + w2_bias[chosen], *others], topk_weights, mode)
 
 
-def _gate_up(x: Value, w1: Value, w1_scale: Value, ids: np.ndarray, mode: Mode, rules: Any) -> Value:
+def _gate_up(x: Value, w1: Value, w1_scale: Value, ids: np.ndarray, mode: MoeVariant, rules: Any) -> Value:
     """Gives a row for each token and each of its experts."""
 
     def projected(tokens: Value, expert: int) -> Value:
@@ -128,7 +128,9 @@ def _gate_up(x: Value, w1: Value, w1_scale: Value, ids: np.ndarray, mode: Mode, 
     return _by_key(x[np.arange(ids.size) // ids.shape[1]], ids.ravel(), projected)
 
 
-def _down(hidden: Value, w2: Value, w2_scale: Value, ids: np.ndarray, mode: Mode, rules: Any) -> list[Value]:
+def _down(
+    hidden: Value, w2: Value, w2_scale: Value, ids: np.ndarray, mode: MoeVariant, rules: Any
+) -> list[Value]:
     """Gives the down product of each run of hidden channels."""
 
     def projected(start: int, hidden: Value, expert: int) -> Value:
@@ -145,7 +147,7 @@ def _down(hidden: Value, w2: Value, w2_scale: Value, ids: np.ndarray, mode: Mode
     return [_by_key(hidden[:, each : each + RUN], ids.ravel(), partial(projected, each)) for each in starts]
 
 
-def _combined(runs: list[Value], topk_weights: Value, mode: Mode) -> Value:
+def _combined(runs: list[Value], topk_weights: Value, mode: MoeVariant) -> Value:
     shares = kp.concatenate([each.reshape(*topk_weights.shape, 1, -1) for each in runs], axis=2)
     weighted = _may_round(_may_round(shares, mode) * topk_weights[:, :, None, None], mode)
     terms = weighted.reshape(shares.shape[0], -1, shares.shape[3]).transpose(1, 2)
@@ -153,7 +155,7 @@ def _combined(runs: list[Value], topk_weights: Value, mode: Mode) -> Value:
     return kp.f16(total) if mode.dtype == F16 else kp.bf16(total)
 
 
-def _may_round(x: Value, mode: Mode) -> Value:
+def _may_round(x: Value, mode: MoeVariant) -> Value:
     return kp.f16(x, optional=True) if mode.dtype == F16 else kp.bf16(x, optional=True)
 
 
@@ -199,7 +201,7 @@ def moe_mxfp4(
     topk_ids: np.ndarray,
     *,
     variant: str | None = None,
-    rules: tuple[str, str] = USUAL_RULES,
+    rules: tuple[str, str] = DEFAULT_RULES,
 ) -> np.ndarray:
     """Gives the weighted sum of each token's experts. `rules` are those for x and for the hidden values."""
     weights = {"w1": w1, "w2": w2, "w1_scale": w1_scale, "w2_scale": w2_scale}
@@ -219,7 +221,7 @@ def moe_mxfp4_gpt_oss(
     topk_ids: np.ndarray,
     *,
     variant: str | None = None,
-    rules: tuple[str, str] = USUAL_RULES,
+    rules: tuple[str, str] = DEFAULT_RULES,
 ) -> np.ndarray:
     """Gives the same for gpt-oss's experts, with biases, alternating gate and up rows and a clamp."""
     weights = {"w1": w1, "w2": w2, "w1_scale": w1_scale, "w2_scale": w2_scale}
@@ -237,6 +239,6 @@ def _result(
 ) -> np.ndarray:
     if variant not in (None, *variants):
         raise ValueError(f"variant must be one of {', '.join(variants)}, not {variant!r}")
-    check.array("x", operands["x"], ("M", "K"), Mode.of(variant).dtype)
+    check.array("x", operands["x"], ("M", "K"), MoeVariant.of(variant).dtype)
     bound = partial(formula, variant=variant, rules=rules)
     return results_of(bound, FORMATS["e4m3"], None, **unpacked(operands))[0]

@@ -33,7 +33,7 @@ NVFP4 = BlockFormat("nvfp4", E2M1, 16, FORMATS["e4m3"])
 
 
 @dataclass(frozen=True)
-class Rule:
+class ScaleRule:
     """With amax = m·2^e and 1 ≤ m < 2, the shared exponent is e - emax, plus one if m is past the step."""
 
     name: str
@@ -44,17 +44,17 @@ class Rule:
 RULES = {
     rule.name: rule
     for rule in (
-        Rule("floor", lambda _: 2.0, np.greater_equal),
-        Rule("ceil", lambda _: 1.0, np.greater),
-        Rule("rceil", lambda element: element.max / 2.0**element.emax, np.greater),
-        Rule("even", lambda element: 2 - 2.0 ** -(element.mantissa_bits + 1), np.greater_equal),
-        Rule("even-fp4", lambda _: 1.75, np.greater_equal),
-        Rule("half", lambda _: 1.5, np.greater_equal),
+        ScaleRule("floor", lambda _: 2.0, np.greater_equal),
+        ScaleRule("ceil", lambda _: 1.0, np.greater),
+        ScaleRule("rceil", lambda element: element.max / 2.0**element.emax, np.greater),
+        ScaleRule("even", lambda element: 2 - 2.0 ** -(element.mantissa_bits + 1), np.greater_equal),
+        ScaleRule("even-fp4", lambda _: 1.75, np.greater_equal),
+        ScaleRule("half", lambda _: 1.5, np.greater_equal),
     )
 }
 
 
-def shared_scale(amax: np.ndarray, element: Format, rule: Rule) -> np.ndarray:
+def shared_scale(amax: np.ndarray, element: Format, rule: ScaleRule) -> np.ndarray:
     """Gives E8M0 codes. An amax that is zero or tiny gets the least, and one that is not finite gets NaN."""
     half, exponent = np.frexp(amax)
     codes = exponent - 1 - element.emax + E8M0.bias + rule.is_past(2 * half, rule.step(element))
@@ -62,7 +62,7 @@ def shared_scale(amax: np.ndarray, element: Format, rule: Rule) -> np.ndarray:
     return np.where(np.isfinite(amax), codes, E8M0.nan_code).astype(np.uint8)
 
 
-def quantize_mx(x: np.ndarray, fmt: BlockFormat, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+def quantize_mx(x: np.ndarray, fmt: BlockFormat, rule: ScaleRule) -> tuple[np.ndarray, np.ndarray]:
     """Gives codes and scales. Elements saturate, and ties round to even."""
     blocks = _blocks(x.astype(F64), fmt)
     scales = shared_scale(np.abs(blocks).max(axis=-1), fmt.element, rule)

@@ -16,20 +16,20 @@ from ._tape.oracle import results_of
 from ._tape.values import Value
 
 Results = tuple[np.ndarray, ...]
-Ending = Callable[..., tuple[Value, ...]]  # gives the results that are made of a norm's unrounded values
+Epilogue = Callable[..., tuple[Value, ...]]  # gives the results that are made of a norm's unrounded values
 
 
-def norm(ending: Ending, x: Value, weight: Value, eps: Value) -> tuple[Value, ...]:
+def norm(epilogue: Epilogue, x: Value, weight: Value, eps: Value) -> tuple[Value, ...]:
     mean_square = kp.sum(x * x) / x.shape[-1]
     root = kp.sqrt(mean_square + eps)
     normalized = kp.perhaps_bf16(x / root[..., None])
-    return ending(normalized * weight)
+    return epilogue(normalized * weight)
 
 
-def add_norm(ending: Ending, x: Value, residual: Value, weight: Value, eps: Value) -> tuple[Value, ...]:
+def add_norm(epilogue: Epilogue, x: Value, residual: Value, weight: Value, eps: Value) -> tuple[Value, ...]:
     """Gives the norm's results, and then the new residual. The norm may read that or the unrounded sum."""
     total = x + residual
-    return *norm(ending, kp.perhaps_bf16(total), weight, eps), kp.bf16(total)
+    return *norm(epilogue, kp.perhaps_bf16(total), weight, eps), kp.bf16(total)
 
 
 def to_bf16(y: Value) -> tuple[Value, ...]:
@@ -121,8 +121,8 @@ def add_rms_norm_mxfp8(
 def _mx_results(
     dtype: str, x: np.ndarray, residual: np.ndarray | None, weight: np.ndarray, eps: float, scale_rule: str
 ) -> Results:
-    ending = partial(to_mx, dtype, scale_rule=scale_rule, ties="even")
-    return _results(ending, x, residual, weight, eps, MXFP4.size)
+    epilogue = partial(to_mx, dtype, scale_rule=scale_rule, ties="even")
+    return _results(epilogue, x, residual, weight, eps, MXFP4.size)
 
 
 def _fp8_results(
@@ -134,12 +134,12 @@ def _fp8_results(
     fmt: str,
     largest: float | None,
 ) -> Results:
-    ending = partial(to_fp8, run, largest=check.largest(largest, get_format(fmt)))
-    return _results(ending, x, residual, weight, eps, run or 1, fmt)
+    epilogue = partial(to_fp8, run, largest=check.largest(largest, get_format(fmt)))
+    return _results(epilogue, x, residual, weight, eps, run or 1, fmt)
 
 
 def _results(
-    ending: Ending,
+    epilogue: Epilogue,
     x: np.ndarray,
     residual: np.ndarray | None,
     weight: np.ndarray,
@@ -151,6 +151,6 @@ def _results(
     check.runs(x.shape[1], run)
     added = {} if residual is None else {"residual": check.array("residual", residual, x.shape, BF16)}
     weight, eps = check.array("weight", weight, x.shape[1:], BF16), check.scalar("eps", eps, least=TINY)
-    formula = partial(add_norm if added else norm, ending)
+    formula = partial(add_norm if added else norm, epilogue)
     results = results_of(formula, get_format(fmt), None, x=x, **added, weight=weight, eps=eps)
     return tuple(to_bytes(each) if each.itemsize == 1 else each for each in results)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._rounding import round_to
-from .attention_range import Freedoms, sound_range
-from .attention_value import Part, attend
+from .attention_range import AttentionFreedoms, sound_range
+from .attention_value import QueryBlock, attend
 from .bounds import Bounds, settle
 from .roundings import rounded
 
@@ -24,7 +24,7 @@ class Attention:
     first: np.ndarray
     stop: np.ndarray
     mask: np.ndarray | None
-    freedoms: Freedoms
+    freedoms: AttentionFreedoms
 
 
 def attention(at: Any, *inputs: Bounds) -> Bounds:
@@ -64,7 +64,7 @@ def _parts(
     k_scale: Bounds,
     v_scale: Bounds,
     sinks: Bounds | None = None,
-) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], Part]]:
+) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], QueryBlock]]:
     """Yields the token and head of some queries, and those queries with their keys and values."""
     kv_heads = k.value.shape[1]
     group, scales = (
@@ -79,7 +79,7 @@ def _parts(
             where, own = (token, head + kv_head * group), (keys, kv_head)
             held_k, held_v = (np.ascontiguousarray(each.value[own]) for each in (k, v))
             slacks = _taken(q_slack, where), _taken(k_slack, own), _taken(v_slack, own)
-            part = Part(q.value[where], held_k, held_v, visible, *scales, *slacks)
+            part = QueryBlock(q.value[where], held_k, held_v, visible, *scales, *slacks)
             yield where, part if sinks is None else _with_sinks(part, sinks, where[1])
 
 
@@ -93,7 +93,7 @@ def _bands(detail: Attention, group: int) -> Iterator[tuple[range, slice]]:
                 yield band, slice(least, most)
 
 
-def _with_sinks(part: Part, sinks: Bounds, heads: np.ndarray) -> Part:
+def _with_sinks(part: QueryBlock, sinks: Bounds, heads: np.ndarray) -> QueryBlock:
     """A sink is one more key, whose logit is given and whose value is zero. One of -∞ is not seen."""
 
     def extended(x: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 from .._envelope import FEW_ULPS, TINY, UNIT, Accumulator
 from .._formats import F16, F32, F64, Format
 from .._rounding import round_to
-from .attention_value import Part, softmax
+from .attention_value import QueryBlock, softmax
 from .bounds import LARGEST
 from .dtypes import narrow, widen
 from .softmax import rounding_together
@@ -21,7 +21,7 @@ _LEAST_AMAX = 1e-6
 
 
 @dataclass(frozen=True)
-class Freedoms:
+class AttentionFreedoms:
     """What a kernel may round for its matrix units."""
 
     half: np.dtype | None = None  # K, V and the weights may be rounded to this 16-bit type
@@ -34,7 +34,7 @@ class Freedoms:
     rounded_splits: bool = False  # the results of splits may be rounded to `half` before they are merged
 
     @classmethod
-    def named(cls, names: Sequence[str], half: np.dtype | None, fmt: Format) -> "Freedoms":
+    def named(cls, names: Sequence[str], half: np.dtype | None, fmt: Format) -> "AttentionFreedoms":
         """Gives the freedoms that a formula's `allows` names."""
         known: dict[str, dict[str, Any]] = {
             "fp8-queries": {"fp8": fmt},
@@ -50,7 +50,9 @@ class Freedoms:
         return cls(half, **{key: each for name in names for key, each in known[name].items()})
 
 
-def sound_range(part: Part, freedoms: Freedoms, accumulator: Accumulator) -> tuple[np.ndarray, np.ndarray]:
+def sound_range(
+    part: QueryBlock, freedoms: AttentionFreedoms, accumulator: Accumulator
+) -> tuple[np.ndarray, np.ndarray]:
     """Gives the hull over each way in which a sound kernel may hold Q, K and V."""
     low, high = np.array(np.inf), np.array(-np.inf)
     all_keys = _dequantizations(part.keys, part.k_slack, part.k_scale, freedoms.half)
@@ -79,7 +81,7 @@ def sound_range(part: Part, freedoms: Freedoms, accumulator: Accumulator) -> tup
     return low, high
 
 
-def _ways_to_hold_queries(part: Part, freedoms: Freedoms) -> Iterator[Part]:
+def _ways_to_hold_queries(part: QueryBlock, freedoms: AttentionFreedoms) -> Iterator[QueryBlock]:
     yield part
     if freedoms.fp8:
         yield _with_fp8_queries(part, freedoms.fp8)
@@ -116,7 +118,7 @@ def _dequantizations(
     return found
 
 
-def _with_fp8_queries(part: Part, fmt: Format) -> Part:
+def _with_fp8_queries(part: QueryBlock, fmt: Format) -> QueryBlock:
     """Quantizes each query by its own amax. A tie may go either way, which the slack allows for."""
     doubt = 0.0 if part.q_slack is None else part.q_slack
     amax = np.maximum(np.abs(part.queries).max(axis=1, keepdims=True), _LEAST_AMAX)
@@ -129,7 +131,7 @@ def _with_fp8_queries(part: Part, fmt: Format) -> Part:
 
 
 def _weights(
-    part: Part, keys: np.ndarray, k_slack: np.ndarray | None, accumulator: Accumulator
+    part: QueryBlock, keys: np.ndarray, k_slack: np.ndarray | None, accumulator: Accumulator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Gives the softmax weights, what float32 can change each by, and the error of each logit."""
     logits = part.softmax_scale * (part.queries @ keys.T)
@@ -153,7 +155,7 @@ def _weights(
 
 
 def _weight_rounding(
-    part: Part, weights: np.ndarray, change: np.ndarray, error: np.ndarray, freedoms: Freedoms
+    part: QueryBlock, weights: np.ndarray, change: np.ndarray, error: np.ndarray, freedoms: AttentionFreedoms
 ) -> np.ndarray | None:
     """Gives the most that a rounding can change each weight by, or None if they may not be rounded."""
     if fmt := freedoms.fp8:
@@ -187,7 +189,7 @@ def _weight_rounding(
 
 
 def _radius(
-    part: Part,
+    part: QueryBlock,
     weights: np.ndarray,
     change: np.ndarray,
     values: np.ndarray,
@@ -213,7 +215,11 @@ def _rounded_weights(rounding: np.ndarray, values: np.ndarray, mean: np.ndarray)
 
 
 def _rounded_at_random(
-    weights: np.ndarray, rounding: np.ndarray, values: np.ndarray, mean: np.ndarray, freedoms: Freedoms
+    weights: np.ndarray,
+    rounding: np.ndarray,
+    values: np.ndarray,
+    mean: np.ndarray,
+    freedoms: AttentionFreedoms,
 ) -> np.ndarray:
     """Gives how far rounded weights move each output, beside the pull toward zero of truncated ones.
 

@@ -14,7 +14,7 @@ _RUN = 256
 
 
 @dataclass(frozen=True)
-class Part:
+class QueryBlock:
     """Some queries against one KV head, in float64. Keys and values are not yet scaled."""
 
     queries: np.ndarray  # [Q, D]
@@ -57,7 +57,7 @@ def _weighted_mean(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray,
     return sums / totals, min(len(values), _RUN) + len(runs)
 
 
-def attend(part: Part, dtype: np.dtype) -> np.ndarray:
+def attend(part: QueryBlock, dtype: np.dtype) -> np.ndarray:
     """Gives the exact result, rounded once."""
     size = part.keys.shape[1]
     scale = part.softmax_scale * part.k_scale  # exact, as both are float32

@@ -18,7 +18,7 @@ _OF_A_LOGARITHM = 2.0**-16  # how far past a rule's step an amax may lie before 
 
 
 @dataclass(frozen=True)
-class Sharing:
+class BlockScaling:
     """How a block's exponent follows from its amax. Past `step`, or on it if `inclusive`, it is one more."""
 
     element: Format
@@ -27,7 +27,7 @@ class Sharing:
     inclusive: bool
 
     @classmethod
-    def of(cls, element: Format, rule: str) -> "Sharing":
+    def of(cls, element: Format, rule: str) -> "BlockScaling":
         if rule not in RULES:
             raise ValueError(f"the rules for a shared exponent are {', '.join(RULES)}, not {rule!r}")
         step = RULES[rule].step(element)
@@ -35,7 +35,7 @@ class Sharing:
 
 
 @dataclass(frozen=True)
-class Rounding:
+class ElementRounding:
     """How values become the elements of a block format, which saturate."""
 
     element: Format
@@ -49,11 +49,11 @@ class Rounding:
         return np.asarray(self.element.values[encode_as(x * _TIES[self.ties], self.element)])
 
 
-def block_scale(amax: Bounds, sharing: Sharing, amax_floor: float) -> Bounds:
+def block_scale(amax: Bounds, scaling: BlockScaling, amax_floor: float) -> Bounds:
     """Gives the scales that a kernel may choose. A block with a NaN or an infinity is not judged."""
 
-    def scale_of(x: np.ndarray, rule: str = sharing.rule) -> np.ndarray:
-        return np.asarray(E8M0.values[shared_scale(x, sharing.element, RULES[rule])])
+    def scale_of(x: np.ndarray, rule: str = scaling.rule) -> np.ndarray:
+        return np.asarray(E8M0.values[shared_scale(x, scaling.element, RULES[rule])])
 
     amax = settle(amax)
     has_few_bits = (amax.low == amax.high) & (grain_of(amax.low) >= amax.low * 2.0**-12)
@@ -67,7 +67,7 @@ def block_scale(amax: Bounds, sharing: Sharing, amax_floor: float) -> Bounds:
     overflows = (most >= _MOST) & (high > unrounded)
     low, high = np.where(overflows, np.minimum(low, unrounded), low), np.where(overflows, _MOST, high)
     # The least scale is subnormal in float32, where it may be flushed to zero.
-    is_tiny = (amax.low < sharing.element.max * TINY) & np.isfinite(most)
+    is_tiny = (amax.low < scaling.element.max * TINY) & np.isfinite(most)
     return Bounds(scale_of(amax.value), np.where(is_tiny, 0, low), np.where(is_tiny, _MOST, high))
 
 
@@ -83,7 +83,7 @@ def nearest_power(x: Bounds) -> Bounds:
     return monotone(nearest, size).unjudged(~(size.high < 1.5 * _MOST))
 
 
-def codes(x: Bounds, scale: Bounds, rounding: Rounding) -> Bounds:
+def codes(x: Bounds, scale: Bounds, rounding: ElementRounding) -> Bounds:
     """Gives the codes. Under the least or the largest scale, one may shrink to zero by a flush."""
     ratio = true_quotient(x, monotone(lambda each: np.maximum(each, _LEAST), scale))
     if rounding.ties == "either":
@@ -95,7 +95,7 @@ def codes(x: Bounds, scale: Bounds, rounding: Rounding) -> Bounds:
     return Bounds(value, low, high).unjudged(np.isnan(ratio.low) | np.isnan(ratio.high))
 
 
-def requantized(x: Bounds, scale: Bounds, rounding: Rounding) -> Bounds:
+def requantized(x: Bounds, scale: Bounds, rounding: ElementRounding) -> Bounds:
     """Gives the codes times their scale. Each of two possible scales is tried with its own codes."""
 
     def under(each: np.ndarray) -> Bounds:

@@ -21,7 +21,7 @@ _DEVIATIONS = 6
 
 
 @dataclass(frozen=True)
-class Summing:
+class DotFreedoms:
     """The freedoms of one product beyond its contract's."""
 
     accumulator: Accumulator | None = None

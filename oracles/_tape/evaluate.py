@@ -26,7 +26,7 @@ from .row_factors import in_pieces, sharing_a_factor
 # An operand stays in its own dtype while it is only moved, so that a vast cache is never widened.
 Held = Bounds | Envelope | Packed
 # A kernel's own values of some outputs, by their steps. None stands for the oracle's.
-Given = Mapping[int, np.ndarray | None]
+KernelOutputs = Mapping[int, np.ndarray | None]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Output:
 
 
 def evaluate(
-    tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: Given | None = None
+    tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: KernelOutputs | None = None
 ) -> list[Output]:
     """Gives each output with its envelope. Later steps take those of the `given` values that are sound."""
     wholes = [_Gathered(tape.steps[index].shape) for index in tape.outputs]
@@ -78,7 +78,7 @@ def ranges(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> Ite
 
 
 def _by_bands(
-    tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: Given
+    tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: KernelOutputs
 ) -> Iterator[tuple[slice, Tape, list[Held]]]:
     """Yields some rows, the tape that gives them, and its outputs."""
     operands = unpacked(tape, operands)
@@ -89,7 +89,7 @@ def _by_bands(
         yield rows, band, [found[index] for index in band.outputs]
 
 
-def _walk(tape: Tape, operands: Sequence[Any], usual: Accumulator, given: Given) -> Iterator[Held]:
+def _walk(tape: Tape, operands: Sequence[Any], usual: Accumulator, given: KernelOutputs) -> Iterator[Held]:
     known: dict[int, Held] = {}
     amaxes: dict[int, Bounds] = {}
     pieces: dict[int, Bounds] = {}

@@ -58,18 +58,18 @@ def _function(rule: Callable[[Bounds], Bounds], torch: str, **traits: Any) -> Ki
 
 
 def _dot(at: StepContext, x: Bounds, w: Bounds | Packed) -> Bounds:
-    summing = at.step.detail
+    freedoms = at.step.detail
     if not at.bounded:
         return exact_dot(x, w)
-    if summing and summing.rounds is not None:
-        if summing.prescale:
-            x = roundings.rounded_under_a_scale(x, summing.prescale, summing.rounds)
+    if freedoms and freedoms.rounds is not None:
+        if freedoms.prescale:
+            x = roundings.rounded_under_a_scale(x, freedoms.prescale, freedoms.rounds)
         else:
-            x = roundings.perhaps_rounded(x, summing.rounds)
-        w = roundings.perhaps_rounded(w.columns() if isinstance(w, Packed) else w, summing.rounds)
-    if summing and summing.weights is not None:
-        return softmax.weighted_sum(x, w, at.accumulator, summing.weights)
-    return dot(x, w, at.accumulator, bool(summing and summing.scattered), at.pieces)
+            x = roundings.perhaps_rounded(x, freedoms.rounds)
+        w = roundings.perhaps_rounded(w.columns() if isinstance(w, Packed) else w, freedoms.rounds)
+    if freedoms and freedoms.weights is not None:
+        return softmax.weighted_sum(x, w, at.accumulator, freedoms.weights)
+    return dot(x, w, at.accumulator, bool(freedoms and freedoms.scattered), at.pieces)
 
 
 def _sum(at: StepContext, x: Bounds) -> Bounds:

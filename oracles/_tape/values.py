@@ -13,8 +13,8 @@ import numpy as np
 
 from .._formats import BF16, E2M1, E8M0, F16, F32, Format
 from .attention import Attention
-from .attention_range import Freedoms
-from .block_scales import Rounding, Sharing
+from .attention_range import AttentionFreedoms
+from .block_scales import BlockScaling, ElementRounding
 from .choices import TopK
 from .dtypes import WIDE, is_integer, is_wide
 from .model import Step, Tape
@@ -198,7 +198,7 @@ def fp8(x: Value, largest: float | None = None) -> Value:
 
 def fp4(x: Value, *, ties: str = "even") -> Value:
     """A rounding point: to E2M1, saturating. Ties go to `even`, `away`, `toward-zero` or `either` way."""
-    return _elementwise("quantize", x, 1, dtype=E2M1.dtype, detail=Rounding(E2M1, ties))
+    return _elementwise("quantize", x, 1, dtype=E2M1.dtype, detail=ElementRounding(E2M1, ties))
 
 
 def mx_scale(amax: Value, dtype: str, rule: str, *, scale_dtype: str = "e8m0") -> Value:
@@ -206,7 +206,7 @@ def mx_scale(amax: Value, dtype: str, rule: str, *, scale_dtype: str = "e8m0") -
     if scale_dtype not in ("e8m0", "f32"):
         raise ValueError(f"a block's scale is e8m0 or f32, not {scale_dtype!r}")
     held = F32 if scale_dtype == "f32" else E8M0.dtype
-    return _elementwise("mx_scale", amax, dtype=held, detail=Sharing.of(_element(amax, dtype), rule))
+    return _elementwise("mx_scale", amax, dtype=held, detail=BlockScaling.of(_element(amax, dtype), rule))
 
 
 def quantize_mx(
@@ -216,14 +216,14 @@ def quantize_mx(
     blocks, element = in_blocks(x, block), _element(x, dtype)
     scale = mx_scale(max(abs(blocks)), dtype, rule, scale_dtype=scale_dtype)
     codes = _elementwise(
-        "quantize", blocks, scale[..., None], dtype=element.dtype, detail=Rounding(element, ties)
+        "quantize", blocks, scale[..., None], dtype=element.dtype, detail=ElementRounding(element, ties)
     )
     return from_blocks(codes, x.shape[-1]), scale
 
 
 def through_mx(x: Value, dtype: str, rule: str, *, block: int = 32, ties: str = "even") -> Value:
     """Gives the codes of `quantize_mx` times their scales, for a kernel that returns neither."""
-    blocks, rounding = in_blocks(x, block), Rounding(_element(x, dtype), ties)
+    blocks, rounding = in_blocks(x, block), ElementRounding(_element(x, dtype), ties)
     scale = mx_scale(max(abs(blocks)), dtype, rule)
     return from_blocks(_elementwise("requantize", blocks, scale[..., None], detail=rounding), x.shape[-1])
 
@@ -323,7 +323,7 @@ def attention(
         raise TypeError("the result of attention needs a dtype of bf16, f16 or f32: its own, or that of q")
     held = q._step.dtype if is_wide(q._step.dtype) else result
     names = [allows] if isinstance(allows, str) else allows or []
-    freedoms = Freedoms.named(names, None if held == F32 else held, q._recorder.fmt)
+    freedoms = AttentionFreedoms.named(names, None if held == F32 else held, q._recorder.fmt)
     detail = Attention(*_windows(visible, q.shape[0], k.shape[0]), freedoms)
     return q._recorder.add("attention", inputs, (*q.shape[:2], v.shape[2]), result, detail, "attention")
 

@@ -9,7 +9,7 @@ from kernelproof._running.options import Options
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.oracles._formats import BF16, E2M1, FORMATS
-from kernelproof.oracles._tape.block_scales import Rounding, Sharing, block_scale, requantized
+from kernelproof.oracles._tape.block_scales import BlockScaling, ElementRounding, block_scale, requantized
 from kernelproof.oracles._tape.bounds import Bounds
 
 OPERATIONS = """
@@ -64,7 +64,11 @@ def test_calling_an_operation_gives_packed_codes_and_scale_bytes():
 @pytest.mark.parametrize("element", [E2M1, FORMATS["e4m3"]], ids=lambda each: each.name)
 @pytest.mark.parametrize("doubt", [1e-3, 0.3, 0.9])
 def test_an_uncertain_block_encloses_the_result_of_each_block_within_it(element, doubt):
-    rng, sharing, rounding = np.random.default_rng(0), Sharing.of(element, "rceil"), Rounding(element, "even")
+    rng, scaling, rounding = (
+        np.random.default_rng(0),
+        BlockScaling.of(element, "rceil"),
+        ElementRounding(element, "even"),
+    )
 
     def through(x):
         amax = Bounds(
@@ -73,7 +77,7 @@ def test_an_uncertain_block_encloses_the_result_of_each_block_within_it(element,
                 for each in (abs(x.value), np.minimum(abs(x.low), abs(x.high)), x.magnitude)
             )
         )
-        return requantized(x, block_scale(amax, sharing, 0), rounding)
+        return requantized(x, block_scale(amax, scaling, 0), rounding)
 
     x = rng.standard_normal((2000, 4))
     whole = through(Bounds(x, x - doubt * abs(x), x + doubt * abs(x)))

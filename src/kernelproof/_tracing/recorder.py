@@ -11,7 +11,7 @@ import torch
 from kernelproof._execution.buffers import numpy_dtype, to_numpy
 from kernelproof.oracles._envelope import ACCUMULATORS, UNIT
 from kernelproof.oracles._formats import BF16, E8M0, F16, F32, F64
-from kernelproof.oracles._tape.dot import Summing
+from kernelproof.oracles._tape.dot import DotFreedoms
 from kernelproof.oracles._tape.dtypes import is_fp8, is_integer, is_wide, widen
 from kernelproof.oracles._tape.model import Step
 from kernelproof.oracles._tape.values import Recorder, Value
@@ -120,14 +120,14 @@ class TorchRecorder(Recorder):
             return self.dot(w, x).transpose(-1, -2)
         both = left | right
         narrow = BF16 if Trait.BF16 in both else F16 if Trait.F16 in both else None
-        summing = Summing(
+        freedoms = DotFreedoms(
             ACCUMULATORS["fp8"] if Trait.FP8 in left & right else None, Trait.OPTIONAL_ROUNDING in both
         )
         if Trait.SOFTMAX in left and narrow is not None and self.is_lenient:
-            summing = replace(summing, weights=narrow, rounds=narrow)
+            freedoms = replace(freedoms, weights=narrow, rounds=narrow)
             self._let_logits_round(x, narrow)
         shape = (*np.broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-2])
-        return self.add("dot", [x, w], shape, None, summing)
+        return self.add("dot", [x, w], shape, None, freedoms)
 
     def traits(self, value: Value) -> Trait:
         for step in self.steps[len(self._traits) :]:

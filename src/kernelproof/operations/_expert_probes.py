@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from kernelproof.fixtures import _values as values
-from kernelproof.oracles._experts import Mode, activated
+from kernelproof.oracles._experts import MoeVariant, activated
 from kernelproof.oracles._formats import BF16, E2M1, E8M0, F16, F32, F64, FORMATS
 from kernelproof.oracles._layouts import pack
 from kernelproof.oracles._microscaling import MXFP4
@@ -32,7 +32,7 @@ _STEPS = (1, 1.5, 1.75, 1.9375)  # the mantissas of an amax at which some rule's
 class ExpertsDraft:
     """Operands with a code in each byte and exponents for scales. Gate and up are an axis of `w1`."""
 
-    mode: Mode
+    mode: MoeVariant
     x: np.ndarray
     w1: np.ndarray
     w1_exponents: np.ndarray
@@ -44,7 +44,7 @@ class ExpertsDraft:
     ids: np.ndarray
 
     @classmethod
-    def ordinary(cls, shape: Any, mode: Mode, rng: Rng) -> "ExpertsDraft":
+    def ordinary(cls, shape: Any, mode: MoeVariant, rng: Rng) -> "ExpertsDraft":
         """Gives normal tokens and every code, under scales that bring gate and up to a few units."""
         m, k, n, count = shape.m, shape.k, shape.n, shape.experts
         weights = rng.uniform(0.2, 1, (m, shape.top_k))
@@ -307,7 +307,7 @@ _CHANGES: dict[str, tuple[_Change, bool]] = {
 
 
 def _build(change: _Change, is_gpt_oss: bool, shape: Any, numerics: Numerics, rng: Rng) -> Arguments:
-    mode = Mode.of(numerics.variant)
+    mode = MoeVariant.of(numerics.variant)
     draft = ExpertsDraft.ordinary(shape, replace(mode, activation="gpt-oss") if is_gpt_oss else mode, rng)
     change(draft, rng)
     return draft.arguments()

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles import _experts as formulas
-from kernelproof.oracles._experts import USUAL_RULES, Mode
+from kernelproof.oracles._experts import DEFAULT_RULES, MoeVariant
 from kernelproof.oracles._formats import F32, F64
 from kernelproof.oracles._microscaling import MXFP4, RULES
 from kernelproof.oracles._rounding import round_to
@@ -60,13 +60,13 @@ def _from_bank(signature: Signature, bank: Bank, draw: Draw, shape: Shape, numer
     arguments = _stacked(filled.arguments)
     scores = 1 + np.abs(arguments["topk_weights"].astype(F64))
     arguments["topk_weights"] = (scores / scores.sum(axis=1, keepdims=True)).astype(F32)
-    arguments["x"] = round_to(arguments["x"].astype(F64), Mode.of(numerics.variant).dtype)
+    arguments["x"] = round_to(arguments["x"].astype(F64), MoeVariant.of(numerics.variant).dtype)
     return Operands(arguments, filled.provenance)
 
 
 def _placeholders(signature: Signature, shape: Shape, numerics: Numerics) -> Arguments:
     sizes = sizes_of(shape)
-    dtypes = {"x": Mode.of(numerics.variant).dtype} | {
+    dtypes = {"x": MoeVariant.of(numerics.variant).dtype} | {
         name: dtype_named(each.dtype, numerics.fmt)
         for name, each in signature.operands.items()
         if name != "x"
@@ -93,7 +93,7 @@ class _UnderRules:
 
     def given(self, theirs: list[np.ndarray]) -> tuple[Expected, ...]:
         """A token that misfits one pair of rules is tried under all others at once, which leaves few."""
-        left: list[_Rules] = sorted(product(RULES, RULES), key=lambda rules: rules != USUAL_RULES)
+        left: list[_Rules] = sorted(product(RULES, RULES), key=lambda rules: rules != DEFAULT_RULES)
         misses: dict[_Rules, int] = {}
         while True:
             wrong = _outside(self.expected(rules := left.pop(0)), theirs[0])
@@ -131,7 +131,7 @@ def _outside(expected: Expected, got: np.ndarray) -> np.ndarray:
 def _expect(formula: Callable[..., Any], arguments: Arguments, numerics: Numerics) -> Reference:
     call = _UnderRules(formula, arguments, numerics)
     return Reference(
-        (call.expected(USUAL_RULES),), call.given if Mode.of(numerics.variant).bits < 16 else None
+        (call.expected(DEFAULT_RULES),), call.given if MoeVariant.of(numerics.variant).bits < 16 else None
     )
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from kernelproof.oracles._microscaling import MXFP4
-from kernelproof.oracles._norms import Ending, add_norm, norm, to_bf16, to_fp8, to_mx
+from kernelproof.oracles._norms import Epilogue, add_norm, norm, to_bf16, to_fp8, to_mx
 from kernelproof.oracles._quantizers import BLOCK
 
 from . import _formula as kp
@@ -28,7 +28,7 @@ _DERIVED = (
 @dataclass(frozen=True)
 class _Kind:
     suffix: str
-    ending: Ending
+    epilogue: Epilogue
     results: tuple[str, ...] = ("codes", "scale")
     bits: int = 4  # the significant bits of a result
     run: int = 1  # K is a multiple of this
@@ -44,17 +44,17 @@ _KINDS = (
 
 
 def _formula(kind: _Kind, names: list[str], in_place: tuple[str, ...]) -> Callable[..., Any]:
-    """Gives a formula of these operands, which takes the contract's settings that its ending names."""
+    """Gives a formula of these operands, which takes the contract's settings that its epilogue names."""
 
     def formula(*operands: Value, **settings: Any) -> tuple[Value, ...]:
         results = list(
-            (add_norm if "residual" in names else norm)(partial(kind.ending, **settings), *operands)
+            (add_norm if "residual" in names else norm)(partial(kind.epilogue, **settings), *operands)
         )
         for name in reversed(in_place):
             operands[names.index(name)][...] = results.pop()
         return tuple(results)
 
-    _, *settings = inspect.signature(kind.ending).parameters.values()
+    _, *settings = inspect.signature(kind.epilogue).parameters.values()
     positional = (inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in names)
     formula.__signature__ = inspect.Signature([*positional, *settings])  # type: ignore[attr-defined]
     return formula
@@ -87,7 +87,7 @@ def _operations() -> Iterator[Operation]:
     for kind in _KINDS:
         yield _operation(kind, adds=False)
         written: dict[str, tuple[str, ...]] = {"residual-in-place": ("residual",)}
-        written |= {"both-in-place": ("x", "residual")} if kind.ending is to_bf16 else {}
+        written |= {"both-in-place": ("x", "residual")} if kind.epilogue is to_bf16 else {}
         adding = replace(_operation(kind, adds=True), variants=tuple(written))
         forms = {
             variant: replace(_operation(kind, True, names), shape=adding.shape, variants=adding.variants)

@@ -15,7 +15,7 @@ from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._rounding import bits
 from kernelproof.oracles._tape.block_formats import from_bytes
 from kernelproof.oracles._tape.dtypes import IN_BYTES, is_integer, name_of, widen
-from kernelproof.oracles._tape.evaluate import Given, Output, evaluate, exact_results
+from kernelproof.oracles._tape.evaluate import KernelOutputs, Output, evaluate, exact_results
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.moves import spread
 from kernelproof.oracles._tape.packed import Packed
@@ -140,7 +140,7 @@ class _Expectation:
     def _vanishes(self) -> bool:
         return vanishes_in_amax(self._tape, self._operands, self._accumulator)
 
-    def _expected(self, chosen: Given) -> tuple[Expected, ...]:
+    def _expected(self, chosen: KernelOutputs) -> tuple[Expected, ...]:
         found = _expected(self._tape, evaluate(self._tape, self._operands, self._accumulator, chosen))
         return tuple(
             _any_number(each, self._tape) if each.unjudged is not None and self._vanishes else each
