@@ -8,6 +8,7 @@ Shape = tuple[int | str, ...]  # a string names a dimension that may have any si
 
 
 def array(name: str, value: np.ndarray, shape: Shape, *dtypes: np.dtype) -> np.ndarray:
+    """Gives the operand if it has this shape and one of these dtypes."""
     value = np.asarray(value)
     if value.dtype not in dtypes:
         raise ValueError(f"{name} must be {' or '.join(d.name for d in dtypes)}, not {value.dtype}")
@@ -16,6 +17,7 @@ def array(name: str, value: np.ndarray, shape: Shape, *dtypes: np.dtype) -> np.n
 
 
 def integers(name: str, value: np.ndarray, shape: Shape) -> np.ndarray:
+    """Gives the operand as int64, if it holds integers in this shape."""
     value = np.asarray(value)
     if value.dtype.kind not in "iu":
         raise ValueError(f"{name} must hold integers, not {value.dtype}")

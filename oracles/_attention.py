@@ -24,7 +24,7 @@ def formula(
     *,
     variant: str | None = None,
 ) -> Value:
-    """A request's queries are its last tokens."""
+    """Gives the attention of each request, whose queries are its last tokens."""
     _check_requests(q.shape[0], k.shape[0], cu_seqlens_q, cu_seqlens_k, bool(causal), int(window))
     queries = np.diff(cu_seqlens_q)
     first, stop = (np.repeat(each, queries) for each in (cu_seqlens_k[:-1], cu_seqlens_k[1:]))
@@ -47,7 +47,7 @@ def attention(
     window: int,
     sinks: np.ndarray,
 ) -> np.ndarray:
-    """Gives the attention, rounded once to the dtype of `q`. A window of 0 and a sink of -∞ are none."""
+    """Gives the attention, rounded once to the dtype of `q`. 0 means no window, and -∞ no sink."""
     q = check.array("q", q, ("T", "H", "D"), BF16, F16)
     k = check.array("k", k, ("N", "kv_heads", q.shape[2]), q.dtype)
     starts = check.integers("cu_seqlens_q", cu_seqlens_q, ("R + 1",))

@@ -28,13 +28,17 @@ def mxfp8(x: Value, *, scale_rule: str, ties: str) -> tuple[Value, Value]:
 
 
 def ue8m0(x: Value, *, scale_rule: str, ties: str) -> tuple[Value, Value]:
+    """Gives FP8 codes, and a float32 power of two as the scale of each 128 columns."""
     return kp.quantize_mx(x, "fp8", scale_rule, block=BLOCK, ties=ties, scale_dtype="f32")
 
 
 def nvfp4(
     x: Value, global_scale: Value, *, scale_rule: str, ties: str, variant: str | None
 ) -> tuple[Value, Value]:
-    """Gives codes for the rounded scales. A block of zeros may have any scale, and a scale of 0 any codes."""
+    """Gives FP4 codes and FP8 scales. The codes are chosen for the scales after their rounding.
+
+    A block of zeros may have any scale, and a block whose scale is 0 may have any codes.
+    """
     if scale_rule not in LEAST_SCALES:
         raise ValueError(f"NVFP4's scale rules are {', '.join(LEAST_SCALES)}, not {scale_rule!r}")
     g = 1 / global_scale if variant == "inverse" else global_scale

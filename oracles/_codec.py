@@ -20,13 +20,14 @@ def encode(x: np.ndarray, fmt: str = "e4m3", saturate: bool = True) -> np.ndarra
     return encode_as(x, get_format(fmt), saturate)
 
 
-def encode_as(x: np.ndarray, row: Format, saturate: bool = True) -> np.ndarray:
+def encode_as(x: np.ndarray, fmt: Format, saturate: bool = True) -> np.ndarray:
+    """Does as `encode` does, for any format of 8 bits or fewer."""
     x = np.asarray(x)
     if x.dtype.kind == "f" and not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder())
     if x.dtype not in (F64, F32, BF16, F16):
         raise ValueError(f"x must be float64, float32, bfloat16 or float16, not {x.dtype}")
-    table = _table(row, bool(saturate), F16 if x.dtype == F16 else BF16)
+    table = _table(fmt, bool(saturate), F16 if x.dtype == F16 else BF16)
     flat = x.reshape(-1)
     codes = np.empty(flat.size, np.uint8)
     for start in range(0, flat.size, _CHUNK):
@@ -37,8 +38,8 @@ def encode_as(x: np.ndarray, row: Format, saturate: bool = True) -> np.ndarray:
 
 def decode(codes: np.ndarray, fmt: str = "e4m3") -> np.ndarray:
     """Gives the exact float32 values of uint8 codes."""
-    row = get_format(fmt)
-    return np.asarray(row.values.astype(F32)[check.codes("codes", codes, row)])
+    fp8 = get_format(fmt)
+    return np.asarray(fp8.values.astype(F32)[check.codes("codes", codes, fp8)])
 
 
 def _table_index(x: np.ndarray) -> np.ndarray:

@@ -17,9 +17,9 @@ from ._tape.block_formats import from_bytes
 from ._tape.oracle import results_of
 from ._tape.values import Value
 
-RUN = 128  # hidden channels, whose share of the result a kernel may add by itself
-DEFAULT_RULES = ("rceil", "rceil")  # for the scales of x, and of the hidden values
-_ELEMENTS = {8: "fp8", 4: "fp4"}
+_SPLIT = 128  # hidden channels in a split of the down product, which a kernel may add to the result alone
+DEFAULT_RULES = ("rceil", "rceil")  # the scale rules for x and for the hidden values
+_ELEMENTS = {8: "fp8", 4: "fp4"}  # of quantized activations, by their bits
 
 
 def _silu(gate: Value, up: Value) -> tuple[Value, Value]:
@@ -27,15 +27,17 @@ def _silu(gate: Value, up: Value) -> tuple[Value, Value]:
 
 
 def _gelu(gate: Value, up: Value) -> tuple[Value, Value]:
-    """Gives the form with tanh, written with a sigmoid as kernels compute it."""
+    """Gives GELU's tanh approximation, written with a sigmoid as kernels compute it."""
     return gate * kp.sigmoid(math.sqrt(8 / math.pi) * gate * (1 + 0.044715 * gate * gate)), up
 
 
 def _situ(gate: Value, up: Value) -> tuple[Value, Value]:
+    """Gives SiLU's gating with both factors capped softly by a tanh."""
     return 4 * kp.tanh(gate / 4) * kp.sigmoid(gate), 25 * kp.tanh(up / 25)
 
 
 def _clamped_swiglu(gate: Value, up: Value) -> tuple[Value, Value]:
+    """Gives gpt-oss's SwiGLU, which clamps both factors and adds 1 to the linear one."""
     gate, up = kp.minimum(gate, 7), kp.maximum(kp.minimum(up, 7), -7)
     return gate * kp.sigmoid(1.702 * gate), up + 1
 
@@ -45,7 +47,7 @@ _ACTIVATIONS = {"silu": _silu, "situ": _situ, "gelu": _gelu, "gpt-oss": _clamped
 
 
 def activated(activation: str, gate: Value, up: Value) -> Value:
-    """Gives the hidden values. Were their float32 errors left open, they would blur a later tie."""
+    """Gives the hidden values. They are rounded to float32, since pending errors would blur a later tie."""
     gated, linear = _ACTIVATIONS[activation](gate, up)
     return kp.f32(gated * linear)
 
@@ -68,7 +70,7 @@ class MoeVariant:
 
 
 def variant_names(*activations: str) -> list[str]:
-    """Gives those for SiLU, which has no word, and for these activations."""
+    """Gives the name of every variant with these activations or with SiLU, which has no word in a name."""
     words = product(("", *activations), ("", "a8", "a4"), ("", "f16"))
     return ["-".join(filter(None, each)) for each in words if any(each)]
 
@@ -86,7 +88,10 @@ def experts(
     ties: str = "even",
     rules: Any = DEFAULT_RULES,
 ) -> Value:
-    """`rules` is one pair of scale rules, or a pair for each token."""
+    """Gives the weighted sum of each token's experts, whose gate rows come before their up rows.
+
+    `rules` is one pair of scale rules, or a pair for each token.
+    """
     mode, n = MoeVariant.of(variant, ties), w2.shape[2]
     gate_up = _may_round(_gate_up(x, w1, w1_scale, topk_ids, mode, rules), mode)
     hidden = activated(mode.activation, gate_up[:, :n], gate_up[:, n:])
@@ -108,6 +113,7 @@ def gpt_oss_experts(
     ties: str = "even",
     rules: Any = DEFAULT_RULES,
 ) -> Value:
+    """Does as `experts` does, with biases, and with gate and up rows that alternate."""
     mode, chosen = MoeVariant.of(variant, ties), topk_ids.ravel()
     gate_up = _may_round(_gate_up(x, w1, w1_scale, topk_ids, mode, rules) + w1_bias[chosen], mode)
     hidden = activated("gpt-oss", gate_up[:, ::2], gate_up[:, 1::2])
@@ -116,7 +122,7 @@ def gpt_oss_experts(
 
 
 def _gate_up(x: Value, w1: Value, w1_scale: Value, ids: np.ndarray, mode: MoeVariant, rules: Any) -> Value:
-    """Gives a row for each token and each of its experts."""
+    """Gives the gate and up projections, in one row for each token and each of its experts."""
 
     def projected(tokens: Value, expert: int) -> Value:
         return kp.dot(tokens, kp.dequantize(w1[expert], w1_scale[expert], (1, MXFP4.size)))
@@ -131,10 +137,10 @@ def _gate_up(x: Value, w1: Value, w1_scale: Value, ids: np.ndarray, mode: MoeVar
 def _down(
     hidden: Value, w2: Value, w2_scale: Value, ids: np.ndarray, mode: MoeVariant, rules: Any
 ) -> list[Value]:
-    """Gives the down product of each run of hidden channels."""
+    """Gives the down projection as one partial product for each split of the hidden channels."""
 
     def projected(start: int, hidden: Value, expert: int) -> Value:
-        run, blocks = slice(start, start + RUN), slice(start // MXFP4.size, (start + RUN) // MXFP4.size)
+        run, blocks = slice(start, start + _SPLIT), slice(start // MXFP4.size, (start + _SPLIT) // MXFP4.size)
         down = kp.dequantize(w2[expert, :, run], w2_scale[expert, :, blocks], (1, MXFP4.size))
         return kp.dot(hidden, down)
 
@@ -143,11 +149,14 @@ def _down(
         by_row = np.broadcast_to(rules, (len(ids), 2))[:, 1].repeat(ids.shape[1])
         element, ties = _ELEMENTS[mode.bits], mode.ties
         hidden = _by_key(hidden, by_row, lambda hidden, rule: kp.through_mx(hidden, element, rule, ties=ties))
-    starts = range(0, hidden.shape[1], RUN)
-    return [_by_key(hidden[:, each : each + RUN], ids.ravel(), partial(projected, each)) for each in starts]
+    starts = range(0, hidden.shape[1], _SPLIT)
+    return [
+        _by_key(hidden[:, each : each + _SPLIT], ids.ravel(), partial(projected, each)) for each in starts
+    ]
 
 
 def _combined(runs: list[Value], topk_weights: Value, mode: MoeVariant) -> Value:
+    """Weights the partial products of each token's experts, and sums them as atomic adds may."""
     shares = kp.concatenate([each.reshape(*topk_weights.shape, 1, -1) for each in runs], axis=2)
     weighted = _may_round(_may_round(shares, mode) * topk_weights[:, :, None, None], mode)
     terms = weighted.reshape(shares.shape[0], -1, shares.shape[3]).transpose(1, 2)
@@ -156,6 +165,7 @@ def _combined(runs: list[Value], topk_weights: Value, mode: MoeVariant) -> Value
 
 
 def _may_round(x: Value, mode: MoeVariant) -> Value:
+    """Lets a kernel round a value to the dtype of its result."""
     return kp.f16(x, optional=True) if mode.dtype == F16 else kp.bf16(x, optional=True)
 
 
@@ -203,7 +213,10 @@ def moe_mxfp4(
     variant: str | None = None,
     rules: tuple[str, str] = DEFAULT_RULES,
 ) -> np.ndarray:
-    """Gives the weighted sum of each token's experts. `rules` are those for x and for the hidden values."""
+    """Gives the weighted sum of each token's experts.
+
+    `rules` has the scale rules by which x and the hidden values are quantized, if the variant does that.
+    """
     weights = {"w1": w1, "w2": w2, "w1_scale": w1_scale, "w2_scale": w2_scale}
     operands = {"x": x, **weights, "topk_weights": topk_weights, "topk_ids": topk_ids}
     return _result(experts, operands, variant, variant_names("situ", "gelu"), rules)
@@ -223,7 +236,7 @@ def moe_mxfp4_gpt_oss(
     variant: str | None = None,
     rules: tuple[str, str] = DEFAULT_RULES,
 ) -> np.ndarray:
-    """Gives the same for gpt-oss's experts, with biases, alternating gate and up rows and a clamp."""
+    """Gives `moe_mxfp4` for gpt-oss's experts, with biases, alternating gate and up rows and a clamp."""
     weights = {"w1": w1, "w2": w2, "w1_scale": w1_scale, "w2_scale": w2_scale}
     biases = {"w1_bias": w1_bias, "w2_bias": w2_bias}
     operands = {"x": x, **weights, **biases, "topk_weights": topk_weights, "topk_ids": topk_ids}

@@ -14,6 +14,8 @@ F64 = np.dtype(np.float64)
 
 @dataclass(frozen=True)
 class Format:
+    """A float format with a sign bit, whose codes are held one to a byte."""
+
     name: str
     dtype: np.dtype  # only labels codes; its casts are never used
     mantissa_bits: int

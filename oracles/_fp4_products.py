@@ -11,12 +11,13 @@ from ._tape.block_formats import from_bytes
 from ._tape.oracle import results_of
 from ._tape.values import Value
 
-K_TILE = 256  # a split of K holds whole ones
+K_TILE = 256  # a kernel that splits K does so between tiles of this many columns
 
 
 def mxfp4(
     x: Value, weight: Value, x_scale: Value, weight_scale: Value, *, variant: str | None = None
 ) -> Value:
+    """Gives the product. Under `bf16-splits`, the splits of K may be rounded and added up in bfloat16."""
     x, weight = kp.dequantize(x, x_scale), kp.dequantize(weight, weight_scale)
     if variant != "bf16-splits":
         return kp.bf16(kp.dot(x, weight))
@@ -25,13 +26,14 @@ def mxfp4(
 
 
 def _in_tiles(matrix: Value) -> Value:
+    """Gives a matrix as [tiles of K, rows, K_TILE], padded with zeros."""
     rows, k = matrix.shape
     return kp.pad(matrix, k + -k % K_TILE).reshape(rows, -1, K_TILE).transpose(0, 1)
 
 
 def nvfp4(x: Value, weight: Value, x_scale: Value, weight_scale: Value, alpha: Value) -> Value:
     x, weight = kp.dequantize(x, x_scale), kp.dequantize(weight, weight_scale)
-    # A kernel may apply alpha anywhere. Here it leaves the sum as the last step, whose rounding is exact.
+    # A kernel may apply alpha anywhere. It goes into x here, so that the sum itself is rounded, and exactly.
     return kp.bf16(kp.dot(x * alpha, weight))
 
 
@@ -40,7 +42,7 @@ def gemm_mxfp4(
 ) -> np.ndarray:
     """Gives bf16(dequant(x) · dequant(weight)ᵀ), for packed codes and an E8M0 scale for each 32."""
     operands = _checked(MXFP4, x, weight, x_scale, weight_scale)
-    return results_of(mxfp4, FORMATS["e4m3"], _blocks(MXFP4), **operands)[0]
+    return results_of(mxfp4, FORMATS["e4m3"], _scale_blocks(MXFP4), **operands)[0]
 
 
 def gemm_nvfp4(
@@ -49,10 +51,10 @@ def gemm_nvfp4(
     """Gives bf16(alpha × dequant(x) · dequant(weight)ᵀ), for packed codes and an E4M3 scale for each 16."""
     operands = _checked(NVFP4, x, weight, x_scale, weight_scale)
     alpha = check.scalar("alpha", alpha, least=TINY)
-    return results_of(nvfp4, FORMATS["e4m3"], _blocks(NVFP4), **operands, alpha=alpha)[0]
+    return results_of(nvfp4, FORMATS["e4m3"], _scale_blocks(NVFP4), **operands, alpha=alpha)[0]
 
 
-def _blocks(fmt: BlockFormat) -> dict[str, kp.Block]:
+def _scale_blocks(fmt: BlockFormat) -> dict[str, kp.Block]:
     return dict.fromkeys(("x_scale", "weight_scale"), (1, fmt.size))
 
 

@@ -25,17 +25,17 @@ def formula(
     *,
     variant: str | None = None,
 ) -> Value:
-    (block, slot), visible = locate(block_table, seq_lens, query_start, k_cache.shape[1])
+    (block, slot), visible = locate_keys(block_table, seq_lens, query_start, k_cache.shape[1])
     k, v = (cache[block, slot] for cache in (k_cache, v_cache))
     return kp.attention(q, k, v, softmax_scale, visible, k_scale, v_scale, allows=variant)
 
 
-def locate(
+def locate_keys(
     block_table: np.ndarray, seq_lens: np.ndarray, query_start: np.ndarray, block_size: int
 ) -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
     """Gives the block and slot of each key, and each query's first key and the one past its last.
 
-    The keys of all requests stand in one row, and a request's queries are its last tokens.
+    The keys of all requests are numbered one after another, and a request's queries are its last tokens.
     """
     queries = np.diff(query_start)
     lengths = np.where(queries > 0, seq_lens, 0)
@@ -61,18 +61,18 @@ def kv_read(
     fmt: str = "e4m3",
 ) -> np.ndarray:
     """Gives attention over `codes × scale`, rounded once to the dtype of `q`."""
-    q, row = check.array("q", q, ("T", "H", "D"), F32, BF16, F16), get_format(fmt)
-    k_cache = check.codes("k_cache", k_cache, row, ("blocks", "block_size", "kv_heads", q.shape[2]))
-    v_cache = check.codes("v_cache", v_cache, row, k_cache.shape)
+    q, fp8 = check.array("q", q, ("T", "H", "D"), F32, BF16, F16), get_format(fmt)
+    k_cache = check.codes("k_cache", k_cache, fp8, ("blocks", "block_size", "kv_heads", q.shape[2]))
+    v_cache = check.codes("v_cache", v_cache, fp8, k_cache.shape)
     requests = checked_requests(len(q), k_cache, block_table, seq_lens, query_start)
     if q.shape[1] % k_cache.shape[2]:
         raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the cache's {k_cache.shape[2]}")
     return results_of(
         formula,
-        row,
+        fp8,
         q=q,
-        k_cache=k_cache.view(row.dtype),
-        v_cache=v_cache.view(row.dtype),
+        k_cache=k_cache.view(fp8.dtype),
+        v_cache=v_cache.view(fp8.dtype),
         **requests,
         softmax_scale=check.scalar("softmax_scale", softmax_scale),
         k_scale=check.scalar("k_scale", k_scale, least=TINY),

@@ -11,7 +11,7 @@ from ._tape import values as kp
 from ._tape.oracle import results_of
 from ._tape.values import Value
 
-RECIPROCAL = ("reciprocal", "reciprocal-finite")
+RECIPROCAL = ("reciprocal", "reciprocal-finite")  # a value is multiplied by the scale's reciprocal
 APPROXIMATE = ("approximate", "approximate-finite")  # the quotient may be a few ulps off
 _FINITE = ("reciprocal-finite", "approximate-finite")  # an infinite quotient may be stored as anything
 _SURELY_FINITE = 2.0**128 * (1 - 2.0**-20)
@@ -28,13 +28,21 @@ def formula(
     *,
     variant: str | None,
 ) -> None:
-    tokens = np.flatnonzero(slot_mapping >= 0)
-    block, slot = np.divmod(slot_mapping[tokens], k_cache.shape[1])
+    tokens, (block, slot) = locate_slots(slot_mapping, k_cache.shape[1])
     for x, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         cache[block, slot] = quantized(x[tokens], scale, variant)
 
 
+def locate_slots(
+    slot_mapping: np.ndarray, block_size: int
+) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
+    """Gives the tokens that are stored, and the block and slot of each."""
+    tokens = np.flatnonzero(slot_mapping >= 0)
+    return tokens, np.divmod(slot_mapping[tokens], block_size)
+
+
 def quantized(x: Value, scale: Value, variant: str | None) -> Value:
+    """Gives the FP8 codes of x / scale, with the division that the variant names."""
     if variant in RECIPROCAL:
         quotient = kp.f32(x * kp.divide(1, scale))
     else:
@@ -90,23 +98,23 @@ def _store(
             raise ValueError(f"{name} must be writable")
     k_scale = check.scalar("k_scale", scales[0], least=TINY)
     v_scale = check.scalar("v_scale", scales[1], least=TINY)
-    real, places = checked_slots(slot_mapping, len(k), k_cache)
+    stored, places = checked_slots(slot_mapping, len(k), k_cache)
     # Only the codes come from the tape, whose own write would copy a whole cache.
-    quantize, row = partial(quantized, variant=variant), get_format(fmt)
+    quantize, fp8 = partial(quantized, variant=variant), get_format(fmt)
     for source, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
-        (codes,) = results_of(quantize, row, x=source[real], scale=scale)
+        (codes,) = results_of(quantize, fp8, x=source[stored], scale=scale)
         cache[places] = codes.view(np.uint8)
 
 
 def checked_slots(
     slot_mapping: np.ndarray, tokens: int, cache: np.ndarray
 ) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
-    """Gives which tokens are stored, and their blocks and slots, if those are distinct and in the cache."""
+    """Gives `locate_slots`, if the slots are distinct and inside the cache."""
     slots = check.integers("slot_mapping", slot_mapping, (tokens,))
     blocks, block_size = cache.shape[:2]
     if (outside := slots[(slots < -1) | (slots >= blocks * block_size)]).size:
         raise ValueError(f"slot {outside[0]} is outside a cache of {blocks * block_size} slots")
-    real = slots >= 0
-    if len(np.unique(slots[real])) != real.sum():
+    stored, places = locate_slots(slots, block_size)
+    if len(np.unique(slots[stored])) != len(stored):
         raise ValueError("slot_mapping names a slot twice")
-    return real, np.divmod(slots[real], block_size)
+    return stored, places

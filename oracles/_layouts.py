@@ -31,12 +31,12 @@ def _regroup(fields: np.ndarray, width: int, new_width: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Swizzle:
-    """A matrix of scales is padded, each of its sides is split into axes, and those are put in an order."""
+    """A layout of scales. Their matrix is padded, each side is split into axes, and those are permuted."""
 
     name: str
     tile: tuple[int, int]  # each side is padded to a multiple of this
-    rows: tuple[int, ...]
-    columns: tuple[int, ...]
+    rows: tuple[int, ...]  # the shape into which the rows are split
+    columns: tuple[int, ...]  # the same for the columns
     order: tuple[int, ...]  # of the axes of `rows` and then `columns`, from the slowest to the fastest
     pads_rows: bool = True
 
@@ -47,7 +47,7 @@ SWIZZLES = {
         Swizzle("nvidia-128x4", (128, 4), (-1, 4, 32), (-1, 4), (0, 3, 2, 1, 4)),
         Swizzle("nvidia-8x4", (8, 4), (-1, 8), (-1, 4), (0, 2, 1, 3)),
         Swizzle("aiter", (256, 8), (-1, 2, 16), (-1, 2, 4), (0, 3, 5, 2, 4, 1)),
-        # One expert, whose gate rows come before its up rows.
+        # This is for one expert, whose gate rows come before its up rows.
         Swizzle("aiter-gate-up", (32, 8), (2, -1, 16), (-1, 2, 4), (1, 3, 5, 2, 4, 0), pads_rows=False),
         Swizzle("deepgemm", (4, 4), (-1,), (-1, 4), (1, 0, 2)),
     )

@@ -34,7 +34,10 @@ NVFP4 = BlockFormat("nvfp4", E2M1, 16, FORMATS["e4m3"])
 
 @dataclass(frozen=True)
 class ScaleRule:
-    """With amax = m·2^e and 1 ≤ m < 2, the shared exponent is e - emax, plus one if m is past the step."""
+    """A rule for a block's shared exponent.
+
+    With amax = m·2^e and 1 ≤ m < 2, the exponent is e - emax, plus one if m is past the rule's step.
+    """
 
     name: str
     step: Callable[[Format], float]

@@ -12,13 +12,13 @@ import numpy as np
 from . import _arguments as check
 from ._envelope import TINY
 from ._formats import BF16, Format, get_format
-from ._kv_read import checked_requests, locate
-from ._kv_store import checked_slots, quantized
+from ._kv_read import checked_requests, locate_keys
+from ._kv_store import checked_slots, locate_slots, quantized
 from ._tape import values as kp
 from ._tape.oracle import results_of
 from ._tape.values import Value
 
-ROPE = 64
+ROPE = 64  # rotary channels
 
 
 def decode_bf16(
@@ -66,7 +66,8 @@ def _attention(
     kv_scale: Value | float,
     *allows: str,
 ) -> Value:
-    (block, slot), visible = locate(*requests, kv_cache.shape[1])
+    """Gives causal attention with the cache's rows as keys, and their latents as values."""
+    (block, slot), visible = locate_keys(*requests, kv_cache.shape[1])
     k = kv_cache[block, slot][:, None]
     v = k[..., :-ROPE]
     return kp.attention(
@@ -87,8 +88,7 @@ def store_fp8(
 def _write(
     kv_c: Value, k_pe: Value, kv_cache: Value, slot_mapping: np.ndarray, convert: Callable[[Value], Value]
 ) -> None:
-    tokens = np.flatnonzero(slot_mapping >= 0)
-    block, slot = np.divmod(slot_mapping[tokens], kv_cache.shape[1])
+    tokens, (block, slot) = locate_slots(slot_mapping, kv_cache.shape[1])
     kv_cache[block, slot] = convert(kp.concatenate([kv_c, k_pe])[tokens])
 
 
@@ -104,7 +104,7 @@ def mla_decode(
     q = check.array("q", q, ("T", "H", "D"), BF16)
     kv_cache = check.array("kv_cache", kv_cache, ("blocks", "block_size", q.shape[2]), BF16)
     requests = block_table, seq_lens, query_start
-    return _decoded(decode_bf16, get_format("e4m3"), q, kv_cache, requests, softmax_scale)
+    return _decode_result(decode_bf16, get_format("e4m3"), q, kv_cache, requests, softmax_scale)
 
 
 def mla_decode_fp8(
@@ -119,10 +119,10 @@ def mla_decode_fp8(
     fmt: str = "e4m3",
 ) -> np.ndarray:
     """Gives `mla_decode` over `codes × kv_scale`."""
-    q, row = check.array("q", q, ("T", "H", "D"), BF16), get_format(fmt)
-    kv_cache = check.codes("kv_cache", kv_cache, row, ("blocks", "block_size", q.shape[2])).view(row.dtype)
+    q, fp8 = check.array("q", q, ("T", "H", "D"), BF16), get_format(fmt)
+    kv_cache = check.codes("kv_cache", kv_cache, fp8, ("blocks", "block_size", q.shape[2])).view(fp8.dtype)
     requests = block_table, seq_lens, query_start
-    return _decoded(decode_fp8, row, q, kv_cache, requests, softmax_scale, kv_scale=kv_scale)
+    return _decode_result(decode_fp8, fp8, q, kv_cache, requests, softmax_scale, kv_scale=kv_scale)
 
 
 def mla_decode_fp8_q(
@@ -138,16 +138,16 @@ def mla_decode_fp8_q(
     fmt: str = "e4m3",
 ) -> np.ndarray:
     """Gives `mla_decode_fp8` of the queries `codes × q_scale`."""
-    row = get_format(fmt)
-    q = check.codes("q", q, row, ("T", "H", "D")).view(row.dtype)
-    kv_cache = check.codes("kv_cache", kv_cache, row, ("blocks", "block_size", q.shape[2])).view(row.dtype)
+    fp8 = get_format(fmt)
+    q = check.codes("q", q, fp8, ("T", "H", "D")).view(fp8.dtype)
+    kv_cache = check.codes("kv_cache", kv_cache, fp8, ("blocks", "block_size", q.shape[2])).view(fp8.dtype)
     requests = block_table, seq_lens, query_start
-    return _decoded(
-        decode_fp8_q, row, q, kv_cache, requests, softmax_scale, kv_scale=kv_scale, q_scale=q_scale
+    return _decode_result(
+        decode_fp8_q, fp8, q, kv_cache, requests, softmax_scale, kv_scale=kv_scale, q_scale=q_scale
     )
 
 
-def _decoded(
+def _decode_result(
     formula: Callable[..., Value],
     fmt: Format,
     q: np.ndarray,
@@ -156,6 +156,7 @@ def _decoded(
     softmax_scale: float,
     **scales: float,
 ) -> np.ndarray:
+    """Checks the requests and the scales, and evaluates a decoding formula."""
     if q.shape[2] <= ROPE:
         raise ValueError(f"q has {q.shape[2]} channels, but needs a latent before its {ROPE} rotary ones")
     operands = {"q": q, "kv_cache": kv_cache, **checked_requests(len(q), kv_cache, *requests)}
@@ -180,15 +181,16 @@ def mla_store_fp8(
     *,
     fmt: str = "e4m3",
 ) -> None:
-    """Does `mla_store` of fp8(f32(value) / scale)."""
-    rows, row = _rows(kv_c, k_pe), get_format(fmt)
-    kv_cache = check.codes("kv_cache", kv_cache, row, ("blocks", "block_size", rows.shape[1]))
+    """Does as `mla_store` does, and stores fp8(f32(value) / scale)."""
+    rows, fp8 = _rows(kv_c, k_pe), get_format(fmt)
+    kv_cache = check.codes("kv_cache", kv_cache, fp8, ("blocks", "block_size", rows.shape[1]))
     scale = check.scalar("scale", scale, least=TINY)
-    (codes,) = results_of(partial(quantized, variant=None), row, x=rows, scale=scale)
+    (codes,) = results_of(partial(quantized, variant=None), fp8, x=rows, scale=scale)
     _put(codes.view(np.uint8), kv_cache, slot_mapping)
 
 
 def _rows(kv_c: np.ndarray, k_pe: np.ndarray) -> np.ndarray:
+    """Gives each token's row of the cache, which is its latent and then its rotary channels."""
     kv_c = check.array("kv_c", kv_c, ("T", "latent"), BF16)
     return np.hstack([kv_c, check.array("k_pe", k_pe, (len(kv_c), ROPE), BF16)])
 
@@ -196,5 +198,5 @@ def _rows(kv_c: np.ndarray, k_pe: np.ndarray) -> np.ndarray:
 def _put(rows: np.ndarray, kv_cache: np.ndarray, slot_mapping: np.ndarray) -> None:
     if not kv_cache.flags.writeable:
         raise ValueError("kv_cache must be writable")
-    real, places = checked_slots(slot_mapping, len(rows), kv_cache)
-    kv_cache[places] = rows[real]
+    stored, places = checked_slots(slot_mapping, len(rows), kv_cache)
+    kv_cache[places] = rows[stored]

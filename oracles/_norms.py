@@ -16,10 +16,11 @@ from ._tape.oracle import results_of
 from ._tape.values import Value
 
 Results = tuple[np.ndarray, ...]
-Epilogue = Callable[..., tuple[Value, ...]]  # gives the results that are made of a norm's unrounded values
+Epilogue = Callable[..., tuple[Value, ...]]  # turns a norm's unrounded values into the results
 
 
 def norm(epilogue: Epilogue, x: Value, weight: Value, eps: Value) -> tuple[Value, ...]:
+    """Gives the epilogue's results for the RMS norm of each row."""
     mean_square = kp.sum(x * x) / x.shape[-1]
     root = kp.sqrt(mean_square + eps)
     normalized = kp.perhaps_bf16(x / root[..., None])
@@ -37,6 +38,7 @@ def to_bf16(y: Value) -> tuple[Value, ...]:
 
 
 def to_fp8(run: int | None, y: Value, *, largest: float) -> tuple[Value, ...]:
+    """Quantizes with a scale for each `run` of columns, or for each row if that is None."""
     return quantized(kp.perhaps_bf16(y), run, largest, "reciprocal")
 
 

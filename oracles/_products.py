@@ -16,10 +16,14 @@ from ._tape.values import Block, Value
 
 
 class _Codes(NamedTuple):
+    """Describes an operand of FP8 codes by the letters of its dimensions."""
+
     dims: str
 
 
 class _Scales(NamedTuple):
+    """Describes the scales of an FP8 matrix by the letter of its rows and by their block."""
+
     rows: str
     block: Block
 
@@ -49,6 +53,7 @@ def rms_norm(routed: Value, rms_weight: Value, epsilon: Value) -> Value:
 
 
 def tail(routed: Value, shared: Value, rms_weight: Value, up_weight: Value, epsilon: Value) -> Value:
+    """Gives the up projection of the RMS norm of `routed`, plus `shared`."""
     h = rms_norm(routed, rms_weight, epsilon)
     projected = kp.bf16(kp.dot(h, up_weight))
     return kp.bf16(projected + shared)
@@ -61,6 +66,7 @@ def fp8_tail(
 
 
 def gated(hidden: Value, gate_weight: Value, attention: Value) -> Value:
+    """Gives the attention times the sigmoid of a projection of the hidden state."""
     logit = kp.bf16(kp.dot(hidden, gate_weight))
     # No bfloat16 logit has a sigmoid near enough to a rounding boundary for float64, or the platform's
     # exp, to matter. The tests try them all.
@@ -94,7 +100,7 @@ def gemm_w8a8(
 def gemm_w8a8_block(
     x: np.ndarray, weight: np.ndarray, x_scale: np.ndarray, weight_scale: np.ndarray, *, fmt: str = "e4m3"
 ) -> np.ndarray:
-    """Gives the same with scales [M, K / 128] for the tokens and [⌈N / 128⌉, K / 128] for the weights."""
+    """Gives `gemm_w8a8` with scales [M, K / 128] for x and [⌈N / 128⌉, K / 128] for the weights."""
     layouts = _Codes("MK"), _CODES, _Scales("M", (1, BLOCK)), _Scales("N", (BLOCK, BLOCK))
     return _result(w8a8, (x, weight, x_scale, weight_scale), layouts, fmt)
 
@@ -132,7 +138,7 @@ def normalize(routed: np.ndarray, rms_weight: np.ndarray, epsilon: float) -> np.
 
 
 def project(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Gives bf16(x · weightᵀ), for the same use."""
+    """Gives bf16(x · weightᵀ), from which banks derive operands too."""
     return _result(lambda x, weight: kp.bf16(kp.dot(x, weight)), (x, weight), ("MK", "NK"))
 
 
@@ -142,8 +148,11 @@ def _result(
     layouts: Sequence[str | _Codes | _Scales],
     fmt: str = "e4m3",
 ) -> np.ndarray:
-    """Checks each operand by its layout. A string has the dimensions of a bfloat16 tensor, or is a number."""
-    row, names = get_format(fmt), inspect.signature(formula).parameters
+    """Checks each operand against its layout, and evaluates the formula.
+
+    A string has the letters of a bfloat16 tensor's dimensions, and the empty string stands for a number.
+    """
+    fp8, names = get_format(fmt), inspect.signature(formula).parameters
     operands, sizes, blocks = dict(zip(names, given, strict=True)), dict[str, int](), {}
     # The matrices that are multiplied come first, so that they tell the sizes which the others must have.
     for name, layout in sorted(zip(names, layouts, strict=True), key=lambda each: each[1] == "MN"):
@@ -159,8 +168,8 @@ def _result(
         else:
             wanted = tuple(sizes.get(dim, dim) for dim in dims)
             if isinstance(layout, _Codes):
-                operands[name] = check.codes(name, operands[name], row, wanted).view(row.dtype)
+                operands[name] = check.codes(name, operands[name], fp8, wanted).view(fp8.dtype)
             else:
                 operands[name] = check.array(name, operands[name], wanted, BF16)
             sizes.update(zip(dims, operands[name].shape, strict=True))
-    return results_of(formula, row, blocks, **operands)[0]
+    return results_of(formula, fp8, blocks, **operands)[0]

@@ -15,7 +15,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 
 
 def quantized(x: Value, run: int | None, largest: float, variant: str | None = None) -> tuple[Value, Value]:
-    """Gives the codes of activations and their scales. Every variant divides approximately."""
+    """Gives the codes of activations and their scales. With any variant, the division is approximate."""
     groups = _in_runs(x, run)
     amax = kp.max(abs(groups))
     if variant == "floored":
@@ -67,7 +67,7 @@ def quantize_tensor(x: np.ndarray, *, fmt: str = "e4m3", largest: float | None =
 
 
 def _quantize(x: np.ndarray, run: int | None, fmt: str, largest: float | None = None) -> Pair:
-    row = get_format(fmt)
+    fp8 = get_format(fmt)
     check.runs(x.shape[1], run or 1)
-    codes, scale = results_of(partial(quantized, run=run, largest=check.largest(largest, row)), row, x=x)
+    codes, scale = results_of(partial(quantized, run=run, largest=check.largest(largest, fp8)), fp8, x=x)
     return codes.view(np.uint8), scale

@@ -9,6 +9,7 @@ from ._formats import BF16, E2M1, E8M0, F32, F64
 
 
 def bits(x: np.ndarray) -> np.ndarray:
+    """Gives a view of the elements as unsigned integers."""
     return x.view(f"u{x.dtype.itemsize}")
 
 
@@ -38,7 +39,7 @@ def round_to(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def undecided(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Says where the rounded ends of an interval leave the rounding of its inside open."""
+    """Says where the two rounded ends of an interval differ, so that its rounding is not yet known."""
     with np.errstate(invalid="ignore"):
         return (bits(low) != bits(high)) & ~(np.isnan(low) | np.isnan(high))
 
@@ -81,6 +82,7 @@ def _from_pattern(pattern: int, dtype: np.dtype) -> float:
 
 
 def _boundary_above(pattern: int, dtype: np.dtype) -> Fraction:
+    """Gives the midpoint between the float with these bits and the next one up."""
     here, above = _from_pattern(pattern, dtype), _from_pattern(pattern + 1, dtype)
     if np.isinf(above):
         above = 2 * here - _from_pattern(pattern - 1, dtype)

@@ -17,6 +17,7 @@ _LEAST_TOTAL = 2.0**-40  # below this, the 1e-20 that some kernels add to a tota
 
 
 def by_sigmoid(logits: Value, bias: Value, top_k: np.ndarray, scale: Value) -> tuple[Value, Value]:
+    """Chooses by sigmoid plus bias, and weights by the chosen sigmoids over their sum, times the scale."""
     scores = kp.sigmoid(logits)
     ids = kp.topk(scores + bias, int(top_k), ordered=False)
     chosen = kp.gather(scores, ids)
@@ -25,6 +26,7 @@ def by_sigmoid(logits: Value, bias: Value, top_k: np.ndarray, scale: Value) -> t
 
 
 def by_softmax(logits: Value, top_k: np.ndarray, *, variant: str | None) -> tuple[Value, Value]:
+    """Chooses by softmax, and weights by the chosen values, over their sum unless `unnormalized`."""
     scores = kp.softmax(logits)
     ids = kp.topk(scores, int(top_k), ordered=False)
     chosen = kp.gather(scores, ids)
@@ -32,6 +34,7 @@ def by_softmax(logits: Value, top_k: np.ndarray, *, variant: str | None) -> tupl
 
 
 def by_logits(logits: Value, top_k: np.ndarray) -> tuple[Value, Value]:
+    """Chooses by logit, and weights by the softmax of the chosen logits."""
     ids = kp.topk(logits, int(top_k), ordered=False)
     return kp.bf16(kp.softmax(kp.gather(logits, ids))), ids
 

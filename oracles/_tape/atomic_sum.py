@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from .bounds import Bounds, grain_of, in_float32, settle
+from .bounds import Bounds, in_float32, settle
 
 
 def atomic_sum(terms: Bounds, dtype: np.dtype) -> Bounds:
@@ -14,7 +14,7 @@ def atomic_sum(terms: Bounds, dtype: np.dtype) -> Bounds:
     x, limits = settle(terms), ml_dtypes.finfo(dtype)
     count = np.count_nonzero(x.magnitude, axis=-1)
     peak = np.maximum(x.high.clip(min=0).sum(-1), -x.low.clip(max=0).sum(-1))
-    grain = np.where(x.low == x.high, grain_of(x.low), 0.0).min(axis=-1)
+    grain = x.grain.min(axis=-1)
     unit, least = float(limits.eps) / 2, float(limits.smallest_subnormal)
     is_exact = (count <= 1) | ((peak * unit <= grain) & (grain >= least))
     radius = np.where(is_exact, 0.0, count * np.maximum(unit * peak, least))

@@ -19,7 +19,7 @@ _MOST_TOKENS = 64  # in a band, so that few of its logits are masked
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """The detail of the step. Query t sees those keys from first[t] up to stop[t] that mask[t] allows."""
+    """The step's detail. Query t sees the keys from first[t] up to stop[t] that mask[t] allows."""
 
     first: np.ndarray
     stop: np.ndarray
@@ -28,13 +28,13 @@ class Attention:
 
 
 def attention(at: Any, *inputs: Bounds) -> Bounds:
-    """Takes q, k and v, and the scales of the logits, of k and of v, and perhaps each head's sink."""
+    """Gives the range from q, k, v, the scales of the logits, of k and of v, and any sinks."""
     step = at.step
     value, low, high = (np.full(step.shape, np.nan) for _ in range(3))
-    for where, part in _parts(step.detail, *map(settle, inputs)):
-        value[where] = attend(part, step.dtype)
+    for where, block in _query_blocks(step.detail, *map(settle, inputs)):
+        value[where] = attend(block, step.dtype)
         if at.bounded:
-            low[where], high[where] = sound_range(part, step.detail.freedoms, at.accumulator)
+            low[where], high[where] = sound_range(block, step.detail.freedoms, at.accumulator)
     if step.detail.freedoms.truncated_result:
         low, high = (
             np.minimum(low, _truncated(low, step.dtype)),
@@ -44,6 +44,7 @@ def attention(at: Any, *inputs: Bounds) -> Bounds:
 
 
 def _truncated(x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Rounds toward zero."""
     nearest = round_to(x, dtype)
     below = np.nextafter(nearest, np.zeros_like(nearest))
     return np.where(np.abs(nearest.astype(x.dtype)) > np.abs(x), below, nearest).astype(x.dtype)
@@ -55,7 +56,7 @@ def logits_at_once(step: Any) -> int:
     return max(sizes, default=0) * step.shape[1]
 
 
-def _parts(
+def _query_blocks(
     detail: Attention,
     q: Bounds,
     k: Bounds,
@@ -65,7 +66,7 @@ def _parts(
     v_scale: Bounds,
     sinks: Bounds | None = None,
 ) -> Iterator[tuple[tuple[np.ndarray, np.ndarray], QueryBlock]]:
-    """Yields the token and head of some queries, and those queries with their keys and values."""
+    """Yields each block of queries, after the tokens and heads at which its results belong."""
     kv_heads = k.value.shape[1]
     group, scales = (
         q.value.shape[1] // kv_heads,
@@ -79,8 +80,8 @@ def _parts(
             where, own = (token, head + kv_head * group), (keys, kv_head)
             held_k, held_v = (np.ascontiguousarray(each.value[own]) for each in (k, v))
             slacks = _taken(q_slack, where), _taken(k_slack, own), _taken(v_slack, own)
-            part = QueryBlock(q.value[where], held_k, held_v, visible, *scales, *slacks)
-            yield where, part if sinks is None else _with_sinks(part, sinks, where[1])
+            block = QueryBlock(q.value[where], held_k, held_v, visible, *scales, *slacks)
+            yield where, block if sinks is None else _with_sinks(block, sinks, where[1])
 
 
 def _bands(detail: Attention, group: int) -> Iterator[tuple[range, slice]]:
@@ -93,23 +94,23 @@ def _bands(detail: Attention, group: int) -> Iterator[tuple[range, slice]]:
                 yield band, slice(least, most)
 
 
-def _with_sinks(part: QueryBlock, sinks: Bounds, heads: np.ndarray) -> QueryBlock:
-    """A sink is one more key, whose logit is given and whose value is zero. One of -∞ is not seen."""
+def _with_sinks(block: QueryBlock, sinks: Bounds, heads: np.ndarray) -> QueryBlock:
+    """Adds each head's sink as one more key, with the given logit and a value of zero. -∞ is no sink."""
 
     def extended(x: Any) -> Any:
         return None if x is None else np.pad(x, ((0, 1), (0, 0)))
 
     if not (present := sinks.value[heads] != -np.inf).any():
-        return part
+        return block
     return replace(
-        part,
-        keys=extended(part.keys),
-        values=extended(part.values),
-        k_slack=extended(part.k_slack),
-        v_slack=extended(part.v_slack),
-        visible=np.column_stack([part.visible, present]),
+        block,
+        keys=extended(block.keys),
+        values=extended(block.values),
+        k_slack=extended(block.k_slack),
+        v_slack=extended(block.v_slack),
+        visible=np.column_stack([block.visible, present]),
         sinks=np.where(present, sinks.value[heads], 0.0),
-        sink_slack=np.where(present, _radius(sinks)[heads], 0.0),
+        sink_slack=np.where(present, sinks.radius[heads], 0.0),
     )
 
 
@@ -127,16 +128,13 @@ def _requests(detail: Attention) -> Iterator[tuple[range, slice]]:
 
 
 def _visible(detail: Attention, tokens: np.ndarray, keys: slice) -> np.ndarray:
+    """Says for each of these tokens which of these keys it sees."""
     positions = np.arange(keys.start, keys.stop)
     window = (detail.first[tokens, None] <= positions) & (positions < detail.stop[tokens, None])
     return window if detail.mask is None else window & detail.mask[tokens, keys]
 
 
 def _slack(x: Bounds, *scales: Bounds) -> np.ndarray | None:
-    """Gives how far a kernel's x may be from its value, with any doubt in its scales moved into it."""
-    stretch = np.prod([1 + _radius(each) / np.abs(each.value) for each in scales if not each.is_point])
-    return None if x.is_point and stretch == 1 else _radius(x) + x.magnitude * (stretch - 1)
-
-
-def _radius(x: Bounds) -> np.ndarray:
-    return np.maximum(x.high - x.value, x.value - x.low)
+    """Gives how far a kernel's x may be from its value, counting the uncertainty of its scales as x's."""
+    stretch = np.prod([1 + each.radius / np.abs(each.value) for each in scales if not each.is_point])
+    return None if x.is_point and stretch == 1 else x.radius + x.magnitude * (stretch - 1)

@@ -8,16 +8,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from .._envelope import FEW_ULPS, TINY, UNIT, Accumulator
+from .._envelope import BF16_UNIT, FEW_ULPS, TINY, UNIT, Accumulator
 from .._formats import F16, F32, F64, Format
 from .._rounding import round_to
-from .attention_value import QueryBlock, softmax
+from .attention_value import QueryBlock, softmax_with_change
 from .bounds import LARGEST
 from .dtypes import narrow, widen
 from .softmax import rounding_together
 
-_BF16_UNIT = 2.0**-8
-_LEAST_AMAX = 1e-6
+_LEAST_AMAX = 1e-6  # the floor under an amax by which queries or weights are quantized
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class AttentionFreedoms:
     fp8_weights: bool = False  # or the weights may be quantized too
     truncated_weights: bool = False  # the weights may be cut toward zero in `half`, under any maximum
     scaled_queries: bool = False  # q may be rounded to `half` after the scale, or the scale times log2(e)
-    truncated_result: bool = False
+    truncated_result: bool = False  # the result may be cut toward zero
     cast_weights: Format | None = None  # weights under a running maximum may be cast to FP8, scaled up or not
     rounded_splits: bool = False  # the results of splits may be rounded to `half` before they are merged
 
@@ -51,13 +50,13 @@ class AttentionFreedoms:
 
 
 def sound_range(
-    part: QueryBlock, freedoms: AttentionFreedoms, accumulator: Accumulator
+    block: QueryBlock, freedoms: AttentionFreedoms, accumulator: Accumulator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Gives the hull over each way in which a sound kernel may hold Q, K and V."""
+    """Gives the least and greatest result over all the ways in which a kernel may hold Q, K and V."""
     low, high = np.array(np.inf), np.array(-np.inf)
-    all_keys = _dequantizations(part.keys, part.k_slack, part.k_scale, freedoms.half)
-    all_values = _dequantizations(_finite(part.values), part.v_slack, part.v_scale, freedoms.half)
-    for held in _ways_to_hold_queries(part, freedoms):
+    all_keys = _dequantizations(block.keys, block.k_slack, block.k_scale, freedoms.half)
+    all_values = _dequantizations(_finite(block.values), block.v_slack, block.v_scale, freedoms.half)
+    for held in _ways_to_hold_queries(block, freedoms):
         for keys, k_slack in all_keys:
             weights, change, error = _weights(held, keys, k_slack, accumulator)
             rounding = _weight_rounding(held, weights, change, error, freedoms)
@@ -81,19 +80,20 @@ def sound_range(
     return low, high
 
 
-def _ways_to_hold_queries(part: QueryBlock, freedoms: AttentionFreedoms) -> Iterator[QueryBlock]:
-    yield part
+def _ways_to_hold_queries(block: QueryBlock, freedoms: AttentionFreedoms) -> Iterator[QueryBlock]:
+    """Yields the block with its queries as they are, and as each freedom lets a kernel round them."""
+    yield block
     if freedoms.fp8:
-        yield _with_fp8_queries(part, freedoms.fp8)
-    if freedoms.scaled_queries and freedoms.half is not None and part.softmax_scale:
-        for factor in (part.softmax_scale, part.softmax_scale / math.log(2)):
-            reach = 4 * UNIT * np.abs(part.queries) + (0.0 if part.q_slack is None else part.q_slack)
+        yield _with_fp8_queries(block, freedoms.fp8)
+    if freedoms.scaled_queries and freedoms.half is not None and block.softmax_scale:
+        for factor in (block.softmax_scale, block.softmax_scale / math.log(2)):
+            reach = 4 * UNIT * np.abs(block.queries) + (0.0 if block.q_slack is None else block.q_slack)
             low, high = (
-                round_to((part.queries + s * reach) * factor, freedoms.half).astype(F64) / factor
+                round_to((block.queries + s * reach) * factor, freedoms.half).astype(F64) / factor
                 for s in (-1, 1)
             )
-            if not np.array_equal(low, part.queries) or not np.array_equal(high, part.queries):
-                yield replace(part, queries=(low + high) / 2, q_slack=(high - low) / 2)
+            if not np.array_equal(low, block.queries) or not np.array_equal(high, block.queries):
+                yield replace(block, queries=(low + high) / 2, q_slack=(high - low) / 2)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:
@@ -103,7 +103,7 @@ def _finite(values: np.ndarray) -> np.ndarray:
 def _dequantizations(
     unscaled: np.ndarray, slack: np.ndarray | None, scale: float, half: np.dtype | None
 ) -> list[tuple[np.ndarray, np.ndarray | None]]:
-    """Gives each way to hold K or V. Rounding to 16 bits is one choice for a tensor, so it is tried."""
+    """Gives each way to hold K or V, with its slack. A kernel rounds all of a tensor to 16 bits, or none."""
     exact, slack = unscaled * scale, None if slack is None else slack * abs(scale)
     found = [(exact, slack)]
     if half is None:
@@ -118,55 +118,55 @@ def _dequantizations(
     return found
 
 
-def _with_fp8_queries(part: QueryBlock, fmt: Format) -> QueryBlock:
+def _with_fp8_queries(block: QueryBlock, fmt: Format) -> QueryBlock:
     """Quantizes each query by its own amax. A tie may go either way, which the slack allows for."""
-    doubt = 0.0 if part.q_slack is None else part.q_slack
-    amax = np.maximum(np.abs(part.queries).max(axis=1, keepdims=True), _LEAST_AMAX)
+    doubt = 0.0 if block.q_slack is None else block.q_slack
+    amax = np.maximum(np.abs(block.queries).max(axis=1, keepdims=True), _LEAST_AMAX)
     drift = np.max(doubt + np.zeros_like(amax), axis=1, keepdims=True) / amax  # of the amax itself
-    reach, scale = doubt + np.abs(part.queries) * (FEW_ULPS + 4 * UNIT + 2 * drift), amax / fmt.max
-    low, high = (widen(narrow((part.queries + s * reach) / scale, fmt.dtype)) * scale for s in (-1, 1))
+    reach, scale = doubt + np.abs(block.queries) * (FEW_ULPS + 4 * UNIT + 2 * drift), amax / fmt.max
+    low, high = (widen(narrow((block.queries + s * reach) / scale, fmt.dtype)) * scale for s in (-1, 1))
     # The scale goes through two approximate reciprocals before it multiplies the logits.
     slack = (high - low) / 2 + (2 * FEW_ULPS + drift) * np.maximum(np.abs(low), np.abs(high))
-    return replace(part, queries=(low + high) / 2, q_slack=slack)
+    return replace(block, queries=(low + high) / 2, q_slack=slack)
 
 
 def _weights(
-    part: QueryBlock, keys: np.ndarray, k_slack: np.ndarray | None, accumulator: Accumulator
+    block: QueryBlock, keys: np.ndarray, k_slack: np.ndarray | None, accumulator: Accumulator
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Gives the softmax weights, what float32 can change each by, and the error of each logit."""
-    logits = part.softmax_scale * (part.queries @ keys.T)
-    norms = abs(part.softmax_scale) * np.sqrt(part.queries**2 @ (keys**2).T)
-    terms, sizes = np.count_nonzero(part.queries, axis=1)[:, None], np.abs(logits) + norms
+    logits = block.softmax_scale * (block.queries @ keys.T)
+    norms = abs(block.softmax_scale) * np.sqrt(block.queries**2 @ (keys**2).T)
+    terms, sizes = np.count_nonzero(block.queries, axis=1)[:, None], np.abs(logits) + norms
     # Besides the sum: the scales, log2(e) and the running maximum each round something of the logit's size.
     error = accumulator.radius(terms, logits, norms) + 4 * UNIT * sizes
-    q_slack = 0.0 if part.q_slack is None else part.q_slack
-    if part.q_slack is not None:
-        error += abs(part.softmax_scale) * (q_slack @ np.abs(keys).T)
+    q_slack = 0.0 if block.q_slack is None else block.q_slack
+    if block.q_slack is not None:
+        error += abs(block.softmax_scale) * (q_slack @ np.abs(keys).T)
     if k_slack is not None:
-        error += abs(part.softmax_scale) * ((np.abs(part.queries) + q_slack) @ k_slack.T)
-    if part.sinks is not None:  # a kernel may divide it by the scale, and hold it as it does any other logit
-        logits[:, -1], sizes[:, -1] = part.sinks, np.abs(part.sinks)
-        error[:, -1] = 2 * FEW_ULPS * sizes[:, -1] + part.sink_slack
+        error += abs(block.softmax_scale) * ((np.abs(block.queries) + q_slack) @ k_slack.T)
+    if block.sinks is not None:  # a kernel may divide it by the scale, and hold it as it does any other logit
+        logits[:, -1], sizes[:, -1] = block.sinks, np.abs(block.sinks)
+        error[:, -1] = 2 * FEW_ULPS * sizes[:, -1] + block.sink_slack
     # One exp for the weight, and one for each time that the running maximum rescales it.
-    exps = 3 + _new_maxima(np.where(part.visible, logits, -np.inf))
-    weights, change = softmax(logits, error + FEW_ULPS * exps, part.visible)
-    change[(sizes > LARGEST) & part.visible] = np.nan  # a logit may overflow, so the query is not judged
-    return weights, change + TINY * part.visible, error
+    exps = 3 + _new_maxima(np.where(block.visible, logits, -np.inf))
+    weights, change = softmax_with_change(logits, error + FEW_ULPS * exps, block.visible)
+    change[(sizes > LARGEST) & block.visible] = np.nan  # a logit may overflow, so the query is not judged
+    return weights, change + TINY * block.visible, error
 
 
 def _weight_rounding(
-    part: QueryBlock, weights: np.ndarray, change: np.ndarray, error: np.ndarray, freedoms: AttentionFreedoms
+    block: QueryBlock, weights: np.ndarray, change: np.ndarray, error: np.ndarray, freedoms: AttentionFreedoms
 ) -> np.ndarray | None:
     """Gives the most that a rounding can change each weight by, or None if they may not be rounded."""
     if fmt := freedoms.fp8:
         most = weights + change
         if not freedoms.fp8_weights:
             # In float16 they underflow, also once they have taken up the scale of V.
-            least = 2.0**-24 / min(abs(part.v_scale) or 1.0, 1.0) * (freedoms.half == np.float16)
-            return np.maximum(most * 2 * _BF16_UNIT, np.minimum(most, least))
+            least = 2.0**-24 / min(abs(block.v_scale) or 1.0, 1.0) * (freedoms.half == np.float16)
+            return np.maximum(most * 2 * BF16_UNIT, np.minimum(most, least))
         # They are scaled by the largest of some tile. They may take up the scale of V first, and their amax
         # then has the same floor as a query's.
-        amax = most.max(axis=1, keepdims=True) * max(1.0, _LEAST_AMAX / (abs(part.v_scale) or 1.0))
+        amax = most.max(axis=1, keepdims=True) * max(1.0, _LEAST_AMAX / (abs(block.v_scale) or 1.0))
         subnormal = fmt.magnitudes[1] / 2 / fmt.max * amax
         return np.maximum(most * 2.0 ** -(fmt.mantissa_bits + 1), np.minimum(most, subnormal))
     if freedoms.half is None:
@@ -175,10 +175,10 @@ def _weight_rounding(
     if freedoms.truncated_weights:
         # Two logits of exactly zero that share all the weight have nothing to round, and nor has a sink.
         is_exact = (error == 0) & (np.abs(weights - 0.5) < 2.0**-30)
-        is_exact[:, -1] |= part.sinks is not None
+        is_exact[:, -1] |= block.sinks is not None
         return np.where(is_exact, 0.0, (weights + change) * float(limits.eps) / 2)
     # A weight that is 1 both before and after it is normalized has nothing to round.
-    below_one = 1 - weights + np.where(part.visible, error, 0.0)
+    below_one = 1 - weights + np.where(block.visible, error, 0.0)
     if fmt := freedoms.cast_weights:
         most = weights + change
         subnormal = fmt.magnitudes[1] / 2 * most.max(axis=1, keepdims=True)
@@ -189,14 +189,14 @@ def _weight_rounding(
 
 
 def _radius(
-    part: QueryBlock,
+    block: QueryBlock,
     weights: np.ndarray,
     change: np.ndarray,
     values: np.ndarray,
     mean: np.ndarray,
     accumulator: Accumulator,
 ) -> np.ndarray:
-    """Gives what float32 arithmetic can move each output by."""
+    """Gives how far float32 arithmetic can move each output."""
     terms = np.count_nonzero(weights, axis=1)[:, None]
     magnitude = weights @ np.abs(values)
     # An online softmax rounds its sums once more for each block.
@@ -204,14 +204,16 @@ def _radius(
     # The total's terms have one sign and may be equal, so it takes the worst case.
     denominator = terms * UNIT * np.abs(mean)
     scalings = (2 * FEW_ULPS + 4 * UNIT) * magnitude
-    flushed = terms * TINY * max(part.v_scale, 1.0) * (magnitude > 0)
-    return _scatter(change, values, mean) + numerator + denominator + scalings + flushed
+    flushed = terms * TINY * max(block.v_scale, 1.0) * (magnitude > 0)
+    return _weighted_deviation(change, values, mean) + numerator + denominator + scalings + flushed
 
 
 def _rounded_weights(rounding: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """Gives what rounding the weights can move each output by, with or without the total following."""
-    # The worst case, because equal logits round together.
-    return np.maximum(rounding @ np.abs(values), _scatter(rounding, values, mean)) * (1 + 2 * _BF16_UNIT)
+    """Gives how far rounding the weights can move each output, whether or not their total is rounded too."""
+    # It takes the worst case, because equal logits round together.
+    return np.maximum(rounding @ np.abs(values), _weighted_deviation(rounding, values, mean)) * (
+        1 + 2 * BF16_UNIT
+    )
 
 
 def _rounded_at_random(
@@ -223,12 +225,15 @@ def _rounded_at_random(
 ) -> np.ndarray:
     """Gives how far rounded weights move each output, beside the pull toward zero of truncated ones.
 
-    The errors of unequal weights cancel as a random walk does. So a total in 16 bits shows.
+    The errors of unequal weights cancel as a random walk does, so the range is narrow enough to expose a
+    total that is kept in 16 bits.
     """
     variances = rounding_together(weights, rounding)
     own = np.minimum(rounding @ np.abs(values), np.sqrt(variances @ values**2))
-    followed = np.minimum(_scatter(rounding, values, mean), np.sqrt(_squares_about(variances, values, mean)))
-    radius = np.maximum(own, followed) * (1 + 4 * _BF16_UNIT)
+    followed = np.minimum(
+        _weighted_deviation(rounding, values, mean), np.sqrt(_squares_about(variances, values, mean))
+    )
+    radius = np.maximum(own, followed) * (1 + 4 * BF16_UNIT)
     if freedoms.half != F16:
         return radius
     underflow = np.minimum(weights, 2.0**-24) * (rounding > 0)
@@ -240,7 +245,8 @@ def _rounded_splits(
 ) -> np.ndarray:
     """Gives how far each output moves if the results of splits, which are off by `radius`, are rounded.
 
-    A rounding moves none further than to the rounded value of the heaviest key, so a truncation still shows.
+    No rounding moves a result further than to the rounded value of the heaviest key. That bound still
+    exposes a kernel that truncates.
     """
     limits, top = ml_dtypes.finfo(half), weights.argmax(axis=1)
     heaviest, weight = values[top], weights.max(axis=1, keepdims=True)
@@ -258,7 +264,7 @@ def _new_maxima(logits: np.ndarray) -> np.ndarray:
     return np.maximum(*((np.diff(each) > 0).sum(axis=1, keepdims=True) for each in peaks))
 
 
-def _scatter(change: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+def _weighted_deviation(change: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """Bounds Σ change × |v - mean| by the lesser of Cauchy-Schwarz and the triangle inequality."""
     total = change.sum(axis=1, keepdims=True)
     centred = _squares_about(change, values, mean)

@@ -10,7 +10,7 @@ from .._formats import F64
 from .._rounding import round_exactly, round_to, undecided
 from .exact_softmax import ExactSoftmax
 
-_RUN = 256
+_RUN = 256  # keys that are summed at once
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class QueryBlock:
     sink_slack: np.ndarray | float = 0.0
 
 
-def softmax(logits: np.ndarray, error: np.ndarray, visible: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def softmax_with_change(
+    logits: np.ndarray, error: np.ndarray, visible: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Gives the weights, and by how much each can change when every logit is off by up to its error.
 
     Changes are taken relative to the largest weight, so a mean o of values v moves by at most
@@ -57,31 +59,31 @@ def _weighted_mean(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray,
     return sums / totals, min(len(values), _RUN) + len(runs)
 
 
-def attend(part: QueryBlock, dtype: np.dtype) -> np.ndarray:
+def attend(block: QueryBlock, dtype: np.dtype) -> np.ndarray:
     """Gives the exact result, rounded once."""
-    size = part.keys.shape[1]
-    scale = part.softmax_scale * part.k_scale  # exact, as both are float32
+    size = block.keys.shape[1]
+    scale = block.softmax_scale * block.k_scale  # exact, as both are float32
     # 2^-51 is four times float64's unit roundoff, which leaves room for any platform's exp.
-    error = 2.0**-51 * ((size + 4) * abs(scale) * (np.abs(part.queries) @ np.abs(part.keys).T) + 4)
-    logits = scale * (part.queries @ part.keys.T)
-    if part.sinks is not None:
-        logits[:, -1], error[:, -1] = part.sinks, 2.0**-51 * (np.abs(part.sinks) + 4)
-    weights, change = softmax(logits, error, part.visible)
+    error = 2.0**-51 * ((size + 4) * abs(scale) * (np.abs(block.queries) @ np.abs(block.keys).T) + 4)
+    logits = scale * (block.queries @ block.keys.T)
+    if block.sinks is not None:
+        logits[:, -1], error[:, -1] = block.sinks, 2.0**-51 * (np.abs(block.sinks) + 4)
+    weights, change = softmax_with_change(logits, error, block.visible)
     # A NaN must reach the queries that see it and no others, but 0 × NaN is NaN.
-    unusable = ~np.isfinite(part.values)
-    values = np.where(unusable, 0.0, part.values) * part.v_scale
+    unusable = ~np.isfinite(block.values)
+    values = np.where(unusable, 0.0, block.values) * block.v_scale
     mean, depth = _weighted_mean(weights, values)
-    mean[(part.visible @ unusable.astype(F64)) > 0] = np.nan
-    spread = change + (depth + 4) * 2.0**-51 * weights + 2.0**-900 * part.visible
+    mean[(block.visible @ unusable.astype(F64)) > 0] = np.nan
+    spread = change + (depth + 4) * 2.0**-51 * weights + 2.0**-900 * block.visible
     radius = spread @ np.abs(values) + spread.sum(axis=1, keepdims=True) * np.abs(mean)
     low, high = round_to(mean - radius, dtype), round_to(mean + radius, dtype)
     result = round_to(mean + 0.0, dtype)
     redo = undecided(low, high) & (radius > 0)
     for query in np.flatnonzero(redo.any(axis=1)):
-        seen = part.visible[query]
-        sink = Fraction(part.sinks[query]) if part.sinks is not None and seen[-1] else Fraction(0)
-        exact = ExactSoftmax(part.queries[query], part.keys[seen], Fraction(scale), sink)
+        seen = block.visible[query]
+        sink = Fraction(block.sinks[query]) if block.sinks is not None and seen[-1] else Fraction(0)
+        exact = ExactSoftmax(block.queries[query], block.keys[seen], Fraction(scale), sink)
         for d in np.flatnonzero(redo[query]):
-            compare = partial(exact.compare, part.values[seen, d], Fraction(part.v_scale))
+            compare = partial(exact.compare, block.values[seen, d], Fraction(block.v_scale))
             result[query, d] = round_exactly(compare, low[query, d], high[query, d])
     return result

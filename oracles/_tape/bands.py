@@ -13,7 +13,7 @@ _ROWS_BESIDE_WEIGHTS = 32  # each band decodes a product's weights again
 
 
 def bands(tape: Tape) -> Iterator[tuple[slice, Tape, set[int]]]:
-    """Yields some rows of the results, the tape that gives them, and the steps that are cut to them."""
+    """Yields each band's rows, a tape that computes those alone, and the steps that are cut to them."""
     is_large = max(math.prod(step.shape) for step in tape.steps) > _ELEMENTS
     cut = _cut_steps(tape) if is_large and not tape.in_place else set()
     rows = tape.steps[tape.outputs[0]].shape[0] if cut else 1
@@ -53,7 +53,7 @@ def _cut_steps(tape: Tape) -> set[int]:
 
 
 def _taken_by_rows(step: Step, inputs: list[Step]) -> list[bool] | None:
-    """Says for each input whether a row of the step needs only that row of it, unless it mixes rows."""
+    """Says for each input whether a row of the step needs only that row of it. None means it mixes rows."""
     rank, first = len(step.shape), inputs[0].shape if inputs else ()
     aligned = [len(each.shape) == rank and each.shape[0] == step.shape[0] for each in inputs]
     if step.op == "dot":

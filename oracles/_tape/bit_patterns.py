@@ -11,12 +11,12 @@ from .dtypes import is_integer, narrow, widen
 OPERATIONS = ("add", "subtract", "bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")
 
 
-def reinterpreted(usual: Bounds, x: Bounds, old: np.dtype, new: np.dtype) -> Bounds:
-    """Reads the bits of one dtype as another of the same size. A zero has the sign that `usual` gives it."""
+def reinterpreted(traced: Bounds, x: Bounds, old: np.dtype, new: np.dtype) -> Bounds:
+    """Reads the bits of one dtype as another of the same size. A zero takes its bits from `traced`."""
     x = settle(x)
     is_zero = (x.low == 0) & (x.high == 0) & (not is_integer(old))
     value, one, other = (
-        np.where(is_zero, usual.value, widen(narrow(each, old).view(new)))
+        np.where(is_zero, traced.value, widen(narrow(each, old).view(new)))
         for each in (x.value, x.low, x.high)
     )
     ends = np.minimum(one, other), np.maximum(one, other)
@@ -25,7 +25,7 @@ def reinterpreted(usual: Bounds, x: Bounds, old: np.dtype, new: np.dtype) -> Bou
 
 
 def combined(a: Bounds, b: Bounds, operation: str, dtype: np.dtype) -> Bounds:
-    """Takes one of `OPERATIONS`, whose result wraps around in an integer dtype of at most 32 bits."""
+    """Applies one of `OPERATIONS`, whose result wraps around in an integer dtype of at most 32 bits."""
     (x, x_low, x_high), (y, y_low, y_high) = (
         [np.nan_to_num(end).astype(np.int64) for end in (each.value, each.low, each.high)] for each in (a, b)
     )

@@ -1,4 +1,4 @@
-"""The block formats' types that a kernel gets as bytes. On a tape each has its own dtype and shape."""
+"""FP4 and E8M0 between the bytes that a kernel gets and the dtypes and shapes that they have on a tape."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,4 +24,5 @@ def from_bytes(array: Any, dtype: np.dtype | None) -> Any:
 
 
 def unpacked(tape: Tape, operands: Sequence[Any]) -> list[Any]:
+    """Gives a kernel's operands in the dtypes and shapes of the tape's operand steps."""
     return [from_bytes(each, step.dtype) for each, step in zip(operands, tape.steps, strict=False)]

@@ -13,18 +13,18 @@ from .roundings import about
 
 _NUDGE = 2.0**-40  # a share that moves a tie to one side, and leaves every other float32 on its own
 _TIES = {"even": 1.0, "away": 1 + _NUDGE, "toward-zero": 1 - _NUDGE, "either": 1.0}
-_LEAST, _MOST = E8M0.values[[0, -2]]
-_OF_A_LOGARITHM = 2.0**-16  # how far past a rule's step an amax may lie before a float32 log2 shows it
+_LEAST_SCALE, _LARGEST_SCALE = E8M0.values[[0, -2]]
+_LOG2_ERROR = 2.0**-16  # how far past a rule's step an amax may lie before a float32 log2 shows it
 
 
 @dataclass(frozen=True)
 class BlockScaling:
-    """How a block's exponent follows from its amax. Past `step`, or on it if `inclusive`, it is one more."""
+    """How a block's exponent follows from its amax, as a `ScaleRule` has it for one element format."""
 
     element: Format
     rule: str
-    step: float
-    inclusive: bool
+    step: float  # an amax whose significand is past this makes the exponent one more
+    inclusive: bool  # so does one whose significand equals it
 
     @classmethod
     def of(cls, element: Format, rule: str) -> "BlockScaling":
@@ -57,18 +57,21 @@ def block_scale(amax: Bounds, scaling: BlockScaling, amax_floor: float) -> Bound
 
     amax = settle(amax)
     has_few_bits = (amax.low == amax.high) & (grain_of(amax.low) >= amax.low * 2.0**-12)
-    slack = np.where(has_few_bits, 0.0, _OF_A_LOGARITHM)
+    slack = np.where(has_few_bits, 0.0, _LOG2_ERROR)
     most = amax.high * (1 + slack)
     if amax_floor:
         most = np.maximum(most, (most + amax_floor).astype(F32).astype(F64))
     low, high = scale_of(amax.low * (1 - slack)), scale_of(most)
     # An amax that is rounded up to 2^128 overflows, and kernels then take the scale below or the largest.
     unrounded = scale_of(most, "floor")
-    overflows = (most >= _MOST) & (high > unrounded)
-    low, high = np.where(overflows, np.minimum(low, unrounded), low), np.where(overflows, _MOST, high)
+    overflows = (most >= _LARGEST_SCALE) & (high > unrounded)
+    low, high = (
+        np.where(overflows, np.minimum(low, unrounded), low),
+        np.where(overflows, _LARGEST_SCALE, high),
+    )
     # The least scale is subnormal in float32, where it may be flushed to zero.
     is_tiny = (amax.low < scaling.element.max * TINY) & np.isfinite(most)
-    return Bounds(scale_of(amax.value), np.where(is_tiny, 0, low), np.where(is_tiny, _MOST, high))
+    return Bounds(scale_of(amax.value), np.where(is_tiny, 0, low), np.where(is_tiny, _LARGEST_SCALE, high))
 
 
 def nearest_power(x: Bounds) -> Bounds:
@@ -77,20 +80,20 @@ def nearest_power(x: Bounds) -> Bounds:
     def nearest(size: np.ndarray) -> np.ndarray:
         half, exponent = np.frexp(size)
         normal = np.ldexp(1.0, exponent - (half < 0.75))
-        return np.where(size < TINY, np.where(size > _LEAST, TINY, _LEAST), normal)
+        return np.where(size < TINY, np.where(size > _LEAST_SCALE, TINY, _LEAST_SCALE), normal)
 
     size = absolute(x)
-    return monotone(nearest, size).unjudged(~(size.high < 1.5 * _MOST))
+    return monotone(nearest, size).unjudged(~(size.high < 1.5 * _LARGEST_SCALE))
 
 
 def codes(x: Bounds, scale: Bounds, rounding: ElementRounding) -> Bounds:
-    """Gives the codes. Under the least or the largest scale, one may shrink to zero by a flush."""
-    ratio = true_quotient(x, monotone(lambda each: np.maximum(each, _LEAST), scale))
+    """Gives the range of the codes. Under the least or the largest scale, a code may be flushed to zero."""
+    ratio = true_quotient(x, monotone(lambda each: np.maximum(each, _LEAST_SCALE), scale))
     if rounding.ties == "either":
         ratio = about(ratio, _NUDGE)
     value = rounding.nearest(ratio.value)
     low, high = (value, value) if ratio.is_point else map(rounding.nearest, (ratio.low, ratio.high))
-    if (at_an_end := (scale.low <= _LEAST) | (scale.high >= _MOST)).any():
+    if (at_an_end := (scale.low <= _LEAST_SCALE) | (scale.high >= _LARGEST_SCALE)).any():
         low, high = np.where(at_an_end & (low > 0), 0, low), np.where(at_an_end & (high < 0), 0, high)
     return Bounds(value, low, high).unjudged(np.isnan(ratio.low) | np.isnan(ratio.high))
 

@@ -1,8 +1,9 @@
 """Arithmetic on the ranges that a sound float32 kernel's values may take.
 
-A chain of products, or of sums, may be reordered. So its roundings stay pending until `settle` charges them
-all, or finds that every order is exact. NaN ends mark an element that is not judged, as where some
-sound choice overflows.
+A kernel may reorder a chain of products, or of sums. So the chain's roundings stay pending until `settle`
+widens the range for all of them, or finds that every order is exact. It tells that from the grain of the
+terms, which is their lowest set bit. NaN ends mark an element that is not judged, as where some sound choice
+overflows.
 """
 
 from collections.abc import Callable
@@ -20,10 +21,10 @@ GRAIN_OF_ZERO = 2.0**200
 
 @dataclass(frozen=True)
 class Terms:
-    """What decides the error of a sum that is still open."""
+    """What decides the error of a sum whose roundings are still pending."""
 
     size: np.ndarray  # of a typical partial sum
-    peak: np.ndarray  # that no partial sum passes
+    peak: np.ndarray  # no partial sum is larger
     grain: np.ndarray  # a power of two that divides every term, or 0 if the sum is not known to be exact
     growth: np.ndarray | float = 0.0  # the accumulator's error, as a share of the size
     reduced: bool = False  # it has been through the accumulator
@@ -31,7 +32,10 @@ class Terms:
 
 @dataclass(frozen=True)
 class Bounds:
-    """Float64 arrays. Where nothing is in doubt, all three are one object."""
+    """Each element's exact value, with the least and the greatest that a sound kernel may have for it.
+
+    The arrays are float64. Where a kernel has no choice, all three are one object.
+    """
 
     value: np.ndarray
     low: np.ndarray
@@ -53,7 +57,18 @@ class Bounds:
     def magnitude(self) -> np.ndarray:
         return np.abs(self.value) if self.is_point else np.maximum(np.abs(self.low), np.abs(self.high))
 
+    @property
+    def radius(self) -> np.ndarray:
+        """Gives the distance from the value to the further end."""
+        return np.maximum(self.high - self.value, self.value - self.low)
+
+    @property
+    def grain(self) -> np.ndarray:
+        """Gives the lowest set bit of each element that is certain, and 0 for any other."""
+        return np.where(self.low == self.high, grain_of(self.low), 0.0)
+
     def unjudged(self, where: np.ndarray) -> "Bounds":
+        """Gives the range with these elements marked as not judged."""
         if not where.any():
             return self
         return Bounds(self.value, np.where(where, np.nan, self.low), np.where(where, np.nan, self.high))
@@ -67,7 +82,10 @@ def grain_of(x: np.ndarray) -> np.ndarray:
 
 
 def in_float32(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> Bounds:
-    """Allows for flushing and for subnormal rounding, and marks overflow. A certain infinity is none."""
+    """Widens a range for flushing and subnormal rounding, and leaves unjudged what may overflow.
+
+    An infinity that every kernel must give is still judged.
+    """
     magnitude = np.abs(value) if low is high is value else np.maximum(np.abs(low), np.abs(high))
     if not np.max(magnitude, initial=0.0) <= LARGEST:
         in_range = (magnitude <= LARGEST) | _is_infinite(low, high)
@@ -88,6 +106,7 @@ def _underflowing(value: np.ndarray, low: np.ndarray, high: np.ndarray, magnitud
 
 
 def settle(a: Bounds) -> Bounds:
+    """Widens a range by its pending roundings and by the error of its sum."""
     if not a.pending and not a.terms:
         return a
     if a.pending == 1 and not (a.terms and a.terms.reduced):  # one rounding, or none in a wider type
@@ -101,7 +120,7 @@ def settle(a: Bounds) -> Bounds:
 
 
 def factor(a: Bounds) -> Bounds:
-    """Gives the range as a factor, in which only the roundings of a product are still pending."""
+    """Makes a range ready to be a factor: a sum is settled, and a product's roundings stay pending."""
     return settle(a) if a.terms else a
 
 
@@ -187,6 +206,7 @@ def equal(a: Bounds, b: Bounds) -> Bounds:
 
 
 def where(condition: Bounds, a: Bounds, b: Bounds) -> Bounds:
+    """Gives a or b by the condition, and the range of both where sound kernels may disagree on it."""
     a, b = settle(a), settle(b)
     yes, no = condition.low == 1, condition.high == 0
     low = np.where(yes, a.low, np.where(no, b.low, np.minimum(a.low, b.low) + 0 * condition.low))
@@ -205,10 +225,11 @@ def _flushable(a: Bounds) -> Bounds:
 def _terms(a: Bounds) -> Terms:
     if a.terms:
         return a.terms
-    return Terms(a.magnitude, a.magnitude, np.where(a.low == a.high, grain_of(a.low), 0.0))
+    return Terms(a.magnitude, a.magnitude, a.grain)
 
 
 def _corners(function: np.ufunc, a: Bounds, b: Bounds) -> Bounds:
+    """Applies a product or a quotient, whose extremes lie at the ends of its operands."""
     value = function(a.value, b.value)
     if a.is_point and b.is_point:
         return Bounds.point(value)

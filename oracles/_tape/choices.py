@@ -14,7 +14,7 @@ from .bounds import Bounds, monotone, settle, where
 class TopK:
     count: int
     ordered: bool = True  # the largest comes first
-    usual: np.ndarray | None = None  # the choice to assume, where it is sound and a kernel tells none
+    usual: np.ndarray | None = None  # torch's choice, which holds where it is sound and a kernel returns none
 
 
 def provided(x: Bounds, condition: Bounds) -> Bounds:
@@ -74,7 +74,10 @@ def topk(x: Bounds, detail: TopK, chosen: np.ndarray | None) -> Bounds:
 
 
 def _adopted(x: Bounds, order: np.ndarray, proposal: np.ndarray, ordered: bool) -> np.ndarray:
-    """Puts the proposed indices first in each row where they are sound, in their own order if that is too."""
+    """Moves the proposed indices to the front of each row where they are a sound choice.
+
+    They keep their own order if that is sound too.
+    """
     size, count = order.shape[-1], proposal.shape[-1]
     rank = np.full(order.shape, count)
     np.put_along_axis(rank, proposal.clip(0, size - 1), np.arange(count), -1)

@@ -13,28 +13,28 @@ from .._rounding import undecided
 from .bounds import EXACT_UP_TO, GRAIN_OF_ZERO, Bounds, Terms, factor, grain_of, in_float32
 from .packed import Packed, Places
 
-_CHUNK = 1 << 18
-_PACKED_CHUNK = 1 << 22  # most of which is never decoded at once
+_CHUNK = 1 << 18  # weights that are multiplied at once
+_PACKED_CHUNK = 1 << 22  # the same for packed weights, of which only a part is decoded at a time
 _SAMPLE = 32  # columns that mostly suffice to show that a sum is inexact
 _CODES = 2.0**18  # a product of two FP8 codes may follow a flushed product of their scales
-_DEVIATIONS = 6
+_DEVIATIONS = 6  # standard deviations that are allowed for errors that add up at random
 
 
 @dataclass(frozen=True)
 class DotFreedoms:
-    """The freedoms of one product beyond its contract's."""
+    """What a kernel may do in one product, beyond what its contract's accumulator allows."""
 
-    accumulator: Accumulator | None = None
+    accumulator: Accumulator | None = None  # in place of the contract's
     # Its factors follow roundings that may be skipped, whose errors add up as a random walk does.
     scattered: bool = False
     weights: np.dtype | None = None  # x holds a softmax's weights, which may be rounded to this dtype
-    rounds: np.dtype | None = None  # to which both factors may be rounded first
-    prescale: float | None = None  # x is multiplied by this and then rounded so, for certain
+    rounds: np.dtype | None = None  # both factors may be rounded to this dtype first
+    prescale: float | None = None  # x is multiplied by this, and is then certainly rounded to `rounds`
 
 
 @dataclass(frozen=True)
-class _Widened:
-    """Weights that have been computed, which a product reads as it reads packed ones."""
+class _ComputedWeights:
+    """Weights that are a range in float64, with the methods by which a product reads `Packed` ones."""
 
     whole: Bounds
 
@@ -46,8 +46,8 @@ class _Widened:
     def pending(self) -> int:
         return self.whole.pending
 
-    def rows(self, rows: Places) -> "_Widened":
-        return _Widened(_part(self.whole, (..., rows, slice(None))))
+    def rows(self, rows: Places) -> "_ComputedWeights":
+        return _ComputedWeights(_part(self.whole, (..., rows, slice(None))))
 
     def columns(self, columns: Places = slice(None)) -> Bounds:
         return _part(self.whole, (..., columns))
@@ -60,7 +60,7 @@ class _Widened:
         return sums, np.zeros(sums.shape) if squares is None else squares @ (self.whole.magnitude**2).mT
 
 
-_Matrix = Packed | _Widened
+_Matrix = Packed | _ComputedWeights
 
 
 def dot(
@@ -70,9 +70,9 @@ def dot(
     scattered: bool = False,
     pieces: Bounds | None = None,
 ) -> Bounds:
-    """Takes x of [..., M, K] and w of [..., N, K]. A kernel's x lies within one of the `pieces`, if any."""
-    x, matrix = factor(x), w if isinstance(w, Packed) else _Widened(factor(w))
-    left, (n, k) = _Left(x, accumulator, scattered, pieces and factor(pieces)), matrix.shape[-2:]
+    """Gives x · wᵀ for [..., M, K] and [..., N, K]. A kernel's x lies within one of the `pieces`, if any."""
+    x, matrix = factor(x), w if isinstance(w, Packed) else _ComputedWeights(factor(w))
+    left, (n, k) = _LeftFactor(x, accumulator, scattered, pieces and factor(pieces)), matrix.shape[-2:]
     at_once = _PACKED_CHUNK if isinstance(w, Packed) and 16 * len(left.open) <= k else _CHUNK
     step = max(at_once // k, min(x.value.shape[-2], 256))
     parts = (left.times(matrix.rows(slice(start, start + step))) for start in range(0, n, step))
@@ -80,15 +80,15 @@ def dot(
     if accumulator is EXACT:
         return in_float32(value, low, high)
     size, peak, grain = terms
-    growth = accumulator.radius(left.count, np.ones(()), np.zeros(()))
+    growth = accumulator.relative_error(left.count)
     error = np.where(peak <= grain * 2.0**52, 0.0, (k + 4) * 2.0**-51 * peak)
     redo = partial(_exactly, x.value, matrix, value, error)
     return Bounds(value, low, high, x.pending + matrix.pending, Terms(size, peak, grain, growth, True), redo)
 
 
 def exact_dot(x: Bounds, w: Bounds | Packed) -> Bounds:
-    """Gives the value alone, which needs no pass for the norms of the terms."""
-    matrix, k = w if isinstance(w, Packed) else _Widened(w), x.value.shape[-1]
+    """Gives the product's value with no range, which saves the pass for the norms of the terms."""
+    matrix, k = w if isinstance(w, Packed) else _ComputedWeights(w), x.value.shape[-1]
     value = matrix.products(x.value)[0]
     peak = np.abs(x.value).sum(axis=-1, keepdims=True) * matrix.largest()[..., None, :]
     value += 0.0  # an exact zero is positive
@@ -97,7 +97,7 @@ def exact_dot(x: Bounds, w: Bounds | Packed) -> Bounds:
 
 
 def total(x: Bounds, accumulator: Accumulator, scattered: bool = False) -> Bounds:
-    """Gives the sum of the last axis. A probe's promise of exact sums is about products alone."""
+    """Gives the sum of the last axis. A probe's promise of exact sums holds for matrix products alone."""
     x, shape = factor(x), x.value.shape
     rows = [each.reshape(-1, shape[-1]) for each in (x.value, x.low, x.high)]
     flat = Bounds.point(rows[0]) if x.is_point else Bounds(rows[0], rows[1], rows[2])
@@ -114,13 +114,13 @@ def total(x: Bounds, accumulator: Accumulator, scattered: bool = False) -> Bound
 
 
 def running_totals(x: Bounds, accumulator: Accumulator) -> Bounds:
-    """Gives the sum of the last axis up to each place, whose partial sums are as large as any before it."""
+    """Gives the cumulative sums of the last axis. Each has the error of the largest partial sum so far."""
     x = factor(x)
     value, low, high = (each.cumsum(axis=-1) for each in (x.value, x.low, x.high))
     peak = x.magnitude.cumsum(axis=-1)
     size = np.maximum.accumulate(np.abs(value), axis=-1) + np.sqrt((x.magnitude**2).cumsum(axis=-1))
-    growth = accumulator.radius(np.arange(1, value.shape[-1] + 1), np.ones(()), np.zeros(()))
-    grain = np.minimum.accumulate(np.where(x.low == x.high, grain_of(x.low), 0.0), axis=-1)
+    growth = accumulator.relative_error(np.arange(1, value.shape[-1] + 1))
+    grain = np.minimum.accumulate(x.grain, axis=-1)
     return Bounds(value, low, high, x.pending, Terms(size, peak, grain, growth, True))
 
 
@@ -144,7 +144,7 @@ def _exactly(
     error: np.ndarray,
     rounded: Callable[[np.ndarray], np.ndarray],
 ) -> np.ndarray:
-    """Gives the float64 sums, with those redone whose own error reaches a boundary of this rounding."""
+    """Gives the float64 sums, and redoes exactly those whose float64 error could change this rounding."""
     doubtful = (
         undecided(rounded(sums - error), rounded(sums + error)) & np.isfinite(error + sums) & (error > 0)
     )
@@ -164,15 +164,15 @@ def _exactly(
     return value
 
 
-class _Left:
-    """What every chunk of the weights needs of x."""
+class _LeftFactor:
+    """The x of a product, with all that is worked out once for every chunk of the weights."""
 
     def __init__(self, x: Bounds, accumulator: Accumulator, scattered: bool, pieces: Bounds | None) -> None:
         self.x, self.magnitude, self.accumulator, self.scattered = x, x.magnitude, accumulator, scattered
         self.squares = self.magnitude**2
         self.count = np.count_nonzero(self.magnitude, axis=-1, keepdims=True)
         self.most, self.used = self.magnitude.max(axis=-1, keepdims=True), _columns_with(self.magnitude != 0)
-        # What is flushed of a tiny x, or of its sums with codes, may then meet the largest weight or scale.
+        # A tiny x, or its sum with codes, may be flushed before it meets the largest weight or scale.
         self.is_tiny = ((self.magnitude > 0) & (self.magnitude < 2.0**-90)).any(axis=-1, keepdims=True)
         self.sample = self.used[:: len(self.used) // _SAMPLE + 1]
         self.sample_grain = _grain(_part(x, (..., self.sample)))
@@ -185,7 +185,7 @@ class _Left:
         self.radii = (ends.high - ends.low) / 2
 
     def times(self, w: _Matrix) -> tuple[np.ndarray, ...]:
-        """Gives the value and its ends. Unless the sums are promised to be exact, their `Terms` follow."""
+        """Gives the value and the ends of x · wᵀ, and then its `Terms`, unless the sums are exact."""
         value, squares = w.products(self.x.value, None if self.accumulator is EXACT else self.squares)
         value += 0.0  # an exact zero is positive
         centre, spread = self._range(w, value)
@@ -211,7 +211,7 @@ class _Left:
 
     def _range(self, w: _Matrix, value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Gives the middle and the radius of the exact sums of all sound operands."""
-        if (isinstance(w, _Widened) and not w.whole.is_point) or (self.scattered and len(self.open)):
+        if (isinstance(w, _ComputedWeights) and not w.whole.is_point) or (self.scattered and len(self.open)):
             x, right = self.x, w.columns()
             spread = ((x.high - x.low) / 2) @ right.magnitude.mT + self.magnitude @ (
                 (right.high - right.low) / 2
@@ -250,7 +250,7 @@ class _Left:
 
 
 def _random_walk(a: Bounds, b: Bounds) -> np.ndarray:
-    """Gives what the width of a adds to a · bᵀ: by chance, or by a factor or offset that all terms share."""
+    """Gives how far the width of a can move a · bᵀ: at random, and by a factor or offset that all share."""
     radius = (a.high - a.low) / 2
     chance = _DEVIATIONS * np.sqrt(radius**2 @ (b.magnitude**2).mT)
     return chance + np.maximum(np.abs(np.copysign(radius, a.value) @ b.value.mT), np.abs(radius @ b.value.mT))
@@ -265,7 +265,8 @@ def _columns_with(marks: np.ndarray) -> np.ndarray:
 
 
 def _grain(a: Bounds) -> np.ndarray:
-    grains = grain_of(a.low) if a.is_point else np.where(a.low == a.high, grain_of(a.low), 0.0)
+    """Gives the lowest set bit in each row, or 0 if the row has an element that is not certain."""
+    grains = grain_of(a.low) if a.is_point else a.grain
     return grains.min(axis=-1, keepdims=True, initial=GRAIN_OF_ZERO)
 
 

@@ -18,6 +18,7 @@ def dtype_named(name: str, fmt: Format) -> np.dtype:
 
 
 def name_of(dtype: np.dtype) -> str:
+    """Gives the name that a declaration has for a dtype."""
     names = (name for name, each in (WIDE | IN_BYTES).items() if each == dtype)
     return "fp8" if is_fp8(dtype) else next(names, dtype.name)
 
@@ -27,6 +28,7 @@ def is_fp8(dtype: np.dtype | None) -> bool:
 
 
 def format_of(dtype: np.dtype) -> Format | None:
+    """Gives the format of an FP8 or FP4 dtype, and None for any other."""
     return _CODED.get(dtype)
 
 
@@ -41,6 +43,7 @@ def is_integer(dtype: np.dtype | None) -> bool:
 
 
 def widen(array: np.ndarray) -> np.ndarray:
+    """Gives the exact values in float64."""
     if fmt := format_of(array.dtype):
         return np.asarray(fmt.values[bits(array)])
     with np.errstate(invalid="ignore"):  # a signalling NaN

@@ -23,24 +23,26 @@ from .packing import with_packed_weights
 from .quantizers import free_scale, raised_amax
 from .row_factors import in_pieces, sharing_a_factor
 
-# An operand stays in its own dtype while it is only moved, so that a vast cache is never widened.
-Held = Bounds | Envelope | Packed
+# A step's result. An operand stays in its own dtype while it is only moved, so a cache is never widened.
+StepResult = Bounds | Envelope | Packed
 # A kernel's own values of some outputs, by their steps. None stands for the oracle's.
 KernelOutputs = Mapping[int, np.ndarray | None]
 
 
 @dataclass(frozen=True)
 class Output:
-    envelope: Envelope  # where all three are one object, it must match bit for bit
+    """One result of a tape, or what an operand that is written in place becomes."""
+
+    envelope: Envelope  # if its three arrays are one object, a kernel must match it bit for bit
     unjudged: np.ndarray  # where some sound choice overflows, divides by zero, or goes another way
-    written: np.ndarray | None = None  # of an operand that is changed in place
+    written: np.ndarray | None = None  # the elements that are written, of an operand that is changed in place
 
 
 def evaluate(
     tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: KernelOutputs | None = None
 ) -> list[Output]:
     """Gives each output with its envelope. Later steps take those of the `given` values that are sound."""
-    wholes = [_Gathered(tape.steps[index].shape) for index in tape.outputs]
+    wholes = [_BandedOutput(tape.steps[index].shape) for index in tape.outputs]
     with np.errstate(all="ignore"):
         for rows, band, results in _by_bands(tape, operands, accumulator, given or {}):
             outputs = [_output(each, band, index) for each, index in zip(results, band.outputs, strict=True)]
@@ -79,8 +81,8 @@ def ranges(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> Ite
 
 def _by_bands(
     tape: Tape, operands: Sequence[Any], accumulator: Accumulator, given: KernelOutputs
-) -> Iterator[tuple[slice, Tape, list[Held]]]:
-    """Yields some rows, the tape that gives them, and its outputs."""
+) -> Iterator[tuple[slice, Tape, list[StepResult]]]:
+    """Yields each band's rows, its tape and the results of its outputs."""
     operands = unpacked(tape, operands)
     for rows, band, cut in bands(with_packed_weights(tape)):
         own = [x[rows] if i in cut and band.steps[i].op == "operand" else x for i, x in enumerate(operands)]
@@ -89,12 +91,18 @@ def _by_bands(
         yield rows, band, [found[index] for index in band.outputs]
 
 
-def _walk(tape: Tape, operands: Sequence[Any], usual: Accumulator, given: KernelOutputs) -> Iterator[Held]:
-    known: dict[int, Held] = {}
+def _walk(
+    tape: Tape, operands: Sequence[Any], usual: Accumulator, given: KernelOutputs
+) -> Iterator[StepResult]:
+    """Yields the result of each step in turn, and keeps each only until its last use.
+
+    A step in `given` yields its own range. Later steps then take the kernel's value, where that is sound.
+    """
+    known: dict[int, StepResult] = {}
     amaxes: dict[int, Bounds] = {}
     pieces: dict[int, Bounds] = {}
     chosen = {tape.choices[index]: theirs for index, theirs in given.items() if index in tape.choices}
-    last_use = {each: index for index, step in enumerate(tape.steps) for each in step.inputs}
+    last_use = tape.last_use
     sharing = sharing_a_factor(tape) if tape.bounded else {}
     narrow_sums, lost_bits = any(_accumulator_of(step, usual, 0).bits < 24 for step in tape.steps), 0
     for index, step in enumerate(tape.steps):
@@ -139,12 +147,13 @@ def _walk(tape: Tape, operands: Sequence[Any], usual: Accumulator, given: Kernel
 
 
 def _value_alone(result: Bounds, tape: Tape, operands: Sequence[Any], index: int) -> Bounds:
-    """Drops the ends. They would cover an error of float64, so the value is made exact when rounded."""
+    """Drops a range's ends. They would have covered float64's error, so a later rounding is made exact."""
     after_roots = partial(rational.exactly, tape, index, result.value, partial(exact_value, tape, operands))
     return replace(Bounds.point(result.value), exactly=result.exactly or after_roots)
 
 
-def _result(at: StepContext, tape: Tape, operands: Sequence[Any], known: dict[int, Held]) -> Held:
+def _result(at: StepContext, tape: Tape, operands: Sequence[Any], known: dict[int, StepResult]) -> StepResult:
+    """Evaluates one step from the results that are `known`."""
     step = at.step
     if step.op == "constant" and not isinstance(step.detail, np.ndarray):
         single = np.array(step.detail, F32).astype(F64)
@@ -175,14 +184,13 @@ def _result(at: StepContext, tape: Tape, operands: Sequence[Any], known: dict[in
     assert step.kind.rule
     if step.op == "dot" and (weights := _as_packed(inputs[1])):
         return step.kind.rule(at, next(widened), weights)
-    known.update(
-        zip(step.inputs, widened, strict=True)
-    )  # each is widened once, and a square is known for one
+    # Each input is widened only once. So x * x gets the same object twice, by which it is known for a square.
+    known.update(zip(step.inputs, widened, strict=True))
     return step.kind.rule(at, *(known[each] for each in step.inputs))
 
 
-def _as_stored(held: Held) -> np.ndarray | None:
-    """Gives the floats of a tensor that is still in its own dtype, and in no doubt."""
+def _as_stored(held: StepResult) -> np.ndarray | None:
+    """Gives the floats of a result that is certain and still in its own dtype, and None for any other."""
     if (
         not isinstance(held, Envelope)
         or held.low is not held.high
@@ -193,13 +201,14 @@ def _as_stored(held: Held) -> np.ndarray | None:
     return held.value if is_wide(held.value.dtype) or is_fp8(held.value.dtype) else None
 
 
-def _as_packed(held: Held) -> Packed | None:
+def _as_packed(held: StepResult) -> Packed | None:
     if (array := _as_stored(held)) is not None and array.ndim == 2:
         return Packed(array)
     return held if isinstance(held, Packed) else None
 
 
-def _widened(held: Held, step: Step) -> Bounds:
+def _widened(held: StepResult, step: Step) -> Bounds:
+    """Gives a step's result as a range in float64."""
     if isinstance(held, Bounds):
         return held
     assert isinstance(held, Envelope)
@@ -210,7 +219,8 @@ def _widened(held: Held, step: Step) -> Bounds:
         return Bounds(value, low, high) if is_exact else bounds.in_float32(value, low, high)
 
 
-def _stored(held: Held, dtype: Any) -> Envelope:
+def _stored(held: StepResult, dtype: Any) -> Envelope:
+    """Gives a step's result in its own dtype."""
     if isinstance(held, Envelope):
         return held
     assert isinstance(held, Bounds)
@@ -221,11 +231,12 @@ def _stored(held: Held, dtype: Any) -> Envelope:
 
 
 def _accumulator_of(step: Step, usual: Accumulator, lost_bits: int) -> Accumulator:
+    """Gives the step's own accumulator or else the usual one. A narrow one is `lost_bits` narrower."""
     accumulator = (step.op == "dot" and step.detail and step.detail.accumulator) or usual
     return replace(accumulator, bits=accumulator.bits - lost_bits) if accumulator.bits < 24 else accumulator
 
 
-def _has_subnormals(held: Held, step: Step, tape: Tape) -> bool:
+def _has_subnormals(held: StepResult, step: Step, tape: Tape) -> bool:
     """Says whether FP8 codes have subnormals, which matrix units align as normal and so lose bits."""
     if (array := _as_stored(held)) is not None and is_fp8(array.dtype):
         return stored.has_subnormals(array)
@@ -233,7 +244,8 @@ def _has_subnormals(held: Held, step: Step, tape: Tape) -> bool:
     return bool(((magnitude > 0) & (magnitude < tape.fmt.magnitudes[1 << tape.fmt.mantissa_bits])).any())
 
 
-def _output(held: Held, tape: Tape, index: int) -> Output:
+def _output(held: StepResult, tape: Tape, index: int) -> Output:
+    """Turns a step's result into an envelope in the step's dtype."""
     step, written = tape.steps[index], tape.written(index)
     assert step.dtype is not None
     if isinstance(held, Envelope) and (written is not None or tape.ieee or not is_wide(held.value.dtype)):
@@ -256,13 +268,16 @@ def _output(held: Held, tape: Tape, index: int) -> Output:
 
 
 def _is_computed(tape: Tape, index: int) -> bool:
-    """Says whether a step has an envelope though it is stored. A conversion under IEEE's rules has none."""
+    """Says whether a result in its own dtype comes from arithmetic, and so gets an envelope.
+
+    A mere conversion under IEEE's rules gets none, and must match bit for bit.
+    """
     steps = (tape.steps[each] for each in tape.sources(index))
     return any(step.kind.stored and not (tape.ieee and step.op == "round") for step in steps)
 
 
-class _Gathered:
-    """An output that arrives in bands. Its ends take no memory until some band has a choice."""
+class _BandedOutput:
+    """An output that is put together from bands. Its ends take no memory until they differ from its value."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._arrays: list[np.ndarray] = []

@@ -13,7 +13,7 @@ class ExactSoftmax:
     """The attention weights of one query over float64 keys whose products with it are exact."""
 
     def __init__(self, query: np.ndarray, keys: np.ndarray, scale: Fraction, sink: Fraction) -> None:
-        """`sink` is added to the logit of the last key."""
+        """Groups the keys by their exact logits. `sink` is added to the logit of the last key."""
         positions = defaultdict(list)
         for position, product in enumerate(sums_as_fractions(keys * query)):
             positions[product * scale + (sink if position == len(keys) - 1 else 0)].append(position)

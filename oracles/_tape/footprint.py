@@ -14,7 +14,6 @@ _KEPT, _WORKED_ON = 32, 64
 def while_evaluated(tape: Tape) -> int:
     """Gives the most bytes that one band holds beside the operands and the outputs."""
     _, band, _ = next(bands(with_packed_weights(tape)))
-    last_use = {each: index for index, step in enumerate(band.steps) for each in step.inputs}
     stored, kept, held, most = set[int](), dict[int, int](), 0, 0
     for index, step in enumerate(band.steps):
         if step.op == "packed" or not step.inputs or _stays_stored(step, stored):
@@ -26,7 +25,7 @@ def while_evaluated(tape: Tape) -> int:
             kept[index] = size_of(step) * _KEPT
             working = _WORKED_ON * max(size_of(band.steps[each]) for each in (index, *widened))
         most = max(most, held + working)
-        held += kept[index] - sum(kept[each] for each in set(step.inputs) if last_use[each] == index)
+        held += kept[index] - sum(kept[each] for each in set(step.inputs) if band.last_use[each] == index)
     return most
 
 

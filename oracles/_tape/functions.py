@@ -1,4 +1,4 @@
-"""Functions that hardware approximates, each with the error of its float32 form at x, where its value is y.
+"""The functions that hardware approximates. Each has a bound on its float32 error at x, where it gives y.
 
 An exponential may go by way of exp2, and tanh and erf by way of a difference from 1.
 """
@@ -55,9 +55,9 @@ exp2 = partial(_approximate, np.exp2, lambda x, y: y * (FEW_ULPS + 2 * UNIT * np
 log2 = partial(_approximate, np.log2, lambda x, y: FEW_ULPS * (1 + np.abs(y)) * (y % 1 != 0))
 
 
-def wave(function: Callable[[np.ndarray], np.ndarray], a: Bounds) -> Bounds:
+def sinusoid(function: Callable[[np.ndarray], np.ndarray], a: Bounds) -> Bounds:
     """Applies a sine or a cosine, whose argument hardware first divides by 2π in float32."""
     a = settle(a)
     value = function(a.value)
-    radius = np.maximum(a.high - a.value, a.value - a.low) + FEW_ULPS + 2 * UNIT * a.magnitude
+    radius = a.radius + FEW_ULPS + 2 * UNIT * a.magnitude
     return Bounds(value, value - radius, value + radius)

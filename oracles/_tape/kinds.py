@@ -21,28 +21,30 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class StepContext:
-    """What a rule is told besides the ranges of its step's inputs."""
+    """What a rule is told besides its inputs' ranges. `ieee`, `bounded` and `amax_floor` are the tape's."""
 
     step: "Step"
     accumulator: Accumulator
-    ieee: bool = False  # as the tape has it
+    ieee: bool = False
     chosen: np.ndarray | None = None  # the indices that a kernel returned for this step
-    bounded: bool = True  # as the tape has it
+    bounded: bool = True
     pieces: Bounds | None = None  # narrower ranges of the first input, of which a kernel keeps to one
-    amax_floor: float = 0.0  # as the tape has it
+    amax_floor: float = 0.0
 
 
 @dataclass(frozen=True)
 class Kind:
+    """How one kind of step is evaluated, and what the other passes over a tape need to know of it."""
+
     rule: Callable[..., Bounds] | None = None  # gives the range, from a `StepContext` and the inputs' ranges
     torch: str = ""  # the torch function that does the same to the same inputs, for tracing and for mutants
     move: Callable[..., np.ndarray] | None = None  # in place of a rule: moves arrays, given the step first
-    stored: Callable[..., np.ndarray | None] | None = None  # a quicker way, as that module describes
+    stored: Callable[..., np.ndarray | None] | None = None  # a shortcut in the input's dtype; see stored.py
     elementwise: bool = False
     along_last_axis: bool = False  # it takes each run along the last axis of its inputs by itself
     inexact: bool = False  # float32 may round it
     approximate: bool = False  # it is a function that hardware only approximates
-    loses_zero_sign: bool = False
+    loses_zero_sign: bool = False  # a result of zero may have either sign
 
 
 def _elementwise(rule: Callable[..., Bounds], torch: str = "", **traits: Any) -> Kind:
@@ -83,6 +85,7 @@ def _max(at: StepContext, x: Bounds) -> Bounds:
 
 
 def _divide(at: StepContext, a: Bounds, b: Bounds) -> Bounds:
+    """Gives a quotient that is rounded correctly, widened by the freedoms that `values.divide` names."""
     or_reciprocal, ulps = at.step.detail or (False, 0)
     rounded = partial(roundings.rounded, dtype=at.step.dtype, largest=None, ieee=at.ieee)
     result = rounded(bounds.true_quotient(a, b))
@@ -180,8 +183,8 @@ KINDS: dict[str, Kind] = {
     "erf": _function(functions.erf, "erf", loses_zero_sign=True),
     "sqrt": _function(functions.sqrt, "sqrt"),
     "rsqrt": _function(functions.rsqrt, "rsqrt"),
-    "sin": _function(partial(functions.wave, np.sin), "sin", loses_zero_sign=True),
-    "cos": _function(partial(functions.wave, np.cos), "cos"),
+    "sin": _function(partial(functions.sinusoid, np.sin), "sin", loses_zero_sign=True),
+    "cos": _function(partial(functions.sinusoid, np.cos), "cos"),
     # These work along the last axis.
     "dot": Kind(_dot, inexact=True, loses_zero_sign=True),
     "sum": Kind(_sum, along_last_axis=True, inexact=True, loses_zero_sign=True),

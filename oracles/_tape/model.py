@@ -19,8 +19,8 @@ class Step:
     inputs: tuple[int, ...]  # earlier steps
     shape: tuple[int, ...]
     dtype: np.dtype | None  # one that holds its values exactly, if it is an operand or has been rounded
-    detail: Any = None
-    text: str = field(default="", repr=False)  # as the formula has it
+    detail: Any = None  # the parameters of its kind, such as an index
+    text: str = field(default="", repr=False)  # its expression in the formula's source
 
     @property
     def kind(self) -> Kind:
@@ -36,16 +36,23 @@ class Tape:
     steps: tuple[Step, ...]  # one for each operand first
     outputs: tuple[int, ...]  # the results, and then what each operand in `in_place` becomes
     fmt: Format
-    amax_floor: float = 0.0
+    amax_floor: float = 0.0  # a quantizer may add this to an amax, or take it as the least one
     in_place: tuple[int, ...] = ()  # the positions of the operands that are written
     ieee: bool = False  # a kernel must overflow and give NaN where the formula does; else that is not judged
     bounded: bool = True  # else only its values are wanted, and a costly step may leave out its range
-    integers: Mapping[int, np.ndarray] = field(default_factory=dict)  # the operands for which alone it holds
+    integers: Mapping[int, np.ndarray] = field(
+        default_factory=dict
+    )  # it holds for these integer operands only
 
     @cached_property
     def live(self) -> set[int]:
         """Gives the steps on which an output depends."""
         return self.sources(*self.outputs)
+
+    @cached_property
+    def last_use(self) -> dict[int, int]:
+        """Gives for each step that is an input the last step that reads it."""
+        return {each: index for index, step in enumerate(self.steps) for each in step.inputs}
 
     @cached_property
     def casts(self) -> list[int]:
@@ -67,7 +74,7 @@ class Tape:
 
     @cached_property
     def scales(self) -> dict[int, int]:
-        """Gives the results that are computed from an amax, one element from each, with that amax."""
+        """Gives the results that are a quantizer's scales, with the amax from which each is computed."""
         found = {}
         for index in map(self.origin, self.outputs):
             step, size = self.steps[index], math.prod(self.steps[index].shape)
@@ -96,7 +103,7 @@ class Tape:
         return found
 
     def chosen_at(self, position: int) -> int:
-        """Gives the step for which a kernel's output is its choice: the output's own, or a reshaped scale."""
+        """Gives the step whose value a kernel's output shows: the scale that it reshapes, or else its own."""
         index = self.outputs[position]
         while self.steps[index].op == "reshape":
             index = self.steps[index].inputs[0]
@@ -141,7 +148,7 @@ class Tape:
         return factors[index] <= 1
 
     def written(self, index: int) -> np.ndarray | None:
-        """Gives the elements that have been written, if the step is an operand with writes and no more."""
+        """Gives a mask of the written elements if the step is an operand after its writes, and else None."""
         is_written = self.steps[index].op == "put" or index in self.in_place
         mask = np.zeros(self.steps[index].shape, bool) if is_written else None
         while mask is not None and (step := self.steps[index]).op == "put":

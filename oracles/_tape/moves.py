@@ -1,4 +1,4 @@
-"""Moving elements, which leaves stored values in their own dtype and open roundings open."""
+"""Moving elements, which keeps stored values in their own dtype and pending roundings pending."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,6 +33,7 @@ def put(target: np.ndarray, key: Any, source: np.ndarray) -> np.ndarray:
 
 
 def move_stored(move: Callable[..., np.ndarray], *inputs: Envelope) -> Envelope:
+    """Moves values that are in their own dtype."""
     value = move(*(each.value for each in inputs))
     if all(each.low is each.high for each in inputs):
         return Envelope(value, value, value)
@@ -40,7 +41,7 @@ def move_stored(move: Callable[..., np.ndarray], *inputs: Envelope) -> Envelope:
 
 
 def move_bounds(move: Callable[..., np.ndarray], *inputs: Bounds) -> Bounds:
-    """Moves ranges. A sum stays open if it is the one input, so that a factor may still enter its terms."""
+    """Moves ranges. A sum that is the only input is not settled, so a factor may still enter its terms."""
     inputs = inputs if len(inputs) == 1 else tuple(map(factor, inputs))
     value, pending = move(*(each.value for each in inputs)), max(each.pending for each in inputs)
     if all(each.is_point for each in inputs):

@@ -16,13 +16,14 @@ _CHUNK = 1 << 16  # weights whose float64 values stay in the L2 cache
 
 @dataclass(frozen=True)
 class Packed:
-    """Holds an [N, K] matrix of floats or FP8 codes, and perhaps a scale for each equal run of columns."""
+    """An [N, K] matrix of floats or of codes, perhaps with a scale for each equal run of columns."""
 
     data: np.ndarray
     scale: np.ndarray | None = None  # [N, runs]
 
     @classmethod
     def in_blocks(cls, codes: np.ndarray, scale: np.ndarray, height: int, width: int) -> "Packed":
+        """Gives the matrix whose codes have a scale for each block of this height and width."""
         scale = (scale if scale.itemsize > 2 else widen(scale)).reshape(-1, codes.shape[1] // width)
         return cls(codes, scale if height == 1 else scale[np.arange(len(codes)) // height])
 
@@ -36,6 +37,7 @@ class Packed:
 
     @property
     def pending(self) -> int:
+        """Gives the number of float32 roundings in dequantizing a weight."""
         return int(self.scale is not None)
 
     def rows(self, rows: Places) -> "Packed":
@@ -49,7 +51,7 @@ class Packed:
         return Bounds.point(values)
 
     def largest(self) -> np.ndarray:
-        """Gives a bound on each row's magnitudes. That of codes is their format's, if they are finite."""
+        """Gives a bound on each row's magnitudes. For finite codes, it is their format's largest value."""
         if self.fmt:
             most = np.full(len(self.data), self.fmt.max)
         else:

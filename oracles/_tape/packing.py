@@ -8,7 +8,7 @@ _UNUSED = Step("constant", (), (), None, 0.0)
 
 
 def with_packed_weights(tape: Tape) -> Tape:
-    """Gives a tape with the same numbering. Steps that no output needs any more are left empty."""
+    """Gives the rewritten tape, with the same numbering. Steps that are no longer needed are left empty."""
     steps = list(tape.steps)
     as_weights = {step.inputs[1] for step in steps if step.op == "dot"}
     otherwise = {each for step in steps for each in step.inputs[: 1 if step.op == "dot" else None]}

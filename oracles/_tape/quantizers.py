@@ -9,7 +9,7 @@ from .model import Step, Tape
 
 
 def raised_amax(amax: Bounds, tape: Tape) -> Bounds:
-    """Gives the amax under a contract's floor. One that gives a subnormal scale may be raised to give 1."""
+    """Widens an amax up to a contract's floor. Where its scale would be subnormal, that may become 1."""
     tiny = (amax.value > 0) & (amax.low < tape.fmt.max * TINY)
     if not (tape.amax_floor or tiny.any()):
         return amax
@@ -18,7 +18,7 @@ def raised_amax(amax: Bounds, tape: Tape) -> Bounds:
 
 
 def free_scale(scale: Bounds, amax: Bounds, step: Step) -> tuple[Bounds, np.ndarray]:
-    """Gives a quantizer's scales with the freedom of zeros and tiny values, and which groups have it."""
+    """Widens the scales of groups that are zero or tiny, and gives them with a mask of those groups."""
     assert step.dtype is not None
     free, low, high = free_ends(amax.low.reshape(step.shape), scale.value, step.dtype)
     if not free.any():

@@ -47,6 +47,7 @@ def exactly(
 
     @cache
     def sources(at: int) -> np.ndarray:
+        """Gives the flat index in its input from which a move takes each element."""
         step, shape = tape.steps[at], tape.steps[tape.steps[at].inputs[0]].shape
         assert step.kind.move
         return step.kind.move(step, np.arange(math.prod(shape)).reshape(shape))
@@ -61,7 +62,9 @@ def exactly(
             return sum((element(first, (*place, i)) for i in range(shape[-1])), Fraction(0))
         if step.kind.move:
             return element(first, np.unravel_index(sources(at)[place], shape))
-        return _ARITHMETIC[step.op](*(element(each, _met(place, tape.steps[each])) for each in step.inputs))
+        return _ARITHMETIC[step.op](
+            *(element(each, _broadcast_source(place, tape.steps[each])) for each in step.inputs)
+        )
 
     redone = np.array(value)
     for place in map(
@@ -73,7 +76,7 @@ def exactly(
 
 
 def _algebraic_steps(tape: Tape, index: int) -> set[int]:
-    """Gives the nearest of the steps that lead here with no rounding point or other function between."""
+    """Gives the steps just before this one that are rational arithmetic or roots, with no rounding point."""
     found, waiting = set[int](), [index]
     while waiting and len(found) < _MOST_STEPS:
         step = tape.steps[at := waiting.pop(0)]
@@ -84,7 +87,7 @@ def _algebraic_steps(tape: Tape, index: int) -> set[int]:
     return found
 
 
-def _met(place: tuple[Any, ...], step: Step) -> tuple[Any, ...]:
+def _broadcast_source(place: tuple[Any, ...], step: Step) -> tuple[Any, ...]:
     """Gives the element of an input that broadcasting brings to this place."""
     return tuple(i % size for i, size in zip(place[len(place) - len(step.shape) :], step.shape, strict=True))
 

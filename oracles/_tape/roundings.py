@@ -23,7 +23,7 @@ def rounded(a: Bounds, dtype: Any, largest: float | None, ieee: bool = False) ->
         limits = ml_dtypes.finfo(dtype)
         half_step = float(limits.eps) * 2.0 ** (limits.maxexp - 2)
         overflows = np.array(False) if largest else a.magnitude >= float(limits.max) + half_step
-        # Sparing the ends spares a cache that takes these codes two copies of itself.
+        # With no separate ends, a cache that takes these codes need not be copied twice more.
         certain = ieee and np.array_equal(low, value, True) and np.array_equal(high, value, True)
         return (Bounds.point(value) if certain else Bounds(value, low, high)).unjudged(overflows)
     result = in_float32(value, low, high)
@@ -41,7 +41,10 @@ def _settled(a: Bounds, ieee: bool) -> Bounds:
 
 
 def perhaps_rounded(a: Bounds, dtype: np.dtype) -> Bounds:
-    """Gives the range of both ways. Open roundings stay open, since a kernel that skips it may reorder."""
+    """Gives a range that holds the value both rounded and not.
+
+    Pending roundings stay pending, since a kernel that skips this one may reorder across it.
+    """
     made = rounded(a, dtype, None)
     if np.array_equal(made.low, a.low) and np.array_equal(made.high, a.high):
         return a
@@ -55,6 +58,7 @@ def rounded_under_a_scale(a: Bounds, scale: float, dtype: np.dtype) -> Bounds:
 
 
 def about(a: Bounds, share: float) -> Bounds:
+    """Widens a range by a share of its magnitude."""
     return Bounds(a.value, a.low - share * a.magnitude, a.high + share * a.magnitude)
 
 

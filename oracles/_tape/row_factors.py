@@ -17,7 +17,7 @@ _MOST_ELEMENTS = 1 << 19
 
 
 def sharing_a_factor(tape: Tape) -> dict[int, int]:
-    """Gives the steps that lead from a root for each row to a product's first input, with that root."""
+    """Gives the steps between a row's square root and the x of a product, each with that root's step."""
     found: dict[int, int] = {}
     for index, step in enumerate(tape.steps):
         if step.shape[-1:] == (1,) and tape.steps[tape.origin(index)].op in ("sqrt", "rsqrt"):
@@ -34,7 +34,7 @@ def sharing_a_factor(tape: Tape) -> dict[int, int]:
 
 
 def in_pieces(factor: Bounds) -> Bounds:
-    """Gives the pieces along a new first axis. They overlap, as each element has a division of its own."""
+    """Cuts a range into pieces on a new first axis. They overlap, as each element has its own division."""
     shares = np.linspace(0, 1, _PIECES + 1).reshape(-1, *(1,) * factor.value.ndim)
     edges, own = factor.low + (factor.high - factor.low) * shares, FEW_ULPS * factor.magnitude
     low, high = np.maximum(edges[:-1] - own, factor.low), np.minimum(edges[1:] + own, factor.high)

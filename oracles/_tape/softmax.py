@@ -5,20 +5,19 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from .._envelope import ACCUMULATORS, FEW_ULPS, UNIT, Accumulator
+from .._envelope import ACCUMULATORS, BF16_UNIT, FEW_ULPS, UNIT, Accumulator
 from .._formats import F64
 from .._rounding import bits, round_to
 from .bounds import Bounds, in_float32, settle
 from .dot import dot
 from .packed import Packed
 
-_BF16_UNIT = 2.0**-8
-_OF_FLOAT32 = 2.0**-13  # the most by which the float32 errors of equal logits set their weights apart
-_HIDDEN = 3e4
+_EQUAL_LOGITS_ERROR = 2.0**-13  # the most by which float32 errors set the weights of equal logits apart
+_MASKED_GAP = 3e4  # a logit this far below both zero and its row's largest is masked
 
 
 def softmax(logits: Bounds, mask: float | None) -> Bounds:
-    """Works along the last axis.
+    """Gives the range of a softmax along the last axis.
 
     `mask` is a finite number that stands for minus infinity. A kernel may have its own, so a row whose logits
     are large enough to tell the two apart is not judged.
@@ -26,7 +25,7 @@ def softmax(logits: Bounds, mask: float | None) -> Bounds:
     x, count = settle(logits), logits.value.shape[-1]
     top = x.value.max(axis=-1, keepdims=True)
     # A mask of the dtype's least value may overflow, to the same effect.
-    hidden = x.value < np.minimum(top, 0) - _HIDDEN
+    hidden = x.value < np.minimum(top, 0) - _MASKED_GAP
     x = Bounds(
         x.value,
         np.where(hidden, np.fmin(x.low, x.value), x.low),
@@ -39,8 +38,8 @@ def softmax(logits: Bounds, mask: float | None) -> Bounds:
     least, most = x.low - error, x.high + error
     low, high = _share(least, most), _share(most, least)
     # The largest weight need not be 1 before it is rounded, while the total has it unrounded.
-    slack = np.minimum(rounding, _BF16_UNIT) + 2 * FEW_ULPS
-    slack = slack + 2 * ACCUMULATORS["float32"].radius(count, np.ones(()), np.zeros(()))
+    slack = np.minimum(rounding, BF16_UNIT) + 2 * FEW_ULPS
+    slack = slack + 2 * ACCUMULATORS["float32"].relative_error(count)
     weights = np.exp(x.value - top)
     result = in_float32(weights / weights.sum(axis=-1, keepdims=True), low * (1 - slack), high * (1 + slack))
     return result.unjudged(np.abs(top) > abs(mask) / 4) if mask else result
@@ -86,11 +85,14 @@ def weighted_sum(
     variances = _alike(p.magnitude, dtype) * ((4 * rounding) ** 2 + (6 * width) ** 2)  # six deviations each
     apart = np.minimum(worst, np.sqrt(variances @ (values.magnitude**2).mT))
     is_flat = _is_flat(p.value) & _is_flat(p.low) & _is_flat(p.high)
-    apart = np.where(is_flat, np.minimum(width, _OF_FLOAT32 * p.magnitude) @ values.magnitude.mT, apart)
+    apart = np.where(
+        is_flat, np.minimum(width, _EQUAL_LOGITS_ERROR * p.magnitude) @ values.magnitude.mT, apart
+    )
     # What all weights share, as when the total is that of the rounded ones, is a factor of the result.
     size = sums.magnitude / np.where(total > 0, total, 1)
     slack = apart + (rounding + width).sum(-1, keepdims=True) * size
-    # Only truncation moves unequal weights alike, and that is toward zero. So a total in 16 bits shows.
+    # Only truncation moves unequal weights alike, and that is toward zero. So the range is narrower away
+    # from zero, which exposes a total that is kept in 16 bits.
     mean = sums.value / np.where(total > 0, total, 1)
     squares = variances @ (values.magnitude**2).mT + mean**2 * variances.sum(-1, keepdims=True)
     followed = np.sqrt(np.abs(squares - 2 * mean * (variances @ values.value.mT)))
@@ -101,7 +103,7 @@ def weighted_sum(
 
 
 def rounding_together(weights: np.ndarray, rounding: np.ndarray) -> np.ndarray:
-    """Gives each weight's share in the square of six deviations of a row's sum of rounding errors.
+    """Gives each weight's part of the variance of its row's summed rounding errors, times 6².
 
     Weights whose mantissas begin alike are taken to round alike, and the others at random.
     """
@@ -111,6 +113,7 @@ def rounding_together(weights: np.ndarray, rounding: np.ndarray) -> np.ndarray:
 
 
 def _is_flat(weights: np.ndarray) -> np.ndarray:
+    """Says for each row whether all its weights that are not zero are equal."""
     return ((weights == weights.max(axis=-1, keepdims=True)) | (weights == 0)).all(axis=-1, keepdims=True)
 
 

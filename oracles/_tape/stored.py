@@ -1,6 +1,7 @@
-"""Steps that can be done in the dtype in which their first input is stored, which spares a quantizer float64.
+"""Shortcuts that do a step in the dtype of its first input, so that a quantizer needs no float64.
 
-Each takes a `StepContext`, that array and the ranges of the other inputs. It gives None if any doubt is left.
+Each takes a `StepContext`, that array and the ranges of the other inputs. It gives None unless every sound
+kernel has the same result, and the step's rule then applies.
 """
 
 from typing import Any

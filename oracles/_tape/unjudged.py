@@ -12,7 +12,7 @@ from .model import Tape
 
 
 def vanishes_in_amax(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> bool:
-    """Says whether an amax is tiny or zero somewhere, while no step that owes nothing to one overflows."""
+    """Says whether an amax is tiny or zero somewhere, and only steps after an amax are unjudged."""
     tiny, after_amax = False, set[int]()
     for index, result in enumerate(ranges(tape, operands, accumulator) if tape.amaxes else ()):
         if after_amax.union(tape.amaxes).intersection(tape.steps[index].inputs):
@@ -27,7 +27,7 @@ def vanishes_in_amax(tape: Tape, operands: Sequence[Any], accumulator: Accumulat
 
 
 def why_unjudged(tape: Tape, operands: Sequence[Any], accumulator: Accumulator) -> str:
-    """Names the step at which the elements that cannot be judged begin, and what befalls it."""
+    """Names the first step on the way to the results that cannot be judged, and the reason."""
     with np.errstate(all="ignore"):
         settled = [settle(each) for each in ranges(tape, operands, accumulator)]
     unjudged = [(np.isnan(each.low) | np.isnan(each.high)).any() for each in settled]

@@ -24,10 +24,12 @@ Block = tuple[int | None, ...]
 
 @dataclass
 class Recorder:
+    """Collects the steps of a tape as a formula runs."""
+
     fmt: Format
     steps: list[Step] = field(default_factory=list)
     text: str = ""  # of the steps to come, where no formula's expression gives it
-    checks_axes: bool = True  # for one that a sum has dropped by mistake
+    checks_axes: bool = True  # refuses a broadcast that follows from an axis which a sum has dropped
 
     def add(
         self,
@@ -99,14 +101,16 @@ class Value:
         return self._step.shape
 
     def reshape(self, *shape: int) -> "Value":
-        return self._moved("reshape", _hollow(self).reshape(*shape))
+        return self._moved("reshape", _shape_only(self).reshape(*shape))
 
     def transpose(self, first: int, second: int) -> "Value":
-        return self._moved("transpose", _hollow(self).swapaxes(first, second), (first, second))
+        return self._moved("transpose", _shape_only(self).swapaxes(first, second), (first, second))
 
     def __getitem__(self, key: Any) -> "Value":
         key = _key(key)
-        if not (result := _hollow(self)[key]).size and not any(isinstance(each, np.ndarray) for each in key):
+        if not (result := _shape_only(self)[key]).size and not any(
+            isinstance(each, np.ndarray) for each in key
+        ):
             raise ValueError(f"a value of shape {list(result.shape)} has no elements")
         return self._moved("index", result, key)
 
@@ -119,7 +123,7 @@ class Value:
             raise TypeError("only an operand itself can be written in place, not a view or a result of one")
         if not isinstance(new, Value) or new._step.dtype is None or new._step.dtype != root.dtype:
             raise TypeError(f"what is written to `{root.text}` must end in a rounding to its dtype")
-        _hollow(self)[key] = _hollow(new)  # which raises if the shapes do not fit
+        _shape_only(self)[key] = _shape_only(new)  # which raises if the shapes do not fit
         self._index = self._recorder.add("put", [self, new], self.shape, root.dtype, key)._index
 
     def __add__(self, other: "Value | float") -> "Value":
@@ -175,7 +179,8 @@ def bf16(x: Value, *, optional: bool = False) -> Value:
 def perhaps_bf16(x: Value) -> Value:
     """Marks an optional rounding whose result stays exact, so that it can lie on a later rounding's tie.
 
-    The products before it are charged here, so only their slack allows for one that is reordered across it.
+    The roundings of the products before it are settled here. A factor that a kernel moves across this point
+    is allowed for only by their slack.
     """
     return _elementwise("may_store", x, detail=BF16)
 
@@ -197,7 +202,7 @@ def fp8(x: Value, largest: float | None = None) -> Value:
 
 
 def fp4(x: Value, *, ties: str = "even") -> Value:
-    """A rounding point: to E2M1, saturating. Ties go to `even`, `away`, `toward-zero` or `either` way."""
+    """Rounds to E2M1 and saturates. Ties go to `even`, `away`, `toward-zero` or `either` way."""
     return _elementwise("quantize", x, 1, dtype=E2M1.dtype, detail=ElementRounding(E2M1, ties))
 
 
@@ -357,6 +362,7 @@ def minimum(a: Value | float, b: Value | float) -> Value:
 
 
 def where(condition: Value | np.ndarray, a: Value | float, b: Value | float) -> Value:
+    """Gives a where the mask or the comparison holds, and b elsewhere."""
     is_mask = isinstance(condition, np.ndarray) and condition.dtype == bool
     if not is_mask and not (isinstance(condition, Value) and condition._step.op == "greater"):
         raise TypeError("the condition of where is a mask, or a comparison of a value, with < or >")
@@ -364,7 +370,7 @@ def where(condition: Value | np.ndarray, a: Value | float, b: Value | float) -> 
 
 
 def provided(x: Value, condition: Value) -> Value:
-    """Gives x, of which only those elements are judged for which the comparison surely holds."""
+    """Gives x, which is judged only where the comparison holds for every sound kernel."""
     return _elementwise("provided", x, condition, dtype=x._step.dtype)
 
 
@@ -374,9 +380,10 @@ def free_unless(x: Value, condition: Value, low: float, high: float) -> Value:
 
 
 def concatenate(parts: Sequence[Value], axis: int = -1) -> Value:
+    """Joins values along an axis."""
     parts = _values(*parts)
     dtypes = {each._step.dtype for each in parts}
-    shape = np.concatenate([_hollow(each) for each in parts], axis).shape
+    shape = np.concatenate([_shape_only(each) for each in parts], axis).shape
     return parts[0]._recorder.add(
         "concatenate", parts, shape, dtypes.pop() if len(dtypes) == 1 else None, axis
     )
@@ -418,12 +425,14 @@ def _rounding(x: Value, dtype: np.dtype, optional: bool) -> Value:
 
 
 def _element(x: Value, dtype: str) -> Format:
+    """Gives the format of a block's elements."""
     if dtype not in ("fp4", "fp8"):
         raise ValueError(f"the elements of a block are fp4 or fp8, not {dtype!r}")
     return E2M1 if dtype == "fp4" else _values(x)[0]._recorder.fmt
 
 
 def _windows(visible: Any, queries: int, keys: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Gives each query's first key, the key past its last, and any mask."""
     ends, mask = (visible, None) if isinstance(visible, tuple) else ((0, keys), visible)
     if mask is not None and not (isinstance(mask, np.ndarray) and mask.dtype == bool):
         raise TypeError("what is visible is a NumPy mask, or a pair of each query's first and stop")
@@ -433,6 +442,7 @@ def _windows(visible: Any, queries: int, keys: int) -> tuple[np.ndarray, np.ndar
 
 
 def _key(key: Any) -> tuple[Any, ...]:
+    """Checks an index, and gives it as a tuple that has an ellipsis."""
     key = key if isinstance(key, tuple) else (key,)
     for each in key:
         forward = isinstance(each, slice) and (each.step or 1) > 0
@@ -492,7 +502,7 @@ def _values(*operands: Any) -> list[Value]:
     return [each if isinstance(each, Value) else recorder.constant(each) for each in operands]
 
 
-def _hollow(x: Value) -> np.ndarray:
+def _shape_only(x: Value) -> np.ndarray:
     """Gives an array of the same shape that takes no memory."""
     return np.empty(x.shape, np.dtype([]))
 
