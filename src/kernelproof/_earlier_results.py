@@ -20,7 +20,7 @@ _STREAMS = ("/dev/std", "/dev/fd/", "/proc/")  # which lead to a file that the s
 
 
 def discard(arguments: Sequence[str], options: Sequence[str]) -> None:
-    """Takes a command line before it is parsed, since parsing may fail. A file that is an input stays."""
+    """Removes the results that these options name, but no input. Call it before parsing, which may fail."""
     if "--help" in arguments:
         return
     outputs, others, words = list[str](), list[str](), iter(arguments)

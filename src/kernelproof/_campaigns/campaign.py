@@ -1,4 +1,4 @@
-"""From a campaign's file and the command line to what a run is asked to do."""
+"""Reading a campaign from its file and the command line."""
 
 import os
 import shlex

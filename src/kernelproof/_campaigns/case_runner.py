@@ -23,7 +23,7 @@ Loaded = dict[tuple[str, str], Environment | str]
 
 @dataclass(frozen=True)
 class Task:
-    """One case, as plain data."""
+    """One case with the kernels that are to run it, as plain data that can go to another machine."""
 
     contract: str  # its source
     case: str
@@ -82,11 +82,11 @@ class CaseRunner:
 
     @one_blas_thread
     def passing(self, task: Task, suspects: list[str]) -> list[str]:
-        """Gives those that pass the task's case. No kernel is called."""
+        """Gives the suspected faults that pass the task's case. No kernel is called."""
         return passing(suspects, self._build(task))
 
     def footprint(self, pair: tuple[str, str], keys: list[str]) -> dict[str, str]:
-        """Gives what the pair's kernel has loaded so far, and how these keys stand now. It is not called."""
+        """Gives what a kernel has loaded so far, and the present value of these keys, without calling it."""
         return take_footprint(self._runner.executor(pair[1]), keys)
 
     def close(self) -> None:

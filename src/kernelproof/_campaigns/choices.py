@@ -50,7 +50,7 @@ def _stored(store: Reader, run_id: str, offered: list[str]) -> list[str] | None:
 
 
 def _due_in(store: Reader, campaign: Campaign, offered: list[str]) -> list[str]:
-    """A choice that has failed stays in every run until that is settled."""
+    """Gives the choices that are due. One that has failed stays in every run until that is settled."""
     failing = {each.contract for each in failures.unsettled(store, campaign.name) if not each.dismissed}
     others = [name for name in offered if name not in failing]
     return [name for name in offered if name in failing] + _due(campaign, others, history.last_runs(store))

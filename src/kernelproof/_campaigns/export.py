@@ -1,4 +1,4 @@
-"""From a stored case back to its operands."""
+"""Choosing a stored case, and building its operands again."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Holding each kernel of a run to what it has loaded so far in that run, on whichever machine."""
+"""Checking that the files which a kernel loads stay the same throughout a run, on every machine."""
 
 import os
 

@@ -27,7 +27,7 @@ class PairProgress:
         self._several_banks = len(store.banks(run)) > 1
         trace = history.last_trace(store, pair)
         self._known = recorded_failures() if options.known_failures else []
-        blank = replace(store.result(run, pair, []), kernel=pair.kernel_source)
+        blank = store.blank_result(run, pair)
         self.trial = Trial(blank, False, TrialState(**trace.get("memory", {})), scope_of(contract, blank))
         self._leading = history.first_bank_cases(store, pair, len(contract.shapes))
         self._saved: dict[str, Any] = {}
@@ -44,7 +44,7 @@ class PairProgress:
         return self._wants(planned, case) and not self.trial.skip(case)
 
     def insists_on(self, planned: PlannedCase) -> bool:
-        """Tells whether no stand-in will do: for an earlier failure, and for one bank case at each shape."""
+        """Says whether a case is emulated at any size: a retry is, and so is one bank case at each shape."""
         return planned.retry or planned.number in self._leading
 
     def end(self, planned: PlannedCase, case: Case, answer: Reply | None) -> EndedCase:

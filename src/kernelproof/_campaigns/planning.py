@@ -25,14 +25,14 @@ _MOST_UNLESS_LARGE = 1 << 25  # elements of a bank's matrix at whose shape probe
 
 
 def is_still_known(blank: Result, case: CaseResult, contract: Contract, known: list[KnownFailure]) -> bool:
-    """Tells whether today's entries cover a stored failure. `blank` is its result, with no cases."""
+    """Says whether today's entries cover a stored failure. `blank` is its result, with no cases."""
     case = replace(case, known=False)
     mark_known(replace(blank, cases=[case]), contract, known)
     return case.known
 
 
 def _leading(contract: Contract, cases: list[PlannedCase]) -> list[PlannedCase]:
-    """Gives a bank case at each shape, in the contract's order, on which a kernel's stale cache may hang."""
+    """Gives a bank case at each shape, in the contract's order, since a stale cache may show only in that."""
     drawn = (
         (find_planned(contract, each.id).shape, each) for each in cases if each.bank and not each.stand_in
     )
@@ -121,14 +121,14 @@ class Planner:
 
     def _uncovered(self, contract: Contract, pair: Pair) -> Iterator[failures.Retry]:
         """Gives the open failures, but for those that were known when they last ran, and still would be."""
-        blank = replace(self.store.result(self.run, pair, []), kernel=pair.kernel_source)
+        blank = self.store.blank_result(self.run, pair)
         for failure in failures.retries(self.store, self.run, pair):
             last = failure.known and replace(failure.known, id=failure.id)
             if not (last and is_still_known(blank, last, contract, self._known)):
                 yield failure
 
     def _bank_cases(self, contract: Contract, pair: Pair) -> Iterator[PlannedCase]:
-        scope = scope_of(contract, replace(self.store.result(self.run, pair, []), kernel=pair.kernel_source))
+        scope = scope_of(contract, self.store.blank_result(self.run, pair))
         # The shapes take turns, and one that is out of scope would use up turns of the budget.
         shapes = tuple(each for each in contract.shapes if scope.includes(Case("bank", each, 0), False))
         contract = replace(contract, shapes=shapes or contract.shapes)

@@ -48,7 +48,7 @@ def import_ray(loopback: bool) -> Any:
 
 
 def connect(address: str, wants_gpus: bool) -> Any:
-    """Returns the `ray` module."""
+    """Joins or starts a cluster, and gives the `ray` module."""
     local = address == LOCAL
     ray = import_ray(local or (address != "auto" and _is_loopback(_host_and_port(address)[0])))
     own = {
@@ -80,7 +80,7 @@ def keep_to_own_gpu() -> None:
 
 
 def _count_gpus() -> int:
-    """Asks torch, since Ray counts AMD's GPUs only where amdsmi is installed."""
+    """Gives torch's count of GPUs, since Ray counts AMD's GPUs only where amdsmi is installed."""
     code = "import torch; print(torch.cuda.device_count())"
     done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
     if done.returncode:

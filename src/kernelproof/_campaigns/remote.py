@@ -17,7 +17,7 @@ from .ray_cluster import keep_to_own_gpu
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """Names and digests only: a worker must find the same things under those names."""
+    """The names and digests of what a worker must find on its own machine."""
 
     folder: str
     pairs: list[Pair]

@@ -19,7 +19,7 @@ _NEVER = Visits()
 
 @dataclass
 class Rotation:
-    """One kernel's way through one bank, for one contract."""
+    """The order in which one kernel meets the units of one bank, for one contract."""
 
     contract: Contract
     bank: Bank

@@ -33,7 +33,7 @@ class _Step:
 
 
 class Scheduler:
-    """Tasks may run side by side, but end in the order of the plan, so that any pool gives one result."""
+    """Runs a plan. Tasks may run side by side, but end in the plan's order, so all pools give one result."""
 
     def __init__(
         self,

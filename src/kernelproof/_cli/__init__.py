@@ -39,7 +39,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name with an accent, in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if sys.argv[1:2] != ["record"]:  # whose program keeps its own environment, options and files
+        if sys.argv[1:2] != ["record"]:  # a recorded program keeps its own environment and files
             os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning threads ruin a busy machine
             _earlier_results.discard(sys.argv[1:], ("--json", "--html", "--junit", "--markdown"))
         app()

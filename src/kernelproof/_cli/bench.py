@@ -27,10 +27,9 @@ def bench(
     cases: options.Cases = None,
     seed: options.Seed = 0,
     json: options.Json = None,
-    timeout: options.Timeout = 60.0,
+    timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Time kernels on a GPU against their parent and the read-only floor, once they pass their contract."""
-
     from kernelproof._execution.backends import in_processes
     from kernelproof._execution.names import is_program
     from kernelproof._measuring import require_hardware
@@ -46,15 +45,16 @@ def bench(
 
     require_hardware(device)
     selection = select(contracts or _KIMI, kernels or [])
-    for kernel in filter(is_program, [*selection.named_kernels, *filter(None, [parent])]):
-        raise InputError(f"kernel {kernel} is a program, and only a Python function can be timed")
+    for kernel in (*selection.named_kernels, parent):
+        if kernel and is_program(kernel):
+            raise InputError(f"kernel {kernel} is a program, and only a Python function can be timed")
     for contract, _ in selection.pairs:
         if contract.operation.name not in PARENTS:
             raise InputError(
                 f"{contract.name} has no parent to time against; bench takes {', '.join(PARENTS)}"
             )
     if parent:
-        select(contracts or _KIMI, [parent])
+        select(contracts or _KIMI, [parent])  # to refuse a wrong name before the run
     if json:
         files.check_writable(json)
     results, found = [], list[Benchmark]()

@@ -42,7 +42,6 @@ def campaign(
 
     Exit status: 0 all that ran holds, 1 a failure or an error, 2 bad input, 3 no evidence, or unfinished.
     """
-
     from kernelproof._campaigns.campaign import load_campaign
     from kernelproof._campaigns.choices import with_choices
     from kernelproof._campaigns.run import CommandLine, new_run_id, run_campaign

@@ -26,7 +26,7 @@ def check(
     case: Annotated[
         str | None, typer.Option(metavar="ID", help="Run this one case, as a failure names it.")
     ] = None,
-    timeout: options.Timeout = 60.0,
+    timeout: options.Timeout = options.TIMEOUT,
     no_known_failures: Annotated[
         bool, typer.Option("--no-known-failures", help="Count known failures as failures.")
     ] = False,
@@ -44,7 +44,6 @@ def check(
     Exit status: 0 all that was asked for was checked and holds, 1 a failure or an error, 2 bad input,
     3 something was left unchecked, 130 it was stopped.
     """
-
     from kernelproof._execution.backends import in_processes
     from kernelproof._matching.calls import select_calls
     from kernelproof._reporting import formats

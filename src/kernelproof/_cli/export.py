@@ -22,7 +22,6 @@ def export(
     force: Annotated[bool, Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Save a campaign's failing case with its operands, for `replay` on any machine."""
-
     from kernelproof._campaigns.export import choose, rebuild
     from kernelproof._hunting import saved
     from kernelproof._results.terminal import say

@@ -25,13 +25,12 @@ def hunt(
         Path | None, typer.Option(metavar="FILE", help="Where to save a failure. Default: a new name, here.")
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
-    timeout: options.Timeout = 60.0,
+    timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Search shapes and values for a failure, shrink it, and save it for `replay`.
 
     Exit status: 0 none was found, 1 one was, 2 bad input, 3 no evidence.
     """
-
     from kernelproof._hunting import saved, terminal
     from kernelproof._hunting.search import Hunt
     from kernelproof._hunting.target import open_target
@@ -58,7 +57,7 @@ def hunt(
         status = terminal.show_search(search)
         if failure := search.failure:
             content = saved.to_bytes(failure.prepared, kernel, failure.result.findings)
-            # A name made from the content can replace only its equal.
+            # A file that is named after its content can replace only one with the same content.
             named = Path(f"hunt-{resolved.name}-{hashlib.sha256(content).hexdigest()[:12]}.safetensors")
             path = out if out and (force or not os.path.lexists(out)) else named
             files.write(path, content)

@@ -27,7 +27,7 @@ def mutate(
     cases: options.Cases = None,
     seed: options.Seed = 0,
     json: options.Json = None,
-    timeout: options.Timeout = 60.0,
+    timeout: options.Timeout = options.TIMEOUT,
     large: options.Large = False,
 ) -> None:
     """Show that contracts fail faulty kernels and pass sound ones, or which edits of a kernel they miss.
@@ -74,7 +74,6 @@ def _to_edit(selection: "Selection", named: bool) -> "list[tuple[Contract, str]]
 
 
 def _of_catalogue(selection: "Selection", settings: "Options") -> tuple[int, list[dict[str, Any]]]:
-
     from kernelproof._mutation import catalogue, summary
     from kernelproof._results.terminal import say
     from kernelproof._running.selection import FAILED, HOLDS
@@ -96,7 +95,6 @@ def _of_catalogue(selection: "Selection", settings: "Options") -> tuple[int, lis
 
 
 def _of_source(edited: "list[tuple[Contract, str]]", settings: "Options") -> list[dict[str, Any]]:
-
     from kernelproof._mutation import source, source_report
     from kernelproof._results.terminal import say
 

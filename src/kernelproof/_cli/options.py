@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+TIMEOUT = 60.0  # as in the run loop's options, which are too heavy to import for `--help`
 KERNEL_FORMS = "A built-in name, FILE.py:FUNCTION, MODULE:FUNCTION, or a program with its arguments."
 Contracts = Annotated[
     list[str] | None,

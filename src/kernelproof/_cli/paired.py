@@ -31,7 +31,6 @@ def paired(
     Exit status: 0 no difference or an improvement, 1 a regression, 2 bad input, 3 an invalid control or
     an inconclusive result.
     """
-
     from kernelproof._paired import output
     from kernelproof._paired.gate import compare
     from kernelproof._paired.limits import load_limits

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from kernelproof._errors import InputError
+from kernelproof._text import counted
 
 
 def record(
@@ -31,8 +32,7 @@ def record(
     if not recorded.files:
         print(f"error: no call of {function} was saved: {reasons}", file=sys.stderr)
         raise typer.Exit(recorded.status or 2)
-    count, size = len(recorded.files), sum(file.stat().st_size for file in recorded.files)
-    calls = "1 call" if count == 1 else f"{count} calls"
+    calls, size = counted(len(recorded.files), "call"), sum(file.stat().st_size for file in recorded.files)
     print(f"Saved {calls} of {function} in {out} ({size / 1e6:.1f} MB).", file=sys.stderr)
     if reasons:
         print(f"Some calls were left out: {reasons}.", file=sys.stderr)

@@ -13,14 +13,13 @@ if TYPE_CHECKING:
     from kernelproof._model.contract import Contract
 
 Kernel = Annotated[str, typer.Option("--kernel", metavar="K", help=options.KERNEL_FORMS)]
-_TIMEOUT = 60.0
 
 
 def replay(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A case that `hunt` or `export` saved.")],
     kernel: Kernel,
     device: options.Device = None,
-    timeout: options.Timeout = _TIMEOUT,
+    timeout: options.Timeout = options.TIMEOUT,
     operation: Annotated[
         str | None, typer.Option(metavar="FILE.py:NAME", help="The case's operation, if it is your own.")
     ] = None,
@@ -29,7 +28,6 @@ def replay(
 
     Exit status: 0 it passes, 1 a failure or an error, 2 bad input, 3 it was skipped.
     """
-
     from kernelproof._execution.names import check_name
     from kernelproof._hunting import saved, terminal
     from kernelproof._hunting.target import open_target
@@ -46,7 +44,7 @@ def replay(
 
 
 def _as_declared(saved: "Contract", kernel: str) -> "Contract":
-    """Gives a saved contract the path of its equal in the project, since known failures go by that."""
+    """Gives a saved contract the path of an equal one in the project, since known failures go by paths."""
     from kernelproof._schema.load import load_contract
     from kernelproof._schema.project import current_project
 
@@ -59,13 +57,13 @@ def _as_declared(saved: "Contract", kernel: str) -> "Contract":
 
 
 def command(
-    file: Path, kernel: str, device: str | None, timeout: float = _TIMEOUT, source: str | None = None
+    file: Path, kernel: str, device: str | None, timeout: float = options.TIMEOUT, source: str | None = None
 ) -> str:
     """Gives the command that replays a file. `source` names the case's contract."""
-    from kernelproof._schema.own_operations import names_python_file
+    from kernelproof._schema.own_operations import python_file_of
 
     words = ["kernelproof", "replay", str(file), "--kernel", kernel]
-    words += ["--operation", source] if source and names_python_file(source) else []
+    words += ["--operation", source] if source and python_file_of(source) else []
     words += ["--device", device] if device else []
-    words += ["--timeout", f"{timeout:g}"] if timeout != _TIMEOUT else []
+    words += ["--timeout", f"{timeout:g}"] if timeout != options.TIMEOUT else []
     return shlex.join(words)

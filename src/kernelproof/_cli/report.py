@@ -26,7 +26,6 @@ def report(
 
     Exit status: 0 all that ran holds, 1 a failure or an error, 2 bad input, 3 unfinished or no evidence.
     """
-
     from kernelproof._reporting import formats, terminal
     from kernelproof._reporting.gather import gather
 

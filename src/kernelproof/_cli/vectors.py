@@ -33,7 +33,7 @@ def vectors(
 
 
 def _starts_as(path: Path, text: str) -> bool:
-    """Tells whether a file is empty or has the same first word."""
+    """Says whether a file is empty or has the same first word."""
     word = text[: text.index(" ") + 1].encode()
     with path.open("rb") as file:
         return file.read(len(word)) in (b"", word)

@@ -37,7 +37,7 @@ _SETTINGS = hypothesis.settings(
 
 
 class _OutOfTime(BaseException):
-    """Hypothesis would take an Exception for a failure."""
+    """Ends a search. It is no Exception, which Hypothesis would take for a failure."""
 
 
 @dataclass
@@ -135,7 +135,7 @@ class Hunt:
         return True
 
     def _cut_sizes(self, failure: Counterexample) -> None:
-        """Hypothesis seldom gets from a listed shape to a free one."""
+        """Shrinks each size in turn, since Hypothesis seldom gets from a listed shape to a free one."""
         names = deque(failure.candidate.case.shape.model_dump() if is_open(self.target.contract) else ())
         while names:
             found, name = (self.failure or failure).candidate, names.popleft()

@@ -33,7 +33,7 @@ def is_open(contract: Contract) -> bool:
 
 @st.composite
 def between(draw: st.DrawFn, examples: list[Shape]) -> Shape:
-    """Draws a shape whose every field is a word that the examples have, or a size within their range."""
+    """Draws a shape with sizes within the examples' range, and other fields as some example has them."""
     examples = [each for each in examples if each.elements() <= _MOST_ELEMENTS] or examples
     model = type(examples[0])
     fields: _Fields = {}

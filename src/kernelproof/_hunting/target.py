@@ -1,4 +1,4 @@
-"""The kernel that is hunted, and what a case at any shape says of it."""
+"""The kernel that is hunted, and its verdict on a case at any shape."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,10 +34,10 @@ class Target:
         self.runner, self.contract, self._kernels = runner, contract, [kernel]
         self._known = recorded_failures() if runner.options.known_failures else []
         self.blank = runner.load(kernel, contract)
-        self.too_large = False  # the last case was, for the emulator
+        self.too_large = False  # whether the last case was too large to emulate
         self.tried = replace(self.blank, cases=[])  # with the cases that failed, and the latest that passed
         self._leads = Leads()
-        self._scale_rules: dict[str, object] = {}  # all that one case passes on to the next
+        self._scale_rules: dict[str, object] = {}  # the only state that is kept from case to case
 
     def build(self, case: Case) -> PreparedCase:
         return self.runner.build(self.contract, case, self._kernels)
@@ -69,7 +69,7 @@ class Target:
         return result.cases[0]
 
     def _keep(self, prepared: PreparedCase, case: CaseResult, outcome: Outcome) -> None:
-        """The first failures are diagnosed, since a shrunk one has too few wrong elements to tell much."""
+        """Keeps a case, and diagnoses the first failures, since a shrunk one has too few wrong elements."""
         kept = self.tried.cases
         if case.verdict == "pass":
             if self.tried.count("pass") >= _MOST_PASSED:

@@ -14,7 +14,7 @@ Layout = Literal["contiguous", "padded", "stepped", "transposed", "broadcast", "
 Ceiling = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Cosine = Annotated[float, Field(gt=-1, le=1)]
 Decibels = Annotated[float, Field(allow_inf_nan=False)]
-# A value or a table. Errors are then given only for the kind that was written, under no tag.
+# It takes a value or a table, and reports errors only for the one that was written. Blank tags stay unseen.
 Either = Annotated[
     Annotated[_T, Tag("")] | Annotated[_Table, Tag(" ")],
     Discriminator(lambda value: " " if isinstance(value, dict | BaseModel) else ""),
@@ -24,6 +24,8 @@ ByDtype = Either[_T, dict[str, _T]]
 
 
 class TomlTable(BaseModel):
+    """A table of a user's file, which takes no unknown key and converts no value."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
 

@@ -1,4 +1,4 @@
-"""What the runner and an executor tell each other."""
+"""The job that the run loop gives an executor, and the outcome that it gets back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

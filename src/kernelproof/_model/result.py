@@ -6,6 +6,7 @@ from typing import Literal
 from .environment import Environment
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
+FAILING = ("fail", "error")  # the verdicts, and the statuses, that give the exit status 1
 RECORDED = "recorded calls in "  # with their folder, it stands for the bank of a result
 SWITCHED = "scale_rule"  # the check that fails where a kernel does not keep to one scale rule
 VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")  # whose figure counts wrong elements
@@ -108,12 +109,12 @@ class Result:
 
     @property
     def known(self) -> bool:
-        """Says whether it fails, and only as is on record."""
+        """Says whether it fails, and every failure is a known one."""
         return self.verdict == "fail" and all(case.known for case in self.cases if case.findings)
 
     @property
     def status(self) -> str:
-        """Gives the verdict as it bears on the exit status."""
+        """Gives the verdict, with `known` in place of a `fail` that does not count for the exit status."""
         if self.known:
             return "skipped" if self.unchecked else "known"
         return self.verdict

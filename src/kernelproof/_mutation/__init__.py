@@ -1,1 +1,1 @@
-"""Showing that a contract would notice: on a catalogue of faults, and on edits of a kernel."""
+"""Showing that a contract catches faults: those of a catalogue, and edits of a user's kernel."""

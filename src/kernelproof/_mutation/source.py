@@ -1,4 +1,4 @@
-"""Mutating a kernel's own source: which small edits does its contract let through?"""
+"""Finding the small edits of a kernel's own source that its contract lets through."""
 
 import ast
 import os

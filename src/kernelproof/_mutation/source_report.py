@@ -20,7 +20,7 @@ class EditResult:
     after: str
     ran: bool | None  # whether any case runs its line; unknown in compiled code
     fate: Fate = "survived"
-    case: str | None = None  # where it met its fate
+    case: str | None = None  # the first on which it did not pass
     check: str | None = None
     message: str | None = None
 

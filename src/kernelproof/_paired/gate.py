@@ -1,10 +1,11 @@
-"""From two sample logs to a verdict."""
+"""Comparing two sample logs, and giving a verdict."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from kernelproof._errors import InputError
+from kernelproof._text import counted
 from kernelproof._text_files import open_regular
 
 from .limits import GateLimits
@@ -44,7 +45,7 @@ class Score:
 
 @dataclass
 class PairedResult:
-    """Its fields are those of the JSON. Nothing is paired with an invalid control."""
+    """A comparison, with the fields of its JSON. If the control is invalid, it has no pairs."""
 
     verdict: GateVerdict
     conclusive: bool
@@ -95,7 +96,7 @@ def compare(
         check_has_prompts(candidate)
     _count(result, control, candidate)
     if result.changed_prompts:
-        documents = "1 document" if result.changed_prompts == 1 else f"{result.changed_prompts} documents"
+        documents = counted(result.changed_prompts, "document")
         cause = f"{documents} had other prompts or generation settings in the two runs"
         if limits.same_prompts:
             raise InputError(f"{cause}, and the limits have same_prompts = true")

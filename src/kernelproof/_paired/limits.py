@@ -1,4 +1,4 @@
-"""The gate's limits: the shipped ones, under those of a user's file."""
+"""The gate's limits: the shipped ones, unless a user's file overrides them."""
 
 from pathlib import Path
 from typing import Annotated

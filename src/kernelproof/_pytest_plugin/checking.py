@@ -23,7 +23,7 @@ from kernelproof._schema.project import chosen_bank, rebase_bank, rebase_contrac
 
 
 class Checking:
-    """Works in the folder that pytest was started in, or in the project's if that is outside it.
+    """Runs contracts for tests, in the folder where pytest started, or in the project's if that is elsewhere.
 
     It enters that folder for each piece of work, since a fixture of the project's may have left it.
     """
@@ -66,7 +66,7 @@ class Checking:
             return Runner(options, in_processes)
 
     def result(self, contract: Contract, kernel: str, to_come: Sequence[tuple[Contract, str]]) -> Result:
-        """The first test sets going all the pairs that are to come, so that they share oracles and cores."""
+        """Gives a pair's result. The first call starts all that are `to_come`, to share oracles and cores."""
         if (contract.name, kernel) not in self._ready:
             with contextlib.chdir(self.folder):
                 if not self._jobs or (contract.name, kernel) not in self._started:
@@ -96,11 +96,11 @@ class Checking:
 
     @property
     def notes(self) -> dict[str, list[str]]:
-        """Says what the summary is to say beside the results."""
+        """Gives the notices and caveats that the summary shows beside the results."""
         return {"notices": self.runner.notices, "caveats": self.runner.options.caveats(self.runner.bank)}
 
     def mutation(self, contract: Contract) -> tuple[list[str], list[str] | None]:
-        """Gives the lines of its summary, and its problems unless it holds."""
+        """Runs the contract's catalogue. Gives the lines of its summary, and its problems if it has any."""
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         from kernelproof._mutation import catalogue, summary
 

@@ -16,7 +16,7 @@ def test_mutation(check_mutation: Callable[[], None]) -> None:
 
 
 class DefaultTests(pytest.Module):
-    """The tests above, as those of the project's pyproject.toml. Its `python_functions` has no say."""
+    """Collects the tests above under the project's pyproject.toml, whatever its `python_functions` is."""
 
     def __init__(self, *, wanted: Callable[[str], bool], **keywords: Any) -> None:
         super().__init__(**keywords)

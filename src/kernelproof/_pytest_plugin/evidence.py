@@ -1,8 +1,6 @@
 """The reports of a pytest run, with a row for each contract test and each call of an assertion."""
 
-import base64
 import contextlib
-import pickle
 import shlex
 from collections.abc import Generator
 from functools import cache
@@ -21,12 +19,13 @@ from kernelproof._running.selection import BAD_INPUT, NO_EVIDENCE
 from kernelproof._text import counted
 
 from .suite import Suite
+from .summary import decode, encode
 
 _ASSERTED = pytest.StashKey[list[Asserted]]()
 
 
 class Evidence:
-    """An assertion's result travels with its test's report, so that it also arrives from xdist's workers."""
+    """Writes the reports. An assertion's result is put on its test's report, which xdist's workers send."""
 
     def __init__(self, config: pytest.Config, suite: Suite, outputs: dict[str, Path]) -> None:
         self._config, self._suite, self._outputs = config, suite, outputs
@@ -52,7 +51,7 @@ class Evidence:
         if asserted := item.stash.get(_ASSERTED, []):
             for each in asserted:
                 each.result.contract += f" in {item.name}"
-            report.kernelproof_asserted = base64.b64encode(pickle.dumps(asserted)).decode()
+            report.kernelproof_asserted = encode(asserted)
             asserted.clear()
         return report
 
@@ -62,7 +61,7 @@ class Evidence:
     def pytest_runtest_logreport(self, report: Any) -> None:
         self._skipped += report.skipped and not hasattr(report, "kernelproof_message")
         if hasattr(report, "kernelproof_asserted"):
-            self._asserted += pickle.loads(base64.b64decode(report.kernelproof_asserted))
+            self._asserted += decode(report.kernelproof_asserted)
 
     @pytest.hookimpl(trylast=True)  # after the suite has settled the exit status
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

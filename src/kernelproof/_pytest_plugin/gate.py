@@ -15,7 +15,7 @@ _PLUGIN = "kernelproof.pytest_plugin"
 def pytest_load_initial_conftests(
     early_config: pytest.Config, args: list[str], parser: pytest.Parser
 ) -> Generator[None, object, object]:
-    """Decides once the first conftests are read, and with them the project's own options."""
+    """Loads the plugin if it is asked for, once the first conftests have added the project's options."""
     try:
         return (yield)
     finally:

@@ -55,7 +55,7 @@ class Suite:
                 _ = self.checking.selection
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> DefaultTests | None:
-        """Collects the given tests when one is run by its id."""
+        """Collects the default tests when one is run by its id."""
         if file_path == self._pyproject and parent.session.isinitpath(file_path):
             return DefaultTests.from_parent(parent, path=file_path, wanted=lambda kind: True)
         return None
@@ -247,9 +247,10 @@ def _is_marked_off(item: pytest.Item) -> bool:
 
 
 def _attach(item: pytest.Item, **found: Any) -> None:
+    """Keeps what a test found, to go on its report and from there to the summary."""
     from kernelproof._running.options import ON_SYNTHETIC
 
-    from .summary import Message
+    from .summary import Message, encode
 
     item.stash[_ON_SYNTHETIC] = ON_SYNTHETIC in found.get("caveats", ())
-    item.stash[_MESSAGE] = Message(**found).encode()
+    item.stash[_MESSAGE] = encode(Message(**found))

@@ -6,6 +6,7 @@ import pickle
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from kernelproof._model.result import Result
 from kernelproof._results import files, terminal
@@ -24,8 +25,14 @@ class Message:
     bad_input: str | None = None
     cut_short: bool = False  # its test did not end, so pytest does not show its failures
 
-    def encode(self) -> str:
-        return base64.b64encode(pickle.dumps(self)).decode()
+
+def encode(found: object) -> str:
+    """Gives an object as text, which is all that xdist sends with a test's report."""
+    return base64.b64encode(pickle.dumps(found)).decode()
+
+
+def decode(text: str) -> Any:
+    return pickle.loads(base64.b64decode(text))
 
 
 class Summary:
@@ -33,7 +40,7 @@ class Summary:
         self._messages: list[Message] = []
 
     def add(self, encoded: str) -> None:
-        self._messages.append(pickle.loads(base64.b64decode(encoded)))
+        self._messages.append(decode(encoded))
 
     def add_cut_short(self, results: list[Result]) -> None:
         """Takes results that no test has reported, as the run was stopped."""

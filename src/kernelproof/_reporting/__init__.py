@@ -1,1 +1,1 @@
-"""The report on a campaign's run: read from the store once, then written in each format."""
+"""Reports on a campaign's run or on a single run. Each is gathered once, and written in each format."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernelproof._execution.footprint import has_changed
+from kernelproof._model.result import FAILING
 from kernelproof._schema.choices import names_choices
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair, Run
@@ -15,7 +16,6 @@ from .model import ReportEntry, RunChange
 from .text import clipped, counted, listed
 from .wording import cause
 
-_FAILING = ("fail", "error")
 _VERDICTS = """
     SELECT bank, id, verdict FROM results JOIN cases ON cases.result = results.number
     WHERE track = ? AND contract_place = ? AND kernel_place = ? AND run BETWEEN ? AND ?
@@ -36,9 +36,9 @@ class RunComparison:
                 yield RunChange(*found, *entry.key)
         present = {entry.pair.track for entry in entries}
         for track, pair in before.items():
-            takes_turns = names_choices(pair.contract) and pair.status not in _FAILING
+            takes_turns = names_choices(pair.contract) and pair.status not in FAILING
             if track not in present and has_run(pair) and not takes_turns:
-                failed = ", and had failed" if pair.status in _FAILING else ""
+                failed = ", and had failed" if pair.status in FAILING else ""
                 yield RunChange(
                     "not-run", f"It is not in this run's plan{failed}.", pair.contract, pair.kernel
                 )
@@ -58,7 +58,7 @@ class RunComparison:
             return ("added", f"{counted(entry.ran, 'case')} ran, and none had before.") if is_new else None
         if entry.status == "pass" and then.status != "pass" and (found := self._recovery(then)):
             return found
-        if entry.status == "known" and (then.status in _FAILING or self._turned(entry, "fail")):
+        if entry.status == "known" and (then.status in FAILING or self._turned(entry, "fail")):
             return "now-known", f"It fails {counted(entry.pair.known, 'case')}, all on record as known."
         if entry.pair.skipped and (skipped := self._turned(entry, "skipped")):
             return "more-skips", f"{counted(skipped, 'case')} skipped that passed when last tried."
@@ -78,7 +78,7 @@ class RunComparison:
         pairs = matched(self.reader, entry.pair, failed, self._before)
         turned = sum(before.verdict == "pass" for _, before in pairs)
         text = f"{len(failed)} of {counted(entry.ran, 'case')} did not pass"
-        if then and then.status in _FAILING and not turned:
+        if then and then.status in FAILING and not turned:
             return "still-failing", f"{text}. It has failed since run {self._failing_since(then)}."
         if turned:
             text += f"; {turned} of them passed when last tried."
@@ -86,16 +86,15 @@ class RunComparison:
             text += ", all on operands that had not run before, so the fault may be old."
         else:
             text += "." if then and has_run(then) else ". It did not run last time."
-        return "more-failures" if then and then.status in _FAILING else "new-failure", text + cause(
-            entry.result
-        )
+        kind = "more-failures" if then and then.status in FAILING else "new-failure"
+        return kind, text + cause(entry.result)
 
     def _failing_since(self, then: Pair) -> str:
         sql = "SELECT run, status FROM results WHERE track = ?"
         statuses = dict(map(tuple, self.reader.query(sql, then.track)))
         since = self.earlier
         for run in reversed(self.history[: len(self._before)]):
-            if statuses.get(run.number) in _FAILING:
+            if statuses.get(run.number) in FAILING:
                 since = run
             elif run.ended and statuses.get(run.number) in ("pass", "known"):
                 break
@@ -103,14 +102,14 @@ class RunComparison:
 
     def _recovery(self, then: Pair) -> tuple[str, str] | None:
         """Reports a fix if every failed case has passed again, on the same weights and by the same files."""
-        failed = [case for case, verdict in self._verdicts(then, self.earlier).items() if verdict in _FAILING]
+        failed = [case for case, verdict in self._verdicts(then, self.earlier).items() if verdict in FAILING]
         latest = self._verdicts(then, self.history[-1])
         if any(latest[case] != "pass" for case in failed):
             return None
         return "fixed", f"What had failed ran again and passed: {counted(len(failed), 'case')}."
 
     def _verdicts(self, then: Pair, last: Run) -> dict[tuple[int | None, str], str]:
-        """Gives the latest of each case that its files have run, from the earlier run to `last`."""
+        """Gives each case's latest verdict by the same files, from the earlier run to `last`."""
         rows = self.reader.query(_VERDICTS, then.track, *then.places, self.earlier.number, last.number)
         return {(bank, case): verdict for bank, case, verdict in rows}
 

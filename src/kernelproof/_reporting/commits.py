@@ -59,7 +59,7 @@ def commit_of(place: Path) -> str:
 
 
 def _git(folder: Path, *arguments: str) -> str | None:
-    """Git's own variables are dropped, since in a hook they name the hook's repository."""
+    """Gives git's output, or None. It drops git's variables, which in a hook name that hook's repository."""
     environment = {key: value for key, value in os.environ.items() if key not in _OF_A_HOOK}
     command = ["git", "--no-optional-locks", *arguments]
     try:

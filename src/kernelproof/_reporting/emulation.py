@@ -1,4 +1,4 @@
-"""Telling emulated results from those of hardware."""
+"""The notes that say which kernels ran in the emulator, and not on hardware."""
 
 from kernelproof._model.result import Result
 

@@ -30,7 +30,7 @@ class Point(NamedTuple):
     run: int
     value: float
     bound: float | None
-    failed: bool  # the result did, for whatever cause
+    failed: bool  # whether the result failed, by this figure or otherwise
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Series:
 
     @property
     def used(self) -> float:
-        """Gives how much of its limit it takes now."""
+        """Gives the share of its limit that the figure takes in the reported run."""
         return 0.0 if self.now.bound is None else self.share(self.now.value)
 
     def show(self, value: float) -> str:
@@ -91,13 +91,13 @@ def read_series(reader: Reader, pair: Pair, history: list[Run]) -> list[Series]:
 def leading(series: list[Series], kind: str) -> Series | None:
     """Gives the series that is warned of, or else the nearest its limit. RRMSE wins a near tie with SNR."""
 
-    def claim(each: Series) -> tuple[bool, bool, bool, float, bool, float]:
+    def priority(each: Series) -> tuple[bool, bool, bool, float, bool, float]:
         plain = each.name.endswith("rrmse")
         nearness = each.used * (1.05 if plain else 1)
         limited = each.now.bound is not None
         return each.warned, limited, each.used > 1, nearness, plain, each.share(each.now.value)
 
-    return max((each for each in series if each.kind == kind), key=claim, default=None)
+    return max((each for each in series if each.kind == kind), key=priority, default=None)
 
 
 def _error(name: str, value: float) -> float:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from kernelproof._model.result import FAILING
 from kernelproof._store.reader import Reader
 from kernelproof._store.records import Pair
 
@@ -36,7 +37,7 @@ class StoredCase(NamedTuple):
 
     @property
     def failed(self) -> bool:
-        return self.verdict in ("fail", "error") and not self.known
+        return self.verdict in FAILING and not self.known
 
 
 def samples(reader: Reader, pair: Pair, runs: Iterable[int]) -> list[StoredCase]:
@@ -47,7 +48,7 @@ def samples(reader: Reader, pair: Pair, runs: Iterable[int]) -> list[StoredCase]
 def matched(
     reader: Reader, pair: Pair, cases: list[StoredCase], runs: list[int]
 ) -> list[tuple[StoredCase, StoredCase]]:
-    """Gives each case that has its like in these runs, with the latest such."""
+    """Pairs each case with the latest comparable case of these runs, where there is one."""
     pairs: dict[StoredCase, StoredCase] = {}
     for end in range(len(runs), 0, -_RUNS_AT_A_TIME):
         if not (left := [case for case in cases if case not in pairs]):

@@ -3,7 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from kernelproof._model.result import CaseResult, Result
+from kernelproof._model.result import FAILING, CaseResult, Result
+from kernelproof._results.terminal import varied_first
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE
 from kernelproof._store.records import BankRecord, Pair, Run
 
@@ -52,11 +53,11 @@ class RunChange:
 
 @dataclass
 class ReportEntry:
-    """One kernel on one contract."""
+    """A report's row: one kernel on one contract."""
 
     pair: Pair
     result: Result
-    finished: bool  # the run is
+    finished: bool  # whether the whole run has ended
     series: list[Series] = field(default_factory=list)
     is_narrowed: bool = False  # it was asked to run only some of its cases
 
@@ -73,12 +74,12 @@ class ReportEntry:
 
     @property
     def label(self) -> str:
-        """The status, in a word that cannot mislead where a row is read alone."""
+        """Gives the status, with `partial` for the pass of a narrowed run, since a row may be read alone."""
         return "partial" if self.is_narrowed and self.status == "pass" else self.status
 
     @property
     def failing(self) -> bool:
-        return self.status in ("fail", "error")
+        return self.status in FAILING
 
     @property
     def ran(self) -> int:
@@ -86,7 +87,7 @@ class ReportEntry:
 
     @property
     def reason(self) -> str | None:
-        """Says why it is no evidence."""
+        """Says why the result is skipped or unfinished."""
         if self.status == "unfinished":
             return f"the run is unfinished: {counted(self.ran, 'case')} ran, with {self.pair.pending} to come"
         if self.status == "skipped" and not self.result.reason:
@@ -96,10 +97,9 @@ class ReportEntry:
 
     def failures(self) -> list[CaseResult]:
         """Gives the failures that are not known, led by one for each set of checks."""
-        bad = [case for case in self.result.cases if case.verdict in ("fail", "error") and not case.known]
+        bad = [case for case in self.result.cases if case.verdict in FAILING and not case.known]
         bad.sort(key=lambda case: (case.verdict != "fail", not case.wrong, case.source == "probe"))
-        firsts = {tuple(finding.check for finding in case.findings): case.id for case in reversed(bad)}
-        return sorted(bad, key=lambda case: case.id not in firsts.values())
+        return varied_first(bad)
 
 
 @dataclass
@@ -119,7 +119,7 @@ class Report:
     # Only a single run has the rest.
     commits: list[str] = field(default_factory=list)
     omissions: list[str] = field(default_factory=list)  # sentences on what it was asked to leave out
-    is_on_synthetic: bool = False  # though nobody asked for that
+    is_on_synthetic: bool = False  # it fell back to synthetic weights, which nobody asked for
 
     @property
     def verdict(self) -> str:

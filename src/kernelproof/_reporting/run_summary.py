@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from kernelproof._model.result import CaseResult, Result
+from kernelproof._model.result import FAILING, CaseResult, Result
 from kernelproof._results.terminal import STYLES, case_lines, diagnosis_lines, printable, say, show_table
 from kernelproof._running.selection import FAILED, HOLDS, NO_EVIDENCE, Selection
 from kernelproof._store.reader import Reader
@@ -24,11 +24,11 @@ _COUNTS = ("passed", "failed", "errors", "skipped", "pending")
 
 
 def show_run(store: Reader, run: Run) -> int:
-    """Returns the exit status."""
+    """Prints a run's failures, table and notices, and gives the exit status."""
     pairs = store.pairs(run)
     failures, skips = [], Counter[tuple[str, str]]()
     for pair in pairs:
-        if pair.status in ("fail", "error"):
+        if pair.status in FAILING:
             failures.append(pair)
         if pair.reason:
             skips[pair.kernel, pair.reason] += 0
@@ -69,7 +69,7 @@ def _is_new_failure(case: CaseResult) -> bool:
 
 def _status(run: Run, pairs: list[Pair]) -> tuple[int, str]:
     if not run.ended:
-        failed = sum(pair.status in ("fail", "error") for pair in pairs)
+        failed = sum(pair.status in FAILING for pair in pairs)
         line = f"Unfinished: {counted(sum(pair.pending for pair in pairs), 'case')} not yet run"
         line += f", and {counted(failed, 'result')} failed" if failed else ""
         return FAILED if failed else NO_EVIDENCE, f"{line}. To go on: {run.command}"
@@ -83,7 +83,7 @@ def _table(run: Run, pairs: list[Pair], emulated: list[Result]) -> Table:
     for title in ("contract", "kernel", "verdict", "ran on", *counts):
         table.add_column(title, no_wrap=True, justify="right" if title in counts else "left")
     for pair, result in zip(pairs, emulated, strict=True):
-        status = pair.status if run.ended or pair.reason or pair.status in ("fail", "error") else "unfinished"
+        status = pair.status if run.ended or pair.reason or pair.status in FAILING else "unfinished"
         place = result.place if pair.status != "skipped" else ""
         table.add_row(
             Text(printable(pair.contract)),

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from kernelproof._model.result import Result, badness
+from kernelproof._model.result import FAILING, Result, badness
 from kernelproof._results.terminal import scale_rule_notes
 from kernelproof._running.options import ON_SYNTHETIC
 from kernelproof._store.records import BankRecord, Pair, Run
@@ -95,7 +95,7 @@ def _series(result: Result) -> list[Series]:
             for name, value in getattr(case, kind).items():
                 if (bound := case.limits.get(kind, {}).get(name)) is not None or name == "rrmse":
                     values.setdefault((kind, name, str(case.shape.get("dtype", "")), bound), []).append(value)
-    failed = result.status in ("fail", "error")
+    failed = result.status in FAILING
     return [
         Series(kind, name, dtype, False, [Point(0, max(its, key=lambda x: badness(name, x)), bound, failed)])
         for (kind, name, dtype, bound), its in values.items()

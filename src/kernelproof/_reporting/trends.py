@@ -78,7 +78,7 @@ class TrendWatch:
         return None
 
     def _cause(self, series: Series, late: list[int], early: list[int], least_growth: float) -> str | None:
-        """Says what shows that the late runs' cases are worse than the early ones', if they are."""
+        """Gives the evidence that the late runs' cases are worse than the early ones', or None."""
         same_bank = self.banks.get(late[-1]) == self.banks.get(early[-1])
         if series.kind == "quantization" and same_bank:
             return None  # it depends on the weights alone

@@ -13,7 +13,7 @@ from .text import counted, listed
 
 
 def left_open(reader: Reader, run: Run, until_now: bool = False) -> list[RunChange]:
-    """Gives a change for each result, whichever run this one is compared with, and one for each dismissal."""
+    """Gives a change for each result with earlier failures that have not passed since, dismissed or not."""
     present = {pair.track: pair for pair in reader.pairs(run)}
     groups: dict[tuple[int, str | None], list[StoredFailure]] = {}
     for failure in failures.unsettled(reader, run.campaign, None if until_now else run.number):

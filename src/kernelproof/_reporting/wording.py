@@ -62,7 +62,7 @@ def tally(report: Report) -> str:
 
 
 def caveat(report: Report) -> str | None:
-    """Says why it cannot be a pass, whatever its cases say."""
+    """Says why the run is not a whole pass, even if all its cases passed."""
     if report.finished:
         return " ".join(filter(None, (report.lack, *report.omissions))) or None
     left = counted(report.pending, "planned case")
@@ -116,7 +116,7 @@ def failed(entry: ReportEntry) -> str:
 
 
 def cause(result: Result) -> str:
-    """Gives a sentence to be added to another, if the fault has a name."""
+    """Gives the sentence that names the fault, after a space, or nothing if the fault has no name."""
     if result.diagnosis:
         return f" Matches: {result.diagnosis}."
     return f" Likely fault: {fault}." if (fault := clues(result).get("likely fault")) else ""

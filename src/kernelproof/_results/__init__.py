@@ -1,1 +1,1 @@
-"""What a run found, and how it is shown."""
+"""Results as text and as JSON, and the files that they are written to."""

@@ -1,4 +1,4 @@
-"""Writing a command's output files, so that nothing is lost."""
+"""Checking and writing a command's output files."""
 
 import os
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ def check_writable(path: Path) -> None:
 
 
 def check_all_writable(paths: Sequence[Path]) -> None:
-    """Also refuses one file for two outputs. A stream, such as /dev/stdout, may take several."""
+    """Checks each path, and refuses one file for two outputs. A stream such as /dev/stdout takes several."""
     taken = set()
     for path in paths:
         check_writable(path)

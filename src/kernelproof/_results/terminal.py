@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kernelproof._model.result import RECORDED, CaseResult, Result, Worst
+from kernelproof._model.result import FAILING, RECORDED, CaseResult, Result, Worst
 
 from .clues import clues
 
@@ -41,7 +41,7 @@ def show(results: list[Result], notices: list[str], *, failures: bool = True) ->
 
 def show_failures(results: list[Result]) -> None:
     for result in results:
-        if result.status in ("fail", "error"):
+        if result.status in FAILING:
             say(f"{result.verdict.upper()} {result.contract} on {result.kernel}", "bold red")
             say(explain(result) + "\n")
 
@@ -60,8 +60,7 @@ def explain(result: Result, has_report: bool = True) -> str:
         (case for case in result.cases if case.findings and not case.known),
         key=lambda case: case.verdict != "fail",
     )
-    firsts = {tuple(finding.check for finding in case.findings): case for case in reversed(bad)}
-    shown = sorted(bad, key=lambda case: all(case is not first for first in firsts.values()))[:_SHOWN_CASES]
+    shown = varied_first(bad)[:_SHOWN_CASES]
     lines = [f"{len(bad)} of {len(result.cases) - result.count('skipped')} cases did not pass."]
     lines += diagnosis_lines(result)
     for case in shown:
@@ -73,6 +72,12 @@ def explain(result: Result, has_report: bool = True) -> str:
     if result.advice:
         lines += ["", result.advice]
     return printable("\n".join(lines))
+
+
+def varied_first(failures: list[CaseResult]) -> list[CaseResult]:
+    """Moves the first case that fails each set of checks to the front."""
+    firsts = {tuple(finding.check for finding in case.findings): id(case) for case in reversed(failures)}
+    return sorted(failures, key=lambda case: id(case) not in firsts.values())
 
 
 def diagnosis_lines(result: Result) -> list[str]:

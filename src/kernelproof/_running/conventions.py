@@ -12,7 +12,7 @@ from kernelproof._model.contract import Contract
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import CaseResult
 from kernelproof._schema.load import amend_contract
-from kernelproof._schema.own_operations import names_python_file
+from kernelproof._schema.own_operations import python_file_of
 from kernelproof._schema.toml_files import read_toml
 from kernelproof.operations._amax_floor import needed_floor
 
@@ -86,10 +86,10 @@ class Conventions:
         if contract.source in contract.lineage:
             where = f"save these lines as a TOML file, and name that in place of {contract.source}"
             lines.insert(0, f'extends = "{contract.source}"')
-        elif not os.path.exists(contract.source) and os.path.isfile(file) and not names_python_file(file):
+        elif not os.path.exists(contract.source) and os.path.isfile(file) and not python_file_of(file):
             where = f"put these lines under [variants.{variant}] in {file}"
             where += _replacing(keys, read_toml(Path(file))["variants"][variant])
-        elif names_python_file(contract.source) or not os.path.isfile(contract.source):
+        elif python_file_of(contract.source) or not os.path.isfile(contract.source):
             where = f"add these keywords to the @operation of {contract.operation.name}"
             where += _replacing(keys, contract.stated)
             lines = [f"{key}={json.dumps(value)}," for key, value in keys.items()]

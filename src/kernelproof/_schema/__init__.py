@@ -1,1 +1,1 @@
-"""What is promised: the schema of a contract, and how its files are read."""
+"""Reading contracts, projects, users' operations, calibrations and known failures."""

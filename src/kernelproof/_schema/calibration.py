@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-import kernelproof
 from kernelproof._errors import InputError, suggestion
 from kernelproof._model.contract import MeasuredAccumulator, TomlTable
 
+from .contract_file import BUILTIN_FOLDER
 from .toml_files import read_toml, validate
 
-_FOLDER = Path(kernelproof.__file__).parent / "contracts" / "calibrations"
+_FOLDER = BUILTIN_FOLDER / "calibrations"
 
 
 class Calibration(TomlTable):

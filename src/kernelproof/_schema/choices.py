@@ -19,13 +19,13 @@ class ChoiceContract:
 
 
 def names_choices(name: str) -> bool:
-    """Says whether a contract's name, or a pattern of such names, is a choice's and no path."""
+    """Says whether a name or a pattern has the form CONTRACT@CHOICE, and is not a path."""
     return "@" in name and not any(mark in name for mark in "./:") and not Path(name).exists()
 
 
 @cache
 def every_choice() -> dict[str, ChoiceContract]:
-    """Gives them by name. It raises Unavailable if there is no AITER."""
+    """Gives the contract of each binary and tile, by its name. Raises Unavailable if there is no AITER."""
     found = {}
     for kernel, builtin in BUILTINS.items():
         for architecture in EMULATED:

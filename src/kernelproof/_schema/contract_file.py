@@ -1,9 +1,11 @@
 """The keys of a contract file."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+import kernelproof
 from kernelproof._model.contract import (
     MOST_CASES,
     Either,
@@ -14,13 +16,14 @@ from kernelproof._model.contract import (
 )
 from kernelproof.oracles._scales import MOST_FLOOR
 
+BUILTIN_FOLDER = (Path(kernelproof.__file__).parent / "contracts").resolve()
 _MOST_SHAPES = 1000
 _Name = Annotated[str, Field(pattern=r"^[\w-]+$")]
 _Shapes = Annotated[list[dict[str, Any]], Field(max_length=_MOST_SHAPES)]
 
 
 class ContractFile(TomlTable):
-    """One file, or one of its variants. What it leaves out may come from the contract that it extends."""
+    """The keys of a file, or of one of its variants. Those left out may come from its parent."""
 
     extends: str | None = None
     operation: str | None = None

@@ -16,7 +16,7 @@ from kernelproof._model.contract import Ceiling, Contract, TomlTable
 from kernelproof._model.result import CaseResult, Finding, Result
 
 from .load import builtin_names, means_builtin
-from .own_operations import names_python_file, operations_in
+from .own_operations import operations_in, python_file_of
 from .project import Project, current_project
 from .toml_files import read_toml, validate
 
@@ -29,7 +29,7 @@ class KnownFailure(TomlTable):
     kernel: str
     versions: dict[str, _Patterns] = Field(default_factory=dict)  # by library
     architectures: _Patterns = _ANY  # such as gfx942, sm_90 or cpu
-    only_emulated: bool = False  # a GPU hides it, and so does not show that it is mended
+    only_emulated: bool = False  # it does not show on a GPU, so a pass there does not mean that it is fixed
     contracts: _Patterns  # an entry for a built-in one also covers those that extend it
     cases: _Patterns
     checks: _Patterns  # any other finding in the same case is a new failure
@@ -41,6 +41,7 @@ class KnownFailure(TomlTable):
     _project: Project = PrivateAttr(default_factory=Project)  # whose entry it is
 
     def covers(self, result: Result, contract: Contract) -> bool:
+        """Says whether the entry is for this kernel, contract, architecture and versions."""
         environment = result.environment
         versions = environment.versions if environment else {}
         architecture = result.emulated or (environment and environment.architecture)
@@ -55,6 +56,7 @@ class KnownFailure(TomlTable):
         )
 
     def describes(self, case: CaseResult, finding: Finding) -> bool:
+        """Says whether this finding is the failure on record, and no worse."""
         return (
             _matches(case.id, self.cases)
             and _matches(finding.check, self.checks)
@@ -165,10 +167,10 @@ def _place(source: str, project: Project, operation: str = "") -> str:
         return source
     if not _is_path(source) and (own := operations_in(project.operations).get(source)):
         source = f"{own.path}:{source}"
-    if source.endswith(".py"):
-        source += f":{operation}"
-    path, colon, name = source.rpartition(":") if names_python_file(source) else (source, "", "")
-    return os.path.realpath(os.path.expanduser(path)) + colon + name
+    if parts := python_file_of(source):
+        file, name = parts
+        return f"{os.path.realpath(os.path.expanduser(file))}:{name or operation}"
+    return os.path.realpath(os.path.expanduser(source))
 
 
 def _is_path(name: str) -> bool:

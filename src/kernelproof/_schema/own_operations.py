@@ -23,16 +23,18 @@ class OwnOperation:
     keys: dict[str, Any]  # of its contract
 
 
-def names_python_file(source: str) -> bool:
-    return source.endswith(".py") or source.rpartition(":")[0].endswith(".py")
+def python_file_of(source: str) -> tuple[str, str] | None:
+    """Splits FILE.py:OPERATION. A bare FILE.py has an empty operation, and any other source gives None."""
+    file, _, operation = (source, "", "") if source.endswith(".py") else source.rpartition(":")
+    return (file, operation) if file.endswith(".py") else None
 
 
 def find_own(source: str, files: Sequence[Path]) -> OwnOperation | None:
     """Finds an operation by FILE.py:OPERATION, by a FILE.py with just one, or by name in these files."""
-    if not names_python_file(source):
+    if not (parts := python_file_of(source)):
         return operations_in(files).get(source) if source.isidentifier() else None
-    place, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
-    found = operations_in([Path(place).expanduser()])
+    file, name = parts
+    found = operations_in([Path(file).expanduser()])
     if not name and len(found) == 1:
         return next(iter(found.values()))
     if name not in found:
@@ -66,7 +68,7 @@ def _definitions(path: Path, changed: int) -> list[Definition]:
 
 
 def _forget_namesakes(root: Path) -> None:
-    """Lets a file import its own helpers, though an earlier file has imported some of the same names."""
+    """Unloads an earlier file's helper modules where this folder has its own of the same names."""
     names = {each.stem for each in root.iterdir() if each.suffix == ".py" or each.is_dir()}
     theirs = [
         other / f"{name}{suffix}" for other in _roots - {root} for name in names for suffix in ("", ".py")

@@ -30,7 +30,7 @@ class _Keys(TomlTable):
 
 @dataclass(frozen=True)
 class Project:
-    """Its names are those that a command line in the current folder would use."""
+    """A project's settings, with each path as a command line in the current folder would give it."""
 
     file: Path | None = None
     kernels: dict[str, list[str]] = field(default_factory=dict)  # with the contracts of each
@@ -45,7 +45,7 @@ class Project:
 
     @contextmanager
     def blamed(self, key: str) -> Iterator[None]:
-        """Puts bad input inside the block down to this key."""
+        """Adds the file and this key to the message of any InputError that the block raises."""
         try:
             yield
         except InputError as error:
@@ -83,12 +83,12 @@ def chosen_bank(named: str | None) -> str | None:
 
 
 def rebase_contract(contract: str, folder: Path) -> str:
-    """Gives the name here of a contract that was named in another folder. A plain word names no file."""
+    """Makes a contract's path, given in `folder`, relative to the current one. A plain word is no path."""
     return contract if re.fullmatch(r"[\w-]+", contract) else rebase_path(contract, folder)
 
 
 def rebase_bank(bank: str, folder: Path) -> str:
-    """Gives the name here of a bank that was named in another folder. A hub id stays as it is."""
+    """Makes a bank's path, given in `folder`, usable from the current one. A hub id stays as it is."""
     is_path = (folder / bank).exists() or bank.startswith(".") or bank.endswith((".safetensors", ".json"))
     return str(folder / Path(bank).expanduser()) if is_path and bank not in ("", SYNTHETIC) else bank
 

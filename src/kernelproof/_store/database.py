@@ -64,7 +64,7 @@ def writing(path: Path) -> Iterator[sqlite3.Connection]:
 
 
 def check_place(path: Path) -> None:
-    """Says whether a store may be written here, as far as that shows without opening it."""
+    """Raises InputError unless a store may be written here, as far as that shows without opening it."""
     folder = path.resolve().parent
     with _explained(path, "write"):
         if not folder.is_dir():
@@ -99,7 +99,7 @@ def _begin(connection: sqlite3.Connection) -> None:
 
 
 def _is_empty(path: Path) -> bool:
-    """Reads the header without SQLite, which would play back another program's journal."""
+    """Says whether the file is empty, and refuses any but a store. SQLite would replay another's journal."""
     if not path.is_file():
         raise InputError(f"the store {path} is not a file")
     with path.open("rb") as file:

@@ -1,6 +1,6 @@
 """Which failures of earlier runs are still open, and what settles one.
 
-Every later try of a failure is a retry, so the index of troubled cases holds all that can settle it.
+Every later try of a failure is marked as a retry, so the index `cases_troubled` holds all that can settle it.
 """
 
 import json

@@ -12,7 +12,7 @@ _OF_PAIR = "FROM results r JOIN cases c ON c.result = r.number"
 
 @dataclass(frozen=True)
 class Visits:
-    """Of one unit. Runs are given by their numbers, and 0 is never."""
+    """When and how often cases have drawn on one unit of a bank. Runs are numbers, and 0 is never."""
 
     ran: int = 0  # the last run in which a case on it was not skipped
     tried: int = 0
@@ -50,7 +50,7 @@ def passed(store: Reader, pair: Pair) -> list[tuple[str, str | None]]:
 
 
 def bank_cases(store: Reader, pair: Pair, bank: str) -> int:
-    """Gives how many of its budget a result has been given."""
+    """Counts the bank cases that have been planned for a result, against its budget."""
     sql = (
         "SELECT count(*) FROM cases JOIN banks b ON b.number = bank "
         "WHERE result = ? AND name = ? AND NOT stand_in AND NOT retry"

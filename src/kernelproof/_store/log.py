@@ -1,4 +1,4 @@
-"""SQLite's write-ahead log, for as long as a run saves cases: a commit then need not wait for the disk."""
+"""Using SQLite's write-ahead log while a run saves cases, so that a commit need not wait for the disk."""
 
 import contextlib
 import sqlite3

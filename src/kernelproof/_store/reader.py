@@ -1,9 +1,10 @@
-"""The reads that campaigns and reports share. Other queries go through `Reader.connection`."""
+"""The reads that campaigns and reports share. Other queries go through `Reader.query`."""
 
 import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -82,6 +83,10 @@ class Reader:
         if result.environment and result.emulated:
             result.environment = result.environment.emulating(result.emulated)
         return result
+
+    def blank_result(self, run: Run, pair: Pair) -> Result:
+        """Gives a result with no cases, and with its kernel named as the run loop knows it."""
+        return replace(self.result(run, pair, []), kernel=pair.kernel_source)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ CREATE TABLE runs (
     command   TEXT NOT NULL,        -- the shell command that resumes the run
     started   TEXT NOT NULL,
     ended     TEXT,                 -- NULL while it is unfinished, which is never a pass
-    seconds   REAL NOT NULL DEFAULT 0, -- spent on cases, over all its sittings
+    seconds   REAL NOT NULL DEFAULT 0, -- spent on cases, however often it was resumed
     settings  TEXT NOT NULL,        -- JSON: seed, budget and so on
     named     TEXT NOT NULL,        -- JSON {"contracts": [], "kernels": []}: each must have a result that ran
     notices   TEXT NOT NULL         -- JSON list of lines for the reader
