@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from kernelproof._vectors import encoder_inputs
+from kernelproof._vectors import decode_lines, encoder_inputs, file_text, hex_floats
 from kernelproof.oracles._codec import encode_as
-from kernelproof.oracles._formats import E2M1, E2M3, E3M2, E8M0, F32, Format, PowersOfTwo
+from kernelproof.oracles._formats import E2M1, E2M3, E3M2, E8M0, F32, Format
 from kernelproof.oracles._layouts import SWIZZLES, Swizzle, offsets, pack
 from kernelproof.oracles._microscaling import (
     MX_FORMATS,
@@ -21,26 +21,21 @@ from kernelproof.oracles._microscaling import (
 )
 
 VERSION = 1
-_NAN = 0x7FC00000
+
 _MATRICES = ((32, 3), (288, 11))  # of scales: part of a tile, and several with ragged last ones
 
 
 def vectors() -> str:
-    """Gives the file's text. Its first line has the version and a count, so that a cut file shows."""
-    lines = [*_decoded(E8M0, 256)]
+    """Gives the text of the file of microscaling vectors."""
+    lines = [*decode_lines(E8M0, 256)]
     for element in (E2M1, E2M3, E3M2):
-        lines += [*_decoded(element, 1 << element.bits), *_encoded(element)]
+        lines += [*decode_lines(element, 1 << element.bits), *_encoded(element)]
     for fmt in MX_FORMATS:
         lines += [*_shared_scales(fmt), *_mx_blocks(fmt)]
     lines += _nvfp4_blocks()
     for swizzle in SWIZZLES.values():
         lines += _offsets(swizzle)
-    return "".join(f"{line}\n" for line in (f"kernelproof-mx-vectors {VERSION} {len(lines)}", *lines))
-
-
-def _decoded(fmt: Format | PowersOfTwo, count: int) -> Iterator[str]:
-    for code, value in enumerate(fmt.values[:count]):
-        yield f"decode {fmt.name} {code:02x} {_floats([value])} {'nan' if np.isnan(value) else 'exact'}"
+    return file_text("kernelproof-mx-vectors", VERSION, lines)
 
 
 def _encoded(element: Format) -> Iterator[str]:
@@ -62,7 +57,7 @@ def _shared_scales(fmt: BlockFormat) -> Iterator[str]:
     for rule in RULES.values():
         scales = shared_scale(np.array(list(amaxes)), fmt.element, rule)
         for (amax, kind), scale in zip(amaxes.items(), scales, strict=True):
-            yield f"scale-{rule.name} {fmt.name} {_floats([amax])} {scale:02x} {kind}"
+            yield f"scale-{rule.name} {fmt.name} {hex_floats([amax])} {scale:02x} {kind}"
 
 
 def _mx_blocks(fmt: BlockFormat) -> Iterator[str]:
@@ -70,10 +65,10 @@ def _mx_blocks(fmt: BlockFormat) -> Iterator[str]:
     x = _blocks(fmt, tops) * np.ldexp(1.0, 9 * np.arange(len(tops)) - 30)[:, None]
     for rule in RULES.values():
         for block, codes, scale in zip(x, *quantize_mx(x, fmt, rule), strict=True):
-            yield f"quantize-{rule.name} {fmt.name} {_floats(block)} {_stored(codes, scale, fmt)} block"
+            yield f"quantize-{rule.name} {fmt.name} {hex_floats(block)} {_stored(codes, scale, fmt)} block"
     for codes, scale in zip(*quantize_mx(x, fmt, RULES["floor"]), strict=True):
         values = dequantize(codes, scale, fmt)
-        yield f"dequantize {fmt.name} {_stored(codes, scale, fmt)} {_floats(values)} block"
+        yield f"dequantize {fmt.name} {_stored(codes, scale, fmt)} {hex_floats(values)} block"
 
 
 def _nvfp4_blocks() -> Iterator[str]:
@@ -90,8 +85,8 @@ def _nvfp4_blocks() -> Iterator[str]:
     ):
         for block, codes, scale in zip(x, *quantize_nvfp4(x, g), strict=True):
             stored = _stored(codes, scale, NVFP4)
-            yield f"quantize nvfp4 {_floats([g, *block])} {stored} block"
-            yield f"dequantize nvfp4 {stored} {_floats(dequantize(codes, scale, NVFP4))} block"
+            yield f"quantize nvfp4 {hex_floats([g, *block])} {stored} block"
+            yield f"dequantize nvfp4 {stored} {hex_floats(dequantize(codes, scale, NVFP4))} block"
 
 
 def _blocks(fmt: BlockFormat, tops: np.ndarray) -> np.ndarray:
@@ -119,7 +114,3 @@ def _stored(codes: np.ndarray, scale: np.ndarray, fmt: BlockFormat) -> str:
 
 def _bytes(values: Iterable[int]) -> str:
     return ",".join(f"{each:02x}" for each in values)
-
-
-def _floats(values: Iterable[float]) -> str:
-    return ",".join(f"{_NAN if np.isnan(each) else F32.type(each).view(np.uint32):08x}" for each in values)

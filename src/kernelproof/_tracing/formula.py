@@ -12,6 +12,7 @@ from kernelproof._checks.elements import compare
 from kernelproof._errors import InputError
 from kernelproof._model.job import identical
 from kernelproof.operations._formula import reference
+from kernelproof.operations._formula.user_errors import as_input_error
 from kernelproof.operations._operation import Arguments, Expected, Numerics, Reference
 from kernelproof.oracles._rounding import bits
 from kernelproof.oracles._tape.dtypes import format_of, is_integer, widen
@@ -75,7 +76,7 @@ class TorchFormula:
                 del self._kept[next(iter(self._kept))]
             named = dict(zip(self.names, operands, strict=True))
             try:
-                with reference.as_input_error(f"the reference {self.name}", CannotFollow):
+                with as_input_error(f"the reference {self.name}", CannotFollow):
                     traced = trace(self.function, named, numerics.fmt, self.strict, self.in_place)
             except CannotFollow as problem:
                 raise NotFollowed(f"the reference {self.name} cannot be followed through {problem}") from None

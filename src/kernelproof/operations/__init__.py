@@ -1,4 +1,4 @@
-"""Operations: each binds a kernel's signature to its oracle, envelope, operands and probes. Private."""
+"""The built-in operations. Each binds a kernel's signature to its oracle, operands and probes. Private."""
 
 from . import (
     _attention,
@@ -18,7 +18,7 @@ from . import (
     _tail,
     _w8a8,
 )
-from . import _kv_sweep as _kv_sweep  # it registers the dimensions of attention
+from . import _kv_sweep as _kv_sweep  # Importing it registers the dimensions that attention is swept along.
 from ._operation import Operation
 
 OPERATIONS: dict[str, Operation] = {

@@ -47,13 +47,13 @@ def needed_floor(
 def _needed_power_of_ten(
     operation: Operation, arguments: Arguments, numerics: Numerics, outputs: Sequence[np.ndarray]
 ) -> float | None:
-    """A block's scale rises in steps, which tell the floor only roughly."""
+    """Gives the floor to a power of ten, since a block's scale rises in steps and tells it only roughly."""
 
     def explains(floor: float) -> bool:
         reference = operation.expect(arguments, replace(numerics, amax_floor=floor))
         theirs = reference.unpacked(outputs)
         wanted = reference.given(theirs) if reference.given else reference.outputs
-        return not any(map(Expected.outside, wanted, theirs))
+        return not any(wrong.any() for wrong in map(Expected.outside, wanted, theirs))
 
     if not explains(MOST_FLOOR):
         return None

@@ -1,23 +1,20 @@
-"""attention."""
+"""The operation `attention`, on ragged batches with no paged cache."""
 
 import math
 
-import numpy as np
-
-from kernelproof.fixtures._bank import Bank, Draw, project, rms
+from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.fixtures._values import DTYPES, with_random_low_bits
 from kernelproof.oracles._attention import formula
-from kernelproof.oracles._formats import BF16, F64
+from kernelproof.oracles._formats import F64
 
 from . import _formula as kp
 from ._attention_batch import AttentionShape, operands, significant_sinks
 from ._attention_probes import ORDINARY, PROBES
 from ._formula.definition import placeholder
 from ._formula.operands import size
-from ._formula.reference import OutputSpec
 from ._operation import Arguments, Numerics, Operands
+from ._requests import RESULTS, query_gains
 
-_LOGIT_RMS = 1.5
 _OPERANDS = {
     "q": kp.activations("tokens", "heads", "head_size"),
     "k": kp.activations("keys", "kv_heads", "head_size"),
@@ -47,13 +44,11 @@ def _from_bank(bank: Bank, draw: Draw, shape: AttentionShape, numerics: Numerics
     for letters, own in (("q", sizes[:1]), ("kv", sizes[1:])):
         widths = {letter: heads * width for letter, (_, heads, width) in zip(letters, own, strict=True)}
         projected, provenance = bank.attention(draw, own[0][0], widths)
-        tensors += [x.astype(F64).reshape(each) for x, each in zip(projected, own, strict=True)]
+        tensors += [x.reshape(each) for x, each in zip(projected, own, strict=True)]
         origins.append(provenance)
-    q, k, v = tensors
-    scale, group = 1 / math.sqrt(shape.head_size), shape.heads // shape.kv_heads
-    some_q, some_k = (x[:: len(x) // 32 + 1].astype(BF16) for x in (q, k))
-    logit_rms = [rms(project(some_q[:, head], some_k[:, head // group])) for head in range(shape.heads)]
-    q *= np.array([_LOGIT_RMS / scale / (each or 1.0) for each in logit_rms])[:, None]
+    q, k, v = (each.astype(F64) for each in tensors)
+    scale = 1 / math.sqrt(shape.head_size)
+    q *= query_gains(tensors[0], tensors[1], scale)
     sinks = significant_sinks(shape, q * scale, k, rng)
     stored = [with_random_low_bits(x, DTYPES[shape.dtype], rng) for x in (q, k, v)]
     return Operands(operands(shape, stored, scale, sinks), origins[-1])
@@ -66,7 +61,7 @@ def _placeholders(shape: AttentionShape, numerics: Numerics) -> Arguments:
 OPERATIONS = (
     kp.operation(_OPERANDS, variants=["truncated-result"])(formula)._built_in(
         PROBES,
-        [OutputSpec("result", ("token", "head", "channel"))],
+        RESULTS,
         _placeholders,
         name="attention",
         shape=AttentionShape,

@@ -1,50 +1,33 @@
 """A ragged batch of requests for `attention`, and the operands that hold it."""
 
-import operator
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from kernelproof.fixtures._values import DTYPES
 from kernelproof.oracles._formats import F32
 
-from ._operation import Arguments, Shape, Size
+from ._operation import Arguments, Rng, Size
+from ._requests import RequestsShape, starts
 
-_Sizes = Annotated[list[Size], Field(min_length=1)]
 
-
-class AttentionShape(Shape):
-    """`lengths` has each request's keys, and `queries` its queries (one, if left out)."""
+class AttentionShape(RequestsShape):
+    """A batch of requests with its kind of mask."""
 
     kinds = ("queries", "value_size", "window", "causal", "sinks")
-    lengths: _Sizes
-    queries: _Sizes | None = None
-    heads: Size
-    kv_heads: Size
-    head_size: Size
     value_size: Size | None = None
     window: Size | None = None
-    causal: bool | None = None  # it is, if left out
+    causal: bool | None = None  # true, if left out
     sinks: bool | None = None
     dtype: Literal["bf16", "f16"]
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if len(self.query_counts) != len(self.lengths):
-            raise ValueError("queries needs one count for each of lengths")
-        if self.is_causal and any(map(operator.gt, self.query_counts, self.lengths)):
-            raise ValueError("under a causal mask, no count of queries may be above its length")
+    def _window_is_causal(self) -> Self:
         if self.window and not self.is_causal:
             raise ValueError("a window needs a causal mask")
-        if self.heads % self.kv_heads:
-            raise ValueError("heads must be a multiple of kv_heads")
         return self
-
-    @property
-    def query_counts(self) -> list[int]:
-        return self.queries or [1] * len(self.lengths)
 
     @property
     def is_causal(self) -> bool:
@@ -58,9 +41,6 @@ class AttentionShape(Shape):
         rows = max(sum(self.lengths) * self.kv_heads, sum(self.query_counts) * self.heads)
         return rows * max(self.head_size, self.channels)
 
-    def terms(self) -> int:
-        return sum(map(operator.mul, self.query_counts, self.lengths)) * self.heads * self.head_size
-
     def seen_by(self, queries: int, length: int) -> tuple[np.ndarray, np.ndarray]:
         """Gives the first and the last key that each query of a request sees."""
         last = np.arange(length - queries, length) if self.is_causal else np.full(queries, length - 1)
@@ -70,14 +50,14 @@ class AttentionShape(Shape):
 def operands(
     shape: AttentionShape, tensors: Sequence[np.ndarray], softmax_scale: float, sinks: np.ndarray | float
 ) -> Arguments:
-    """Takes q, k and v. The sinks are left out unless the shape has some."""
+    """Gives a kernel's arguments for q, k and v. The sinks are minus infinity unless the shape has some."""
     q, k, v = (each.astype(DTYPES[shape.dtype], copy=False) for each in tensors)
     return {
         "q": q,
         "k": k,
         "v": v,
-        "cu_seqlens_q": np.cumsum([0, *shape.query_counts], dtype=np.int32),
-        "cu_seqlens_k": np.cumsum([0, *shape.lengths], dtype=np.int32),
+        "cu_seqlens_q": starts(shape.query_counts),
+        "cu_seqlens_k": starts(shape.lengths),
         "softmax_scale": float(F32.type(softmax_scale)),
         "causal": shape.is_causal,
         "window": shape.window or 0,
@@ -85,13 +65,11 @@ def operands(
     }
 
 
-def significant_sinks(
-    shape: AttentionShape, q: np.ndarray, k: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
+def significant_sinks(shape: AttentionShape, q: np.ndarray, k: np.ndarray, rng: Rng) -> np.ndarray:
     """Gives each head a sink that takes a fair share of some query's weight. `q` has the scale in it."""
     counts = list(zip(shape.query_counts, shape.lengths, strict=True))
-    starts = np.repeat(np.cumsum(shape.lengths) - shape.lengths, shape.query_counts)
-    first, last = np.hstack([shape.seen_by(*each) for each in counts]) + starts
+    offsets = np.repeat(starts(shape.lengths)[:-1], shape.query_counts)
+    first, last = np.hstack([shape.seen_by(*each) for each in counts]) + offsets
     sinks = rng.uniform(-2, 1, shape.heads)
     for head, token in enumerate(rng.integers(len(q), size=shape.heads)):
         keys = k[first[token] : last[token] + 1, head * shape.kv_heads // shape.heads]

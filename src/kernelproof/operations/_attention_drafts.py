@@ -1,4 +1,4 @@
-"""The values of one request in a probe of attention. Each function changes a draft of normal ones."""
+"""The values of one request in a probe of attention. Each function changes a draft of normal values."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,8 @@ import numpy as np
 
 from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import Format
+
+from ._operation import Rng
 
 
 @dataclass
@@ -16,18 +18,20 @@ class AttentionDraft:
     k: np.ndarray
     v: np.ndarray
     fmt: Format
-    rng: np.random.Generator
+    rng: Rng
 
     @property
     def size(self) -> int:
         return self.q.shape[2]
 
     def any_values(self) -> None:
+        """Fills v with every finite value of the FP8 format but zero."""
         pool = self.fmt.values[values.finite_codes(self.fmt)]
         self.v = values.fill(pool[pool != 0], self.v.shape, self.rng)
 
 
 def ordinary(draft: AttentionDraft) -> None:
+    """Gives logits a deviation of 2."""
     draft.q *= 2 / np.sqrt(draft.size)
 
 
@@ -67,7 +71,7 @@ def _spread_out(draft: AttentionDraft) -> None:
 
 
 def every_position(draft: AttentionDraft) -> None:
-    """Gives like weights and sparse values, so that a position which is lost or read twice shows.
+    """Gives similar weights and sparse values, so that a position which is lost or read twice shows.
 
     The two ends have large values. An unused slot, whose key is all positive, would take all the weight.
     """
@@ -140,12 +144,14 @@ def tiny_weights(draft: AttentionDraft) -> None:
 
 
 def subnormal(draft: AttentionDraft) -> None:
+    """Makes k and v so small that most FP8 codes are subnormal. The logits stay ordinary."""
     draft.q *= 512 / np.sqrt(draft.size)
     draft.k /= 256
     draft.v /= 256
 
 
 def large(draft: AttentionDraft) -> None:
+    """Makes k and v reach FP8's largest codes. The logits stay ordinary."""
     draft.q *= 2 / np.sqrt(draft.size) / 128
     draft.k *= 128
     draft.v *= 128

@@ -11,9 +11,9 @@ from kernelproof.fixtures._values import DTYPES
 from . import _attention_drafts as drafts
 from ._attention_batch import AttentionShape, operands, significant_sinks
 from ._attention_drafts import AttentionDraft
-from ._operation import Arguments, Numerics, Probe
+from ._operation import Arguments, Numerics, Probe, Rng
 
-_UNROUND = 0.07004  # a softmax scale that lies nearly halfway between two of float16
+_OFF_F16 = 0.07004  # a softmax scale that lies nearly halfway between two values of float16
 _Change = Callable[[AttentionDraft, AttentionShape], None]
 _Sinks = Callable[[np.ndarray], np.ndarray]  # takes sinks that have a fair share of the weight
 
@@ -23,7 +23,7 @@ def _any_shape(change: Callable[[AttentionDraft], None]) -> _Change:
 
 
 def _spotlight(draft: AttentionDraft, shape: AttentionShape) -> None:
-    """Each query reads back one key, often at an edge, and would as soon have those just past the edges."""
+    """Makes each query read back one key, often at an edge, and match those just past the edges as well."""
     (queries, heads, _), length = draft.q.shape, len(draft.k)
     first, last = (each[:, None] for each in shape.seen_by(queries, length))
     anywhere = draft.rng.integers(first, last + 1, size=(queries, heads))
@@ -37,7 +37,7 @@ def _spotlight(draft: AttentionDraft, shape: AttentionShape) -> None:
 
 
 def _two_keys(draft: AttentionDraft, shape: AttentionShape) -> None:
-    """Two keys share all the weight, so that only the result is rounded. Their mean is never on a tie."""
+    """Gives two keys all the weight, so that only the result is rounded. Their mean is never on a tie."""
     steps = 2 ** ml_dtypes.finfo(DTYPES[shape.dtype]).nmant
     first = max(len(draft.k) - len(draft.q) - 1, 0)
     draft.q[...], draft.k[..., 0] = 0, 8
@@ -48,14 +48,14 @@ def _two_keys(draft: AttentionDraft, shape: AttentionShape) -> None:
 
 
 def _far_from_zero(draft: AttentionDraft, shape: AttentionShape) -> None:
-    """The logits of every other head lie near -2^17, below the masks of -1e4 and -5e4, and the rest above."""
+    """Puts every other head's logits near -2^17, below the masks of -1e4 and -5e4, and the rest near 2^17."""
     draft.q[..., 2:] = 0
     draft.k[..., 0] = 512
     draft.q[..., 0] = np.resize([-256, 256], shape.heads)
 
 
 def _faint_values(draft: AttentionDraft, shape: AttentionShape) -> None:
-    """Every 16th key takes nearly all the weight and has no value, so the result rests on tiny weights."""
+    """Gives every 16th key nearly all the weight and no value, so that the result rests on tiny weights."""
     draft.q[..., 1:] *= 2 / np.sqrt(draft.size)
     draft.k[..., 0] = 0
     draft.k[::16, :, 0], draft.v[::16] = 8, 0
@@ -64,14 +64,14 @@ def _faint_values(draft: AttentionDraft, shape: AttentionShape) -> None:
 
 
 def _scaled(exponents: tuple[int, int], draft: AttentionDraft, shape: AttentionShape) -> None:
-    """K and V are far from 1, and q makes up for it. The second exponent is for float16."""
+    """Scales k and v far from 1, and makes q undo that. The second exponent is for float16."""
     drafts.ordinary(draft)
     factor = 2.0 ** exponents[shape.dtype == "f16"]
     draft.q, draft.k, draft.v = draft.q / factor, draft.k * factor, draft.v * factor
 
 
 def _of_any_size(sinks: np.ndarray) -> np.ndarray:
-    """A sink of zero is one like any other. One of 100 overflows an exponential, unless it is taken out."""
+    """Gives sinks of 0, which is a sink like any other, and of 100, which overflows an unshifted exp."""
     own = np.arange(len(sinks)) % 4
     return np.choose(own, [0, sinks + 8, -100, 100])
 
@@ -80,7 +80,7 @@ def _build(
     change: _Change,
     shape: AttentionShape,
     numerics: Numerics,
-    rng: np.random.Generator,
+    rng: Rng,
     scale: float | None = 0.125,
     sinks: _Sinks = lambda sinks: sinks,
 ) -> Arguments:
@@ -109,12 +109,12 @@ PROBES = (
     _probe("one-position-each", _spotlight),
     _probe("two-keys", _two_keys, True, sinks=lambda sinks: np.full_like(sinks, -60)),
     _probe("sinks-of-any-size", _any_shape(drafts.ordinary), sinks=_of_any_size),
-    _probe("sharp-logits", _any_shape(drafts.sharp), scale=_UNROUND),
+    _probe("sharp-logits", _any_shape(drafts.sharp), scale=_OFF_F16),
     _probe("offset-logits", _any_shape(drafts.offset)),
     _probe("rising-logits", _any_shape(drafts.rising)),
     _probe("logits-far-from-zero", _far_from_zero),
     _probe("zero-tokens", _any_shape(drafts.zero_tokens)),
-    _probe("faint-values", _faint_values, scale=_UNROUND),
+    _probe("faint-values", _faint_values, scale=_OFF_F16),
     _probe("large-keys-and-values", partial(_scaled, (40, 12))),
     _probe("tiny-keys-and-values", partial(_scaled, (-40, -9))),
 )

@@ -10,8 +10,8 @@ from kernelproof.oracles._formats import BF16, E2M1, F32, F64, FORMATS, Format
 from kernelproof.oracles._microscaling import NVFP4, RULES
 from kernelproof.oracles._rounding import round_to
 
-Rng = np.random.Generator
-_MANTISSAS = 1 + np.arange(128) / 128  # of bfloat16
+from ._operation import Rng
+
 _E4M3 = FORMATS["e4m3"]
 
 
@@ -45,7 +45,7 @@ class Blocks:
 
     def around_ties(self, rng: Rng) -> np.ndarray:
         """Gives each block ties and values of the element's format, and their neighbours in bfloat16."""
-        ties = (self.element.magnitudes[:-1] + self.element.magnitudes[1:]) / 2
+        ties = values.ties(self.element)
         near = values.around_ties(self.element, BF16).astype(F64)
         pool = np.concatenate([near, np.tile(np.append(ties, -ties), 4)])
         return values.fill(pool, (self.count, self.size), rng)
@@ -55,13 +55,14 @@ Filler = Callable[[Blocks, Rng], np.ndarray]
 
 
 def steps_of(element: Format) -> np.ndarray:
-    """Gives 1, and for each rule the least mantissa at which it adds one. They tell all rules apart."""
-    past = (_MANTISSAS[rule.is_past(_MANTISSAS, rule.step(element))][:1] for rule in RULES.values())
+    """Gives 1, and the least mantissa at which each rule raises the exponent. These tell all rules apart."""
+    mantissas = values.BF16_MANTISSAS
+    past = (mantissas[rule.is_past(mantissas, rule.step(element))][:1] for rule in RULES.values())
     return np.unique(np.concatenate([[1.0], *past]))
 
 
 def rule_steps(turn: int) -> Filler:
-    """Over all turns, every block's amax lies on each rule's step."""
+    """Gives a filler that puts each amax on a rule's step. Over all turns, every block meets every step."""
 
     def fill(blocks: Blocks, rng: Rng) -> np.ndarray:
         steps = steps_of(blocks.element)
@@ -83,7 +84,10 @@ def every_step(blocks: Blocks, rng: Rng) -> np.ndarray:
 
 
 def ties(blocks: Blocks, rng: Rng) -> np.ndarray:
-    """Half of the amaxes are powers of two, on which all rules agree. The rest reach the top codes."""
+    """Gives elements on and beside ties.
+
+    Half of the amaxes are powers of two, on which all rules agree. The rest reach the top codes.
+    """
     top = 2.0**blocks.element.emax
     larger = np.append(np.arange(32, 64) / 32 * top, blocks.element.max)
     amax = np.where(rng.random(blocks.count) < 0.5, top, rng.choice(larger, blocks.count))
@@ -98,8 +102,9 @@ def least_blocks(blocks: Blocks, rng: Rng) -> np.ndarray:
 
 
 def largest_blocks(blocks: Blocks, rng: Rng) -> np.ndarray:
+    """Gives amaxes in the top five binades of bfloat16."""
     return blocks.ordinary(
-        np.ldexp(rng.choice(_MANTISSAS, blocks.count), rng.integers(123, 128, blocks.count)), rng
+        np.ldexp(rng.choice(values.BF16_MANTISSAS, blocks.count), rng.integers(123, 128, blocks.count)), rng
     )
 
 

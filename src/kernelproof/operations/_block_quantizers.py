@@ -18,7 +18,7 @@ from . import _formula as kp
 from ._formula.definition import Definition
 from ._formula.reference import OutputSpec
 from ._formula.shapes import shape_model
-from ._operation import Arguments, Numerics, Operands, Operation, Probe
+from ._operation import Arguments, Numerics, Operands, Operation, Probe, Rng
 
 _X = {"x": kp.activations("m", "k")}
 _RESULTS = (OutputSpec("codes"), OutputSpec("scale", ("row", "block")))
@@ -33,25 +33,25 @@ _HARMLESS_UNDER_ONE = (
     ),
 )
 _NARROW = 2.0**-30
-_GLOBAL_SCALES = 2.0**-100, 2.0**117  # within which no product or reciprocal of one leaves float32's range
+_GLOBAL_SCALES = 2.0**-100, 2.0**117  # between these, no product or reciprocal leaves float32's range
 
 
 def _with_powers_of_two(
     name: str, formula: Callable[..., Any], size: int, element: Format | None
 ) -> Operation:
-    """An `element` of None is the contract's FP8."""
+    """Gives a quantizer whose scales are powers of two. An `element` of None is the contract's FP8."""
 
     def probe(label: str, fill: probes.Filler, everywhere: bool = False) -> Probe:
-        def build(shape: Any, numerics: Numerics, rng: probes.Rng) -> Arguments:
+        def build(shape: Any, numerics: Numerics, rng: Rng) -> Arguments:
             return {"x": fill(probes.Blocks(shape.m, shape.k, size, element or numerics.fmt), rng)}
 
         return Probe(label, build, everywhere=everywhere)
 
-    def build_narrowed(probe: Probe, shape: Any, numerics: Numerics, rng: probes.Rng) -> Arguments:
+    def build_narrowed(probe: Probe, shape: Any, numerics: Numerics, rng: Rng) -> Arguments:
         return _narrowed(probe.build(shape, numerics, rng), numerics, size)
 
     def from_bank(bank: Bank, draw: Draw, shape: Any, numerics: Numerics) -> Operands:
-        found = definition._operation.from_bank(bank, draw, shape, numerics)
+        found = definition._from_bank(bank, draw, shape, numerics)
         return Operands(_narrowed(found.arguments, numerics, size), found.provenance)
 
     turns = range(len(probes.steps_of(element or FORMATS["e4m3"])))
@@ -87,19 +87,19 @@ def _nvfp4() -> Operation:
         harmless=[f"unscaled: {each}" for each in _HARMLESS_UNDER_ONE],
     )(formulas.nvfp4)
 
-    def aimed(whole_exponent: bool, shape: Any, numerics: Numerics, rng: probes.Rng) -> Arguments:
+    def aimed(whole_exponent: bool, shape: Any, numerics: Numerics, rng: Rng) -> Arguments:
         exponent = rng.uniform(-40, 24) * (numerics.variant != "unscaled")
         g = float(F32.type(2.0 ** (round(exponent) if whole_exponent else exponent)))
         return _with_global_scale(probes.nvfp4_scales(_blocks(shape), g, rng), numerics, g)
 
-    def filled(fill: probes.Filler, shape: Any, numerics: Numerics, rng: probes.Rng) -> Arguments:
+    def filled(fill: probes.Filler, shape: Any, numerics: Numerics, rng: Rng) -> Arguments:
         return _with_global_scale(fill(_blocks(shape), rng), numerics)
 
-    def derived(probe: Probe, shape: Any, numerics: Numerics, rng: probes.Rng) -> Arguments:
+    def derived(probe: Probe, shape: Any, numerics: Numerics, rng: Rng) -> Arguments:
         return _with_global_scale(probe.build(shape, numerics, rng)["x"], numerics)
 
     def from_bank(bank: Bank, draw: Draw, shape: Any, numerics: Numerics) -> Operands:
-        found = definition._operation.from_bank(bank, draw, shape, numerics)
+        found = definition._from_bank(bank, draw, shape, numerics)
         return Operands(_with_global_scale(found.arguments["x"], numerics), found.provenance)
 
     own = [
@@ -124,11 +124,12 @@ def _nvfp4() -> Operation:
 
 
 def _derived(definition: Definition) -> list[Probe]:
+    """Gives the derived probes that a quantizer keeps, each of which runs at one shape only."""
     return [replace(each, everywhere=False) for each in definition._operation.probes if each.name in _DERIVED]
 
 
 def _narrowed(arguments: Arguments, numerics: Numerics, size: int) -> Arguments:
-    """The variant `narrow` takes the elements far below their block's amax out of its cases."""
+    """Zeroes the elements far below their block's amax, if the variant is `narrow`."""
     if numerics.variant == "narrow":
         blocks = arguments["x"].reshape(-1, size)
         sizes = np.abs(blocks.astype(F64))
@@ -141,7 +142,7 @@ def _blocks(shape: Any) -> probes.Blocks:
 
 
 def _with_global_scale(x: np.ndarray, numerics: Numerics, g: float | None = None) -> Arguments:
-    """By default g is the one that the finite elements of x call for."""
+    """Gives x with the global scale in the variant's form. By default that is the one that x's amax needs."""
     if g is None:
         g = nvfp4_global_scale(np.nan_to_num(x.astype(F64), posinf=0, neginf=0)) or 1.0
     g = float(np.clip(g, *_GLOBAL_SCALES))

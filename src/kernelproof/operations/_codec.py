@@ -1,4 +1,4 @@
-"""e4m3_encode and e4m3_decode."""
+"""The operations `e4m3_encode` and `e4m3_decode`."""
 
 from functools import partial
 from typing import Annotated, Literal
@@ -14,11 +14,11 @@ from kernelproof.oracles._formats import F64
 from . import _formula as kp
 from ._formula.definition import placeholder
 from ._formula.reference import OutputSpec
-from ._operation import Arguments, Numerics, Operands, Probe, Shape
+from ._operation import Arguments, Numerics, Operands, Probe, Rng, Shape
 
 
 class DecodeShape(Shape):
-    """Without `size`, a bank case takes its matrix's own."""
+    """The size of a tensor. Without `size`, a bank case takes that of its matrix."""
 
     size: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1, max_length=6)] | None = None
 
@@ -38,6 +38,8 @@ class DecodeShape(Shape):
 
 
 class EncodeShape(DecodeShape):
+    """The size and dtype of a tensor of floats."""
+
     dtype: Literal["f32", "bf16", "f16"]
 
 
@@ -69,16 +71,16 @@ def _codes_placeholders(shape: DecodeShape, numerics: Numerics) -> Arguments:
     return {"codes": placeholder(shape.dims, numerics.fmt.dtype)}
 
 
-def _floats(kind: str, shape: EncodeShape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+def _floats(kind: str, shape: EncodeShape, numerics: Numerics, rng: Rng) -> Arguments:
     dtype = values.DTYPES[shape.dtype]
     return {"x": values.fill(values.pool(kind, numerics.fmt, dtype, 1.0, rng), shape.dims, rng)}
 
 
-def _every_code(shape: DecodeShape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+def _every_code(shape: DecodeShape, numerics: Numerics, rng: Rng) -> Arguments:
     return {"codes": values.fill(np.arange(256, dtype=np.uint8), shape.dims, rng).view(numerics.fmt.dtype)}
 
 
-def _special_codes(shape: DecodeShape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+def _special_codes(shape: DecodeShape, numerics: Numerics, rng: Rng) -> Arguments:
     """Repeats zeros, NaNs and the least and largest codes. They are so few that a short tail has each."""
     codes = np.resize(np.array([0x80, 0xFF, 0x7F, 0x81, 0xFE, 0x00, 0x07], np.uint8), shape.elements())[::-1]
     return {"codes": codes.reshape(shape.dims).copy().view(numerics.fmt.dtype)}

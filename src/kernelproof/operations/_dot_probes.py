@@ -12,17 +12,19 @@ from kernelproof.oracles._formats import BF16, F32, F64
 from kernelproof.oracles._tape.dtypes import widen
 from kernelproof.oracles._tape.packed import Packed
 
-from ._operation import Arguments, Numerics, Probe
+from ._operation import Arguments, Numerics, Probe, Rng
 from ._packing import Packing, Product
 
-# An operation's arguments for float64 x, whose tokens differ only in sign, and weights.
-Embed = Callable[[np.ndarray, Packed, np.random.Generator], Arguments]
+# Makes an operation's arguments of a float64 x, whose tokens differ only in sign, and of weights.
+Embed = Callable[[np.ndarray, Packed, Rng], Arguments]
 
 
 @dataclass(frozen=True)
 class _Exact:
+    """The settings of a probe whose sums are exact."""
+
     ties: bool = False  # sums on and beside bfloat16 ties, or else small enough to show any one wrong term
-    bits: tuple[int, int] = (9, 18)  # of those on ties
+    bits: tuple[int, int] = (9, 18)  # the least and most bits of the sums on ties
     ramp: bool = False
     weight_unit: float = 1.0
     x_unit: float = 1.0
@@ -66,7 +68,7 @@ def _exact(
     logits: bool,
     shape: Product,
     numerics: Numerics,
-    rng: np.random.Generator,
+    rng: Rng,
 ) -> Arguments:
     m, n, k, fmt = shape.m, shape.n, shape.k, packing.fmt(numerics)
     targets = (
@@ -90,7 +92,7 @@ def _exact(
     return embed(x * kind.x_unit, weights, rng)
 
 
-def _spread_exponents(x: np.ndarray, weights: Packed, rng: np.random.Generator) -> None:
+def _spread_exponents(x: np.ndarray, weights: Packed, rng: Rng) -> None:
     """Keeps each term, but makes its factors differ hugely in size from one run of 64 columns to the next.
 
     Within a run, and under row scales, nothing can make up for a huge input, so a few meet zero weights.
@@ -110,7 +112,7 @@ def _spread_exponents(x: np.ndarray, weights: Packed, rng: np.random.Generator) 
         weights.data[...] *= factors.repeat(64)[:k].astype(BF16)
 
 
-def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: np.random.Generator) -> Packed:
+def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: Rng) -> Packed:
     """Gives every finite code, under scales with full mantissas from far apart in float32's range."""
     fmt = packing.fmt(numerics)
     if fmt is None:
@@ -120,7 +122,7 @@ def any_weights(packing: Packing, n: int, k: int, numerics: Numerics, rng: np.ra
     return Packed(values.choose(values.finite_codes(fmt), (n, k), rng).view(fmt.dtype), scale)
 
 
-def aim_beside_ties(x: np.ndarray, weights: Packed, rng: np.random.Generator) -> None:
+def aim_beside_ties(x: np.ndarray, weights: Packed, rng: Rng) -> None:
     """Moves scales so that one-hot products lie 2^-20 from a bfloat16 tie, where a narrow scale shows."""
     if weights.scale is None:
         return
@@ -129,12 +131,10 @@ def aim_beside_ties(x: np.ndarray, weights: Packed, rng: np.random.Generator) ->
     columns, hot = magnitudes.argmax(axis=1)[rows % len(x)], magnitudes.max(axis=1)[rows % len(x)]
     groups = columns // (x.shape[1] // weights.scale.shape[1])
     sizes = hot * widen(weights.data[rows, columns]) * weights.scale[rows, groups]
-    steps = np.frexp(np.abs(sizes))[0].clip(min=0.5) * 256
-    aim = (np.floor(steps) + 0.5) / steps * (1 + values.signs(rows.shape, rng) * 2.0**-20)
-    weights.scale[rows, groups] = weights.scale[rows, groups] * aim
+    weights.scale[rows, groups] = weights.scale[rows, groups] * values.factors_to_near_ties(sizes, rng)
 
 
-def one_hot(m: int, weights: Packed, rng: np.random.Generator) -> np.ndarray:
+def one_hot(m: int, weights: Packed, rng: Rng) -> np.ndarray:
     """Gives tokens that each read back one column, which is made to hold every code."""
     n, k = weights.data.shape
     columns = rng.integers(k, size=m)

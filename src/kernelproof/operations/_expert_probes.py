@@ -20,8 +20,7 @@ from kernelproof.oracles._microscaling import MXFP4
 from kernelproof.oracles._rounding import round_to
 from kernelproof.oracles._tape.oracle import results_of
 
-from ._formula.probes import Rng
-from ._operation import Arguments, Numerics, Probe
+from ._operation import Arguments, Numerics, Probe, Rng
 
 _BLOCK = MXFP4.size
 _ONE, _ONE_AND_A_HALF, _THREE, _NEGATIVE = 2, 3, 5, 8  # codes of E2M1, and its sign bit
@@ -30,7 +29,10 @@ _STEPS = (1, 1.5, 1.75, 1.9375)  # the mantissas of an amax at which some rule's
 
 @dataclass
 class ExpertsDraft:
-    """Operands with a code in each byte and exponents for scales. Gate and up are an axis of `w1`."""
+    """Operands for a probe to change, with a code in each byte and with exponents for scales.
+
+    Gate and up are an axis of `w1`.
+    """
 
     mode: MoeVariant
     x: np.ndarray
@@ -83,6 +85,7 @@ class ExpertsDraft:
 
 
 def _routed(preference: np.ndarray, top_k: int, rng: Rng) -> np.ndarray:
+    """Gives each token the ids of the experts that it prefers most, in a random order."""
     return rng.permuted(np.argsort(-preference, axis=1)[:, :top_k], axis=1)
 
 
@@ -113,7 +116,7 @@ def _read_back(draft: ExpertsDraft, rng: Rng, single: float, shared: float = 0.0
 
 
 def _crowded_and_empty(draft: ExpertsDraft, rng: Rng) -> None:
-    """One expert has every token, if they take several, and another none. Every other token has few bits."""
+    """Gives one expert no token, and another all if they take several. Every other token has few bits."""
     preference, top_k = rng.random((len(draft.x), len(draft.w1))), draft.ids.shape[1]
     empty, crowded = np.resize(rng.permutation(len(draft.w1)), 2)
     preference[-1, -1] += 1
@@ -125,20 +128,20 @@ def _crowded_and_empty(draft: ExpertsDraft, rng: Rng) -> None:
 
 
 def _same_experts(draft: ExpertsDraft, rng: Rng) -> None:
-    """Every token takes the same experts, the last among them, and all others are empty."""
+    """Sends every token to the same experts, the last among them, and leaves all others empty."""
     preference = np.append(rng.random(len(draft.w1) - 1), 1)
     draft.ids = _routed(np.tile(preference, (len(draft.x), 1)), draft.ids.shape[1], rng)
     _read_back(draft, rng, single=0.75)
 
 
 def _experts_in_turn(draft: ExpertsDraft, rng: Rng) -> None:
-    """The experts have as few tokens as can be, from the first on, so a sort needs the most padding."""
+    """Deals the tokens out to the experts in turn, so that a sort by expert needs the most padding."""
     draft.ids = np.arange(draft.ids.size).reshape(draft.ids.shape) % len(draft.w1)
     _read_back(draft, rng, single=0.75)
 
 
 def _one_hot(draft: ExpertsDraft, rng: Rng) -> None:
-    """Gate and up are exact, and run from far below the activation's bends to far past them.
+    """Makes gate and up exact, from far below the activation's bends to far past them.
 
     In a third of the blocks of hidden values every gate is negative, so that nothing large outweighs them.
     """
@@ -158,9 +161,9 @@ def _one_hot(draft: ExpertsDraft, rng: Rng) -> None:
 
 
 def _saturated_gate(draft: ExpertsDraft, rng: Rng) -> None:
-    """The gate is 36 and up has few bits, so the hidden values are certain and whole down products tight.
+    """Makes the gate 36 and gives up few bits, so that whole down products have a tight envelope.
 
-    These values lie far from the ties of FP4 and FP8, and from every rule's step.
+    The hidden values are certain, as they lie far from the ties of FP4 and FP8 and from every rule's step.
     """
     (count, _, n, k), signs = draft.w1.shape, _NEGATIVE * rng.integers(2, size=draft.w1.shape[::2])
     draft.x = values.choose(np.array([-3, -1.5, 1.5, 3]), draft.x.shape, rng)
@@ -177,7 +180,7 @@ def _saturated_gate(draft: ExpertsDraft, rng: Rng) -> None:
 
 
 def _ties_in_x(draft: ExpertsDraft, rng: Rng) -> None:
-    """Gate and up each read one element of x. Those lie on ties, under an amax on or beside a rule's step."""
+    """Makes gate and up each read one element of x, on a tie and under an amax on or beside a rule's step."""
     (m, k), (count, _, n, _) = draft.x.shape, draft.w1.shape
     smaller = rng.choice([0, 0, 0, 0, 0, 2, 3, 15], k)  # the last makes subnormals of FP8
     smaller[:: _BLOCK - 1] = 0
@@ -195,9 +198,10 @@ def _ties_in_x(draft: ExpertsDraft, rng: Rng) -> None:
 
 @cache
 def _beside_ties(activation: str, bits: int) -> tuple[np.ndarray, np.ndarray]:
-    """Gives BF16 pairs of gate and up whose hidden value lies just beside a tie, and its rising exponents.
+    """Gives BF16 pairs of gate and up whose hidden value lies just beside a tie, and that value's exponent.
 
-    It lies on the side to which the tie itself goes, so a rounding to BF16 on the way changes no code.
+    They are sorted by exponent. The value lies on the side to which the tie itself goes, so a rounding to
+    BF16 on the way changes no code.
     """
     rng, count, element = np.random.default_rng(0), 1 << 17, E2M1 if bits == 4 else FORMATS["e4m3"]
     sizes = values.log_uniform((count,), -1, 3, rng), values.log_uniform((count,), -1, 5, rng)
@@ -214,9 +218,10 @@ def _beside_ties(activation: str, bits: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _hidden_near_ties(draft: ExpertsDraft, rng: Rng) -> None:
-    """An activation that is a little off takes hidden values over a tie. Those of a block have one size.
+    """Puts hidden values where an activation that is a little off takes them over a tie.
 
-    A token's block of x counts the four digits of a gate or an up, which its weights hold in base 4.
+    Those of a block have one size. The weights hold the four base-4 digits of a gate or an up, and a token's
+    block of x adds those up.
     """
     (m, k), (count, _, n, blocks) = draft.x.shape, draft.w1_exponents.shape
     pairs, sizes = _beside_ties(draft.mode.activation, draft.mode.bits)
@@ -234,7 +239,7 @@ def _hidden_near_ties(draft: ExpertsDraft, rng: Rng) -> None:
 
 
 def _cancelling_sums(draft: ExpertsDraft, rng: Rng) -> None:
-    """The last block of gate's and up's sums undoes the first, which is large, so a narrow sum shows."""
+    """Makes the last block of gate's and up's sums undo a large first one, so that a narrow sum shows."""
     draft.x = values.choose(np.array([-2, -1, -0.5, 0.5, 1, 2]), draft.x.shape, rng)
     if draft.x.shape[1] > 2 * _BLOCK:
         draft.x[:, -_BLOCK:], draft.w1[..., -_BLOCK:] = -draft.x[:, :_BLOCK], draft.w1[..., :_BLOCK]
@@ -243,7 +248,7 @@ def _cancelling_sums(draft: ExpertsDraft, rng: Rng) -> None:
 
 
 def _far_apart_scales(draft: ExpertsDraft, rng: Rng) -> None:
-    """Each block of x has a size of its own, which the weights' scales undo, and so has each output."""
+    """Gives each output a size of its own, and each block of x one that the weights' scales undo."""
     most_of_x, most_of_output = (12, 4) if draft.mode.dtype == F16 else (60, 90)
     shifts = rng.integers(-8, most_of_x + 1, draft.w1_exponents.shape[-1])
     draft.x *= np.ldexp(1.0, shifts).repeat(_BLOCK)
@@ -255,14 +260,14 @@ def _far_apart_scales(draft: ExpertsDraft, rng: Rng) -> None:
 
 
 def _unusual_weights(draft: ExpertsDraft, rng: Rng) -> None:
-    """The routing's weights do not add up to one. Some are zero, tiny or large."""
+    """Gives routing weights that do not add up to one. Some are zero, tiny or large."""
     draft.weights = np.ldexp(draft.weights, rng.choice([0, 0, 0, 1, 3, -10, -30], draft.weights.shape))
     draft.weights[rng.random(draft.weights.shape) < 0.2] = 0
     _read_back(draft, rng, single=0.75)
 
 
 def _zeros(draft: ExpertsDraft, rng: Rng) -> None:
-    """Whole tokens and blocks are zero. Padded weights have the scale byte 0, as checkpoints give them."""
+    """Zeroes whole tokens and blocks. Padded weights have the scale byte 0, as in checkpoints."""
     draft.x[1::3], draft.x[2::3, :_BLOCK] = 0, 0
     _read_back(draft, rng, single=0.5)
     padded = (rng.random(draft.w2_exponents.shape[::2]) < 0.3)[:, None, :]
@@ -273,21 +278,21 @@ def _zeros(draft: ExpertsDraft, rng: Rng) -> None:
 
 
 def _unequal_tokens(draft: ExpertsDraft, rng: Rng) -> None:
-    """Hidden values reach down to 2^-10, and gates up to past float16."""
+    """Scales the tokens so that hidden values reach down to 2^-10, and gates up to past float16."""
     most = 3 if draft.mode.dtype == F16 else 15
     draft.x *= np.ldexp(1.0, np.resize([most, -5, 3, 0, most // 2, -2], (len(draft.x), 1)))
     _read_back(draft, rng, single=0.75)
 
 
 def _outliers(draft: ExpertsDraft, rng: Rng) -> None:
-    """One element of each token is large, and has the sign that an amax of signed values would miss."""
+    """Makes one element of each token large and negative, which an amax of signed values would miss."""
     m, k = draft.x.shape
     draft.x[np.arange(m), np.append(-1, rng.integers(k, size=m - 1))] = -values.log_uniform((m,), 3, 5, rng)
     _read_back(draft, rng, single=0.75)
 
 
 _Change = Callable[[ExpertsDraft, Rng], None]
-# By name: how it changes ordinary operands, and whether it runs at every shape.
+# For each probe, how it changes ordinary operands and whether it runs at every shape.
 _CHANGES: dict[str, tuple[_Change, bool]] = {
     "crowded-and-empty-experts": (_crowded_and_empty, True),
     "same-experts": (_same_experts, True),

@@ -1,4 +1,4 @@
-"""A mixture of experts with MXFP4 weights."""
+"""The operations `moe_mxfp4` and `moe_mxfp4_gpt_oss`, which are mixtures of experts with MXFP4 weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -92,17 +92,20 @@ class _UnderRules:
         return self._known[rules]
 
     def given(self, theirs: list[np.ndarray]) -> tuple[Expected, ...]:
-        """A token that misfits one pair of rules is tried under all others at once, which leaves few."""
+        """Gives the expected result under the pair of rules that fits a kernel's best.
+
+        A token that misfits one pair is tried under all others at once, which leaves few to try in full.
+        """
         left: list[_Rules] = sorted(product(RULES, RULES), key=lambda rules: rules != DEFAULT_RULES)
         misses: dict[_Rules, int] = {}
         while True:
-            wrong = _outside(self.expected(rules := left.pop(0)), theirs[0])
+            wrong = self.expected(rules := left.pop(0)).outside(theirs[0]).sum(axis=1)
             misses[rules] = int(wrong.sum())
             if not wrong.any() or not left:
                 break
             token = int(wrong.argmax())
             repeated = {name: self._operands[name][[token] * len(left)] for name in _BY_TOKEN}
-            counts = _outside(self._evaluated(self._operands | repeated, left), theirs[0][token])
+            counts = self._evaluated(self._operands | repeated, left).outside(theirs[0][token]).sum(axis=1)
             if counts.min() and 2 * counts.min() >= wrong[token]:
                 break
             # If none fits, one that is far nearer tells best what is wrong.
@@ -118,14 +121,6 @@ class _UnderRules:
         (output,) = evaluate(tape, list(operands.values()), numerics.accumulator)
         ends, unjudged = output.envelope, output.unjudged if output.unjudged.any() else None
         return Expected("result", ("token", "column"), ends.value, ends.low, ends.high, unjudged=unjudged)
-
-
-def _outside(expected: Expected, got: np.ndarray) -> np.ndarray:
-    """Counts for each token the judged elements that lie outside their envelopes."""
-    assert expected.low is not None and expected.high is not None
-    low, given, high = (each.astype(F32) for each in (expected.low, got, expected.high))
-    sound = (low <= given) & (given <= high)
-    return np.count_nonzero(~(sound if expected.unjudged is None else sound | expected.unjudged), axis=1)
 
 
 def _expect(formula: Callable[..., Any], arguments: Arguments, numerics: Numerics) -> Reference:

@@ -42,25 +42,16 @@ def _product(fmt: BlockFormat) -> Operation:
     variants = ["bf16-splits"] if is_mx else []
     declare = kp.operation(operands, multiple_of={"k": fmt.size}, variants=variants, harmless=_EXACT_IN_BF16)
     product = declare(formulas.mxfp4 if is_mx else formulas.nvfp4)
-    everywhere = (
-        probes.every_code,
-        probes.large_partial_sums,
-        probes.one_hot,
-        probes.least_scales,
-        probes.nan_scales,
-    )
+    everywhere = (probes.every_code, probes.large_partial_sums, probes.one_hot, probes.least_scales)
     exact = (probes.extreme_x_scales, probes.extreme_weight_scales, probes.far_apart_scales) if is_mx else ()
-    once = (probes.one_hot_weights, probes.one_tile, *exact)
-    own = {each.__name__.replace("_", "-"): each for each in (*everywhere, *once)}
-    for build in own.values():
-        product.probe(build, everywhere=build in everywhere)
-    built = {probe.name: probe for probe in product._operation.probes}
-    flagged = [
-        replace(built[name], exact=build in exact, poisons=build is probes.nan_scales)
-        for name, build in own.items()
+    own = [
+        *(product._as_probe(each, everywhere=True) for each in everywhere),
+        product._as_probe(probes.nan_scales, everywhere=True, poisons=True),
+        *map(product._as_probe, (probes.one_hot_weights, probes.one_tile)),
+        *(product._as_probe(each, exact=True) for each in exact),
     ]
     operation = product._built_in(
-        [*flagged, *_DERIVED],
+        [*own, *_DERIVED],
         ieee=True,
         name=f"gemm_{fmt.name}",
         shape=shape_model(product._signature, "mnk"),
@@ -94,7 +85,7 @@ def _infinity_for_nan(
 
 
 def _from_bank(fmt: BlockFormat, bank: Bank, draw: Draw, shape: Product, numerics: Numerics) -> Operands:
-    """Weights that the checkpoint holds in this format keep their own codes and scales."""
+    """Gives operands from a bank. Weights that it holds in this format keep their own codes and scales."""
     sample = bank.matrix(draw, shape.n, shape.k, fmt.size)
     x = _quantized(sample.activations(shape.m, draw.rng(1)), fmt, draw)
     weight = sample.as_stored(fmt) or _quantized(sample.weight, fmt, draw)
@@ -111,7 +102,7 @@ def _from_bank(fmt: BlockFormat, bank: Bank, draw: Draw, shape: Product, numeric
 
 
 def _quantized(values: np.ndarray, fmt: BlockFormat, draw: Draw) -> Quantized:
-    """The entries of a bank take the libraries' rules for the shared exponent in turn."""
+    """Quantizes a matrix. For MXFP4, the entries of a bank take the scale rules in turn."""
     if fmt is MXFP4:
         g, rules = 1.0, list(RULES.values())
         codes, scales = quantize_mx(values, fmt, rules[draw.entry % len(rules)])

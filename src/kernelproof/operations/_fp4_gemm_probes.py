@@ -6,9 +6,8 @@ from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import E2M1, E8M0, FORMATS
 from kernelproof.oracles._fp4_products import K_TILE
 
-from ._operation import Arguments
+from ._operation import Arguments, Rng
 
-Rng = np.random.Generator
 _CODES = E2M1.values[:16]
 _SIDES = {"x": "x_scale", "weight": "weight_scale"}
 _MOST_PAIRS = 512  # of blocks that cancel, so that no partial sum passes 23 bits
@@ -33,14 +32,14 @@ def _unequal_scales(shape: tuple[int, ...], rng: Rng) -> np.ndarray:
 
 
 def every_code(operands: Arguments, rng: Rng) -> Arguments:
-    """Every code stands anywhere, under unequal powers of two. Sums are exact, so one wrong term shows."""
+    """Gives every code under unequal powers of two. The sums are exact, so one wrong term shows."""
     new = {name: values.choose(_CODES, operands[name].shape, rng) for name in _SIDES}
     new |= {name: _unequal_scales(operands[name].shape, rng) for name in _SIDES.values()}
     return _with_exact_alpha(operands, new, rng)
 
 
 def large_partial_sums(operands: Arguments, rng: Rng) -> Arguments:
-    """The first half of the blocks climbs and the second cancels it, but for one small term in each block.
+    """Makes the second half of the blocks cancel the first, but for one small term in each block.
 
     A block's sum takes up to 13 bits, and the outermost two blocks carry the running sum past 20.
     """
@@ -63,7 +62,7 @@ def large_partial_sums(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def _read_back(reader: str, read: str, operands: Arguments, rng: Rng) -> Arguments:
-    """Each row of the reader takes one column of the other operand, which has every code and scale."""
+    """Makes each row of `reader` take one column of the operand `read`, which has every code and scale."""
     (rows, k), scales = operands[reader].shape, operands[_SIDES[read]].shape
     hot = np.zeros((rows, k))
     hot[np.arange(rows), np.append(k - 1, rng.integers(k, size=rows - 1))] = rng.choice([-2, 0.5, 1, 4], rows)
@@ -77,7 +76,7 @@ def _read_back(reader: str, read: str, operands: Arguments, rng: Rng) -> Argumen
 
 
 def one_hot(operands: Arguments, rng: Rng) -> Arguments:
-    """Tokens read back the weights. Alpha puts a power of two just past a bfloat16 tie."""
+    """Makes the tokens read back the weights. Alpha puts a power of two just past a bfloat16 tie."""
     alpha = {} if _is_mx(operands) else {"alpha": np.ldexp(1 + 2.0**-8 + 2.0**-19, rng.integers(-46, 9))}
     return _read_back("x", "weight", operands, rng) | alpha
 
@@ -87,14 +86,14 @@ def one_hot_weights(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def one_tile(operands: Arguments, rng: Rng) -> Arguments:
-    """Each token has codes in one tile of K alone, so however K is split, its sums are rounded only once."""
+    """Gives each token codes in one tile of K alone, so that no split of K rounds its sums twice."""
     new, (m, k) = every_code(operands, rng), operands["x"].shape
     new["x"] *= np.arange(k) // K_TILE == rng.integers(k, size=(m, 1)) // K_TILE
     return new
 
 
 def least_scales(operands: Arguments, rng: Rng) -> Arguments:
-    """A quarter of the blocks have the scale byte 0, and half of those hold zeros. So do some whole rows."""
+    """Gives a quarter of the blocks the scale byte 0. Half of those hold zeros, as do some whole rows."""
     new = every_code(operands, rng)
     for codes, scale in _SIDES.items():
         kinds = rng.integers(8, size=new[scale].shape)
@@ -105,7 +104,7 @@ def least_scales(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def nan_scales(operands: Arguments, rng: Rng) -> Arguments:
-    """Every third row has a NaN scale, in its first block, its last or another. It spoils no other row.
+    """Gives every third row a NaN scale in its first block, its last or another. It may spoil no other row.
 
     The other scales are small, so a kernel that reads E8M0's 255 as 2^128 gives a number.
     """
@@ -120,7 +119,7 @@ def nan_scales(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def _extreme_scales(own: str, other: str, operands: Arguments, rng: Rng) -> Arguments:
-    """Each row has one term, under a scale byte from 1 to 254, whose factors are normal in any order."""
+    """Gives each row one term, under a scale byte from 1 to 254. Its product is normal in any order."""
     rows, k = operands[own].shape
     ends = rng.permutation([127, -126, 126, -125, 125, -124, 113, -113][: max(rows, 2)])
     exponents = np.append(ends, rng.permutation(np.arange(-123, 125)))[np.arange(rows) % 256]
@@ -144,7 +143,7 @@ def extreme_weight_scales(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def far_apart_scales(operands: Arguments, rng: Rng) -> Arguments:
-    """Each block's two scales lie near 2^100 and 2^-100, and change places from one block to the next."""
+    """Puts each block's two scales near 2^100 and 2^-100, and swaps them from one block to the next."""
     new = every_code(operands, rng)
     factors = np.resize([2.0**100, 2.0**-100], new["x_scale"].shape[1])
     return new | {"x_scale": new["x_scale"] * factors, "weight_scale": new["weight_scale"] / factors}

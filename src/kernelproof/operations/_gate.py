@@ -1,4 +1,4 @@
-"""mla_gate."""
+"""The operation `mla_gate`, which multiplies attention's output by the sigmoid of a product."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +13,7 @@ from kernelproof.oracles._tape.packed import Packed
 
 from . import _formula as kp
 from ._dot_probes import any_weights, exact_probes
-from ._operation import Arguments, Numerics, Operands, Probe
+from ._operation import Arguments, Numerics, Operands, Probe, Rng
 from ._packing import PLAIN, Product
 
 
@@ -24,7 +24,7 @@ def _from_bank(bank: Bank, draw: Draw, shape: Product, numerics: Numerics) -> Op
     return Operands(arguments, sample.provenance)
 
 
-def _embed(x: np.ndarray, weights: Packed, rng: np.random.Generator, reach: int = 4) -> Arguments:
+def _embed(x: np.ndarray, weights: Packed, rng: Rng, reach: int = 4) -> Arguments:
     size = len(x), len(weights.data)
     attention = values.log_uniform(size, -reach, reach, rng) * values.signs(size, rng)
     return {"hidden": x.astype(BF16), "gate_weight": weights.data, "attention": attention.astype(BF16)}
@@ -32,7 +32,7 @@ def _embed(x: np.ndarray, weights: Packed, rng: np.random.Generator, reach: int 
 
 def _sweep(count: int) -> np.ndarray:
     """Gives every bfloat16 from 1/8 to 8, of either sign."""
-    sizes = np.ldexp(1 + np.arange(128) / 128, np.arange(-3, 3)[:, None]).ravel()
+    sizes = np.ldexp(values.BF16_MANTISSAS, np.arange(-3, 3)[:, None]).ravel()
     return np.append(sizes, -sizes)
 
 
@@ -44,15 +44,13 @@ def _extremes(count: int) -> np.ndarray:
 
 def _near_ties(count: int) -> np.ndarray:
     """Gives the logits whose sigmoid is nearest a bfloat16 tie, where a rough exp or division shows."""
-    sizes = np.ldexp(1 + np.arange(128) / 128, np.arange(-10, 6)[:, None]).ravel()
+    sizes = np.ldexp(values.BF16_MANTISSAS, np.arange(-10, 6)[:, None]).ravel()
     logits = np.append(sizes, -sizes)
     distance = np.abs(np.frexp(1 / (1 + np.exp(-logits)))[0] * 256 % 1 - 0.5)
     return logits[np.argsort(distance.round(9), kind="stable")[:count]]
 
 
-def _sigmoid(
-    logits: Callable[[int], np.ndarray], shape: Product, numerics: Numerics, rng: np.random.Generator
-) -> Arguments:
+def _sigmoid(logits: Callable[[int], np.ndarray], shape: Product, numerics: Numerics, rng: Rng) -> Arguments:
     """Gives a one-hot input that reads the logits from a column of the weights."""
     weights = any_weights(PLAIN, shape.n, shape.k, numerics, rng)
     columns = rng.integers(shape.k, size=shape.m)

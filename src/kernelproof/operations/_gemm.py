@@ -1,4 +1,4 @@
-"""gemm_row, gemm_group64 and kda_input."""
+"""The operations `gemm_row`, `gemm_group64` and `kda_input`, which multiply bfloat16 by FP8 weights."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from kernelproof.oracles._tape.packed import Packed
 
 from . import _formula as kp
 from ._dot_probes import aim_beside_ties, any_weights, exact_probes, one_hot
-from ._operation import Arguments, Numerics, Operands, Operation, Probe
+from ._operation import Arguments, Numerics, Operands, Operation, Probe, Rng
 from ._packing import GROUP64, ROW, Packing, Product
 
 
@@ -33,7 +33,7 @@ class _Gemm:
         formula = padded_gemm if self.kda else gemm
         return self.packing.product(formula, operands, probes, self.kda, name=name, from_bank=self.from_bank)
 
-    def arguments(self, x: np.ndarray, weights: Packed, rng: np.random.Generator) -> Arguments:
+    def arguments(self, x: np.ndarray, weights: Packed, rng: Rng) -> Arguments:
         return {"hidden" if self.kda else "x": x.astype(BF16), **self.packing.arguments(weights)}
 
     def from_bank(self, bank: Bank, draw: Draw, shape: Product, numerics: Numerics) -> Operands:
@@ -47,13 +47,13 @@ class _Gemm:
         )
         return Operands(arguments, sample.provenance, sample.weight)
 
-    def every_code(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def every_code(self, shape: Product, numerics: Numerics, rng: Rng) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         x = one_hot(shape.m, weights, rng)
         aim_beside_ties(x, weights, rng)
         return self.arguments(x, weights, rng)
 
-    def ordinary(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def ordinary(self, shape: Product, numerics: Numerics, rng: Rng) -> Arguments:
         """Gives full mantissas, which show a narrow type on a path that only some shapes take.
 
         A huge input, which meets zero weights, shows one of narrow range even if each token is scaled.
@@ -65,7 +65,7 @@ class _Gemm:
             x[:, column], weight[:, column] = x[:, column] * 2.0**40, 0
         return self.arguments(x, self.packing.pack(weight, numerics), rng)
 
-    def far_apart(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def far_apart(self, shape: Product, numerics: Numerics, rng: Rng) -> Arguments:
         """Gives neighbouring scales whose ratio may be past float32's range, though no term is."""
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         assert weights.scale is not None
@@ -75,7 +75,7 @@ class _Gemm:
         weights.data[1::2][large[1::2]] = 0  # so that in these rows the small groups make the result
         return self.arguments(rng.standard_normal((shape.m, shape.k)), weights, rng)
 
-    def zero_input(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def zero_input(self, shape: Product, numerics: Numerics, rng: Rng) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         return self.arguments(np.zeros((shape.m, shape.k)), weights, rng)
 

@@ -23,7 +23,7 @@ SCALES = dict.fromkeys(("k_scale", "v_scale"), SCALE)
 
 
 def scales_from_amax(k: np.ndarray, v: np.ndarray, fmt: Format) -> tuple[float, float]:
-    """Gives python floats that are not float32 values, and unequal, so that a swap shows."""
+    """Gives the scales of k and v. They are not float32 values, and are unequal so that a swap shows."""
     k_scale, v_scale = ((float(np.abs(x.astype(F64)).max()) or 1.0) / fmt.max for x in (k, v))
     return k_scale, v_scale * (1.3 if math.isclose(k_scale, v_scale, rel_tol=0.1) else 1.0)
 

@@ -1,4 +1,4 @@
-"""kv_read."""
+"""The operation `kv_read`, which is attention over a paged FP8 cache."""
 
 import math
 from dataclasses import replace
@@ -7,19 +7,18 @@ import numpy as np
 
 from kernelproof import oracles
 from kernelproof.fixtures import _values as values
-from kernelproof.fixtures._bank import Bank, Draw, project, rms
+from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._formats import F32, F64
 from kernelproof.oracles._kv_read import formula
 
 from . import _formula as kp
 from ._formula.definition import placeholder
-from ._formula.reference import OutputSpec
 from ._kv_batch import KvReadShape, KvRequest, paged, placeholder_requests, unused_code
 from ._kv_cache import CACHES, REFUSALS, REQUESTS, SCALE, SCALES, scales_from_amax
 from ._kv_read_probes import ORDINARY, PROBES
 from ._operation import Arguments, Expected, Numerics, Operands, Reference
+from ._requests import RESULTS, query_gains
 
-_LOGIT_RMS = 1.5
 _OPERANDS = {
     "q": kp.activations("tokens", "heads", "head_size"),
     **CACHES,
@@ -38,14 +37,12 @@ def _from_bank(bank: Bank, draw: Draw, shape: KvReadShape, numerics: Numerics) -
     k_codes, v_codes = (
         oracles.encode(x.astype(F32) / F32.type(scale), fmt.name) for x, scale in ((k, k_scale), (v, v_scale))
     )
-    softmax_scale, group = 1 / math.sqrt(size), shape.heads // shape.kv_heads
-    some = slice(None, None, len(q) // 32 + 1)
-    logit_rms = [rms(project(q[some, head], k[some, head // group])) for head in range(shape.heads)]
-    stretch = np.array([_LOGIT_RMS / softmax_scale / (each or 1.0) for each in logit_rms])[:, None]
+    softmax_scale = 1 / math.sqrt(size)
+    gains = query_gains(q, k, softmax_scale)
     requests = []
     for end, length, queries in zip(np.cumsum(shape.lengths), shape.lengths, shape.query_counts, strict=True):
         new = values.with_random_low_bits(
-            q[end - queries : end].astype(F64) * stretch, values.DTYPES[shape.dtype], rng
+            q[end - queries : end].astype(F64) * gains, values.DTYPES[shape.dtype], rng
         )
         requests.append(KvRequest(new, k_codes[end - length : end], v_codes[end - length : end]))
     scales = softmax_scale, k_scale, v_scale
@@ -75,7 +72,7 @@ def _with_spreading_nans(arguments: Arguments, numerics: Numerics) -> Reference:
 
 _READ = kp.operation(_OPERANDS, variants=["fp8-queries", "fp8-queries-and-weights"])(formula)._built_in(
     PROBES,
-    [OutputSpec("result", ("token", "head", "channel"))],
+    RESULTS,
     _placeholders,
     ieee=True,
     name="kv_read",

@@ -11,7 +11,7 @@ from kernelproof.oracles import encode
 from . import _attention_drafts as drafts
 from ._attention_drafts import AttentionDraft
 from ._kv_batch import KvReadShape, KvRequest, paged, unused_code
-from ._operation import Arguments, Numerics, Probe
+from ._operation import Arguments, Numerics, Probe, Rng
 
 
 def _build(
@@ -19,12 +19,12 @@ def _build(
     scales: tuple[float, float, float] | None,
     shape: KvReadShape,
     numerics: Numerics,
-    rng: np.random.Generator,
+    rng: Rng,
     nan: bool | None = None,
     share_prefix: bool = False,
 ) -> Arguments:
     scales, most = scales or tuple(rng.uniform([0.05, 0.3, 1.1], [0.2, 0.9, 3.0])), np.inf
-    if shape.dtype == "f16":  # it must hold the queries, and the codes times their scales
+    if shape.dtype == "f16":  # float16 must hold the queries, and the codes times their scales
         scales, most = tuple(np.clip(scales, 0.011, 110)), 2.0**15
     softmax_scale, k_scale, _ = scales
     fmt, requests = numerics.fmt, []
@@ -38,9 +38,7 @@ def _build(
     return paged(requests, scales, shape, fmt, rng, unused, share_prefix)
 
 
-def _poisoned(
-    caches: tuple[str, ...], shape: KvReadShape, numerics: Numerics, rng: np.random.Generator
-) -> Arguments:
+def _poisoned(caches: tuple[str, ...], shape: KvReadShape, numerics: Numerics, rng: Rng) -> Arguments:
     """Gives each KV head of each request in turn a NaN in one of these caches, or none for "".
 
     Every query of the request sees it, since a sound kernel may let a masked one through as 0 × NaN.
@@ -62,7 +60,7 @@ def _poisoned(
 # A K scale that is a power of two leaves nothing to round in K, which keeps the bfloat16 envelope narrow.
 _TIGHT = (0.125, 0.5, 1.37)
 
-# Unlike the first probe, it leaves NaN out of the unused slots where a variant does.
+# This is the first probe, except that a variant with FP8 products gets no NaN in its unused slots.
 ORDINARY = Probe("ordinary", partial(_build, drafts.ordinary, None))
 
 PROBES = (

@@ -1,4 +1,4 @@
-"""kv_store."""
+"""The operation `kv_store`, which quantizes keys and values into a paged FP8 cache."""
 
 from functools import partial
 from typing import Annotated, Literal, Self
@@ -14,7 +14,7 @@ from . import _formula as kp
 from ._formula.definition import placeholder
 from ._formula.reference import OutputSpec
 from ._kv_cache import CACHES, REFUSALS, SCALES, SLOTS, scales_from_amax
-from ._operation import Arguments, Numerics, Operands, Probe, Shape, Size
+from ._operation import Arguments, Numerics, Operands, Probe, Rng, Shape, Size
 
 _OPERANDS = {
     **dict.fromkeys("kv", kp.activations("tokens", "kv_heads", "head_size")),
@@ -25,7 +25,7 @@ _OPERANDS = {
 
 
 class KvStoreShape(Shape):
-    """Without `blocks`, the cache has about twice as many slots as there are tokens."""
+    """Tokens and their cache. Without `blocks`, that has about twice as many slots as there are tokens."""
 
     tokens: Size
     kv_heads: Size
@@ -60,9 +60,9 @@ def _arguments(
     scales: tuple[float, float],
     shape: KvStoreShape,
     numerics: Numerics,
-    rng: np.random.Generator,
+    rng: Rng,
 ) -> Arguments:
-    # No NaN in the caches, since any NaN counts as equal to any other.
+    # The caches hold no NaN, since any NaN counts as equal to any other.
     k_cache, v_cache = (
         values.choose(values.finite_codes(numerics.fmt), shape.cache, rng).view(numerics.fmt.dtype)
         for _ in "kv"
@@ -78,7 +78,7 @@ def _arguments(
     }
 
 
-def _slots(shape: KvStoreShape, rng: np.random.Generator, padded: float) -> np.ndarray:
+def _slots(shape: KvStoreShape, rng: Rng, padded: float) -> np.ndarray:
     """Draws scattered slots. The first and last stay free, as an unskipped padded token lands on one."""
     total = shape.cache[0] * shape.block_size
     margin = int(total >= shape.tokens + 2)
@@ -108,7 +108,7 @@ def placeholders(shape: KvStoreShape, numerics: Numerics) -> Arguments:
 
 
 def _values(
-    kind: str, scales: tuple[float, float], shape: KvStoreShape, numerics: Numerics, rng: np.random.Generator
+    kind: str, scales: tuple[float, float], shape: KvStoreShape, numerics: Numerics, rng: Rng
 ) -> Arguments:
     dtype = values.DTYPES[shape.dtype]
     pools = [values.pool(kind, numerics.fmt, dtype, float(np.float32(scale)), rng) for scale in scales]
@@ -116,7 +116,7 @@ def _values(
     return _arguments(k, v, _slots(shape, rng, 0.0), scales, shape, numerics, rng)
 
 
-def _mapping(kind: str, shape: KvStoreShape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+def _mapping(kind: str, shape: KvStoreShape, numerics: Numerics, rng: Rng) -> Arguments:
     scales = float(rng.uniform(0.01, 0.02)), float(rng.uniform(0.03, 0.06))
     k, v = (rng.standard_normal(shape.source).astype(values.DTYPES[shape.dtype]) for _ in scales)
     total = shape.cache[0] * shape.block_size
@@ -132,7 +132,7 @@ def _mapping(kind: str, shape: KvStoreShape, numerics: Numerics, rng: np.random.
         if kind.endswith("shuffled-inside"):  # every run of four keeps its ends
             inner = np.arange(1, shape.tokens - 2, 4)
             slots[inner], slots[inner + 1] = slots[inner + 1], slots[inner]
-    elif kind == "whole-blocks-but-one-token":  # in turn it is padded, is in order, or changes places
+    elif kind == "whole-blocks-but-one-token":  # that token is in turn padded, in order, or swapped
         slots, size = np.arange(shape.tokens), shape.block_size
         inner = np.arange(0, shape.tokens - size + 1, size) + size // 2
         slots[inner[0::4]], slots[inner[2::4]] = -1, slots[inner[2::4]][::-1]
@@ -162,7 +162,7 @@ _DEFINITION = kp.operation(
     _OPERANDS,
     in_place=list(CACHES),
     variants=(*RECIPROCAL, *APPROXIMATE),
-    harmless=["`abs(quotient)` keeps the sign"],  # which only says what is judged
+    harmless=["`abs(quotient)` keeps the sign"],  # that step only decides what is judged
 )(formula)
 
 OPERATIONS = (

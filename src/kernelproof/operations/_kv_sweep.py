@@ -5,12 +5,10 @@ from dataclasses import replace
 from functools import partial
 from itertools import cycle, groupby, islice
 
-from ._attention_batch import AttentionShape
-from ._kv_batch import KvReadShape
 from ._operation import Shape
+from ._requests import RequestsShape
 from ._sweep import ALWAYS, Dimension, SweepSizes, affordable, dimensions
 
-_Batch = KvReadShape | AttentionShape
 _Geometry = tuple[tuple[str, object], ...]
 _MOST_REQUESTS = 64  # in a batch of lengths, so that a limit on the batch hides none of them
 _EDGE_BUDGET, _DENSE_BUDGET = 1 << 21, 1 << 23  # elements of K
@@ -20,7 +18,9 @@ _REQUEST_BUDGET = 1 << 11  # requests times KV heads
 
 
 @dimensions.register
-def _(first: _Batch, own: Sequence[_Batch], further: Sequence[_Batch]) -> list[Dimension]:
+def _(
+    first: RequestsShape, own: Sequence[RequestsShape], further: Sequence[RequestsShape]
+) -> list[Dimension]:
     shapes = [*own, *further]
     lengths = frozenset(length for shape in shapes for length in shape.lengths)
     queries = frozenset(count for shape in shapes for count in shape.query_counts)
@@ -37,7 +37,7 @@ def _(first: _Batch, own: Sequence[_Batch], further: Sequence[_Batch]) -> list[D
     return [replace(each, is_batched=True) for each in found]
 
 
-def _lengths(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: SweepSizes) -> list[Shape]:
+def _lengths(own: Sequence[RequestsShape], shapes: Sequence[RequestsShape], sizes: SweepSizes) -> list[Shape]:
     """Gives the edges at each geometry of the contract's shapes, and the lengths between at the cheapest.
 
     A kernel may have another path for several queries, so the cheapest prefill gets the edges too.
@@ -59,7 +59,9 @@ def _lengths(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: SweepSizes)
     ]
 
 
-def _query_counts(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: SweepSizes) -> list[Shape]:
+def _query_counts(
+    own: Sequence[RequestsShape], shapes: Sequence[RequestsShape], sizes: SweepSizes
+) -> list[Shape]:
     """Gives a few counts at each geometry that prefills, and many at the cheapest, with edges for lengths."""
     prefills = [shape for shape in shapes if max(shape.query_counts) > 1] or list(shapes)
     cheapest = min(prefills, key=lambda shape: (shape.head_size < 8, shape.heads, shape.head_size))
@@ -74,8 +76,8 @@ def _query_counts(own: Sequence[_Batch], shapes: Sequence[_Batch], sizes: SweepS
     return batches
 
 
-def _request_counts(shapes: Sequence[_Batch], sizes: SweepSizes) -> list[Shape]:
-    """Batches of the contract's shortest requests."""
+def _request_counts(shapes: Sequence[RequestsShape], sizes: SweepSizes) -> list[Shape]:
+    """Gives batches of many sizes, which are made of the contract's shortest requests."""
     base = _cheapest(shapes)
     every = sorted({pair for shape in shapes for pair in zip(shape.lengths, shape.query_counts, strict=True)})
     short = [pair for pair in every[:8] if pair[0] <= 32] or every[:1]
@@ -84,11 +86,11 @@ def _request_counts(shapes: Sequence[_Batch], sizes: SweepSizes) -> list[Shape]:
     return [_batch(base, *map(list, zip(*islice(cycle(short), count), strict=True))) for count in counts]
 
 
-def _edges(base: _Batch, sizes: SweepSizes) -> list[int]:
+def _edges(base: RequestsShape, sizes: SweepSizes) -> list[int]:
     return affordable(sizes.edges, lambda length: length, _EDGE_BUDGET // _width(base), _EDGES_ALWAYS)
 
 
-def _cheapest(shapes: Sequence[_Batch]) -> _Batch:
+def _cheapest(shapes: Sequence[RequestsShape]) -> RequestsShape:
     return min(shapes, key=lambda shape: (shape.head_size < 8, _width(shape), shape.heads))
 
 
@@ -99,23 +101,23 @@ def _in_batches(sizes: Sequence[int]) -> Iterator[list[int]]:
             yield batch
 
 
-def _batch(base: _Batch, lengths: list[int], queries: list[int]) -> Shape:
+def _batch(base: RequestsShape, lengths: list[int], queries: list[int]) -> Shape:
     new = queries if max(queries) > 1 else None
     return type(base).model_validate(dict(_geometry(base), lengths=lengths, queries=new))
 
 
-def _geometries(shapes: Sequence[_Batch]) -> dict[_Geometry, _Batch]:
+def _geometries(shapes: Sequence[RequestsShape]) -> dict[_Geometry, RequestsShape]:
     return {_geometry(shape): shape for shape in shapes}
 
 
-def _geometry(shape: _Batch) -> _Geometry:
+def _geometry(shape: RequestsShape) -> _Geometry:
     return tuple((key, each) for key, each in shape if key not in ("lengths", "queries", "blocks"))
 
 
-def _width(shape: _Batch) -> int:
+def _width(shape: RequestsShape) -> int:
     return shape.kv_heads * shape.head_size
 
 
-def _has_history(shape: _Batch) -> bool:
+def _has_history(shape: RequestsShape) -> bool:
     """Says whether some request attends to tokens of an earlier call."""
     return shape.lengths != shape.query_counts

@@ -11,15 +11,15 @@ from kernelproof.oracles import encode
 from kernelproof.oracles._formats import BF16, Format
 from kernelproof.oracles._mla import ROPE
 
-from ._kv_batch import KvReadShape, cache_of, scattered_table, share_blocks
-from ._operation import Arguments
+from ._kv_batch import KvReadShape, in_pages
+from ._operation import Arguments, Rng
 
-# A row of the cache. Probes give half of it to the keys, with every rotary channel among them.
+# The size of a row of the cache. Probes give half of it to the keys, with every rotary channel among them.
 HeadSize = Annotated[int, Field(ge=2 * ROPE, le=4096, multiple_of=32)]
 
 
 class MlaDecodeShape(KvReadShape):
-    """Every head reads the one row that a token has in the cache."""
+    """A batch of requests in which every head reads the one row that a token has in the cache."""
 
     kv_heads: Annotated[int, Field(ge=1, le=1, exclude=True)] = 1
     head_size: HeadSize = 512 + ROPE
@@ -27,10 +27,12 @@ class MlaDecodeShape(KvReadShape):
 
 
 class Scales(NamedTuple):
+    """The scales of a case. That of FP8 queries is fitted to the queries, from the last two fields."""
+
     softmax: float
     kv: float
-    q: float = 1.0  # times the power of two that brings the largest query to FP8's top binade
-    q_room: float = 1.0  # and times this, which moves the queries' codes down
+    q: float = 1.0  # is multiplied by the power of two that brings the largest query to FP8's top binade
+    q_room: float = 1.0  # a further factor, which moves the queries' codes down
 
 
 @dataclass
@@ -41,7 +43,7 @@ class LatentRequest:
 
 @dataclass(frozen=True)
 class Storage:
-    """Says which operands are FP8. A scale is multiplied into a bfloat16 operand, which has none."""
+    """Which operands are FP8. A bfloat16 operand has no scale, so the scale is multiplied into it."""
 
     fp8_cache: bool = False
     fp8_q: bool = False
@@ -52,33 +54,24 @@ class Storage:
         scales: Scales,
         shape: MlaDecodeShape,
         fmt: Format,
-        rng: np.random.Generator,
+        rng: Rng,
         unused: float | None = None,
         share_prefix: bool = False,
     ) -> Arguments:
-        """Gives the requests in scattered blocks. Other slots hold `unused`, or else the largest FP8 value.
-
-        Their order is random, but with `share_prefix` it is the shape's.
-        """
-        if not share_prefix:
-            requests = [requests[i] for i in rng.permutation(len(requests))]
-        q = np.concatenate([each.q for each in requests]) / (scales.softmax * scales.kv)
-        q_scale = math.ldexp(scales.q * scales.q_room, math.frexp(np.abs(q).max() / (fmt.max * scales.q))[1])
-        rows = [
-            _stored(each.rows, fmt) if self.fp8_cache else (each.rows * scales.kv).astype(BF16)
+        """Gives the requests in scattered blocks. Other slots hold `unused`, or else FP8's largest value."""
+        stored = [
+            (each.q, _stored(each.rows, fmt) if self.fp8_cache else (each.rows * scales.kv).astype(BF16))
             for each in requests
         ]
-        lengths = np.array([len(each) for each in rows], np.int32)
-        table = scattered_table(lengths, shape, rng)
-        cache = cache_of(rows, table, shape, fmt.max if unused is None else unused)
-        if share_prefix:
-            share_blocks(table, lengths, shape)
+        (cache,), q, integers = in_pages(
+            stored, shape, rng, fmt.max if unused is None else unused, share_prefix
+        )
+        q = q / (scales.softmax * scales.kv)
+        q_scale = math.ldexp(scales.q * scales.q_room, math.frexp(np.abs(q).max() / (fmt.max * scales.q))[1])
         return {
             "q": _stored(q / q_scale, fmt) if self.fp8_q else q.astype(BF16),
             "kv_cache": cache,
-            "block_table": table,
-            "seq_lens": lengths,
-            "query_start": np.cumsum([0, *(len(each.q) for each in requests)]).astype(np.int32),
+            **integers,
             "softmax_scale": float(scales.softmax),
             **({"kv_scale": float(scales.kv)} if self.fp8_cache else {}),
             **({"q_scale": float(q_scale)} if self.fp8_q else {}),

@@ -1,4 +1,4 @@
-"""mla_decode, mla_decode_fp8 and mla_decode_fp8_q."""
+"""The operations `mla_decode`, `mla_decode_fp8` and `mla_decode_fp8_q`."""
 
 import math
 from collections.abc import Callable
@@ -6,22 +6,21 @@ from functools import partial
 
 import numpy as np
 
-from kernelproof.fixtures._bank import Bank, Draw, project, rms
+from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles import _mla as formulas
 from kernelproof.oracles._formats import BF16, F64
 
 from . import _formula as kp
 from ._formula.definition import placeholder
-from ._formula.reference import OutputSpec
 from ._kv_batch import placeholder_requests
 from ._kv_cache import REFUSALS, REQUESTS, SCALE, scales_from_amax
 from ._mla_batch import LatentRequest, MlaDecodeShape, Scales, Storage
 from ._mla_probes import ordinary, probes
 from ._operation import Arguments, Numerics, Operands, Operation
+from ._requests import LOGIT_RMS, RESULTS, logit_rms
 
-_LOGIT_RMS = 1.5
-_SOFTMAX_SCALE = 1 / math.sqrt(128 + formulas.ROPE)  # by the size of a head before it is absorbed
-# FP8 weights and the sums of FP8 matrix units may soundly move a result as far as these do.
+_SOFTMAX_SCALE = 1 / math.sqrt(128 + formulas.ROPE)  # 128 is a head's size before its weights are absorbed
+# These mutants are no faults: FP8 weights and the sums of FP8 matrix units may move a result as far.
 _BELOW_FP8 = (
     "`softmax_scale * q_scale` is rounded to bf16",
     "`attention` holds K's scale in bf16",
@@ -36,9 +35,8 @@ def _from_bank(
 ) -> Operands:
     (rows,), provenance = bank.attention(draw, sum(shape.lengths), {"k": shape.head_size})
     (q,), _ = bank.attention(draw, sum(shape.query_counts) * shape.heads, {"q": shape.head_size})
-    logit_rms = rms(project(q[:: len(q) // 32 + 1], rows[:: len(rows) // 32 + 1])) or 1.0
     scale = scales_from_amax(rows, rows, numerics.fmt)[0]
-    q = q.astype(F64).reshape(-1, shape.heads, shape.head_size) * (scale * _LOGIT_RMS / logit_rms)
+    q = q.astype(F64).reshape(-1, shape.heads, shape.head_size) * (scale * LOGIT_RMS / logit_rms(q, rows))
     parts = (
         np.split(q, np.cumsum(shape.query_counts)[:-1]),
         np.split(rows.astype(F64) / scale, np.cumsum(shape.lengths)[:-1]),
@@ -69,7 +67,7 @@ def _operation(name: str, formula: Callable[..., kp.Value], storage: Storage) ->
 
     return kp.operation(operands, harmless=_BELOW_FP8 * storage.fp8_q)(formula)._built_in(
         probes(storage),
-        [OutputSpec("result", ("token", "head", "channel"))],
+        RESULTS,
         placeholders,
         ieee=True,
         name=name,

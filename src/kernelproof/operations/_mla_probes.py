@@ -12,16 +12,19 @@ from kernelproof.oracles._mla import ROPE
 from . import _attention_drafts as drafts
 from ._attention_drafts import AttentionDraft
 from ._mla_batch import LatentRequest, MlaDecodeShape, Scales, Storage
-from ._operation import Arguments, Numerics, Probe
+from ._operation import Arguments, Numerics, Probe, Rng
 
 # Takes the shape, the format and a generator.
-_Fill = Callable[[MlaDecodeShape, Format, np.random.Generator], list[LatentRequest]]
+_Fill = Callable[[MlaDecodeShape, Format, Rng], list[LatentRequest]]
 
 
 def _side_by_side(change: Callable[[AttentionDraft], None]) -> _Fill:
-    """Queries are zero in the values' channels. The keys have the rotary ones, and others at random."""
+    """Lays a draft's keys and values out in one row, with queries that are zero in the values' channels.
 
-    def fill(shape: MlaDecodeShape, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
+    The keys have the rotary channels, and others at random.
+    """
+
+    def fill(shape: MlaDecodeShape, fmt: Format, rng: Rng) -> list[LatentRequest]:
         half, latent = shape.head_size // 2, shape.head_size - ROPE
         of_v, others = np.split(rng.permutation(latent), [half])
         of_k = rng.permutation([*others, *range(latent, shape.head_size)])
@@ -38,9 +41,9 @@ def _side_by_side(change: Callable[[AttentionDraft], None]) -> _Fill:
 
 
 def _dense(deviation: float, keep: slice = slice(None)) -> _Fill:
-    """The logits have this deviation, and come from every channel that the queries `keep`."""
+    """Gives logits of this deviation, which come from all the channels in `keep`."""
 
-    def fill(shape: MlaDecodeShape, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
+    def fill(shape: MlaDecodeShape, fmt: Format, rng: Rng) -> list[LatentRequest]:
         size = np.zeros(shape.head_size)
         size[keep] = deviation / np.sqrt(len(size[keep]))
         return [
@@ -55,9 +58,9 @@ def _dense(deviation: float, keep: slice = slice(None)) -> _Fill:
 
 
 def _poisoned(channels: slice) -> _Fill:
-    """Every other request gets one NaN in these channels, in a row that all of its queries see."""
+    """Gives every other request one NaN in these channels, in a row that all of its queries see."""
 
-    def fill(shape: MlaDecodeShape, fmt: Format, rng: np.random.Generator) -> list[LatentRequest]:
+    def fill(shape: MlaDecodeShape, fmt: Format, rng: Rng) -> list[LatentRequest]:
         requests = _dense(0.5)(shape, fmt, rng)
         for turn, each in enumerate(sorted(requests, key=lambda each: -len(each.rows))[::2]):
             last = len(each.rows) - len(each.q)
@@ -69,14 +72,17 @@ def _poisoned(channels: slice) -> _Fill:
 
 
 def _tiny_weights_in_thirds(draft: AttentionDraft) -> None:
-    """Under a scale of 2/3 the first key is exact in bfloat16, so that a rounded scale shows."""
+    """Makes the first key exact in bfloat16 under a scale of 2/3, so that a rounded scale shows."""
     drafts.tiny_weights(draft)
     draft.k *= 1.5
     draft.q /= 1.5
 
 
 def _two_terms(draft: AttentionDraft) -> None:
-    """Logits near ±140 differ in one product, which even FP8 matrix units add well. So a 16-bit one shows."""
+    """Gives logits near ±140 that differ in one product, so that a logit held in 16 bits shows.
+
+    Even FP8 matrix units add two terms well.
+    """
     drafts.uniform(draft)
     draft.k[..., 0] = 8
     draft.q[..., 0] = draft.rng.choice([-17.5, 17.5], draft.q.shape[:2])
@@ -84,7 +90,7 @@ def _two_terms(draft: AttentionDraft) -> None:
 
 
 def _one_key(draft: AttentionDraft) -> None:
-    """One key has a logit of exactly zero and all the weight, so that only the result is rounded."""
+    """Gives one key a logit of exactly zero and all the weight, so that only the result is rounded."""
     queries, heads, size = draft.q.shape
     draft.q[...], draft.k[...] = 0, 8
     draft.q[:, np.arange(heads), np.arange(heads) % size] = -100
@@ -98,7 +104,7 @@ def _build(
     scales: Scales | None,
     shape: MlaDecodeShape,
     numerics: Numerics,
-    rng: np.random.Generator,
+    rng: Rng,
     unused: float | None = None,
     share_prefix: bool = False,
 ) -> Arguments:

@@ -1,4 +1,4 @@
-"""mla_store and mla_store_fp8, whose operands are the keys of the KV store's, cut in two."""
+"""The operations `mla_store` and `mla_store_fp8`. Their operands are the KV store's keys, cut in two."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,7 @@ from ._operation import Arguments, Numerics, Operands, Operation
 
 
 class MlaStoreShape(_kv_store.KvStoreShape):
-    """A token has one row in the cache."""
+    """Tokens that each have one row in the cache."""
 
     kv_heads: Annotated[int, Field(ge=1, le=1, exclude=True)] = 1
     head_size: HeadSize = 512 + ROPE
@@ -33,16 +33,17 @@ class MlaStoreShape(_kv_store.KvStoreShape):
 
 
 def _in_fp8(arguments: Arguments) -> Arguments:
+    """Turns the KV store's arguments into those of `mla_store_fp8`."""
     kv_c, k_pe = (each.copy() for each in np.split(arguments["k"][:, 0], [-ROPE], axis=1))
     cache, slots, scale = (arguments[name] for name in ("k_cache", "slot_mapping", "k_scale"))
     return {"kv_c": kv_c, "k_pe": k_pe, "kv_cache": cache[:, :, 0], "slot_mapping": slots, "scale": scale}
 
 
 def _in_bf16(arguments: Arguments) -> Arguments:
-    """The cache's old values get all of bfloat16's bits, so that one that is rounded shows."""
+    """Gives those of `mla_store`. The cache's old values get full mantissas, so that a rounded one shows."""
     operands = {name: x for name, x in _in_fp8(arguments).items() if name != "scale"}
     codes = operands["kv_cache"]
-    if not any(codes.strides):
+    if not any(codes.strides):  # it is a placeholder
         return operands | {"kv_cache": placeholder(codes.shape, BF16)}
     table = (np.arange(256, dtype=np.uint8).view(codes.dtype).astype(F64) * 1.37).astype(BF16)
     return operands | {"kv_cache": table[bits(codes)]}

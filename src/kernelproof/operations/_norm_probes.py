@@ -13,9 +13,8 @@ from kernelproof.oracles._envelope import ACCUMULATORS, UNIT
 from kernelproof.oracles._formats import BF16, F32, F64
 from kernelproof.oracles._quantizers import BLOCK
 
-from ._operation import Arguments
+from ._operation import Arguments, Rng
 
-Rng = np.random.Generator
 Builder = Callable[[Arguments, Rng], Arguments]
 _BALLAST = 4  # elements, each of which makes up all but a 64th of what a sum of squares still lacks
 
@@ -25,7 +24,10 @@ def _bf16(x: np.ndarray) -> np.ndarray:
 
 
 def _summing_to(total: np.ndarray, operands: Arguments, rng: Rng) -> Arguments:
-    """Gives x, and the residual if there is one. Two numbers within a factor of two differ exactly."""
+    """Gives x and any residual, whose sum is exactly `total` in bfloat16.
+
+    The subtraction is exact, since its two numbers lie within a factor of two.
+    """
     total = _bf16(total)
     if "residual" not in operands:
         return {"x": total}
@@ -38,7 +40,7 @@ def _weights(k: int, rng: Rng) -> np.ndarray:
 
 
 def heavy_ends(operands: Arguments, rng: Rng, eps: float | None = None) -> Arguments:
-    """Rows lie about the root of eps and far above it, and most have their amax at one end.
+    """Gives rows of about the size of √eps and far above it. Most have their amax at one end.
 
     That element holds a good part of the sum of squares, so that no row is long enough to hide its loss.
     """
@@ -53,23 +55,15 @@ def heavy_ends(operands: Arguments, rng: Rng, eps: float | None = None) -> Argum
     return _summing_to(total, operands, rng) | {"weight": weight, "eps": eps}
 
 
-def with_eps(name: str, eps: float) -> Builder:
-    def probe(operands: Arguments, rng: Rng) -> Arguments:
-        return heavy_ends(operands, rng, eps)
-
-    probe.__name__ = name
-    return probe
-
-
 def zeros_and_least_eps(operands: Arguments, rng: Rng) -> Arguments:
-    """Every other row is zero. With a residual, it is so by cancellation."""
+    """Makes every other row zero, by cancellation if there is a residual."""
     x = operands["x"].astype(F64)
     total = x * (np.arange(len(x))[:, None] % 2)
     return ({"residual": total - x} if "residual" in operands else {"x": total}) | {"eps": 2.0**-126}
 
 
 def weights_of_any_size(operands: Arguments, rng: Rng) -> Arguments:
-    """They pass float16's range at both ends. Some are zero, and so is the first group of a longer row."""
+    """Gives weights past both ends of float16's range. Some are zero, as is a long row's first group."""
     k = len(operands["weight"])
     groups = np.repeat(rng.integers(-24, 20, -(-k // 32)), 32)[:k]
     below = rng.integers(0, rng.choice([13, 46], k))  # far enough for a quantizer's shift to wrap
@@ -79,7 +73,7 @@ def weights_of_any_size(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def tiny_weights(operands: Arguments, rng: Rng) -> Arguments:
-    """A quantizer's scale is still a normal number, and shows any floor."""
+    """Gives weights so small that any floor under an amax shows, though the scale is still normal."""
     return {"weight": _weights(len(operands["weight"]), rng) * 2.0**-90}
 
 

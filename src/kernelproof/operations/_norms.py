@@ -17,7 +17,7 @@ from ._formula.reference import OutputSpec
 from ._operation import Operation
 
 _EPS = {"tiny-eps": 1.3e-27, "eps-above-one": 7.3, "huge-eps": 3.1e28}
-# Left out are those for a product's sums, and for an amax that no norm of normal numbers gives.
+# This leaves out the probes of a product's sums, and those of an amax that no norm of normal numbers gives.
 _DERIVED = (
     *("ordinary-values", "outliers", "negative-outliers", "one-hot", "zeros", "one-sign", "few-bits"),
     *("far-from-zero", "any-magnitude", "unequal-rows", "huge-input"),
@@ -27,6 +27,8 @@ _DERIVED = (
 
 @dataclass(frozen=True)
 class _Kind:
+    """A kind of result: bfloat16, or codes and scales."""
+
     suffix: str
     epilogue: Epilogue
     results: tuple[str, ...] = ("codes", "scale")
@@ -65,12 +67,13 @@ def _operation(kind: _Kind, adds: bool, in_place: tuple[str, ...] = ()) -> Opera
     operands = tokens | {"weight": kp.weights("k"), "eps": kp.number(1e-6, 1e-5)}
     declared = kp.operation(operands, multiple_of={"k": kind.run}, in_place=in_place)
     definition = declared(_formula(kind, list(operands), in_place))
-    everywhere = [probes.heavy_ends, probes.beside_ties(kind.bits)]
-    once = [probes.with_eps(*each) for each in _EPS.items()]
-    once += [probes.zeros_and_least_eps, probes.weights_of_any_size, probes.tiny_weights]
-    for build in (*everywhere, *once):
-        definition.probe(build, everywhere=build in everywhere)
-    own = [build.__name__.replace("_", "-") for build in (*everywhere, *once)]
+    once = (probes.zeros_and_least_eps, probes.weights_of_any_size, probes.tiny_weights)
+    own = [
+        definition._as_probe(probes.heavy_ends, everywhere=True),
+        definition._as_probe(probes.beside_ties(kind.bits), everywhere=True),
+        *(definition._as_probe(partial(probes.heavy_ends, eps=eps), name) for name, eps in _EPS.items()),
+        *map(definition._as_probe, once),
+    ]
     results = [OutputSpec(name) for name in (*kind.results, *["residual"] * adds)]
     name = f"{'add_' * adds}rms_norm{kind.suffix}"
     return definition._built_in(

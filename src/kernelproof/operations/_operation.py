@@ -1,4 +1,4 @@
-"""What an operation consists of."""
+"""The parts of an operation: its shapes, operands, probes and expected outputs."""
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +16,7 @@ from kernelproof.oracles._tape.dtypes import widen
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.packed import Packed
 
+Rng = np.random.Generator
 Size = Annotated[int, Field(ge=1, le=1 << 20)]
 Arguments = dict[str, Any]  # arrays and floats in the order of the signature; FP8 arrays carry their dtype
 Adapter = Callable[[Callable[..., Any]], Callable[..., Any]]  # takes a kernel and gives another
@@ -29,6 +30,7 @@ class Shape(BaseModel):
 
     @property
     def label(self) -> str:
+        """Gives the shape as it stands in a case's id. A long list is given by its length and checksum."""
         parts = []
         for key, value in self.model_dump(exclude_none=True).items():
             text = "x".join(map(str, value)) if isinstance(value, list) else value
@@ -76,25 +78,27 @@ class Shape(BaseModel):
 
 @dataclass(frozen=True)
 class Numerics:
-    """The keys of a contract that change what is right."""
+    """The keys of a contract that change which results are right."""
 
     fmt: Format
     variant: str | None
     accumulator: Accumulator
-    largest: float | None = None  # of a quantizer's codes, where that is not the format's
+    largest: float | None = None  # the value of a quantizer's largest code, if it is not the format's
     amax_floor: float = 0.0  # how much a quantizer may add to an amax, or raise it to
     scale_rule: str | None = None  # with None, any one of the formula's will do
-    ties: str = "even"  # in a rounding to the elements of a block format
+    ties: str = "even"  # where ties go in a rounding to the elements of a block format
 
 
 @dataclass(frozen=True)
 class Operands:
+    """The arguments of one case, with their origin and how a kernel is to get them."""
+
     arguments: Arguments
     provenance: Provenance | None = None
     original: np.ndarray | None = None  # the bfloat16 weights behind a packed pair
     _: KW_ONLY
     keeps_strides: bool = False  # a kernel gets these arrays with their strides, and not contiguous
-    through: Adapter | None = None  # for a kernel that takes them nested, or by keyword
+    through: Adapter | None = None  # wraps a kernel that takes them nested, or by keyword
 
 
 @dataclass(frozen=True)
@@ -108,16 +112,15 @@ class Expected:
     high: np.ndarray | None = None
     written: np.ndarray | None = None  # of an output changed in place: which elements are to change
     _: KW_ONLY
-    signed_zero: bool = True  # of FP8 codes; a wider zero inside an envelope may always have either sign
-    unjudged: np.ndarray | None = (
-        None  # elements that are not judged, since a sound kernel may overflow there
-    )
+    signed_zero: bool = True  # an FP8 zero keeps its sign; a wider one in an envelope may have either
+    unjudged: np.ndarray | None = None  # the elements at which a sound kernel may overflow
 
-    def outside(self, theirs: np.ndarray) -> int:
-        """Counts a kernel's judged elements that lie outside the envelope."""
+    def outside(self, theirs: np.ndarray) -> np.ndarray:
+        """Says for each element of a kernel's output whether it is judged and lies outside the envelope."""
         low, high = (widen(self.value if end is None else end) for end in (self.low, self.high))
-        sound = (low <= widen(theirs)) & (widen(theirs) <= high)
-        return int(np.count_nonzero(~(sound if self.unjudged is None else sound | self.unjudged)))
+        got = widen(theirs)
+        sound = (low <= got) & (got <= high)
+        return ~(sound if self.unjudged is None else sound | self.unjudged)
 
     def adopting(self, theirs: np.ndarray) -> "Expected":
         """Gives this output with a kernel's own element as the reference wherever that is sound."""
@@ -133,10 +136,12 @@ class Expected:
 
 @dataclass(frozen=True)
 class Reference:
+    """What a kernel's outputs are held to in one case."""
+
     outputs: tuple[Expected, ...]
-    # Where a sound choice in one output decides another: the outputs, given the kernel's own.
+    # Takes a kernel's outputs and gives the expected ones, where a sound choice in one decides another.
     given: Callable[[list[np.ndarray]], tuple[Expected, ...]] | None = None
-    # Where a formula has scale rules: the same under each rule that could fit, the nearest first.
+    # Does the same under each of a formula's scale rules that could fit, with the nearest rule first.
     by_rule: Callable[[list[np.ndarray]], dict[str, tuple[Expected, ...]]] | None = None
 
     def unpacked(self, theirs: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -146,7 +151,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Quantization:
-    """What packing the weights lost, oracle against oracle."""
+    """What quantizing the weights has lost. The oracle is run on both, and no kernel has a part in it."""
 
     original: np.ndarray
     packed: Packed
@@ -158,7 +163,7 @@ class Probe:
     """Operands built to expose a kind of fault. `exact` promises that every order of summation is exact."""
 
     name: str
-    build: Callable[[Any, Numerics, np.random.Generator], Arguments]
+    build: Callable[[Any, Numerics, Rng], Arguments]
     exact: bool = False
     everywhere: bool = False  # like an operation's first probe, it runs at every shape
     poisons: bool = False  # it plants a NaN that must reach the result, which a contract may waive
@@ -167,26 +172,29 @@ class Probe:
 
 
 class Formula(Protocol):
-    """Gives the tapes that define an operation."""
+    """The source of the tapes that define an operation."""
 
     settings: set[str]  # the keys of a contract that it reads
     harmless: tuple[str, ...]  # the mutants that its author says are no faults
-    scale_rules: tuple[str, ...]  # the ways to read it, of which a kernel must keep to one
+    scale_rules: tuple[str, ...]  # the rules for a block's scale, of which a kernel must keep to one
 
     def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
         """Gives the tape that holds for these arrays and numbers."""
 
-    def at(self, shape: Shape, numerics: Numerics) -> Tape: ...
+    def at(self, shape: Shape, numerics: Numerics) -> Tape:
+        """Gives the tape for typical operands of this shape."""
 
     def kernels(self, numerics: Numerics) -> list[tuple[Any, str, Callable[..., Any]]]:
         """Gives the faulty and sound kernels that its author added, each after its kind and name."""
 
     def inputs(self) -> str:
-        """Gives all that decides the operands of its cases."""
+        """Gives a text of all that decides the operands of its cases, which goes into a digest."""
 
 
 @dataclass(frozen=True)
 class Operation:
+    """All that the run loop knows of what a kernel computes."""
+
     name: str
     shape: type[Shape]
     from_bank: Callable[[Bank, Draw, Any, Numerics], Operands]
@@ -198,18 +206,18 @@ class Operation:
     in_place: tuple[str, ...] = ()
     also_returns: bool = False  # it has results beside those operands, and they come first among its outputs
     keeps_strides: bool = False  # a kernel gets every case's arrays with their strides, and not contiguous
-    drafts: bool = True  # its operands are drafted whole in float64, as derived ones are
+    drafts: bool = True  # its operands are first built whole in float64, which takes memory
     sums: bool = False  # it has an accumulator
     fp8: bool = True  # it has an FP8 format
     takes_amax: bool = False  # it computes a scale from the largest magnitude of a group
     variants: tuple[str, ...] = ()
     shapes_of_variants: Mapping[str, type[Shape]] = field(default_factory=dict)  # in place of `shape`
-    forms: Mapping[str, "Operation"] = field(default_factory=dict)  # of the variants with another signature
-    # By operand: the axes along which whole slices may be zeroed, with every probe still fair and as exact.
+    forms: Mapping[str, "Operation"] = field(default_factory=dict)  # by variant, if its signature differs
+    # For each operand, the axes along which slices may be zeroed while every probe stays valid and as exact.
     zeroable: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    # By the word that the refusal must hold: how to turn sound arguments into ones to be refused.
+    # Each turns sound arguments into ones that a kernel must refuse, with the key in its message.
     refusals: Mapping[str, Callable[[Arguments], Arguments]] = field(default_factory=dict)
-    like_result: tuple[str, ...] = ()  # the operands of its shape and dtype, which could serve as `out`
+    like_result: tuple[str, ...] = ()  # the operands of the result's shape and dtype, which could be `out`
     swept: str | None = None  # the name of the probe that the sweep runs, if that is not the first
     spread_over_rows: tuple[str, ...] = ()  # the probes that are drawn several times if `m` is small
     for_behaviour: Probe | None = None  # gives the operands of the behaviour checks in place of the first

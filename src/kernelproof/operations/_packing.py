@@ -18,6 +18,8 @@ from ._operation import Arguments, Numerics, Operation, Probe
 
 
 class Product(Protocol):
+    """The shape of a product of x [m, k] and weights [n, k]."""
+
     m: int
     n: int
     k: int
@@ -25,6 +27,8 @@ class Product(Protocol):
 
 @dataclass(frozen=True)
 class Packing:
+    """A way to hold weights: plain if it has no `prepack`, and else with a scale for each row or group."""
+
     prepack: Callable[..., tuple[np.ndarray, np.ndarray]] | None
     group: int | None = None
 
@@ -47,7 +51,7 @@ class Packing:
         kimi: bool,
         **fields: Any,
     ) -> Operation:
-        """Gives an operation around a product with these weights. Kimi-K3's have no size left to the bank."""
+        """Gives an operation around a product with these weights. With `kimi`, a shape must give n and k."""
         definition = kp.operation(operands, multiple_of={"k": self.group or 1})(formula)
         shape = shape_model(definition._signature, "mnk", required=kimi)
         return definition._built_in(probes, shape=shape, faults=f"fused:{fields['name']}", **fields)

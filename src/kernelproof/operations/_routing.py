@@ -13,10 +13,9 @@ from kernelproof.oracles._routing import by_logits, by_sigmoid, by_softmax
 
 from . import _formula as kp
 from ._formula.operands import Operand, size
-from ._formula.probes import Rng
 from ._formula.reference import OutputSpec
 from ._formula.shapes import shape_model
-from ._operation import Arguments, Numerics, Operation, Reference
+from ._operation import Arguments, Numerics, Operation, Reference, Rng
 
 _RESULTS = (OutputSpec("topk_weights", ("token", "slot")), OutputSpec("topk_ids", ("token", "slot")))
 _DERIVED = (
@@ -32,11 +31,12 @@ def _logits_for(scores: np.ndarray, operands: Arguments) -> np.ndarray:
 
 
 def _small_bias(operands: Arguments) -> Arguments:
+    """Gives the operands' bias within ±1/4, or nothing for a router that has none."""
     return {"bias": np.tanh(operands["bias"].astype(F64)) / 4} if "bias" in operands else {}
 
 
 def winners_at_the_ends(operands: Arguments, rng: Rng) -> Arguments:
-    """The first and the last expert win in turn, and every score is negative, so a padding of zeros wins."""
+    """Makes the first and the last expert win in turn, with negative scores that lose to padded zeros."""
     scores, bias = rng.uniform(0.3, 0.6, operands["logits"].shape), _small_bias(operands)
     scores[::-2, -1], scores[-2::-3, 0] = 0.7, 0.65
     logits = _logits_for(scores, bias)
@@ -44,7 +44,7 @@ def winners_at_the_ends(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def near_ties(operands: Arguments, rng: Rng) -> Arguments:
-    """The experts on either side of the last place lie from 2^-7 to 2^-19 apart."""
+    """Puts the experts on either side of the last chosen place from 2^-7 to 2^-19 apart."""
     (m, experts), bias = operands["logits"].shape, _small_bias(operands)
     places = rng.permuted(np.tile(np.arange(experts), (m, 1)), axis=1) - int(operands["top_k"])
     steps = np.ldexp(1.0, -7 - (np.arange(m)[:, None] + rng.integers(13)) * 5 % 13)
@@ -55,7 +55,7 @@ def near_ties(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def equal_logits(operands: Arguments, rng: Rng) -> Arguments:
-    """Many experts tie, in some tokens all of them, and each may be taken once only."""
+    """Makes many experts tie, and in some tokens all of them. Each may be taken only once."""
     logits = rng.integers(-1, 2, operands["logits"].shape) * 1.5
     logits[1::3] = logits[1::3, :1]
     logits[0] = operands["logits"][0]
@@ -63,7 +63,7 @@ def equal_logits(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def clustered_winners(operands: Arguments, rng: Rng) -> Arguments:
-    """All winners are adjacent, or lie a fixed step apart, and so fall to one lane or one part of a row."""
+    """Puts all winners side by side or a fixed step apart, so that they fall to one lane or part of a row."""
     scores, bias = rng.uniform(0.3, 0.5, operands["logits"].shape), _small_bias(operands)
     experts, count, first = scores.shape[1], int(operands["top_k"]), rng.integers(7)
     for token, row in enumerate(scores):
@@ -73,7 +73,7 @@ def clustered_winners(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def padded_experts(operands: Arguments, rng: Rng) -> Arguments:
-    """The last experts have logits of minus infinity, up to all but those that must be chosen."""
+    """Gives the last experts logits of minus infinity, in some rows all but those that must be chosen."""
     (m, experts), count = operands["logits"].shape, int(operands["top_k"])
     real = np.append(count, rng.integers(count, experts + 1, m - 1))[:, None]
     logits = np.where(np.arange(experts) < real, operands["logits"].astype(F64), -np.inf)
@@ -81,13 +81,13 @@ def padded_experts(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def low_logits(operands: Arguments, rng: Rng) -> Arguments:
-    """The winners' scores are so small that an epsilon beside their total shows."""
+    """Makes the winners' scores so small that an epsilon beside their total shows."""
     shape = operands["logits"].shape
     return {"logits": rng.standard_normal(shape) - rng.uniform(2.5, 28, (shape[0], 1))}
 
 
 def _with_ties_judged(router: Operation, arguments: Arguments, numerics: Numerics) -> Reference:
-    """A kernel returns its ids, so a tie leaves nothing unjudged."""
+    """Gives the reference with tied rows judged too, since a kernel's ids tell which way it took a tie."""
     reference = router.expect(arguments, numerics)
     assert reference.given
     return replace(reference, outputs=reference.given([each.value for each in reference.outputs]))
@@ -95,13 +95,11 @@ def _with_ties_judged(router: Operation, arguments: Arguments, numerics: Numeric
 
 def _router(name: str, formula: Callable[..., Any], operands: dict[str, Operand], **keys: Any) -> Operation:
     router = kp.operation(operands, **keys)(formula)
-    router.probe(winners_at_the_ends, everywhere=True)
-    router.probe(near_ties, everywhere=True)
-    router.probe(equal_logits, everywhere=True)
-    router.probe(clustered_winners, everywhere=True)
-    router.probe(padded_experts)
-    router.probe(low_logits)
-    own = [build.__name__.replace("_", "-") for build, _ in router._probes]
+    everywhere = (winners_at_the_ends, near_ties, equal_logits, clustered_winners)
+    own = [
+        *(router._as_probe(each, everywhere=True) for each in everywhere),
+        *map(router._as_probe, (padded_experts, low_logits)),
+    ]
 
     class Routed(shape_model(router._signature)):  # type: ignore[misc]
         @model_validator(mode="after")

@@ -33,7 +33,7 @@ _EDGES = (
     (4096, -1),
     (4096, 1),
 )
-# Where many sizes share a call: every size to past 512, and then those beside the edges of larger tiles.
+# A call that holds many sizes also gets every size to past 512, and those beside the edges of larger tiles.
 _BETWEEN = (
     *range(1, 529),
     *range(543, 1024, 16),
@@ -63,12 +63,14 @@ class SweepSizes:
 
 @dataclass(frozen=True)
 class Dimension:
+    """One size of an operation's shapes that a sweep varies."""
+
     name: str
     declared: frozenset[int]  # the sizes that the contract's shapes have
     counts_tokens: bool  # it changes from call to call in serving, whatever the model
     shapes: Callable[[SweepSizes], list[Shape]]
     size_of: Callable[[Any], int]  # the largest size that a shape has along it
-    counts_rows: bool = False  # of a batch, of which a large one is cheap enough for every probe
+    counts_rows: bool = False  # it counts a batch's rows, and a large batch is cheap enough for every probe
     is_batched: bool = False  # its shapes are batches of requests, too costly for any but the swept probe
 
 

@@ -1,4 +1,4 @@
-"""latent_tail_bf16 and latent_tail_fp8."""
+"""The operations `latent_tail_bf16` and `latent_tail_fp8`: a norm h, a product with it, and a sum."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +13,10 @@ from kernelproof.oracles._tape.packed import Packed
 
 from . import _formula as kp
 from ._dot_probes import aim_beside_ties, any_weights, exact_probes, long_ties, one_hot
-from ._operation import Arguments, Numerics, Operands, Operation, Probe
+from ._operation import Arguments, Numerics, Operands, Operation, Probe, Rng
 from ._packing import PLAIN, ROW, Packing, Product
 
-# Probes of the norm: the size of `routed`, and epsilon.
+# Each probe of the norm has a size for `routed`, and an epsilon.
 _NORMS = {
     "norm-read-back": (1.0, 1e-5),
     "epsilon-matters": (2.0**-9, 3.3e-6),
@@ -84,7 +84,7 @@ class _Tail:
         arguments = self.arguments(routed, shared, rms_weight, weights, epsilon)
         return Operands(arguments, sample.provenance, sample.weight)
 
-    def embed(self, x: np.ndarray, weights: Packed, rng: np.random.Generator) -> Arguments:
+    def embed(self, x: np.ndarray, weights: Packed, rng: Rng) -> Arguments:
         """Makes h equal x: `routed` has its signs, at one power of two, and `rms_weight` its sizes."""
         signs = values.signs(x.shape[1:], rng)
         routed = np.sign(x) * signs * np.ldexp(1.0, rng.integers(4, 9, (len(x), 1)))
@@ -92,40 +92,38 @@ class _Tail:
         shared = rng.integers(-16, 17, size) * (rng.random(size) < 0.5)
         return self.arguments(routed, shared, np.abs(x[0]) * signs, weights, 1e-6)
 
-    def outweigh(self, x: np.ndarray, weights: Packed, rng: np.random.Generator) -> Arguments:
+    def outweigh(self, x: np.ndarray, weights: Packed, rng: Rng) -> Arguments:
         """Makes most of `shared` so large that it pushes a sum's last bit out of float32, if added there."""
         sums = weights.products(x)[0]
         return self.embed(x, weights, rng) | {
             "shared": (sums * rng.choice([0, 6, 11], sums.shape)).astype(BF16)
         }
 
-    def every_code(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def every_code(self, shape: Product, numerics: Numerics, rng: Rng) -> Arguments:
         weights = any_weights(self.packing, shape.n, shape.k, numerics, rng)
         routed, rms_weight = one_hot(shape.m, weights, rng), values.log_uniform((shape.k,), -2, 1, rng)
         aim_beside_ties(normalize(routed.astype(BF16), rms_weight.astype(BF16), 1e-5), weights, rng)
         return self.arguments(routed, np.zeros((shape.m, shape.n)), rms_weight, weights, 1e-5)
 
     def read_back(
-        self, size: float, epsilon: float, shape: Product, numerics: Numerics, rng: np.random.Generator
+        self, size: float, epsilon: float, shape: Product, numerics: Numerics, rng: Rng
     ) -> Arguments:
         """Gives operands whose result is h itself."""
         m, n, k = shape.m, shape.n, shape.k
         weights = self.selecting(rng.permutation(k), shape, numerics)
         routed = values.log_uniform((m, k), -3, 0, rng) * values.signs((m, k), rng) * size
-        routed[:, [0, -1]] *= 16  # the ends weigh enough in the mean to be missed
+        routed[:, [0, -1]] *= 16  # so that a mean which leaves out either end shows
         shared = np.zeros((m, n)) if size else values.log_uniform((m, n), -4, 4, rng)
         return self.arguments(routed, shared, values.log_uniform((k,), -2, 1, rng), weights, epsilon)
 
-    def offset(self, shape: Product, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def offset(self, shape: Product, numerics: Numerics, rng: Rng) -> Arguments:
         """Puts the mean of `routed` far from zero and beside a bf16 tie, for a norm built on moments."""
         arguments = self.read_back(1.0, 1e-6, shape, numerics, rng)
         routed = 4.4 + rng.uniform(-1.5, 1.5, (shape.m, shape.k))
         routed += 4 + 12.5 / 32 - routed.mean(axis=1, keepdims=True)
         return arguments | {"routed": (routed * values.signs((shape.m, 1), rng)).astype(BF16)}
 
-    def beside_ties(
-        self, part: int, shape: Product, numerics: Numerics, rng: np.random.Generator
-    ) -> Arguments:
+    def beside_ties(self, part: int, shape: Product, numerics: Numerics, rng: Rng) -> Arguments:
         """Puts a few elements of h just beyond a sound norm's reach of a tie, where a rough one flips them.
 
         Epsilon brings the variance to a value that was chosen first, in this quarter of two binades.

@@ -9,10 +9,8 @@ from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import F32, get_format
 from kernelproof.oracles._quantizers import BLOCK
 
-from . import _prepack
-from ._operation import Arguments
-
-Rng = np.random.Generator
+from ._amax_probes import FILLERS
+from ._operation import Arguments, Rng
 
 
 def _scale_shapes(operands: Arguments) -> list[tuple[int, int]]:
@@ -71,8 +69,7 @@ def one_hot(operands: Arguments, rng: Rng, *, fmt: str) -> Arguments:
     def aim(tokens: np.ndarray, rows: np.ndarray) -> np.ndarray:
         size = hot[tokens] * weight[rows * height, columns[tokens]]
         size = size * x_scale[tokens, groups[tokens]] * weight_scale[rows, groups[tokens]]
-        steps = np.frexp(np.abs(size))[0] * 256
-        return (np.floor(steps) + 0.5) / steps * (1 + values.signs(steps.shape, rng) * 2.0**-20)
+        return values.factors_to_near_ties(size, rng)
 
     tokens, rows = np.arange(m), np.arange(1, len(weight_scale))
     x_scale[tokens, groups] *= aim(tokens, 0 * tokens)
@@ -107,13 +104,13 @@ def far_apart_scales(operands: Arguments, rng: Rng) -> Arguments:
 
 
 def in_runs(kind: str, run: int | None) -> Callable[..., Arguments]:
-    """Gives a probe of the prepacks, for runs that share a scale: a row if None, and all of x if 0."""
+    """Gives a probe that fills the runs which share a scale. A run of None is a row, and 0 is all of x."""
 
     def probe(operands: Arguments, rng: Rng, *, fmt: str, largest: float) -> Arguments:
         x, row = operands["x"], get_format(fmt)
         length = x.shape[1] if run is None else run or x.size
         up_to_largest = replace(row, max_code=int(np.searchsorted(row.magnitudes, largest)))
-        return {"x": _prepack.FILLERS[kind](x.size // length, length, up_to_largest, rng).reshape(x.shape)}
+        return {"x": FILLERS[kind](x.size // length, length, up_to_largest, rng).reshape(x.shape)}
 
     probe.__name__ = kind
     return probe

@@ -8,7 +8,7 @@ from kernelproof.oracles._formats import F16
 from kernelproof.oracles._tape.dtypes import is_integer
 from kernelproof.oracles._tape.model import Step, Tape
 
-# The powers of its inputs that a step goes as. Any other step wants its inputs to be scaled alike.
+# Each of these steps scales as these powers of its inputs. Any other needs its inputs to be scaled alike.
 _POWERS = {
     "multiply": (1, 1),
     "dot": (1, 1),
@@ -64,6 +64,6 @@ def _conditions(tape: Tape) -> list[np.ndarray]:
 
 
 def _has_a_size(step: Step) -> bool:
-    """Says whether scaling means anything for it, as it does not for an index, a mask or a zero."""
+    """Says whether scaling means anything for a step. It does not for an index, a mask or a zero."""
     is_zero = step.op == "constant" and not np.any(np.nan_to_num(step.detail, posinf=0, neginf=0))
     return not (is_zero or is_integer(step.dtype) or step.op in _COMPARISONS)

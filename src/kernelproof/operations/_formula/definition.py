@@ -1,4 +1,4 @@
-"""From a formula and its operands to an operation."""
+"""Making an operation of a formula and its declared operands."""
 
 import inspect
 import math
@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from kernelproof._errors import InputError
+from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._envelope import ACCUMULATORS
 from kernelproof.oracles._formats import get_format
 from kernelproof.oracles._microscaling import RULES
@@ -19,14 +20,16 @@ from kernelproof.oracles._tape.evaluate import exact_results
 from kernelproof.oracles._tape.model import Tape
 from kernelproof.oracles._tape.values import record
 
-from .._operation import Arguments, Numerics, Operation, Probe, Reference, Shape
+from .._operation import Arguments, Numerics, Operands, Operation, Probe, Reference, Rng, Shape
 from . import reference
 from .integers import check_indices
 from .operands import Operand, Signature
 from .probes import PROBES, Ordinary, index_probes
+from .quantization import quantization
 from .ranges import TinyAmax, range_probes
 from .shapes import shape_model, sizes_of
 from .ties import tie_probes
+from .user_errors import as_input_error
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Placeholders = Callable[[Any, Numerics], Arguments]
@@ -34,7 +37,7 @@ _SETTINGS = ("fmt", "largest", "variant", "scale_rule", "ties")
 
 
 class TorchBody(Protocol):
-    """Traces an operation's body that is plain torch, anew for each set of operands."""
+    """An operation's body in plain torch, which is traced anew for each set of operands."""
 
     def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape: ...
 
@@ -75,8 +78,8 @@ class Definition:
     _formula: Callable[..., Any]
     _probes: list[tuple[Callable[..., Arguments], bool]] = field(default_factory=list)
     _kernels: list[tuple[str, Callable[..., Any]]] = field(default_factory=list)  # with "own" or "sound"
-    _torch_body: Callable[..., TorchBody] | None = None  # takes this and its body, if that may be torch
-    _is_torch: bool | None = None  # which the first trace finds out
+    _torch_body: Callable[..., TorchBody] | None = None  # wraps the body, if that may be torch
+    _is_torch: bool | None = None  # the first trace finds this out
 
     def __post_init__(self) -> None:
         self.__name__, operands = self._formula.__name__, self._signature.operands
@@ -154,18 +157,18 @@ class Definition:
             probes.append(
                 Probe(name, solve, everywhere=aimed.everywhere, underflows=tiny, applies=aimed.applies)
             )
+        probes = [replace(each, build=partial(self._for_kernel, each.build)) for each in probes]
         for build, everywhere in self._probes:
-            name = build.__name__.strip("_").replace("_", "-")
-            probes = [each for each in probes if each.name != name or each is probes[0]]
-            probes.append(Probe(name, partial(self._build_own, build), everywhere=everywhere))
+            added = self._as_probe(build, everywhere=everywhere)
+            probes = [*(each for each in probes if each.name != added.name or each is probes[0]), added]
         packed = any(signature.operands[name].dtype == "fp8" for name in signature.matrices[:1])
         return Operation(
             self.__name__,
             shape_model(signature),
-            partial(reference.from_bank, signature),
+            self._from_bank,
             partial(_expect, formula),
-            tuple(replace(each, build=partial(self._for_kernel, each.build)) for each in probes),
-            partial(reference.quantization, signature, formula) if packed else None,
+            tuple(probes),
+            partial(quantization, signature, formula) if packed else None,
             in_place=tuple(name for name in signature.operands if name in signature.in_place),
             variants=self._variants,
             zeroable={name: tuple(range(len(each.dims))) for name, each in signature.tensors.items()},
@@ -183,7 +186,7 @@ class Definition:
     ) -> Operation:
         """Gives the operation with what only a built-in one states. Further keywords replace its fields.
 
-        `probes` are whole probes, and the names of the derived or added ones to keep. `placeholders` gives
+        `probes` are whole probes, and the names of the derived ones to keep. `placeholders` gives
         operands of the shapes and dtypes that a shape has, where the declared dimensions do not tell them.
         With `ieee`, a kernel must overflow and give NaN where the formula does.
         """
@@ -200,21 +203,30 @@ class Definition:
         }
         return replace(derived, **own | fields)
 
+    def _as_probe(self, build: Callable[..., Arguments], name: str = "", **flags: Any) -> Probe:
+        """Makes a probe of a function that takes ordinary operands and returns those to replace."""
+        label = name or build.__name__
+        whole = partial(self._for_kernel, partial(self._build_own, build, label))
+        return Probe(label.strip("_").replace("_", "-"), whole, **flags)
+
+    def _from_bank(self, bank: Bank, draw: Draw, shape: Shape, numerics: Numerics) -> Operands:
+        return self._signature.from_bank(bank, draw, sizes_of(shape), numerics.fmt)
+
     def _for_kernel(self, build: Callable[..., Arguments], *arguments: Any) -> Arguments:
         return self._signature.for_kernel(build(*arguments))
 
-    def _build(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def _build(self, build: Any, shape: Shape, numerics: Numerics, rng: Rng) -> Arguments:
         return build(self._signature, sizes_of(shape), numerics, rng)
 
     def _build_aimed(
-        self, aimed: Any, formula: "_Formula", shape: Shape, numerics: Numerics, rng: np.random.Generator
+        self, aimed: Any, formula: "_Formula", shape: Shape, numerics: Numerics, rng: Rng
     ) -> Arguments:
         arguments = self._build(partial(aimed, formula.at(shape, numerics)), shape, numerics, rng)
-        return arguments | self._signature.typical_integers(sizes_of(shape))  # for which it was aimed
+        return arguments | self._signature.typical_integers(sizes_of(shape))  # the tape holds for these alone
 
-    def _build_own(self, build: Any, shape: Shape, numerics: Numerics, rng: np.random.Generator) -> Arguments:
+    def _build_own(self, build: Any, label: str, shape: Shape, numerics: Numerics, rng: Rng) -> Arguments:
         arguments = self._build(Ordinary(), shape, numerics, rng)
-        with reference.as_input_error(f"the probe {build.__name__} of {self.__name__}"):
+        with as_input_error(f"the probe {label} of {self.__name__}"):
             for name, new in self._with_settings(build, numerics)(dict(arguments), rng).items():
                 if not isinstance(old := arguments[name], np.ndarray):
                     arguments[name] = float(np.float32(new))
@@ -230,7 +242,10 @@ class Definition:
         return self._record(operands, numerics, ieee)
 
     def _as_torch(self, operands: Sequence[Any], numerics: Numerics) -> TorchBody | None:
-        """Gives the body as torch if it names no building block, unless it is a whole formula without any."""
+        """Gives the body as torch, or None if it is a formula.
+
+        A body that names no building block is torch, unless it can be recorded as a formula all the same.
+        """
         if self._torch_body and self._is_torch is None:
             try:
                 self._record(operands, numerics)
@@ -309,7 +324,7 @@ def placeholder(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 class _Formula:
-    """What the rest of the package needs of a definition."""
+    """A definition as the `Formula` that the rest of the package works with."""
 
     def __init__(
         self, definition: Definition, placeholders: Placeholders | None = None, ieee: bool = False
@@ -319,7 +334,7 @@ class _Formula:
         self.settings = set(inspect.signature(definition._formula).parameters).intersection(_SETTINGS)
 
     def trace(self, operands: Sequence[Any], numerics: Numerics) -> Tape:
-        with reference.as_input_error(f"the formula {self._definition.__name__}", InputError):
+        with as_input_error(f"the formula {self._definition.__name__}", InputError):
             return self._definition._trace(operands, numerics, self._ieee)
 
     def at(self, shape: Shape, numerics: Numerics) -> Tape:
@@ -331,9 +346,8 @@ class _Formula:
             for name, size in signature.shapes(sizes).items()
         }
         integers = signature.typical_integers(sizes)
-        if self._definition._as_torch(
-            list((operands | integers).values()), numerics
-        ):  # which needs real values
+        is_torch = self._definition._as_torch(list((operands | integers).values()), numerics)
+        if is_torch:  # torch is traced on real values
             operands = Ordinary()(signature, sizes, numerics, np.random.default_rng(0))
         return self.trace(list((operands | integers).values()), numerics)
 

@@ -9,6 +9,8 @@ import numpy as np
 from kernelproof._errors import InputError
 from kernelproof.oracles._tape.model import Tape
 
+from .._operation import Rng
+
 if TYPE_CHECKING:
     from .operands import Operand
 
@@ -20,7 +22,7 @@ def limit_of(operand: "Operand", sizes: Mapping[str, int]) -> int:
     return math.prod(sizes[each] if isinstance(each, str) else each for each in operand.below)
 
 
-def draw(operand: "Operand", sizes: Mapping[str, int], rng: np.random.Generator) -> np.ndarray:
+def draw(operand: "Operand", sizes: Mapping[str, int], rng: Rng) -> np.ndarray:
     """Gives scattered indices with the largest and the least among them, or a mask with no empty row."""
     shape, limit = operand.shape(sizes), limit_of(operand, sizes)
     if operand.role == "size":
@@ -87,7 +89,7 @@ def _can_skip(operand: "Operand") -> bool:
 
 
 Pattern = Callable[[np.ndarray, "Operand", int], None]
-# By a probe's name: how it changes each drawn operand in place, and whether an operand calls for that probe.
+# For each probe, how it changes a drawn operand in place, and whether an operand calls for it.
 PATTERNS: dict[str, tuple[Pattern, Callable[["Operand"], bool]]] = {
     "consecutive-indices": (_consecutive, lambda operand: True),
     "falling-indices": (_falling, lambda operand: True),

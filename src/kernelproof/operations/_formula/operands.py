@@ -16,7 +16,7 @@ from kernelproof.oracles._tape.dtypes import IN_BYTES, WIDE, dtype_named, narrow
 from kernelproof.oracles._tape.moves import spread
 from kernelproof.oracles._tape.values import Block
 
-from .._operation import Arguments, Operands
+from .._operation import Arguments, Operands, Rng
 from . import integers
 
 Sizes = Mapping[str, int]
@@ -24,12 +24,14 @@ Sizes = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Operand:
+    """The declaration of one operand."""
+
     role: Literal["activations", "weights", "scales", "number", "size", "indices", "mask"]
     dims: tuple[str | int, ...] = ()
     dtype: str = "f32"
     of: str = ""  # the operand whose scales these are
     block: Block = ()
-    ends: tuple[float, float] = (1.0, 1.0)  # of a number
+    ends: tuple[float, float] = (1.0, 1.0)  # the least and the largest value of a number
     below: tuple[str | int, ...] = ()  # indices stay below the product of these dimensions
     distinct: bool = False  # no index stands twice in a row
     skip: bool = False  # an index may be -1
@@ -95,7 +97,7 @@ def indices(
 
 
 def mask(*dims: str | int) -> Operand:
-    """Booleans, which the formula gets as a NumPy array."""
+    """Declares booleans, which the formula gets as a NumPy array."""
     return Operand("mask", _checked("mask", dims), "bool")
 
 
@@ -113,11 +115,15 @@ def _checked(role: str, dims: tuple[str | int, ...]) -> tuple[str | int, ...]:
 
 @dataclass(frozen=True)
 class BankOperands(Operands):
-    unquantized: Arguments = field(default_factory=dict)  # FP8 operands as they were, under scales of one
+    """Operands from a bank, with what they were before they were quantized."""
+
+    unquantized: Arguments = field(default_factory=dict)  # the same arguments, under scales of one
 
 
 @dataclass(frozen=True)
 class Signature:
+    """The declarations of all operands, in the order in which a kernel takes them."""
+
     operands: Mapping[str, Operand]
     multiple_of: Sizes
     in_place: tuple[str, ...] = ()
@@ -219,7 +225,7 @@ class Signature:
 
     def _sample(self, bank: Bank, draw: Draw, given: Sizes) -> tuple[Sample, Sizes]:
         if not self.matrices:
-            sample = bank.matrix(draw, 1)  # which only chooses the layer
+            sample = bank.matrix(draw, 1)  # this only chooses the layer
             norms = any(each.role == "weights" for each in self.operands.values())
             provenance = replace(
                 sample.provenance,
@@ -238,7 +244,7 @@ class Signature:
         return sample, {**given, n: len(sample.weight), k: sample.weight.shape[1]}
 
 
-def ordinary_number(operand: Operand, rng: np.random.Generator) -> float:
+def ordinary_number(operand: Operand, rng: Rng) -> float:
     """Draws a number of two digits, as people choose them. Its quotients often lie beside a tie."""
     least, most = operand.ends
     return min(max(float(f"{least * (most / least) ** rng.random():.1e}"), least), most)

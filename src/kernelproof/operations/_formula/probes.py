@@ -11,16 +11,14 @@ from kernelproof.fixtures import _values as values
 from kernelproof.oracles._formats import BF16, F64
 from kernelproof.oracles._tape.dtypes import narrow, widen
 
-from .._operation import Arguments, Numerics
+from .._operation import Arguments, Numerics, Rng
 from . import integers
 from .operands import Operand, Signature, Sizes, ordinary_number
-
-Rng = np.random.Generator
 
 
 @dataclass(frozen=True)
 class Integers:
-    """Small integers times powers of two, so that sums are exact and one wrong term shows."""
+    """A probe of small integers times powers of two, so that sums are exact and one wrong term shows."""
 
     most: int
 
@@ -28,7 +26,7 @@ class Integers:
         pool = np.array([sign * each for each in range(1, self.most + 1) for sign in (-1.0, 1.0)])
         shapes, real = signature.shapes(sizes), Arguments()
         k = max((shapes[name][-1] for name in signature.matrices), default=1)
-        # So many terms that no partial sum passes the accumulator's bits, even under unequal scales.
+        # Only so many terms are kept that no partial sum passes the accumulator's bits, under any scales.
         scaled = sum(each.role == "scales" for each in signature.operands.values())
         stretches = max(k / (2 * (numerics.accumulator.run or k)), 1)
         terms = min(k, stretches * 2**numerics.accumulator.bits / ((self.most + 1) ** 2 / 4 * 1.5**scaled))
@@ -79,7 +77,7 @@ def _steps(scales: Operand, shape: tuple[int, ...], rng: Rng) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Ordinary:
-    """Normal values with full mantissas, which `change` then alters in place, one operand at a time."""
+    """A probe of normal values with full mantissas. `change` then alters each operand in place."""
 
     change: Callable[[np.ndarray, Operand, Rng], None] | None = None
 
@@ -181,7 +179,7 @@ def _patterned(
 
 
 def index_probes(signature: Signature) -> dict[str, Callable[..., Arguments]]:
-    """Gives those that the operation's indices and masks call for."""
+    """Gives the probes that the operation's indices and masks call for."""
     return {
         name: partial(_patterned, pattern)
         for name, (pattern, is_for) in integers.PATTERNS.items()
@@ -189,7 +187,7 @@ def index_probes(signature: Signature) -> dict[str, Callable[..., Arguments]]:
     }
 
 
-# By name: how to build it, and whether it runs at every shape.
+# For each probe, how to build it and whether it runs at every shape.
 PROBES: dict[str, tuple[Callable[[Signature, Sizes, Numerics, Rng], Arguments], bool]] = {
     "integers": (Integers(3), True),
     "ordinary-values": (Ordinary(), True),

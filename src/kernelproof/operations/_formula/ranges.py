@@ -9,25 +9,26 @@ from kernelproof.oracles._formats import F16, F64
 from kernelproof.oracles._tape.dtypes import widen
 from kernelproof.oracles._tape.model import Tape
 
-from .._operation import Arguments, Numerics
+from .._operation import Arguments, Numerics, Rng
 from .balance import balanced
 from .operands import Operand, Signature, Sizes
-from .probes import Ordinary, Rng
+from .probes import Ordinary
 from .ties import value_of
 
 # The first has a normal scale, which shows a floor. Then 448 / amax overflows, amax is a subnormal of
 # bfloat16, and at last its quotient by 448 is zero in float32.
 _TINY_EXPONENTS = (112, 120, 123, 126, 127, 130, 133, 141, 149)
 _EVERYWHERE = (123, 130)
-# Multiples of the largest code. Some round to the code past it, and some overflow float16.
+# These are multiples of the largest code. Some round to the code past it, and some overflow float16.
 _OVERFLOWS = np.array([0.5, 0.98, 1.02, 1.05, 1.09, 1.2, 2, 40, 300, 1e6, 1e24])
-# Below the usual clamps of 1e-10 and 1e-12, and past float16 even for a scale. A square still fits float32.
+# These exponents reach below the usual clamps of 1e-10 and 1e-12, and past float16 even for a scale.
+# A square still fits float32.
 _ENDS, _ENDS_OF_F16 = {"low": -48, "high": 36}, {"low": -12, "high": 10}
 
 
 @dataclass(frozen=True)
 class Extreme:
-    """One operand is scaled by a power of two. Where a sum or a function would hide it, so are others."""
+    """A probe that scales one operand by a power of two, and others where a sum or function would hide it."""
 
     operand: int
     exponent: int
@@ -39,7 +40,7 @@ class Extreme:
     def __call__(
         self, tape: Tape, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
     ) -> Arguments:
-        real = _widened(Ordinary()(signature, sizes, numerics, rng), tape)
+        real = _widened(Ordinary()(signature, sizes, numerics, rng))
         others = [i for i in _scalable(signature) if i != self.operand and tape.steps[i].dtype != F16]
         exponents = balanced(tape, self.operand, self.exponent, others)
         return _arguments(signature, [x * 2.0 ** exponents.get(i, 0) for i, x in enumerate(real)], tape)
@@ -47,7 +48,7 @@ class Extreme:
 
 @dataclass(frozen=True)
 class FarBelowZero:
-    """Every logit lies below the finite numbers with which kernels mask, or start a running maximum."""
+    """A probe whose logits all lie below the finite numbers with which kernels mask or start a maximum."""
 
     everywhere = False
 
@@ -67,7 +68,7 @@ class FarBelowZero:
 
 @dataclass(frozen=True)
 class TinyAmax:
-    """The largest amax lies just above 2^-exponent, and other rows lie lower. Every row has some zeros."""
+    """A probe whose largest amax lies just above 2^-exponent. Other rows lie lower, and all have zeros."""
 
     exponent: int
 
@@ -81,7 +82,7 @@ class TinyAmax:
     def __call__(
         self, tape: Tape, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
     ) -> Arguments:
-        real = _widened(Ordinary(_falling_rows)(signature, sizes, numerics, rng), tape)
+        real = _widened(Ordinary(_falling_rows)(signature, sizes, numerics, rng))
         amax, declared = _amaxes(tape)[0], list(signature.operands.values())
         tensors = [i for i in sorted(tape.sources(amax)) if i < len(real) and real[i].ndim]
         tensors = [i for i in tensors if not declared[i].is_coded]
@@ -97,7 +98,7 @@ class TinyAmax:
 
 @dataclass(frozen=True)
 class Saturating:
-    """One operand is so large that its casts meet values near their limit, past it and far past it."""
+    """A probe with one operand so large that its casts meet values near, past and far past their limit."""
 
     operand: int
     everywhere = True
@@ -108,7 +109,7 @@ class Saturating:
     def __call__(
         self, tape: Tape, signature: Signature, sizes: Sizes, numerics: Numerics, rng: Rng
     ) -> Arguments:
-        real = _widened(Ordinary()(signature, sizes, numerics, rng), tape)
+        real = _widened(Ordinary()(signature, sizes, numerics, rng))
         own, factors = real[self.operand], []
         for cast in (tape.steps[index] for index in self._casts(tape)):
             reached = np.abs(value_of(tape, real, cast.inputs[0]))
@@ -144,7 +145,7 @@ def range_probes(signature: Signature) -> dict[str, Extreme | FarBelowZero | Tin
 
 
 def _amaxes(tape: Tape) -> list[int]:
-    """Gives those of FP8 quantizers, and of the MX blocks whose scales are returned."""
+    """Gives the steps that are the amaxes of FP8 quantizers, and of MX blocks whose scales are returned."""
     returned = set(map(tape.origin, tape.outputs))
     return tape.amaxes + [amax for scale, amax in tape.block_scales.items() if scale in returned]
 
@@ -160,7 +161,7 @@ def _falling_rows(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
     rows[:, 1::4] = 0
 
 
-def _widened(arguments: Arguments, tape: Tape) -> list[np.ndarray]:
+def _widened(arguments: Arguments) -> list[np.ndarray]:
     return [widen(each) if np.ndim(each) else np.array(each, F64) for each in arguments.values()]
 
 

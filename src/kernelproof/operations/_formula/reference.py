@@ -1,31 +1,19 @@
 """What a kernel is held to on the operands of a formula."""
 
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kernelproof._errors import InputError
-from kernelproof.fixtures._bank import Bank, Draw
 from kernelproof.oracles._rounding import bits
-from kernelproof.oracles._tape.block_formats import from_bytes
-from kernelproof.oracles._tape.dtypes import IN_BYTES, is_integer, name_of, widen
-from kernelproof.oracles._tape.evaluate import KernelOutputs, Output, evaluate, exact_results
+from kernelproof.oracles._tape.dtypes import is_integer, name_of, widen
+from kernelproof.oracles._tape.evaluate import KernelOutputs, Output, evaluate
 from kernelproof.oracles._tape.model import Tape
-from kernelproof.oracles._tape.moves import spread
-from kernelproof.oracles._tape.packed import Packed
 from kernelproof.oracles._tape.unjudged import vanishes_in_amax
 
-from .._operation import Arguments, Expected, Formula, Numerics, Operands, Quantization, Reference, Shape
-from .operands import BankOperands, Signature
-from .shapes import sizes_of
-
-_PACKAGE = Path(__file__).parents[2]
+from .._operation import Arguments, Expected, Formula, Numerics, Reference
 
 
 @dataclass(frozen=True)
@@ -38,53 +26,36 @@ class OutputSpec:
     enveloped: tuple[str, ...] = ()  # the variants that keep an envelope all the same, to bound their codes
 
 
-@contextmanager
-def as_input_error(what: str, *apart: type[Exception]) -> Iterator[None]:
-    """Turns an exception in a user's function into bad input, at the innermost line that is theirs."""
-    try:
-        yield
-    except apart:
-        raise
-    except Exception as error:
-        frames = [
-            each
-            for each in traceback.extract_tb(error.__traceback__)
-            if not Path(each.filename).is_relative_to(_PACKAGE) and "-packages" not in each.filename
-        ]
-        where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
-        raise InputError(f"{what} raised {type(error).__name__}{where}: {error}") from None
-
-
-def from_bank(signature: Signature, bank: Bank, draw: Draw, shape: Shape, numerics: Numerics) -> Operands:
-    return signature.from_bank(bank, draw, sizes_of(shape), numerics.fmt)
-
-
 def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Reference:
+    """Gives what a kernel is held to, under each scale rule that the formula and the contract allow."""
     operands = list(arguments.values())
     if not formula.scale_rules:
         return expect_of(formula.trace(operands, numerics), operands, numerics)
-    readings = {
+    expectations = {
         rule: _Expectation(formula.trace(operands, replace(numerics, scale_rule=rule)), operands, numerics)
         for rule in ([numerics.scale_rule] if numerics.scale_rule else formula.scale_rules)
     }
 
     @cache
     def scales() -> dict[str, dict[int, Expected]]:
-        return _Expectation.scales_under(readings) if len(readings) > 1 else {}
+        return _Expectation.scales_under(expectations) if len(expectations) > 1 else {}
 
     def by_rule(theirs: list[np.ndarray]) -> dict[str, tuple[Expected, ...]]:
-        """Only the rules that the scales leave open are followed to the end."""
+        """Gives the outputs under each rule that a kernel's scales fit, or else under the nearest."""
         misses = {rule: _outside(its.values(), [theirs[at] for at in its]) for rule, its in scales().items()}
-        likely = [rule for rule in readings if not misses.get(rule)] or [min(misses, key=misses.__getitem__)]
-        found = {rule: readings[rule].given(theirs) for rule in likely}
+        likely = [rule for rule in expectations if not misses.get(rule)] or [
+            min(misses, key=misses.__getitem__)
+        ]
+        found = {rule: expectations[rule].given(theirs) for rule in likely}
         return dict(sorted(found.items(), key=lambda pair: len(found) > 1 and _outside(pair[1], theirs)))
 
-    return _under_rules(next(iter(readings.values())).outputs, by_rule)
+    return _under_rules(next(iter(expectations.values())).outputs, by_rule)
 
 
 def expect_of(tape: Tape, operands: Sequence[Any], numerics: Numerics) -> Reference:
-    reading = _Expectation(tape, operands, numerics)
-    return Reference(reading.outputs, reading.given if reading.reused else None)
+    """Gives what a kernel is held to by one tape."""
+    expectation = _Expectation(tape, operands, numerics)
+    return Reference(expectation.outputs, expectation.given if expectation.reused else None)
 
 
 class _Expectation:
@@ -93,7 +64,7 @@ class _Expectation:
     def __init__(self, tape: Tape, operands: Sequence[Any], numerics: Numerics) -> None:
         self._tape, self._operands, self._accumulator = tape, operands, numerics.accumulator
         positions = {tape.chosen_at(position): position for position in reversed(range(len(tape.outputs)))}
-        # The outputs on whose values others depend: by the step, its position.
+        # This maps the step of each output on which others depend to its position among the outputs.
         self.reused = {
             i: at for i, at in positions.items() if tape.readers(i) or i in tape.scales or i in tape.choices
         }
@@ -101,7 +72,7 @@ class _Expectation:
 
     @cached_property
     def outputs(self) -> tuple[Expected, ...]:
-        """Until a kernel gives its own scales, the codes are for the oracle's, which most kernels share."""
+        """Gives the outputs, with the codes for the oracle's own scales, which most kernels share."""
         found = self._expected({index: None for index in self.reused if self._tape.is_scale(index)})
         if all(map(self._tape.is_scale, self.reused)):
             self._memo = {self._key_of([each.value for each in found]): found}
@@ -115,17 +86,17 @@ class _Expectation:
         return self._memo[key]
 
     @staticmethod
-    def scales_under(readings: dict[str, "_Expectation"]) -> dict[str, dict[int, Expected]]:
+    def scales_under(expectations: dict[str, "_Expectation"]) -> dict[str, dict[int, Expected]]:
         """Gives each rule's block scales by their positions, which is quicker than all of `given`."""
-        first = next(iter(readings.values()))
+        first = next(iter(expectations.values()))
         tape, shared = first._tape, list(first._tape.block_scales)
         if len(shared) != 1 or (index := shared[0]) not in first.reused:
-            return {rule: each._scales() for rule, each in readings.items()}
+            return {rule: each._scales() for rule, each in expectations.items()}
         # The steps before the one scale are the same under every rule, and are evaluated once.
-        steps = (*tape.steps[:index], *(each._tape.steps[index] for each in readings.values()))
+        steps = (*tape.steps[:index], *(each._tape.steps[index] for each in expectations.values()))
         joined = replace(tape, steps=steps, outputs=tuple(range(index, len(steps))), in_place=())
         found = _expected(joined, evaluate(joined, first._operands, first._accumulator))
-        return {rule: {first.reused[index]: each} for rule, each in zip(readings, found, strict=True)}
+        return {rule: {first.reused[index]: each} for rule, each in zip(expectations, found, strict=True)}
 
     def _scales(self) -> dict[int, Expected]:
         tape = self._tape
@@ -152,7 +123,7 @@ class _Expectation:
 
 
 def _outside(expected: Iterable[Expected], theirs: Sequence[np.ndarray]) -> int:
-    return sum(map(Expected.outside, expected, theirs))
+    return sum(int(np.count_nonzero(wrong)) for wrong in map(Expected.outside, expected, theirs))
 
 
 def _under_rules(
@@ -164,7 +135,10 @@ def _under_rules(
 def expect_named(
     results: Sequence[OutputSpec], formula: Formula, arguments: Arguments, numerics: Numerics
 ) -> Reference:
-    """Gives the reference with named outputs. Beside a bitwise one, a kernel's sound choices are exact."""
+    """Gives the reference with named outputs.
+
+    If one is bitwise, a kernel's own element becomes the reference wherever it is sound.
+    """
     plain = expect(formula, arguments, numerics)
     named = partial(_named, numerics.variant)
     outputs = tuple(map(named, results, plain.outputs))
@@ -197,28 +171,6 @@ def _named(variant: str | None, result: OutputSpec, expected: Expected) -> Expec
     if result.bitwise and np.array_equal(bits(expected.low), bits(expected.high)):
         return replace(expected, low=None, high=None)
     return expected
-
-
-def quantization(
-    signature: Signature, formula: Formula, operands: Operands, reference: Reference, numerics: Numerics
-) -> Quantization:
-    """Compares the first matrix with its original, and the first output with that of unquantized operands."""
-    assert operands.original is not None
-    name, arguments = signature.matrices[0], operands.arguments
-    codes, rows = arguments[name], len(operands.original)
-    packed, unquantized = Packed(codes.reshape(rows, -1)), {name: operands.original.reshape(codes.shape)}
-    if scales := signature.scales_of(name):
-        declared, k = signature.operands[scales], codes.shape[-1]
-        *sides, width = declared.block
-        runs, width = (k, width) if width and k % width else (k // (width or k), 1)
-        stored = widen(from_bytes(arguments[scales], IN_BYTES.get(declared.dtype)))
-        scale = spread(stored, (*codes.shape[:-1], runs), (*sides, width))
-        packed = replace(packed, scale=np.broadcast_to(scale, (*codes.shape[:-1], runs)).reshape(rows, runs))
-        unquantized[scales] = np.ones_like(arguments[scales])
-    unquantized = operands.unquantized if isinstance(operands, BankOperands) else arguments | unquantized
-    tape = formula.trace(list(arguments.values()), numerics)
-    outputs = exact_results(tape, list(unquantized.values()))[0], reference.outputs[0].value
-    return Quantization(operands.original, packed, outputs)
 
 
 def _any_number(expected: Expected, tape: Tape) -> Expected:

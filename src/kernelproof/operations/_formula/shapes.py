@@ -14,6 +14,8 @@ _USUAL = (272, 320)  # rows and columns of a probe's matrix, where a shape leave
 
 
 class _Named(Shape):
+    """A shape with one size for each dimension that a signature names."""
+
     signature: ClassVar[Signature]
 
     @model_validator(mode="after")

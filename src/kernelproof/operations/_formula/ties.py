@@ -11,9 +11,9 @@ from kernelproof.oracles._tape.dtypes import WIDE, name_of, narrow, widen
 from kernelproof.oracles._tape.evaluate import exact_value
 from kernelproof.oracles._tape.model import Step, Tape
 
-from .._operation import Arguments, Numerics
+from .._operation import Arguments, Numerics, Rng
 from .operands import Operand, Signature, Sizes
-from .probes import Ordinary, Rng
+from .probes import Ordinary
 
 _BITS = {"fp8": 4, "bf16": 8, "f16": 11, "f32": 24}
 _SECANT_STEPS = 4
@@ -21,7 +21,10 @@ _SECANT_STEPS = 4
 
 @dataclass(frozen=True)
 class Ties:
-    """With `odd`, steps are exact: numbers are that times a power of two, and tensors have few bits."""
+    """A probe that puts the values at a formula's roundings on and beside ties.
+
+    With `odd`, every step is exact: numbers are `odd` times a power of two, and tensors have few bits.
+    """
 
     odd: int | None = None
 
@@ -33,7 +36,7 @@ class Ties:
         real = [widen(each) if np.ndim(each) else np.array(each) for each in arguments.values()]
         if self.odd:
             real = [_short(x, each, self.odd) for x, each in zip(real, declared, strict=True)]
-        # The largest and finest operand has the last word. Exact steps leave all to it.
+        # The largest and finest operand is adjusted last. With exact steps, no other is adjusted at all.
         adjustable = [i for i, each in enumerate(declared) if each.dtype in WIDE and real[i].ndim]
         adjustable.sort(key=lambda i: (real[i].size, _BITS[declared[i].dtype]))
         reached = {adjusted: _points_reached(tape, adjusted) for adjusted in adjustable}
@@ -64,6 +67,7 @@ def _several_binades(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
 
 
 def _short(x: np.ndarray, operand: Operand, odd: int) -> np.ndarray:
+    """Cuts a tensor to four significant bits, and makes a number `odd` times a power of two if that fits."""
     if operand.role != "number":
         fraction, exponent = np.frexp(x)
         return np.ldexp(np.round(fraction * 16) / 16, exponent)
@@ -119,7 +123,7 @@ def _aim(
     at: np.ndarray,
     offsets: np.ndarray,
 ) -> None:
-    """Moves these elements of an operand, by a factor of two at most, until the point's `at` are at ties."""
+    """Moves some elements of an operand by up to a factor of two, until the point's elements `at` tie."""
     step, dtype = tape.steps[point], tape.steps[adjusted].dtype
     assert dtype is not None
     x, y = real[adjusted].flat[places], value_of(tape, real, step.inputs[0])[at]
@@ -143,5 +147,5 @@ def _choose_divisors(tape: Tape, real: list[np.ndarray], declared: list[Operand]
         a, (least, most) = value_of(tape, real, step.inputs[0]).astype(F32), declared[number].ends
         b = (a / _nearest_ties(a / real[number], point, tape)).astype(F32)
         true, by_reciprocal = (narrow(y.astype(F64), point.dtype or F32) for y in (a / b, a * (1 / b)))
-        if (telling := (true != by_reciprocal) & (least <= b) & (b <= most)).any():
-            real[number] = np.array(b[telling][0], F64)
+        if (exposing := (true != by_reciprocal) & (least <= b) & (b <= most)).any():
+            real[number] = np.array(b[exposing][0], F64)
