@@ -13,6 +13,11 @@ from pathlib import Path
 
 import pytest
 
+from kernelproof import amd, formula, testing
+from kernelproof._model.contract import Implementation, Measured, Quantization
+from kernelproof._schema.contract_file import ContractFile
+from kernelproof._schema.known_failures import KnownFailure
+from kernelproof.kernels import dispatch
 from support.running import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,6 +25,10 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 def blocks(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if "console" in dict(blocks(p))], ids=lambda p: p.stem)
@@ -49,8 +58,7 @@ def test_examples(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.stem)
 def test_links(page):
-    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
@@ -62,3 +70,13 @@ def test_the_worked_example_is_the_one_that_ships():
     (text,) = (text for _, text in blocks(ROOT / "docs" / "own-operations.md") if "# swiglu.py" in text)
     shown = text.partition("import torch")[2]
     assert (ROOT / "examples" / "swiglu.py").read_text().partition("import torch")[2] == shown
+
+
+def test_every_key_and_public_name_is_shown_as_code():
+    manual = [page for page in PAGES if page.stem != "CHANGELOG"]
+    code = [text for page in manual for _, text in blocks(page)]
+    code += [span for page in manual for span in re.findall(r"`[^`]+`", prose(page))]
+    tables = (ContractFile, Implementation, Quantization, Measured, KnownFailure)
+    names = {key for table in tables for key in table.model_fields} - {"choice"}  # which no user writes
+    names |= {*formula.__all__, *testing.__all__, *amd.__all__, *dispatch.__all__}
+    assert names - set(re.findall(r"\w+", " ".join(code))) == set()
