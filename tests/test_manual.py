@@ -14,7 +14,6 @@ from pathlib import Path
 import pytest
 
 from kernelproof import amd, formula, testing
-from kernelproof._model.contract import Implementation, Measured, Quantization
 from kernelproof._schema.contract_file import ContractFile
 from kernelproof._schema.known_failures import KnownFailure
 from kernelproof.kernels import dispatch
@@ -76,7 +75,8 @@ def test_every_key_and_public_name_is_shown_as_code():
     manual = [page for page in PAGES if page.stem != "CHANGELOG"]
     code = [text for page in manual for _, text in blocks(page)]
     code += [span for page in manual for span in re.findall(r"`[^`]+`", prose(page))]
-    tables = (ContractFile, Implementation, Quantization, Measured, KnownFailure)
-    names = {key for table in tables for key in table.model_fields} - {"choice"}  # which no user writes
+    schemas = [table.model_json_schema() for table in (ContractFile, KnownFailure)]
+    tables = [*schemas, *(each for schema in schemas for each in schema.get("$defs", {}).values())]
+    names = {key for table in tables for key in table["properties"]} - {"choice"}  # which no user writes
     names |= {*formula.__all__, *testing.__all__, *amd.__all__, *dispatch.__all__}
     assert names - set(re.findall(r"\w+", " ".join(code))) == set()
