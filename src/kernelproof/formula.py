@@ -22,7 +22,7 @@ def operation(  # type: ignore[no-redef]
     """
 
     def define(body: Callable[..., Any]) -> Definition:
-        as_torch = None if _names_a_building_block(body, set()) else partial(_torch_body, strict)
+        as_torch = None if _uses_building_blocks(body, set()) else partial(_torch_body, strict)
         return _formula.operation(operands, **keywords)(body, _torch_body=as_torch)
 
     return define
@@ -35,8 +35,11 @@ def _torch_body(strict: bool, definition: Definition, function: Callable[..., An
     return TorchFormula(definition.__name__, function, list(signature.operands), strict, signature.in_place)
 
 
-def _names_a_building_block(value: Any, seen: set[int]) -> bool:
-    """Looks through the functions that a function names, so that a formula's mistakes are told as such."""
+def _uses_building_blocks(value: Any, seen: set[int]) -> bool:
+    """Says whether a function, or any that it names, uses this module, and so is no torch function.
+
+    It is decided before any call, so that a mistake in a formula is not reported as one in torch code.
+    """
     if id(value) in seen or not (inspect.isfunction(value) or inspect.ismodule(value)):
         return False
     seen.add(id(value))
@@ -45,4 +48,4 @@ def _names_a_building_block(value: Any, seen: set[int]) -> bool:
     if value.__module__ == _formula.Value.__module__:
         return True
     named = [value.__globals__.get(name) for name in value.__code__.co_names]
-    return any(_names_a_building_block(each, seen) for each in named)
+    return any(_uses_building_blocks(each, seen) for each in named)

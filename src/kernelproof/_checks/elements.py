@@ -1,4 +1,4 @@
-"""One output against its reference, element by element."""
+"""Comparing one output with its reference, element by element."""
 
 from dataclasses import dataclass, field
 
@@ -16,14 +16,16 @@ _KINDS = ("nan", "inf", "zero", "largest", "number")
 
 @dataclass
 class Comparison:
+    """Which elements of one output are wrong, and the figures of its error."""
+
     expected: Expected
     got: np.ndarray
-    wrong: np.ndarray  # outside the envelope; or, without one, other bits beyond the allowed distance
+    wrong: np.ndarray  # outside the envelope or, if there is none, more codes off than is allowed
     moments: Moments = field(default_factory=Moments)
     differing: int = 0
     code_distance: float = 0.0
     tolerance_ratio: float = 0.0  # of the error to atol + rtol × |reference|
-    _worst: tuple[bool, float, int] = (False, -1.0, 0)
+    _worst: tuple[bool, float, int] = (False, -1.0, 0)  # whether it is wrong, its error and its flat index
 
     def symptoms(self) -> list[str]:
         """Lists each kind of wrong element by what it is and should be, as in `scale: nan for zero`."""
@@ -55,7 +57,7 @@ class Comparison:
 def compare(
     expected: Expected, got: np.ndarray, allowed_distance: int, tolerance: tuple[float, float] | None
 ) -> Comparison:
-    """Works in pieces, and only on those that differ, so that memory follows the operands."""
+    """Compares an output in chunks, so that the float64 copies stay small. One that is equal needs none."""
     comparison = Comparison(expected, got, np.zeros(got.shape, bool))
     flat_got, flat_value = got.reshape(-1), expected.value.reshape(-1)
     pieces = [slice(start, start + CHUNK) for start in range(0, got.size, CHUNK)]
@@ -66,7 +68,7 @@ def compare(
         if differs:
             at = piece.start + np.flatnonzero(bits(flat_got[piece]) != bits(flat_value[piece]))
             with np.errstate(invalid="ignore", divide="ignore"):
-                _judge(comparison, at, allowed_distance, tolerance)
+                _compare_at(comparison, at, allowed_distance, tolerance)
     return comparison
 
 
@@ -88,9 +90,10 @@ def tightness(outputs: tuple[Expected, ...]) -> dict[str, float]:
     }
 
 
-def _judge(
+def _compare_at(
     comparison: Comparison, at: np.ndarray, allowed_distance: int, tolerance: tuple[float, float] | None
 ) -> None:
+    """Adds to the comparison the elements at these flat indices, whose bits are not the reference's."""
     expected = comparison.expected
     got, value = comparison.got.reshape(-1)[at], expected.value.reshape(-1)[at]
     y, r = widen(got), widen(value)
@@ -101,9 +104,8 @@ def _judge(
         differs &= ~expected.unjudged.reshape(-1)[at]
     if expected.low is not None and expected.high is not None:
         low, high = (widen(end.reshape(-1)[at]) for end in (expected.low, expected.high))
-        if (
-            got.dtype.itemsize > 1 or not expected.signed_zero
-        ):  # a sum may be either zero; a code keeps its sign
+        # A sum may give either zero, but a code must keep the sign of its zero.
+        if got.dtype.itemsize > 1 or not expected.signed_zero:
             differs &= y != r
         wrong = differs & (~((low <= y) & (y <= high)) | np.isnan(r) | (y == r))
     else:

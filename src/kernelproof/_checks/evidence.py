@@ -1,4 +1,4 @@
-"""How much a pass says, where an envelope may be wide enough to hold nearly anything."""
+"""How much of an output an envelope really tests. A wide one would let nearly any kernel pass."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ LEAST_HELD = 0.5  # the share of each output that a pass on a user's own operand
 
 
 def judged_share(expected: Expected) -> float:
-    """Gives the share of an output's elements that are judged, of those that the reference defines."""
+    """Gives the share that is judged of the elements for which the reference is not NaN."""
     if expected.unjudged is None:
         return 1.0
     defined = ~np.isnan(widen(expected.value))
@@ -17,7 +17,7 @@ def judged_share(expected: Expected) -> float:
 
 
 def held_share(expected: Expected) -> float:
-    """Gives the share of an output's elements that are held to a tenth of its typical size."""
+    """Gives the share of an output's elements whose envelope is narrower than a tenth of its RMS."""
     if not expected.value.size or expected.low is None or expected.high is None:
         return 1.0
     value, low, high = widen(expected.value), widen(expected.low), widen(expected.high)

@@ -42,7 +42,7 @@ class Moments:
 
 
 def quantization_figures(quantization: Quantization, weights_too: bool) -> dict[str, float]:
-    """Gives the format's error. A prepack has no output but its weights, so theirs stands for both."""
+    """Gives the error that quantizing causes in the output, or in the weights if they are the output."""
     of_weights, of_outputs = Moments(), Moments()
     if weights_too or quantization.outputs is None:
         step = max(CHUNK // quantization.original.shape[1], 1)

@@ -1,4 +1,4 @@
-"""From what a kernel did on a case to the case's verdict."""
+"""Turning what a kernel did on a case into the case's verdict."""
 
 from dataclasses import dataclass, replace
 
@@ -24,24 +24,26 @@ class Standard:
     contract: Contract
     dtype: str | None
     reference: Reference
-    thresholds_bind: bool
-    quantization: dict[str, float]
-    quantization_binds: bool
+    thresholds_bind: bool  # the contract's limits on the kernel's error apply, as they do on real weights
+    quantization: dict[str, float]  # the figures of the format's own error
+    quantization_binds: bool  # the contract's limits on those apply
 
 
 def judge(result: CaseResult, outcome: Outcome, standard: Standard) -> None:
     """Fills in the result. A wrong value outranks an exception that came after it."""
     result.findings += [Finding(check, message) for check, message in outcome.violations]
     seen: set[tuple[str, str]] = set()
+    # The emulator ran these calls under two guesses at a rounding, and only one of the two passes.
     doubtful = [one for one, other in outcome.guesses if _passes(one, standard) != _passes(other, standard)]
     for run in outcome.runs:
         if any(identical(run.outputs, each) for each in doubtful):
             continue
-        # The first wrong call gives the figures. A later one adds what is new, lest a known failure hide it.
+        # The first wrong call gives the figures. Later calls add their new findings, so that a known
+        # failure cannot hide those.
         found = _judge_run(CaseResult(result.id, "fail", result.source) if seen else result, run, standard)
-        new = [each for each in found if not _kinds(each) <= seen]
+        new = [each for each in found if not _symptoms(each) <= seen]
         result.findings += [replace(f, message=f"{f.message} ({run.how})") if run.how else f for f in new]
-        seen.update(*map(_kinds, found))
+        seen.update(*map(_symptoms, found))
     if outcome.status == "refused":
         result.findings.append(Finding("refused", f"the contract requires this case; {outcome.message}"))
     if standard.thresholds_bind and not bits(standard.reference.outputs[0].value).any():
@@ -62,6 +64,7 @@ def judge(result: CaseResult, outcome: Outcome, standard: Standard) -> None:
 
 
 def judge_refusal(result: CaseResult, outcome: Outcome, word: str) -> None:
+    """Fills in the result of a case that the kernel must refuse, with an exception that names the word."""
     result.findings += [Finding(check, message) for check, message in outcome.violations]
     if outcome.status == "refused" and word.lower() not in outcome.message.lower():
         result.findings.append(
@@ -74,6 +77,7 @@ def judge_refusal(result: CaseResult, outcome: Outcome, word: str) -> None:
 
 
 def conclude(result: CaseResult, outcome: Outcome) -> None:
+    """Sets the verdict from the findings and from how the call ended."""
     result.emulated, result.unpinned = outcome.emulated, sorted(outcome.unpinned)
     result.notes += outcome.notes
     result.verdict = "fail" if result.findings else "pass"
@@ -85,6 +89,7 @@ def conclude(result: CaseResult, outcome: Outcome) -> None:
 
 
 def _limits(standard: Standard) -> dict[str, dict[str, float]]:
+    """Gives the limits that applied to the case, by the names of their figures."""
     declared, found = standard.contract.implementation, {}
     if standard.thresholds_bind:
         exact = {"code_distance": 0.0} if declared.byte_identical else {}
@@ -99,14 +104,15 @@ def _passes(outputs: list[np.ndarray], standard: Standard) -> bool:
     return not _judge_run(CaseResult("", "pass", ""), Attempt("", outputs), standard)
 
 
-def _kinds(finding: Finding) -> set[tuple[str, str]]:
+def _symptoms(finding: Finding) -> set[tuple[str, str]]:
     return {(finding.check, symptom) for symptom in finding.symptoms or [""]}
 
 
 def _judge_run(result: CaseResult, run: Attempt, standard: Standard) -> list[Finding]:
+    """Gives the findings on one call's outputs, and keeps the worst figures so far in the result."""
     reference, declared = standard.reference, standard.contract.implementation
-    if misfits := _misfits(run.outputs, reference.outputs):
-        return misfits
+    if errors := _type_errors(run.outputs, reference.outputs):
+        return errors
     theirs = reference.unpacked(run.outputs)
     if reference.by_rule:
         readings = reference.by_rule(theirs)
@@ -129,7 +135,7 @@ def _judge_run(result: CaseResult, run: Attempt, standard: Standard) -> list[Fin
     if nearest and wrong:
         found = [replace(each, message=f"{each.message}; under the scale rule {nearest}") for each in found]
     elif nearest:
-        found += _keep_to(
+        found += _narrow_scale_rules(
             result, [rule for rule, each in compared.items() if not any(c.wrong.any() for c in each)]
         )
     if wrong:
@@ -157,8 +163,8 @@ def _judge_run(result: CaseResult, run: Attempt, standard: Standard) -> list[Fin
     return found
 
 
-def _keep_to(result: CaseResult, fitting: list[str]) -> list[Finding]:
-    """Narrows a case's scale rules to those that one more call fits."""
+def _narrow_scale_rules(result: CaseResult, fitting: list[str]) -> list[Finding]:
+    """Keeps those of a case's scale rules that this call fits too. Gives a finding if none is left."""
     both = [rule for rule in result.scale_rules or fitting if rule in fitting]
     if both or not fitting:
         result.scale_rules = both or result.scale_rules
@@ -168,13 +174,15 @@ def _keep_to(result: CaseResult, fitting: list[str]) -> list[Finding]:
 
 
 def _only_written_codes(comparison: Comparison) -> bool:
+    """Says whether the output has no envelope, and is wrong only where the kernel was to write."""
     expected = comparison.expected
     return expected.low is None and (
         expected.written is None or not (comparison.wrong > expected.written).any()
     )
 
 
-def _misfits(outputs: list[np.ndarray], wanted: tuple[Expected, ...]) -> list[Finding]:
+def _type_errors(outputs: list[np.ndarray], wanted: tuple[Expected, ...]) -> list[Finding]:
+    """Gives a finding for a wrong number of outputs, or for each wrong dtype and shape."""
     if len(outputs) != len(wanted):
         names = ", ".join(each.name for each in wanted)
         return [Finding("type", f"returned {len(outputs)} tensors, should return {len(wanted)}: {names}")]

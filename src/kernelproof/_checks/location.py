@@ -12,6 +12,7 @@ _GRID = (16, 32)
 
 
 def wrong_map(output: str, wrong: np.ndarray, axes: tuple[str, ...]) -> WrongMap:
+    """Counts the wrong elements in each cell of a coarse grid over the output."""
     flat = wrong.reshape(-1, wrong.shape[-1] if wrong.ndim else 1)
     high, wide = (-(-size // most) for size, most in zip(flat.shape, _GRID, strict=True))
     bands = (flat[top : top + high] for top in range(0, len(flat), high))
@@ -23,15 +24,17 @@ def wrong_map(output: str, wrong: np.ndarray, axes: tuple[str, ...]) -> WrongMap
 
 
 def locate(wrong: np.ndarray, axes: tuple[str, ...]) -> str:
+    """Describes in words which indices of each axis have wrong elements."""
     return "; ".join(_along(*each) for each in _hits(wrong, axes))
 
 
 def patterns(wrong: np.ndarray, axes: tuple[str, ...]) -> dict[str, str]:
-    """Gives the place in the tiles that the wrong elements share, for each axis along which they do."""
+    """Names the pattern of the wrong indices along each axis that has one."""
     return {name: words for hit, size, name in _hits(wrong, axes) if (words := _pattern(hit, size))}
 
 
 def _hits(wrong: np.ndarray, axes: tuple[str, ...]) -> Iterator[tuple[np.ndarray, int, str]]:
+    """Yields for each axis longer than 1 its indices that have a wrong element, its size and its name."""
     for axis, name in enumerate(axes):
         if wrong.shape[axis] > 1:
             hit = wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis))

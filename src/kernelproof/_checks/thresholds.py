@@ -38,4 +38,5 @@ def by_figure(limits: dict[str, float]) -> dict[str, float]:
 
 
 def tolerance(limits: dict[str, float]) -> tuple[float, float] | None:
+    """Gives rtol and atol, if the limits have either."""
     return (limits.get("rtol", 0.0), limits.get("atol", 0.0)) if limits.keys() & {"rtol", "atol"} else None

@@ -46,12 +46,14 @@ def match(
     evidence = _Evidence(contract.operation.expect)
     contract = replace(contract, operation=replace(contract.operation, expect=evidence.expect))
     adapted = example.adapter(contract)(kernel)
-    cases = [_marked(contract, each) for each in plan(contract, 0, options.seed) if _traces(contract, each)]
+    cases = [
+        _marked(contract, each) for each in plan(contract, 0, options.seed) if _can_be_traced(contract, each)
+    ]
     with Runner(replace(options, bank=SYNTHETIC), in_this_process({name: adapted})) as runner:
         (result,) = runner.run(contract, [name], cases=cases)
     is_void = all(each.waived for each in result.cases)
-    # A probe that is void for every kernel was nobody's choice, so it is not worth a warning.
-    result.cases = [each for each in result.cases if not (each.waived or _balks_at_other_numbers(each))]
+    # The user chose no probe, so one that can judge no kernel is not worth a warning.
+    result.cases = [each for each in result.cases if not (each.waived or _only_refuses_other_numbers(each))]
     for each in result.cases:
         each.repeat = f"add case={each.id!r} to this call"
     if not result.count("fail", "error") and (is_void or not result.reason):
@@ -103,8 +105,8 @@ def _below_the_least(shares: list[dict[str, tuple[float, float]]], which: int) -
     return {name for each in shares[:1] for name in each if max(x[name][which] for x in shares) < LEAST_HELD}
 
 
-def _traces(contract: Contract, case: Case) -> bool:
-    """Says whether the reference takes a probe, and on a path that can be followed."""
+def _can_be_traced(contract: Contract, case: Case) -> bool:
+    """Says whether the reference accepts a probe's operands, and can be traced on them."""
     try:
         contract.operation.formula.trace(list(probe_arguments(contract, case, 0).values()), contract.numerics)
     except InputError:
@@ -114,8 +116,8 @@ def _traces(contract: Contract, case: Case) -> bool:
     return True
 
 
-def _balks_at_other_numbers(case: CaseResult) -> bool:
-    """Says whether the kernel only refused other numbers, since it may be made for the example's."""
+def _only_refuses_other_numbers(case: CaseResult) -> bool:
+    """Says whether the kernel only refused other Python floats, as it may if built for the example's."""
     checks = {finding.check for finding in case.findings}
     return OTHER_NUMBERS in case.id and bool(checks) and checks <= {"refused", "raised"}
 

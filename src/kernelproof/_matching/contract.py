@@ -18,9 +18,9 @@ from .probes import Probes
 
 
 class ExampleShape(Shape):
-    """The sizes are the example's, so they need no name."""
+    """The shape of an example call, which has no named sizes."""
 
-    largest: int
+    largest: int  # the elements of the largest step
 
     @property
     def label(self) -> str:
@@ -32,6 +32,8 @@ class ExampleShape(Shape):
 
 @dataclass(eq=False)
 class ExampleFormula(TorchFormula):
+    """A torch reference that has one example call in place of shapes, and no kernels of its own."""
+
     example: Arguments = field(default_factory=dict)
     settings: set[str] = field(default_factory=set)
     harmless: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""An example call as operands, and a function of those operands for each function of that call."""
+"""Turning an example call into operands, and calling a function as the example does on other operands."""
 
 import copy
 import inspect
@@ -30,6 +30,8 @@ class _Slot:
 
 @dataclass
 class Example:
+    """One call, taken apart into named operands and the structure of arguments that holds them."""
+
     arguments: Arguments = field(default_factory=dict)
     _form: Any = None  # the positional and keyword arguments, with slots
     _names: dict[int, str] = field(default_factory=dict)  # by a tensor's identity
@@ -73,7 +75,7 @@ class Example:
         return function(*args, **kwargs)
 
     def adapter(self, contract: Contract) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """Gives what turns a kernel of this call into one of the contract. It can be sent to a worker."""
+        """Gives a picklable wrapper that makes a kernel of this call take the contract's operands."""
         tape = contract.operation.formula.at(contract.shapes[0], contract.numerics)
         dtypes = [getattr(torch, str(tape.steps[each].dtype)) for each in tape.outputs]
         form = replace(self, arguments=dict.fromkeys(self.arguments))
@@ -93,7 +95,7 @@ class Example:
 def _call(
     example: Example, dtypes: list[torch.dtype] | None, kernel: Callable[..., Any], *operands: Any
 ) -> Any:
-    """Gives a kernel's results as the run loop takes them. Indices may be of any width."""
+    """Calls a kernel, and gives its tensors as the run loop takes them. Indices may be of any width."""
     returned = example.call(kernel, *operands)
     if dtypes is None:
         return None
@@ -129,7 +131,7 @@ def laid_out(array: np.ndarray, strides: Sequence[int]) -> np.ndarray:
 
 
 def mapped(function: Callable[[Any, str], Any], value: Any, name: str) -> Any:
-    """Rebuilds containers, with the function applied to each other thing in them and to its name."""
+    """Rebuilds nested containers, with each leaf replaced by the function of that leaf and its name."""
     if isinstance(value, tuple | list) and not isinstance(value, torch.Size):
         items = [mapped(function, each, f"{name}[{i}]") for i, each in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

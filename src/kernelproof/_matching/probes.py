@@ -25,15 +25,17 @@ from kernelproof.oracles._tape.model import Tape
 from .example import NUMBERS, laid_out
 
 EXAMPLE, OTHER_NUMBERS = "example", "other-numbers"
-_EXACT = ("integers", "rounding-ties", "peaks-at-the-ends")  # whose scales are powers of two
-_WHOLE_RANGE = ("one-hot", "few-terms", "any-magnitude", "large-input")  # whose FP8 codes reach the largest
-_RANGE = {"tiny": (-56, -12), "huge": (20, 9)}  # binades from 1, and those for float16
-_BESIDE_NUMBERS = {"": (0, 0), "tiny-input-with-": (-30, -16), "large-input-with-": (6, 5)}
+_EXACT = ("integers", "rounding-ties", "peaks-at-the-ends")  # the probes whose scales are powers of two
+# These probes have FP8 codes up to the largest.
+_WHOLE_RANGE = ("one-hot", "few-terms", "any-magnitude", "large-input")
+_RANGE = {"tiny": (-56, -12), "huge": (20, 9)}  # exponents of two: the usual one, and float16's
+# The same for the inputs of the probes that change the call's Python floats.
+_RANGE_WITH_NUMBERS = {"": (0, 0), "tiny-input-with-": (-30, -16), "large-input-with-": (6, 5)}
 _FACTORS = (0.75, 0.6, 0.85, 0.55, 0.7)  # of the floats in turn, so that two equal ones come apart
-# Where a shared exponent steps, by one rule or another.
+# These amaxes lie where one scale rule or another steps to the next exponent.
 _EDGES = {"below-2": 2 - 2.0**-7, "of-2": 2.0, "above-1.75": 1.75 + 2.0**-7, "above-1.5": 1.5 + 2.0**-7}
-_VANISHING = -123  # where largest / amax overflows
-_VAST = 56  # which shows a clamp on a scale, and whose square float32 still holds
+_TINY_AMAX = -123  # an exponent at which largest / amax overflows
+_HUGE_AMAX = 56  # an exponent that exposes a clamp on a scale, while squares still fit in float32
 _MOST_RANGED = 8  # operands that get probes of their own range
 Rng = np.random.Generator
 
@@ -50,8 +52,8 @@ class _Tensor:
     has_powers_of_two: bool
     size: float  # of a typical element
 
-    def holding(self, values: np.ndarray) -> np.ndarray:
-        """Gives the operand with these float64 values, as far as it stays valid."""
+    def with_values(self, values: np.ndarray) -> np.ndarray:
+        """Gives the operand with these float64 values, changed as needed to keep it valid."""
         limits = ml_dtypes.finfo(self.example.dtype)
         values = np.broadcast_to(values, self.example.shape)
         if self.sign:
@@ -68,6 +70,8 @@ class _Tensor:
 
 
 class Probes:
+    """The probes of one example call, chosen by the steps on its reference's tape."""
+
     def __init__(self, example: Arguments, tape: Tape) -> None:
         self._example, self._tape = example, tape
         floats = {
@@ -79,7 +83,7 @@ class Probes:
         data = [name for name in floats if "scale" not in name.lower() and not _is_mask(name, floats[name])]
         main = max(data, key=lambda name: floats[name].size, default=None)
         self._tensors = {
-            name: _described(name, each, name == main or name in left | right)
+            name: _tensor_of(name, each, name == main or name in left | right)
             for name, each in floats.items()
             if not _is_mask(name, each)
         }
@@ -121,9 +125,9 @@ class Probes:
             for word, exponents in _RANGE.items():
                 yield _probe(f"{word}-values-of-{label}", partial(self._ranged, name, exponents[is_f16]))
             if self._tape.amaxes and not is_f16 and not self._tensors[name].is_scale:
-                yield _probe(f"vast-amax-from-{label}", partial(self._ranged, name, _VAST))
+                yield _probe(f"vast-amax-from-{label}", partial(self._ranged, name, _HUGE_AMAX))
             if self._tape.scales and not is_f16 and not self._tensors[name].is_scale:
-                probe = _probe(f"tiny-amax-from-{label}", partial(self._ranged, name, _VANISHING))
+                probe = _probe(f"tiny-amax-from-{label}", partial(self._ranged, name, _TINY_AMAX))
                 yield replace(probe, underflows=True)
         if any(step.op in ("log2", "reinterpret") for step in self._tape.steps):
             for name, amax in _EDGES.items():
@@ -133,9 +137,9 @@ class Probes:
         yield from self._of_numbers(self._example.get(NUMBERS, ()))
 
     def _of_numbers(self, numbers: tuple[float, ...]) -> Iterator[Probe]:
-        """Yields the probes that show a float which is ignored, even an epsilon or a cap."""
+        """Yields the probes that expose a kernel which ignores a float, even an epsilon or a cap."""
         others = tuple(each * _FACTORS[i % len(_FACTORS)] for i, each in enumerate(numbers))
-        for prefix, exponents in _BESIDE_NUMBERS.items() if any(numbers) else ():
+        for prefix, exponents in _RANGE_WITH_NUMBERS.items() if any(numbers) else ():
             yield _probe(prefix + OTHER_NUMBERS, partial(self._with_numbers, others, exponents))
         if not all(numbers):
             others = tuple(each or 0.25 for each in numbers)
@@ -165,9 +169,10 @@ class Probes:
         return values
 
     def _arguments(self, values: dict[str, np.ndarray]) -> Arguments:
-        return self._example | {name: self._tensors[name].holding(each) for name, each in values.items()}
+        return self._example | {name: self._tensors[name].with_values(each) for name, each in values.items()}
 
     def _derived(self, probe: str, numerics: Numerics, rng: Rng) -> Arguments:
+        """Gives the arguments of one of the probes that every formula has."""
         return self._arguments(self._values(probe, numerics, rng))
 
     def _ranged(self, name: str, exponent: int, numerics: Numerics, rng: Rng) -> Arguments:
@@ -178,11 +183,15 @@ class Probes:
         return self._arguments(values)
 
     def _all(self, change: Callable[[np.ndarray], np.ndarray], numerics: Numerics, rng: Rng) -> Arguments:
+        """Applies one change to the ordinary values of every tensor but the scales."""
         values = self._values("ordinary-values", numerics, rng)
         return self._arguments(values | {name: change(values[name]) for name in self._signature.operands})
 
     def _stale_outputs(self, numerics: Numerics, rng: Rng) -> Arguments:
-        """Puts NaN where the reference overwrites all, and varied integers where it writes to equal ones."""
+        """Fills the operands that are written in place with contents that show if they are left there.
+
+        That is NaN where the reference overwrites every element, and varied integers in place of equal ones.
+        """
         arguments = self._derived("ordinary-values", numerics, rng)
         for position in self._tape.in_place:
             old = arguments[name := list(arguments)[position]]
@@ -214,6 +223,7 @@ class Probes:
         return self._arguments(values)
 
     def _with_amax(self, amax: float, numerics: Numerics, rng: Rng) -> Arguments:
+        """Gives every block of the activations this amax."""
         values = self._values("ordinary-values", numerics, rng)
         for name in self._activations:
             values[name] = (values[name] / 2).clip(-amax, amax)
@@ -231,6 +241,7 @@ class Probes:
     def _with_numbers(
         self, numbers: tuple[float, ...], exponents: tuple[int, int], numerics: Numerics, rng: Rng
     ) -> Arguments:
+        """Gives other Python floats, and activations that are scaled by a power of two."""
         values = self._values("ordinary-values", numerics, rng)
         for name in self._activations:
             values[name] = values[name] * 2.0 ** exponents[self._example[name].dtype == F16]
@@ -238,7 +249,7 @@ class Probes:
 
 
 def _few_terms(rows: np.ndarray, operand: Operand, rng: Rng) -> None:
-    """Leaves two terms in each sum. Its range is then so narrow that one more rounding shows."""
+    """Leaves two terms in each sum, whose envelope is then narrow enough to expose an extra rounding."""
     if operand.role == "activations":
         rows *= rng.random(rows.shape).argsort() < 2
 
@@ -269,7 +280,8 @@ def _is_mask(name: str, array: np.ndarray) -> bool:
     return "mask" in name.lower() or bool(is_mixed and is_binary)
 
 
-def _described(name: str, array: np.ndarray, is_data: bool) -> _Tensor:
+def _tensor_of(name: str, array: np.ndarray, is_data: bool) -> _Tensor:
+    """Reads from an example's tensor what every probe must keep of it."""
     values, patterns = widen(array), np.array(bits(array))
     if is_uniform := (patterns == patterns.flat[0]).all():  # a placeholder, as zeros or ones are
         kept = np.isinf(values)
@@ -280,19 +292,19 @@ def _described(name: str, array: np.ndarray, is_data: bool) -> _Tensor:
     is_named = "scale" in name.lower()
     is_scale = sign > 0 and (is_named or free.max() < 0.1 or free.max() > 8 or array.size == 1)
     powers = bool(sign > 0 and (np.frexp(free)[0] == 0.5).all() and not is_uniform and free.size > 1)
-    repeats = {} if is_uniform else {axis: _firsts(patterns, axis) for axis in range(array.ndim)}
+    repeats = {} if is_uniform else {axis: _first_equal_slices(patterns, axis) for axis in range(array.ndim)}
     repeats = {axis: each for axis, each in repeats.items() if _is_repeating(each, array.size)}
     size = float(np.median(np.abs(free))) if free.size else 1.0
     return _Tensor(array, kept, repeats, sign, bool(is_scale), powers, size)
 
 
-def _firsts(patterns: np.ndarray, axis: int) -> np.ndarray:
+def _first_equal_slices(patterns: np.ndarray, axis: int) -> np.ndarray:
     slices = np.moveaxis(patterns, axis, 0).reshape(patterns.shape[axis], -1)
     seen: dict[bytes, int] = {}
     return np.array([seen.setdefault(each.tobytes(), i) for i, each in enumerate(slices)])
 
 
 def _is_repeating(firsts: np.ndarray, size: int) -> bool:
-    """Says whether slices repeat. Single elements may do so by chance, so each of those needs a twin."""
+    """Says whether slices repeat. Single elements may do so by chance, so they count only if all do."""
     counts = np.bincount(firsts)[firsts]
     return bool((counts > 1).any() if size > len(firsts) else (counts > 1).all() and len(firsts) <= 1024)

@@ -13,7 +13,7 @@ import torch
 from kernelproof._errors import InputError
 from kernelproof._model.case import Case
 from kernelproof._model.contract import Contract
-from kernelproof._recording.binding import bind, refitting
+from kernelproof._recording.binding import bind, kernel_adapter
 from kernelproof._recording.reading import Call, Dtype, call_files, read_call
 from kernelproof._running.recorded import case_of, fitting, provenance_of
 from kernelproof.operations._operation import Adapter, Operands
@@ -23,18 +23,16 @@ from .example import Example, mapped
 
 
 def reference_cases(source: str, reference: Callable[..., Any], place: str) -> tuple[Contract, list[Case]]:
-    """Gives the smallest call's contract, which stands for them all, and a case for each call."""
+    """Gives a case for each call, and the smallest call's contract, which stands for them all."""
     name = source.rpartition(":")[2]
 
     @lru_cache(2)  # the case that runs, and the next
     def traced(path: Path) -> tuple[Contract, Operands]:
         with fitting(call := read_call(path), name):
-            example, refit = _example(call, reference)
+            example, adapter = _example(call, reference)
             contract = contract_for(name, partial(example.call, reference), example.arguments)
-        provenance, through = (
-            provenance_of(example.arguments),
-            partial(_both, example.adapter(contract), refit),
-        )
+        provenance = provenance_of(example.arguments)
+        through = partial(_composed, example.adapter(contract), adapter)
         return replace(contract, source=source), Operands(example.arguments, provenance, through=through)
 
     def case_at(path: Path) -> Case:
@@ -49,7 +47,7 @@ def reference_cases(source: str, reference: Callable[..., Any], place: str) -> t
 
 
 def _example(call: Call, reference: Callable[..., Any]) -> tuple[Example, Adapter]:
-    """Gives the call as the reference takes it, and what makes a kernel take it too.
+    """Gives the call as the reference takes it, and a wrapper that makes a kernel take it too.
 
     A tensor that was passed twice is one operand.
     """
@@ -62,10 +60,10 @@ def _example(call: Call, reference: Callable[..., Any]) -> tuple[Example, Adapte
 
     bound = bind(call, _signature(reference))
     args, kwargs = mapped(in_torch, (bound.args, bound.kwargs), "")
-    return Example.of(reference, args, kwargs), refitting(bound)
+    return Example.of(reference, args, kwargs), kernel_adapter(bound)
 
 
-def _both(outer: Adapter, inner: Adapter, kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _composed(outer: Adapter, inner: Adapter, kernel: Callable[..., Any]) -> Callable[..., Any]:
     return outer(inner(kernel))
 
 

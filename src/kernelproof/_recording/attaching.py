@@ -8,25 +8,23 @@ from typing import Any
 
 from kernelproof._errors import InputError, suggestion
 
-from .recorder import CallRecorder, Takes
+from .recorder import CallRecorder, SelfFilter
 from .sample import Recording
 
 _RECORDER = "__kernelproof_recorder"  # begins the name of a global that a rerouted function calls
 
 
 def attach(module: Any, path: str, recording: Recording) -> None:
-    """Records the calls of the module's function or method. Raises InputError if there is none such."""
+    """Records the calls of the module's function or method. Raises InputError if it has no such one."""
     *parents, name = path.split(".")
     owner = reduce(_attribute, parents, module)
     target = _attribute(owner, name)
     if isinstance(target, CallRecorder):
         return
-    only: Takes | None = partial(_belongs_to, owner) if _is_inherited(owner, name) else None
+    only: SelfFilter | None = partial(_belongs_to, owner) if _is_inherited(owner, name) else None
     if isinstance(target, type) and hasattr(target, "forward"):
         return attach(module, f"{path}.forward", recording)
-    if hasattr(
-        type(target), "forward"
-    ):  # an instance of torch.nn.Module, as some decorators make of a function
+    if hasattr(type(target), "forward"):  # some decorators turn a function into a torch.nn.Module
         instance, target = target, type(target).forward
         only = partial(operator.is_, instance)
     # A bound method has its function inside, as has an operator from torch.library.custom_op.
@@ -65,7 +63,7 @@ def _belongs_to(owner: type, self: Any) -> bool:
     return issubclass(self if isinstance(self, type) else type(self), owner)
 
 
-def _reroute(function: FunctionType, recording: Recording, only: Takes | None) -> None:
+def _reroute(function: FunctionType, recording: Recording, only: SelfFilter | None) -> None:
     """Replaces the function's code with a call of a recorder, which calls a copy of the function.
 
     The function stays the same object, so aliases, registries and earlier imports of it are all recorded.

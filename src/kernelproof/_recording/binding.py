@@ -65,8 +65,8 @@ def _is_object(argument: Argument) -> bool:
     return isinstance(argument.value, SimpleNamespace)
 
 
-def refitting(bound: BoundArguments) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Gives what makes a kernel take a reference's arguments. It can be sent to a worker.
+def kernel_adapter(bound: BoundArguments) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Gives a wrapper that makes a kernel take a reference's arguments. It can be pickled.
 
     The kernel may take some by keyword only, and may lack a parameter that was left at its default.
     """
@@ -77,10 +77,10 @@ def refitting(bound: BoundArguments) -> Callable[[Callable[..., Any]], Callable[
         if not isinstance(value, np.ndarray) and repr(value) == repr(parameters[name].default)
     ]
     positional = [name for name, each in parameters.items() if each.kind < Parameter.VAR_POSITIONAL]
-    return partial(_refitted, positional, at_default)
+    return partial(_adapted, positional, at_default)
 
 
-def _refitted(names: list[str], at_default: list[str], kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _adapted(names: list[str], at_default: list[str], kernel: Callable[..., Any]) -> Callable[..., Any]:
     try:
         parameters = Signature.from_callable(kernel).parameters
     except ValueError:  # a function in C has no signature

@@ -17,7 +17,7 @@ from .attaching import attach
 from .sample import VARIABLE, Recording
 
 _MAIN = ("__main__", "__mp_main__")  # the second is the script's name in a worker of multiprocessing
-_STARTERS = {"multiprocessing.spawn", "multiprocessing.forkserver"}  # which go on to run the script
+_STARTERS = {"multiprocessing.spawn", "multiprocessing.forkserver"}  # these go on to run the script
 
 
 def start() -> None:
@@ -33,6 +33,8 @@ def start() -> None:
 
 
 class _Finder:
+    """An import hook and the trace functions that attach the recorder once its target is defined."""
+
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self.place, _, self._path = recording.target.rpartition(":")
@@ -79,6 +81,7 @@ class _Finder:
         return self.place in names or file.endswith(f"/{self.place.replace('.', '/')}.py")
 
     def _import(self, module: ModuleType, execute: Callable[[ModuleType], None]) -> None:
+        """Runs a module's body under the trace, and attaches afterwards in case the trace could not."""
         outer = sys.gettrace()
 
         def await_body(frame: FrameType, event: str, argument: Any) -> Any:

@@ -14,7 +14,7 @@ def run(command: list[str], environment: dict[str, str]) -> int:
     """Gives the exit status as a shell does. The signals that it passes on stay blocked in this process."""
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
-    with _start_witness() as witness:
+    with _start_group_listener() as listener:
         try:
             child = os.posix_spawnp(
                 command[0], command, environment, setsigmask=mask, setsigdef=_IGNORED_BY_PYTHON
@@ -23,15 +23,15 @@ def run(command: list[str], environment: dict[str, str]) -> int:
             raise InputError(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}") from None
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             if (number := signal.sigwait(awaited)) in _PASSED_ON:
-                witness.send(bytes([number]))
-                if witness.recv(1) != b"y" or os.getpgid(child) != os.getpgrp():
+                listener.send(bytes([number]))
+                if listener.recv(1) != b"y" or os.getpgid(child) != os.getpgrp():
                     os.kill(child, number)
     code = os.waitstatus_to_exitcode(ended[1])
     return code if code >= 0 else 128 - code
 
 
-def _start_witness() -> socket.socket:
-    """Starts a process that says whether it has had a signal too, which was then sent to the whole group.
+def _start_group_listener() -> socket.socket:
+    """Starts a process that says whether it got a signal too, which shows that the whole group did.
 
     Ctrl-C is such a signal, and a second one would make a server give up its orderly shutdown.
     """

@@ -93,6 +93,7 @@ def _read(path: Path) -> Call:
 
 
 def _strided(values: np.ndarray, shape: list[int], strides: list[int], what: str) -> np.ndarray:
+    """Gives an array with these strides. `values` has one slice of each axis that is broadcast."""
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
     if span > _MOST_SPAN:
         raise InputError(f"{what} spans more than the limit of 2^32 elements")
@@ -103,6 +104,7 @@ def _strided(values: np.ndarray, shape: list[int], strides: list[int], what: str
 
 
 def _value(described: Any, tensors: dict[str, np.ndarray]) -> Any:
+    """Rebuilds an argument from its description in the record."""
     match described:
         case None | bool() | int() | float() | str():
             return described

@@ -10,16 +10,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .sample import Candidate, Recording
+from .sample import Recording, SampledCall
 
-Takes = Callable[[Any], bool]  # says of a method's `self` whether its calls are recorded
+SelfFilter = Callable[[Any], bool]  # says of a method's `self` whether its calls are recorded
 _MOST_LAYOUTS = 1 << 16  # that are counted at once
 
 
 class CallRecorder:
     """Stands in for a callable. Whatever goes wrong in recording a call, the call itself goes ahead."""
 
-    def __init__(self, function: Callable[..., Any], recording: Recording, only: Takes | None = None) -> None:
+    def __init__(
+        self, function: Callable[..., Any], recording: Recording, only: SelfFilter | None = None
+    ) -> None:
         """Wraps a function. `only` is for a method that other classes or instances share."""
         self.__wrapped__, self._recording, self._only = function, recording, only
         self._signature = inspect.signature(lambda *args, **kwargs: None)
@@ -40,6 +42,7 @@ class CallRecorder:
         return partial, (self.__wrapped__,)
 
     def _see(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Offers a call to the sample, and turns any error in that into a note."""
         # This comes first, since torch.compile traces as far as here and must find nothing to do.
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
             return
@@ -71,11 +74,11 @@ class CallRecorder:
         if len(self._seen) == _MOST_LAYOUTS:
             self._seen.clear()
         self._seen[layout] += 1
-        # A hash draws the lot, so no generator of the program is touched, and a run can be repeated.
-        lot = int(_digest(f"{layout} {self._seen[layout]}"), 16) / 2**64
-        if lot * self._seen[layout] > recording.most_calls:  # enough earlier calls have lower lots
+        # The rank comes from a hash, so no generator of the program is touched, and a run can be repeated.
+        rank = int(_digest(f"{layout} {self._seen[layout]}"), 16) / 2**64
+        if rank * self._seen[layout] > recording.most_calls:  # enough earlier calls have lower ranks
             return
-        call = Candidate(layout, _digest(snapshot.family()), lot, snapshot.size())
+        call = SampledCall(layout, _digest(snapshot.family()), rank, snapshot.size())
         # Tensors are read with no lock held: a GPU may be waiting for a process that waits for the lock.
         if call.size < recording.most_bytes and recording.wants(call):
             content = snapshot.to_bytes(recording.target)

@@ -14,12 +14,12 @@ VARIABLE = "KERNELPROOF_RECORDING"  # holds a Recording, as JSON
 _noted: set[tuple[str, str]] = set()
 
 
-class Candidate(NamedTuple):
-    """A call, as far as the choice of the sample goes."""
+class SampledCall(NamedTuple):
+    """What the sample knows of a call, by which it decides whether to keep it."""
 
     layout: str  # equal for calls with the same shapes, strides, dtypes and flags
     family: str  # equal for layouts whose sizes lie between the same powers of two
-    lot: float  # from 0 to 1; among calls that are alike, the lowest stay
+    rank: float  # random, from 0 to 1; among calls that are alike, the lowest stay
     size: int  # in bytes
     number: int = 0  # of its file
 
@@ -40,11 +40,11 @@ class Recording:
         """Gives the file that is being written."""
         return Path(self.out, f".{self.prefix}.partial")
 
-    def wants(self, call: Candidate) -> bool:
+    def wants(self, call: SampledCall) -> bool:
         """Says whether the call would enter the sample as that is now."""
         return self._sample_with(call, self._held()) is not None
 
-    def offer(self, call: Candidate, content: bytes) -> None:
+    def offer(self, call: SampledCall, content: bytes) -> None:
         """Saves the call if it is wanted, and removes those that it displaces."""
         with self._locked():
             held = self._held()
@@ -75,19 +75,19 @@ class Recording:
         lines = (line.partition(" ") for line in Path(self.scratch, "notes").read_text().splitlines())
         return list(dict.fromkeys(text for its_kind, _, text in lines if its_kind == kind))
 
-    def _sample_with(self, call: Candidate, held: list[Candidate]) -> list[Candidate] | None:
+    def _sample_with(self, call: SampledCall, held: list[SampledCall]) -> list[SampledCall] | None:
         """Gives the sample after the call has entered it, or None if the call is among the first to go."""
         kept = [*held, call]
-        while (heavy := sum(each.size for each in kept) > self.most_bytes) or len(kept) > self.most_calls:
-            if (dropped := _most_expendable(kept, heavy)) is call:
+        while (over_size := sum(each.size for each in kept) > self.most_bytes) or len(kept) > self.most_calls:
+            if (dropped := _most_expendable(kept, over_size)) is call:
                 return None
             kept.remove(dropped)
         return kept
 
-    def _held(self) -> list[Candidate]:
-        return [Candidate(*each) for each in json.loads(Path(self.scratch, "held.json").read_text())]
+    def _held(self) -> list[SampledCall]:
+        return [SampledCall(*each) for each in json.loads(Path(self.scratch, "held.json").read_text())]
 
-    def _path(self, call: Candidate) -> Path:
+    def _path(self, call: SampledCall) -> Path:
         return Path(self.out, f"{self.prefix}-{call.number:04d}.safetensors")
 
     @contextmanager
@@ -101,13 +101,18 @@ class Recording:
             os.close(lock)
 
 
-def _most_expendable(calls: list[Candidate], heavy: bool) -> Candidate:
-    """Picks a call of the commonest layout, and then of the commonest family.
+def _most_expendable(calls: list[SampledCall], over_size: bool) -> SampledCall:
+    """Picks the call to drop: one of the commonest layout, and then of the commonest family.
 
-    Where bytes are short, it is the largest of those, to the nearest 64 KiB. The lots decide the rest.
+    Where bytes are short, it is the largest of those, to the nearest 64 KiB. The ranks decide the rest.
     """
     layouts, families = Counter(each.layout for each in calls), Counter(each.family for each in calls)
     return max(
         reversed(calls),
-        key=lambda each: (layouts[each.layout], families[each.family], heavy and each.size >> 16, each.lot),
+        key=lambda each: (
+            layouts[each.layout],
+            families[each.family],
+            over_size and each.size >> 16,
+            each.rank,
+        ),
     )

@@ -13,7 +13,7 @@ from .file_format import CHECKSUM, FORMAT, RECORD, checksum
 _MOST_ITEMS = 4096  # of a tuple, a list or a dict
 _MOST_DEPTH = 12
 _OF_EVERY_MODULE = set(vars(torch.nn.Module()))
-_RECEIVERS = ("self", "cls", "ctx")  # objects even with no attribute, so that none is taken for an operand
+_RECEIVERS = ("self", "cls", "ctx")  # these count as objects even with no attribute, and never as operands
 
 
 class Unsaveable(Exception):
@@ -110,7 +110,7 @@ class Snapshot:
 def _attributes(value: Any, path: str) -> dict[str, Any]:
     """Gives an object's public attributes. The one whose method is recorded has its private ones too.
 
-    Only that one brings its submodules.
+    Submodules are included only for that object too.
     """
     if isinstance(value, type | enum.Enum):
         return {}

@@ -41,6 +41,7 @@ def _divide(tape: TorchRecorder, a: Any, b: Any, rounding_mode: str | None = Non
 
 
 def _power(tape: TorchRecorder, base: Any, exponent: Any) -> Value:
+    """Records a power: by products for a whole exponent, by a root for ±0.5, and else by exp2 and log2."""
     if not isinstance(base, Value):
         return tape.step("exp2", exponent if base == 2 else exponent * tape.number(math.log2(base)))
     if not isinstance(exponent, Value) and abs(exponent) == 0.5:
@@ -70,7 +71,7 @@ def _where(tape: TorchRecorder, condition: Value, a: Any, b: Any) -> Value:
 
 
 def along(x: Value, dims: int | Sequence[int] | None) -> Value:
-    """Makes one last axis of these axes. With none named, they are all."""
+    """Joins these axes, or all if none is named, into one last axis."""
     rank = len(x.shape)
     axes = sorted({each % max(rank, 1) for each in np.atleast_1d(dims)}) if dims or dims == 0 else range(rank)
     order = [*(each for each in range(rank) if each not in axes), *axes][:rank]
@@ -123,7 +124,7 @@ def _round(tape: TorchRecorder, x: Value, decimals: int = 0) -> Value:
 _BY_TORCH_NAME: dict[str, Operator] = {
     kind.torch: partial(_step, op) for op, kind in KINDS.items() if kind.torch and kind.elementwise
 }
-# These also take integers that depend on a kernel's choices.
+# These are exact, so they also take integers that depend on a kernel's choices.
 EXACT: dict[str, Operator] = {
     **{name: _BY_TORCH_NAME[name] for name in ("gt", "ge", "eq", "maximum", "abs")},
     "lt": lambda tape, a, b: _step("greater", tape, b, a),
@@ -155,7 +156,7 @@ ARITHMETIC: dict[str, Operator] = _BY_TORCH_NAME | {
     "cumsum": _cumulative_sum,
     "_softmax": _softmax,
 }
-# On integers that come from the bits of floats, by the names that NumPy has for them.
+# These are followed on integers that hold the bits of floats. Each maps to NumPy's name for it.
 ON_BITS = {
     **{name: name for name in ("add", "bitwise_and", "bitwise_or", "bitwise_xor")},
     **dict.fromkeys(("__lshift__", "bitwise_left_shift"), "left_shift"),

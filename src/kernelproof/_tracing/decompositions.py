@@ -1,4 +1,4 @@
-"""Operators that are followed as other operators, where torch's own table lacks them or goes in a circle.
+"""Operators that are traced as other operators, where torch has no decomposition or a circular one.
 
 Each takes the arguments of its schema, with 16-bit floats widened to float32.
 """

@@ -28,6 +28,8 @@ _FAR = 2.0**-4  # of an output's largest value: torch's own result is never this
 
 @dataclass(eq=False)
 class TorchFormula:
+    """A formula that is traced from a torch function anew for each set of operands."""
+
     name: str
     function: Callable[..., Any]  # takes the operands in order
     names: Sequence[str]  # of the operands
@@ -48,13 +50,14 @@ class TorchFormula:
         before += [operands[i] for i in tape.in_place]
         scratch = [old is not None and _is_scratch(tape, i) for i, old in enumerate(before)]
         with_own = plain.given(traced.outputs) if plain.given else plain.outputs
-        outputs = tuple(map(self._holding, with_own, traced.outputs, before))
+        outputs = tuple(map(self._widened_to, with_own, traced.outputs, before))
         other_ways = [
             cache(partial(reference.expect_of, each, operands, numerics))
             for each in with_scaled_queries(tape)
         ]
 
-        def sparing_scratch(way: Sequence[Expected], theirs: list[np.ndarray]) -> tuple[Expected, ...]:
+        def allowing_unchanged(way: Sequence[Expected], theirs: list[np.ndarray]) -> tuple[Expected, ...]:
+            """Accepts a scratch operand that the kernel has left as it was."""
             return tuple(
                 Expected(each.name, each.axes, got) if may_stay and identical([got], [old]) else each
                 for each, got, old, may_stay in zip(way, theirs, before, scratch, strict=True)
@@ -62,10 +65,12 @@ class TorchFormula:
 
         def given(theirs: list[np.ndarray]) -> tuple[Expected, ...]:
             is_same = identical(theirs, traced.outputs)
-            found = sparing_scratch(plain.given(theirs) if plain.given and not is_same else outputs, theirs)
+            found = allowing_unchanged(
+                plain.given(theirs) if plain.given and not is_same else outputs, theirs
+            )
             if not other_ways or _holds(found, theirs):
                 return found
-            ways = (sparing_scratch(each().outputs, theirs) for each in other_ways)
+            ways = (allowing_unchanged(each().outputs, theirs) for each in other_ways)
             return next((each for each in ways if _holds(each, theirs)), found)
 
         return Reference(outputs, given if plain.given or any(scratch) or other_ways else None)
@@ -83,8 +88,11 @@ class TorchFormula:
             self._kept[key] = replace(traced, tape=replace(traced.tape, amax_floor=numerics.amax_floor))
         return self._kept[key]
 
-    def _holding(self, expected: Expected, own: np.ndarray, before: np.ndarray | None) -> Expected:
-        """Widens an envelope to hold torch's own result. A NaN that is left alone in an operand is judged."""
+    def _widened_to(self, expected: Expected, own: np.ndarray, before: np.ndarray | None) -> Expected:
+        """Widens an envelope to hold torch's own result. Raises NotFollowed if that is far outside it.
+
+        A NaN that the reference leaves untouched in an operand is judged.
+        """
         if before is not None and expected.unjudged is not None:
             left = (bits(own) == bits(before)) & np.isnan(widen(before)) & np.isnan(widen(expected.value))
             expected = replace(expected, unjudged=expected.unjudged & ~left)
@@ -110,7 +118,7 @@ class TorchFormula:
 
 
 class NotFollowed(InputError):
-    """No kernel can pass, since the reference does something that the tape lacks."""
+    """Says that no kernel can be judged, since the reference does something that no step stands for."""
 
 
 def _is_scratch(tape: Tape, position: int) -> bool:
@@ -127,6 +135,7 @@ def _is_scratch(tape: Tape, position: int) -> bool:
 
 
 def _holds(expected: Sequence[Expected], outputs: list[np.ndarray]) -> bool:
+    """Says whether every element of the outputs is sound."""
     return not any(
         compare(each, got, 0, None).wrong.any() for each, got in zip(expected, outputs, strict=True)
     )

@@ -42,7 +42,10 @@ Operator = Callable[..., Value | tuple[Value, ...]]
 
 
 def _rearranged(call: OperatorCall, *args: Any, **kwargs: Any) -> Value:
-    """Runs the operator again on the numbers of the elements, of which 0 stands for a zero that it adds."""
+    """Follows an operator that only moves elements, by running it again on their serial numbers.
+
+    The number 0 stands for a zero that the operator adds.
+    """
     parts, count = [], 1
 
     def numbered(tensor: torch.Tensor) -> torch.Tensor:
@@ -64,7 +67,7 @@ def _padded(call: OperatorCall, x: torch.Tensor, sizes: list[int], value: float 
 
 
 def _key(call: OperatorCall, indices: list[Any], rank: int) -> tuple[tuple[Any, ...], Value | None]:
-    """Gives NumPy's form of an advanced index, and the condition for each element that it selects."""
+    """Gives NumPy's form of an advanced index, and the condition under which each element is judged."""
     key = tuple(slice(None) if each is None else to_numpy(each) for each in indices)
     conditions = [
         _where_true(call, each) if each.dtype == torch.bool else call.is_as_traced(each)
@@ -81,9 +84,10 @@ def _key(call: OperatorCall, indices: list[Any], rank: int) -> tuple[tuple[Any, 
 
 
 def _where_true(call: OperatorCall, mask: torch.Tensor) -> Value:
-    """Gives the condition for each element that a mask selects.
+    """Gives the condition under which each element that a mask selects is judged.
 
-    What a top-k may leave out of one mask, it has put into another. Any other mask must be certain.
+    An element that a top-k may leave out of one mask is in another, and is left unjudged there. Any other
+    mask must be certain, or the whole case is unjudged.
     """
     condition = call.is_as_traced(mask)
     if Trait.TOP_K not in call.tape.traits(condition):
@@ -132,6 +136,7 @@ def _is_chosen(value: Value) -> bool:
 
 
 def _put(call: OperatorCall, x: torch.Tensor, places: np.ndarray, source: Value, accumulate: bool) -> Value:
+    """Writes to these flat places of x, or with `accumulate` adds to them."""
     tape, flat = call.tape, reshaped(call.read(x), (x.numel(),))
     if accumulate:
         order = np.argsort(places, axis=None, kind="stable")
@@ -145,14 +150,14 @@ def _put(call: OperatorCall, x: torch.Tensor, places: np.ndarray, source: Value,
     return reshaped(tape.put(flat, (places,), source), tuple(x.shape))
 
 
-def _beside(x: Value, index: torch.Tensor, dim: int) -> Value:
+def _gathered_from(x: Value, index: torch.Tensor, dim: int) -> Value:
     """Gives the part of x that an index of `gather` reaches, with its axis last."""
     key = tuple(slice(None if i == dim % index.dim() else size) for i, size in enumerate(index.shape))
     return along(x[key], dim)
 
 
 def _gather(call: OperatorCall, x: torch.Tensor, dim: int, index: torch.Tensor, **_: Any) -> Value:
-    rows, places = _beside(call.read(x), index, dim), along(call.read(index), dim)
+    rows, places = _gathered_from(call.read(x), index, dim), along(call.read(index), dim)
     return back_to(call.tape.add("gather", [rows, places], places.shape, rows._step.dtype), dim)
 
 

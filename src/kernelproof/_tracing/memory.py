@@ -23,13 +23,15 @@ _FLOATS_AND_BITS = ({torch.float32, torch.int32}, {torch.bfloat16, torch.int16},
 
 @dataclass
 class _Contents:
-    tensor: torch.Tensor  # which has every element of the storage once, and keeps it alive
-    layout: Layout  # that it had, since a view may be changed in place
+    tensor: torch.Tensor  # it has every element of the storage once, and keeps the storage alive
+    layout: Layout  # the tensor's own at the time, since a view may be changed in place
     value: Value
-    flat: Value | None = None  # in the order of the storage
+    flat: Value | None = None  # the value in the order of the storage
 
 
 class TensorValues:
+    """The value on the tape of each storage that is followed."""
+
     def __init__(self, recorder: TorchRecorder) -> None:
         self._recorder = recorder
         self._contents: dict[int, _Contents] = {}
@@ -43,9 +45,10 @@ class TensorValues:
         self._contents[storage_of(tensor)] = _Contents(tensor.detach(), _layout(tensor), value)
 
     def read(self, tensor: torch.Tensor) -> Value:
+        """Gives the tensor's value, which is a constant if its storage is not followed."""
         if not self.follows(tensor):
             return self._recorder.constant(to_numpy(tensor))
-        contents, (shape, strides, offset) = self._as(tensor), _layout(tensor)
+        contents, (shape, strides, offset) = self._contents_as(tensor), _layout(tensor)
         if _layout(tensor) == contents.layout:
             return contents.value
         flat = self._flat(contents)
@@ -59,7 +62,7 @@ class TensorValues:
         if tensor.numel() == whole.numel():
             self.assign(tensor, value)
             return
-        flat = self._flat(self._as(tensor)) if self.follows(tensor) else self.read(whole)
+        flat = self._flat(self._contents_as(tensor)) if self.follows(tensor) else self.read(whole)
         self.assign(whole, self._recorder.put(flat, (_positions(_layout(tensor)),), value))
 
     def _flat(self, contents: _Contents) -> Value:
@@ -69,7 +72,7 @@ class TensorValues:
                 contents.flat = contents.flat[np.argsort(_positions(contents.layout), axis=None)]
         return contents.flat
 
-    def _as(self, tensor: torch.Tensor) -> _Contents:
+    def _contents_as(self, tensor: torch.Tensor) -> _Contents:
         """Gives the storage's contents in this tensor's dtype."""
         contents = self._contents[storage_of(tensor)]
         if contents.tensor.dtype == tensor.dtype:

@@ -17,16 +17,16 @@ from kernelproof.oracles._tape.model import Step
 from kernelproof.oracles._tape.values import Recorder, Value
 
 BOOL = np.dtype(bool)
-MASKS_FROM = -1e4  # a constant from here down stands for minus infinity among logits
+MASKS_FROM = -1e4  # a constant of at most this stands for minus infinity among logits
 _SCALING = ("may_round", "round", "multiply", "quotient", "where", "provided")
 
 
 class CannotFollow(Exception):
-    """The reference does something of which the tape cannot say what is sound."""
+    """Says that the reference does something for which the tape has no sound range."""
 
 
 class Trait(Flag):
-    """What a value has come from."""
+    """What lies among the steps that a value comes from."""
 
     BF16 = auto()
     F16 = auto()
@@ -41,9 +41,11 @@ class Trait(Flag):
 
 @dataclass
 class TorchRecorder(Recorder):
+    """Collects the steps of a torch reference, and tracks the traits that decide their freedoms."""
+
     strict: bool = False
     checks_axes: bool = False
-    depth: int = 0  # of operators that are being taken apart, whose inner roundings nobody wrote
+    depth: int = 0  # of nested decompositions, whose inner roundings are not the reference's own
     slack: float = 2 * UNIT  # of a Python number that a kernel may compute for itself
     guards: list[Value] = field(default_factory=list)  # conditions on which the whole tape rests
     _traits: list[Trait] = field(default_factory=list)
@@ -51,6 +53,7 @@ class TorchRecorder(Recorder):
 
     @property
     def is_lenient(self) -> bool:
+        """Says whether a kernel may skip the roundings that are recorded now."""
         return not self.strict or self.depth > 0
 
     def step(self, op: str, *inputs: Value, dtype: np.dtype | None = None, detail: Any = None) -> Value:
@@ -58,6 +61,7 @@ class TorchRecorder(Recorder):
         return self.add(op, inputs, np.broadcast_shapes(*(each.shape for each in inputs)), dtype, detail)
 
     def number(self, number: float) -> Value:
+        """Records a Python number. One with many bits may be a little off, as a kernel may compute it."""
         if isinstance(number, int) and float(np.float32(number)) != number:
             return self.constant(np.array(number))
         constant = self.constant(number)
@@ -100,7 +104,7 @@ class TorchRecorder(Recorder):
         return self.step("provided", value, condition, dtype=value._step.dtype)
 
     def all(self, condition: Value) -> Value:
-        """Works along the last axis."""
+        """Gives the condition that this one holds all along the last axis."""
         return -self.add("max", [-condition], condition.shape[:-1])
 
     def require(self, condition: Value) -> None:
@@ -130,6 +134,7 @@ class TorchRecorder(Recorder):
         return self.add("dot", [x, w], shape, None, freedoms)
 
     def traits(self, value: Value) -> Trait:
+        """Gives a value's traits, after working out those of all steps that are new since the last call."""
         for step in self.steps[len(self._traits) :]:
             traits = _own_traits(step, self.steps)
             for position, earlier in enumerate(step.inputs):
@@ -195,6 +200,7 @@ def _follows_a_difference(step: Step, steps: list[Step]) -> bool:
 
 
 def _mask_of(step: Step) -> float:
+    """Gives the largest of a constant's values that stand for minus infinity, or -∞ if it has none."""
     if step.op != "constant" or is_integer(step.dtype):
         return -math.inf
     values = widen(np.asarray(step.detail))

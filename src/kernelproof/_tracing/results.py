@@ -7,7 +7,7 @@ import torch
 
 
 def tensors_in(returned: Any) -> list[torch.Tensor]:
-    """Goes through tuples, lists, dicts and dataclasses. A number counts as a tensor, and None does not."""
+    """Gives the tensors in nested tuples, lists, dicts and dataclasses. A number counts, but not None."""
     if returned is None:
         return []
     if isinstance(returned, torch.Tensor):

@@ -43,7 +43,7 @@ def trace(
         return _trace(reference, operands, in_place, TorchRecorder(fmt, strict=strict), nullcontext())
     except CannotFollow:
         raise
-    except (AssertionError, RuntimeError, ValueError):  # it may insist on a GPU, so it is shown one
+    except (AssertionError, RuntimeError, ValueError):  # it may need a GPU, so it gets an emulated one
         gpu = emulating("gfx942" if fmt.name == "e4m3fnuz" else "gfx950")
         return _trace(reference, operands, in_place, TorchRecorder(fmt, strict=strict), gpu)
 
@@ -64,7 +64,9 @@ def _trace(
             tracer.own[storage_of(tensor)] = tensor
             if each.size and (is_wide(each.dtype) or is_fp8(each.dtype)):
                 tracer.memory.assign(tensor, value)
-    given = [each.detach() if torch.is_tensor(each) else None for each in arguments]  # as views may change
+    given = [
+        each.detach() if torch.is_tensor(each) else None for each in arguments
+    ]  # a view may change in place
     with device:
         results = tracer.call(reference, arguments)
     in_place = [i for i, each in enumerate(given) if each is not None and storage_of(each) in tracer.written]
@@ -75,10 +77,11 @@ def _trace(
     tensors = [each.detach().cpu() for each in (*results, *(given[i] for i in in_place))]  # type: ignore[union-attr]
     outputs = [_output(tracer, each)._index for each in tensors]
     traced = Tape(tuple(tape.steps), tuple(outputs), tape.fmt, in_place=tuple(in_place))
-    return Traced(_tidied(_with_scales_shared(traced), len(operands)), list(map(to_numpy, tensors)))
+    return Traced(_pruned(_with_scales_shared(traced), len(operands)), list(map(to_numpy, tensors)))
 
 
 def _output(tracer: Tracer, tensor: torch.Tensor) -> Value:
+    """Gives a result's value with its last rounding, under the conditions on which the whole tape rests."""
     tape = tracer.tape
     if tensor.dtype == torch.float64 or tensor.is_complex():
         raise CannotFollow(f"a result of {tensor.dtype}, since kernels are judged in float32 and narrower")
@@ -97,19 +100,19 @@ def _output(tracer: Tracer, tensor: torch.Tensor) -> Value:
 
 
 def _with_scales_shared(tape: Tape) -> Tape:
-    """Has a quantizer's codes follow from the float32 scale that it returns, and so from a kernel's own."""
+    """Makes a quantizer's codes depend on the rounded scale that it returns, and so on a kernel's own."""
     steps = list(tape.steps)
     for index in tape.scales:
         source = tape.origin(steps[index].inputs[0])
         if steps[index].op == "round" and steps[index].dtype == F32 and steps[source].dtype is None:
-            # The step's number goes to its rounding, which all its readers then have.
+            # The rounding takes the place of its input, so that all readers of that get the rounded scale.
             steps.append(steps[source])
             steps[source] = replace(steps[index], inputs=(len(steps) - 1,), shape=steps[source].shape)
             steps[index] = replace(steps[index], op="reshape", detail=None)
     return replace(tape, steps=tuple(steps))
 
 
-def _tidied(tape: Tape, operands: int) -> Tape:
+def _pruned(tape: Tape, operands: int) -> Tape:
     """Keeps the operands and the steps that an output needs, each after its inputs."""
     places, waiting = {each: each for each in range(operands)}, sorted(tape.outputs, reverse=True)
     while waiting:

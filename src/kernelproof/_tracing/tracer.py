@@ -32,11 +32,13 @@ _UNINITIALIZED = ("empty", "empty_like", "empty_strided", "empty_permuted", "new
 _CERTAIN = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "isnan")
 _REDUCING = ("sum", "any", "all")  # along the axes in their second argument
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OF_BITS = ("fmod", "nextafter")  # which are exact, and jump
+_DISCONTINUOUS = ("fmod", "nextafter")  # these are exact, and a range around their input tells nothing
 _CLOSE = 2.0**-20  # how near to torch's own a value must be to leave the tape as a Python number
 
 
 class Tracer(TorchDispatchMode):
+    """Runs each operator in torch, and records the steps that stand for it."""
+
     def __init__(self, tape: TorchRecorder) -> None:
         super().__init__()
         self.tape, self.memory = tape, TensorValues(tape)
@@ -44,7 +46,7 @@ class Tracer(TorchDispatchMode):
         self.written: set[int] = set()  # storages
         self.problem: CannotFollow | None = None  # which counts even if the function catches it
         self._caller: FrameType | None = None
-        self._open: list[Any] = []  # the operators that are being taken apart
+        self._decomposing: list[Any] = []  # the operators whose decompositions are running
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -55,7 +57,7 @@ class Tracer(TorchDispatchMode):
             Tensor, lambda each: each if each.is_cpu else each.cpu(), (args, kwargs or {})
         )
         kwargs |= {"device": torch.device("cpu")} if kwargs.get("device") else {}
-        if not self._open:
+        if not self._decomposing:
             self.tape.text = self.expression() or func.overloadpacket.__name__
         try:
             result = self._run(func, args, kwargs)
@@ -80,14 +82,14 @@ class Tracer(TorchDispatchMode):
         """Runs the function under this tracer, and gives the tensors that it returns."""
         self._caller = inspect.currentframe()
         try:
-            with Exits(self), self:
+            with _ValueReads(self), self:
                 return tensors_in(function(*arguments))
         finally:
             self._caller = None
             if self.problem:
                 raise self.problem from None
 
-    def release(self, tensor: Tensor) -> None:
+    def leave_tape(self, tensor: Tensor) -> None:
         """Records that Python code has seen a tensor's values, and may do anything with them."""
         if not self.memory.follows(tensor):
             return
@@ -101,6 +103,7 @@ class Tracer(TorchDispatchMode):
             tape.require(tape.is_as_traced(value, tensor))
 
     def _run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs an operator, and records it if its result is a float or depends on a value on the tape."""
         name = func.overloadpacket.__name__
         if func.namespace == "prims":
             with self:
@@ -117,7 +120,7 @@ class Tracer(TorchDispatchMode):
         if func._schema.is_mutable:
             return self._in_place(func, name, args, kwargs)
         result, inputs = func(*args, **kwargs), _tensors((args, kwargs))
-        results, followed = _tensors(result), list(filter(self._follows, inputs))
+        results, followed = _tensors(result), list(filter(self.memory.follows, inputs))
         if name in _UNINITIALIZED:
             self._leave_unjudged(result)
         elif name in _CERTAIN or not inputs or (name in ("eq", "ne") and args[0] is args[1]):
@@ -125,29 +128,30 @@ class Tracer(TorchDispatchMode):
         elif not any(each.numel() for each in results):
             for each in followed if not results or Tag.dynamic_output_shape in func.tags else ():
                 if not results or Trait.TOP_K not in self.tape.traits(self.memory.read(each)):
-                    self.release(each)
-        elif followed or (any(map(_is_real, results)) and name not in OPERATORS) or name in ("mm", "bmm"):
+                    self.leave_tape(each)
+        elif followed or (any(map(_is_float, results)) and name not in OPERATORS) or name in ("mm", "bmm"):
             self._record(OperatorCall(self.tape, self.memory, func, results), name, args, kwargs)
         return result
 
     def _record(self, call: OperatorCall, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs, is_real = _tensors((args, kwargs)), any(map(_is_real, call.results))
-        if not is_real and not any(map(self._follows, inputs)):
+        """Gives each result of an operator its value on the tape. Raises CannotFollow if no step fits."""
+        inputs, is_float = _tensors((args, kwargs)), any(map(_is_float, call.results))
+        if not is_float and not any(map(self.memory.follows, inputs)):
             return
         values: Any = NotImplemented
         if any(each.is_complex() for each in (*inputs, *call.results)):
-            values = self._taken_apart(call.operator, name, args, kwargs)
-        elif name in _OF_BITS:
+            values = self._decomposed(call.operator, name, args, kwargs)
+        elif name in _DISCONTINUOUS:
             values = [self._computed_by_torch(call, each, inputs) for each in call.results]
         elif name == "sum" and not inputs[0].numel():
             values = self.tape.constant(0)
         elif name in OPERATORS:
             values = OPERATORS[name](call, *args, **kwargs)
-        elif operator := EXACT.get(name) or (ARITHMETIC.get(name) if is_real else None):
+        elif operator := EXACT.get(name) or (ARITHMETIC.get(name) if is_float else None):
             read = partial(self._operand, {}, call.operator)
-            values = operator(self.tape, *map(read, _with_scalars(name, args)), **kwargs)
-        elif is_real or (name in DECOMPOSITIONS and any(map(_is_real, inputs))):
-            values = self._taken_apart(call.operator, name, args, kwargs)
+            values = operator(self.tape, *map(read, _without_target(name, args)), **kwargs)
+        elif is_float or (name in DECOMPOSITIONS and any(map(_is_float, inputs))):
+            values = self._decomposed(call.operator, name, args, kwargs)
         elif name in ON_BITS and not kwargs and self._are_bits(inputs, call.results[0]):
             dtype = numpy_dtype(call.results[0].dtype)
             parts = (call.read(torch.as_tensor(each)) for each in (call.results[0], *args))
@@ -164,10 +168,12 @@ class Tracer(TorchDispatchMode):
                 )
 
     def _are_bits(self, inputs: list[Tensor], result: Tensor) -> bool:
-        traits = (self.tape.traits(self.memory.read(each)) for each in filter(self._follows, inputs))
+        """Says whether an integer operator works on the bits of floats."""
+        traits = (self.tape.traits(self.memory.read(each)) for each in filter(self.memory.follows, inputs))
         return result.dtype not in (torch.bool, torch.int64) and any(Trait.BITS in each for each in traits)
 
     def _operand(self, known: dict[int, Value], func: Any, argument: Any) -> Any:
+        """Gives an argument's value. A tensor that is passed twice is one value, so a square is known."""
         if not torch.is_tensor(argument):
             return argument
         if not argument.numel():
@@ -175,7 +181,7 @@ class Tracer(TorchDispatchMode):
         return known.setdefault(id(argument), self.memory.read(argument))
 
     def _in_place(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs the operator that gives new tensors, and copies those."""
+        """Runs the out-of-place form of an operator, and records its results as writes to the targets."""
         outs = [each.name for each in func._schema.arguments if each.is_out]
         targets = [kwargs[each] for each in outs] or [args[0]]
         plain = f"__{name[3:]}" if name.startswith("__i") else name if outs else name.removesuffix("_")
@@ -186,38 +192,40 @@ class Tracer(TorchDispatchMode):
         for target, source in zip(targets, _tensors(new), strict=True):
             if storage_of(target) not in self.own:
                 raise CannotFollow("a write to a tensor that is not among the arguments")
-            target.resize_(source.shape) if outs and target.shape != source.shape else None
+            if outs and target.shape != source.shape:
+                target.resize_(source.shape)
             self.written.add(storage_of(target))
-            if target.numel() and (self._follows(source) or self._follows(target)):
+            if target.numel() and (self.memory.follows(source) or self.memory.follows(target)):
                 value = self.memory.read(_real_view(source))
                 value = value if source.dtype == target.dtype else self.tape.stored(value, target.dtype)
                 self.memory.write(_real_view(target), value)
             target.copy_(source)
         return targets[0] if len(targets) == 1 else tuple(targets)
 
-    def _taken_apart(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _decomposed(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Traces an operator's decomposition. Gives NotImplemented if it has none."""
         decomposition: Callable[..., Any] | None = DECOMPOSITIONS.get(name) or decomposition_table.get(func)
         if any(each.is_complex() for each in _tensors(args)):
             are_complex = all(torch.is_tensor(each) and each.is_complex() for each in args)
             decomposition = COMPLEX.get(name) if are_complex else None
-        if decomposition is None or func in self._open:
+        if decomposition is None or func in self._decomposing:
             return NotImplemented
-        self._open.append(func)
+        self._decomposing.append(func)
         self.tape.depth += 1
         try:
             with self:
                 args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
                 parts = decomposition(*args, **kwargs)
         finally:
-            self._open.pop()
+            self._decomposing.pop()
             self.tape.depth -= 1
         return [self.memory.read(_real_view(each)) for each in _tensors(parts)]
 
     def _computed_by_torch(
         self, call: OperatorCall, result: Tensor, inputs: list[Tensor], dims: Any = None
     ) -> Value:
-        """Gives a result as torch has it, wherever every sound kernel has the same inputs for it."""
-        tape, followed = self.tape, list(filter(self._follows, inputs))
+        """Gives torch's own result, which is judged only where all sound kernels have the same inputs."""
+        tape, followed = self.tape, list(filter(self.memory.follows, inputs))
         conditions = list(map(call.is_as_traced, followed))
         if not (is_pointwise := Tag.pointwise in call.operator.tags or "shift" in str(call.operator)):
             conditions = [tape.all(along(each, dims)) for each in conditions]
@@ -235,12 +243,9 @@ class Tracer(TorchDispatchMode):
             dtype = numpy_dtype(tensor.dtype) if tensor.is_floating_point() else np.dtype(np.float32)
             self.memory.assign(whole, self.tape.constant(np.full(len(whole), math.nan, dtype)))
 
-    def _follows(self, tensor: Tensor) -> bool:
-        return self.memory.follows(tensor)
 
-
-class Exits(TorchFunctionMode):
-    """Sees the ways out of torch that pass no operator."""
+class _ValueReads(TorchFunctionMode):
+    """Sees Python code read a tensor's values with no operator, as `tolist` and `numpy` do."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -253,15 +258,15 @@ class Exits(TorchFunctionMode):
                 return func(*args, **kwargs or {})
         if func in (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__):
             tracer.tape.text = tracer.expression()
-            if func is not Tensor.tolist and _is_real(args[0]) and tracer.memory.follows(args[0]):
+            if func is not Tensor.tolist and _is_float(args[0]) and tracer.memory.follows(args[0]):
                 tracer.problem = CannotFollow(f"a computation outside torch in `{tracer.tape.text}`")
                 raise tracer.problem
             with _disable_current_modes():
-                tracer.release(args[0])
+                tracer.leave_tape(args[0])
         return func(*args, **kwargs or {})
 
 
-def _with_scalars(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _without_target(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Drops the target of a copy or a fill, which gives only its shape."""
     return (None, *args[1:]) if name in ("copy", "fill", "zero") else args
 
@@ -274,7 +279,7 @@ def _tensors(values: Any) -> list[Tensor]:
     return [each for each in tree_leaves(values) if isinstance(each, Tensor)]
 
 
-def _is_real(tensor: Tensor) -> bool:
+def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
