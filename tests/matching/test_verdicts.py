@@ -1,11 +1,14 @@
 """`assert_matches` passes sound kernels and fails faulty ones, with no tolerance given."""
 
+from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from matching.references import PAIRS, causal, llama_norm, randn
 
+from kernelproof._running.runner import Runner
 from kernelproof.testing import assert_matches
 
 FAULTS = [(name, fault) for name, pair in PAIRS.items() for fault in pair.faults]
@@ -126,12 +129,34 @@ def test_an_epsilon_that_is_built_in_shows_however_small_it_is(dtype):
         assert_matches(lambda x, weight, eps: llama_norm(x, weight, 1e-8), llama_norm, args)
 
 
-def test_probes_of_zeros_and_integers_alone_are_no_evidence():
-    def reference(x):
-        return torch.bincount((x * 10.1).clamp(0, 9).long().flatten(), minlength=10)
+def histogram(x):
+    return torch.bincount((x * 10.1).clamp(0, 9).long().flatten(), minlength=10)
 
+
+def test_probes_of_zeros_and_integers_alone_are_no_evidence():
     with pytest.raises(AssertionError, match="cannot be judged"):
-        assert_matches(reference, reference, (randn(40, 320),))
+        assert_matches(histogram, histogram, (randn(40, 320),))
+
+
+@pytest.mark.parametrize(
+    "unwatched",
+    [
+        lambda contract, cases: (deepcopy(contract), cases),
+        lambda contract, cases: (contract, [replace(each, operands=None) for each in cases]),
+    ],
+    ids=["a copy of the contract, as another process has", "operands that are built anew"],
+)
+def test_a_run_whose_oracle_was_not_watched_is_no_evidence(unwatched, monkeypatch):
+    """Only probes of zeros and integers can judge this reference, and the real run passes those."""
+    run = Runner.run
+
+    def run_unwatched(runner, contract, kernels, cases):
+        contract, cases = unwatched(contract, cases)
+        return run(runner, contract, kernels, cases=cases)
+
+    monkeypatch.setattr(Runner, "run", run_unwatched)
+    with pytest.raises(AssertionError, match=r"^No evidence.*the oracle was not seen"):
+        assert_matches(histogram, histogram, (randn(40, 320),))
 
 
 @pytest.mark.parametrize("name", ["sdpa", "written out attention"])

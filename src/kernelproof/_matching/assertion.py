@@ -1,7 +1,7 @@
 """Judging a kernel against a torch reference, on an example call and on the probes that follow from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelproof._checks.evidence import LEAST_HELD, held_share, judged_share
 from kernelproof._errors import InputError
 from kernelproof._execution.backends import in_this_process
 from kernelproof._model.case import Case
@@ -19,14 +18,11 @@ from kernelproof._running.cases import plan, probe_arguments
 from kernelproof._running.options import Options
 from kernelproof._running.runner import Runner
 from kernelproof.fixtures._locate import SYNTHETIC
-from kernelproof.operations._operation import Arguments, Numerics, Operands, Reference
-from kernelproof.oracles._tape.unjudged import why_unjudged
 
 from .contract import contract_for
+from .evidence import Evidence
 from .example import Example
 from .probes import EXAMPLE, OTHER_NUMBERS
-
-_ORDINARY = (EXAMPLE, "ordinary-values", "unequal-rows", "")  # the last is the case of repeated calls
 
 
 def match(
@@ -43,66 +39,21 @@ def match(
     if not any(isinstance(each, np.ndarray) and each.size for each in example.arguments.values()):
         raise InputError("the example call has no tensor with any elements")
     contract = contract_for(_name(reference), partial(example.call, reference), example.arguments, strict)
-    evidence = _Evidence(contract.operation.expect)
-    contract = replace(contract, operation=replace(contract.operation, expect=evidence.expect))
+    evidence = Evidence(contract, one_case=options.case is not None)
     adapted = example.adapter(contract)(kernel)
     cases = [
-        _marked(contract, each) for each in plan(contract, 0, options.seed) if _can_be_traced(contract, each)
+        evidence.marked(each) for each in plan(contract, 0, options.seed) if _can_be_traced(contract, each)
     ]
     with Runner(replace(options, bank=SYNTHETIC), in_this_process({name: adapted})) as runner:
-        (result,) = runner.run(contract, [name], cases=cases)
-    is_void = all(each.waived for each in result.cases)
+        (result,) = runner.run(evidence.contract, [name], cases=cases)
+    all_waived = bool(result.cases) and all(each.waived for each in result.cases)
     # The user chose no probe, so one that can judge no kernel is not worth a warning.
     result.cases = [each for each in result.cases if not (each.waived or _only_refuses_other_numbers(each))]
     for each in result.cases:
         each.repeat = f"add case={each.id!r} to this call"
-    if not result.count("fail", "error") and (is_void or not result.reason):
-        assert evidence.shares or result.reason, "the oracle must run in this process, where it is watched"
-        if names := evidence.unjudged():
-            tape = contract.operation.formula.at(contract.shapes[0], contract.numerics)
-            cause = why_unjudged(tape, list(example.arguments.values()), contract.numerics.accumulator)
-            result.reason = f"most of {' and '.join(sorted(names))} cannot be judged: {cause}"
-        elif names := evidence.loose():
-            result.reason = f"{' and '.join(sorted(names))} cannot be judged: rounding may change most of it"
+    if not result.count("fail", "error") and (all_waived or not result.reason):
+        result.reason = evidence.shortfall(example.arguments) or result.reason
     return result, runner.notices
-
-
-class _Ordinary(dict[str, Any]):
-    """The arguments of a case with ordinary values."""
-
-
-def _marked(contract: Contract, case: Case) -> Case:
-    """Gives an ordinary case arguments by which `_Evidence` knows it, in whatever order the oracle runs."""
-    if case.name not in _ORDINARY:
-        return case
-    return replace(case, operands=lambda: Operands(_Ordinary(probe_arguments(contract, case, 0))))
-
-
-@dataclass
-class _Evidence:
-    """Keeps a kernel from passing where the envelope would hold nearly anything."""
-
-    plain: Callable[[Arguments, Numerics], Reference]
-    # For each case and each output's name: the shares that are judged, and that are held tightly.
-    shares: list[dict[str, tuple[float, float]]] = field(default_factory=list)
-    ordinary: list[dict[str, tuple[float, float]]] = field(default_factory=list)  # those of ordinary cases
-
-    def expect(self, arguments: Arguments, numerics: Numerics) -> Reference:
-        reference = self.plain(arguments, numerics)
-        self.shares.append({each.name: (judged_share(each), held_share(each)) for each in reference.outputs})
-        self.ordinary += self.shares[-1:] if isinstance(arguments, _Ordinary) else []
-        return reference
-
-    def unjudged(self) -> set[str]:
-        """Gives the outputs of which little is judged on ordinary values, whatever the other probes show."""
-        return _below_the_least(self.ordinary or self.shares, 0)
-
-    def loose(self) -> set[str]:
-        return _below_the_least(self.shares, 1)
-
-
-def _below_the_least(shares: list[dict[str, tuple[float, float]]], which: int) -> set[str]:
-    return {name for each in shares[:1] for name in each if max(x[name][which] for x in shares) < LEAST_HELD}
 
 
 def _can_be_traced(contract: Contract, case: Case) -> bool:
