@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from .._envelope import BF16_UNIT, FEW_ULPS, TINY, UNIT, Accumulator
 from .._formats import F16, F32, F64, Format
 from .._rounding import round_to
-from .attention_value import QueryBlock, softmax_with_change
+from .attention_value import QueryBlock, finite, scaled, softmax_with_change
 from .bounds import LARGEST
 from .dtypes import narrow, widen
 from .softmax import rounding_together
@@ -49,31 +49,42 @@ class AttentionFreedoms:
         return cls(half, **{key: each for name in names for key, each in known[name].items()})
 
 
+class _Values(NamedTuple):
+    """V as a kernel holds it, with the magnitudes and squares that each bound needs."""
+
+    signed: np.ndarray
+    sizes: np.ndarray
+    squares: np.ndarray
+
+
 def sound_range(
     block: QueryBlock, freedoms: AttentionFreedoms, accumulator: Accumulator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Gives the least and greatest result over all the ways in which a kernel may hold Q, K and V."""
     low, high = np.array(np.inf), np.array(-np.inf)
     all_keys = _dequantizations(block.keys, block.k_slack, block.k_scale, freedoms.half)
-    all_values = _dequantizations(_finite(block.values), block.v_slack, block.v_scale, freedoms.half)
+    all_values = [
+        (_Values(each, np.abs(each), each**2), slack)
+        for each, slack in _dequantizations(finite(block.values), block.v_slack, block.v_scale, freedoms.half)
+    ]
     for held in _ways_to_hold_queries(block, freedoms):
         for keys, k_slack in all_keys:
             weights, change, error = _weights(held, keys, k_slack, accumulator)
             rounding = _weight_rounding(held, weights, change, error, freedoms)
             for values, v_slack in all_values:
-                mean = weights @ values
-                radius = _radius(held, weights, change, values, mean, accumulator)
+                mean, magnitude = weights @ values.signed, weights @ values.sizes
+                radius = _radius(held, weights, change, values, mean, magnitude, accumulator)
                 cut_mean = mean
                 if rounding is not None and freedoms.truncated_weights and not freedoms.fp8:
                     radius += _rounded_at_random(weights, rounding, values, mean, freedoms)
-                    cut_mean = mean - rounding @ values
+                    cut_mean = mean - rounding @ values.signed
                 elif rounding is not None:
                     radius += _rounded_weights(rounding, values, mean)
                 if v_slack is not None:
                     radius += (weights + change + (0 if rounding is None else 2 * rounding)) @ v_slack
                 if freedoms.rounded_splits and freedoms.half is not None:
                     radius += _rounded_splits(
-                        weights, values, radius + np.abs(mean - cut_mean), freedoms.half
+                        weights, values, magnitude, radius + np.abs(mean - cut_mean), freedoms.half
                     )
                 low = np.minimum(low, np.minimum(mean, cut_mean) - radius)
                 high = np.maximum(high, np.maximum(mean, cut_mean) + radius)
@@ -96,17 +107,13 @@ def _ways_to_hold_queries(block: QueryBlock, freedoms: AttentionFreedoms) -> Ite
                 yield replace(block, queries=(low + high) / 2, q_slack=(high - low) / 2)
 
 
-def _finite(values: np.ndarray) -> np.ndarray:
-    return np.where(np.isfinite(values), values, 0.0)
-
-
 def _dequantizations(
     unscaled: np.ndarray, slack: np.ndarray | None, scale: float, half: np.dtype | None
 ) -> list[tuple[np.ndarray, np.ndarray | None]]:
     """Gives each way to hold K or V, with its slack. A kernel rounds all of a tensor to 16 bits, or none."""
-    exact, slack = unscaled * scale, None if slack is None else slack * abs(scale)
+    exact, slack = scaled(unscaled, scale), None if slack is None else slack * abs(scale)
     found = [(exact, slack)]
-    if half is None:
+    if half is None or (slack is None and np.array_equal(exact.astype(F32).astype(half).astype(F32), exact)):
         return found
     for source in (exact, exact.astype(F32).astype(F64)):
         rounded, own = round_to(source, half).astype(F64), None
@@ -192,34 +199,32 @@ def _radius(
     block: QueryBlock,
     weights: np.ndarray,
     change: np.ndarray,
-    values: np.ndarray,
+    values: _Values,
     mean: np.ndarray,
+    magnitude: np.ndarray,
     accumulator: Accumulator,
 ) -> np.ndarray:
-    """Gives how far float32 arithmetic can move each output."""
+    """Gives how far float32 arithmetic can move each output. `magnitude` is the mean of |v|."""
     terms = np.count_nonzero(weights, axis=1)[:, None]
-    magnitude = weights @ np.abs(values)
     # An online softmax rounds its sums once more for each block.
-    numerator = 2 * accumulator.radius(terms, mean, np.sqrt(weights**2 @ values**2))
+    numerator = 2 * accumulator.radius(terms, mean, np.sqrt(weights**2 @ values.squares))
     # The total's terms have one sign and may be equal, so it takes the worst case.
     denominator = terms * UNIT * np.abs(mean)
     scalings = (2 * FEW_ULPS + 4 * UNIT) * magnitude
     flushed = terms * TINY * max(block.v_scale, 1.0) * (magnitude > 0)
-    return _weighted_deviation(change, values, mean) + numerator + denominator + scalings + flushed
+    return _worst_moves(change, values, mean)[1] + numerator + denominator + scalings + flushed
 
 
-def _rounded_weights(rounding: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+def _rounded_weights(rounding: np.ndarray, values: _Values, mean: np.ndarray) -> np.ndarray:
     """Gives how far rounding the weights can move each output, whether or not their total is rounded too."""
     # It takes the worst case, because equal logits round together.
-    return np.maximum(rounding @ np.abs(values), _weighted_deviation(rounding, values, mean)) * (
-        1 + 2 * BF16_UNIT
-    )
+    return np.maximum(*_worst_moves(rounding, values, mean)) * (1 + 2 * BF16_UNIT)
 
 
 def _rounded_at_random(
     weights: np.ndarray,
     rounding: np.ndarray,
-    values: np.ndarray,
+    values: _Values,
     mean: np.ndarray,
     freedoms: AttentionFreedoms,
 ) -> np.ndarray:
@@ -229,19 +234,18 @@ def _rounded_at_random(
     total that is kept in 16 bits.
     """
     variances = rounding_together(weights, rounding)
-    own = np.minimum(rounding @ np.abs(values), np.sqrt(variances @ values**2))
-    followed = np.minimum(
-        _weighted_deviation(rounding, values, mean), np.sqrt(_squares_about(variances, values, mean))
-    )
+    own, followed = _worst_moves(rounding, values, mean)
+    own = np.minimum(own, np.sqrt(variances @ values.squares))
+    followed = np.minimum(followed, np.sqrt(_squares_about(variances, values, mean)))
     radius = np.maximum(own, followed) * (1 + 4 * BF16_UNIT)
     if freedoms.half != F16:
         return radius
     underflow = np.minimum(weights, 2.0**-24) * (rounding > 0)
-    return radius + underflow @ np.abs(values) + underflow.sum(axis=1, keepdims=True) * np.abs(mean)
+    return radius + underflow @ values.sizes + underflow.sum(axis=1, keepdims=True) * np.abs(mean)
 
 
 def _rounded_splits(
-    weights: np.ndarray, values: np.ndarray, radius: np.ndarray, half: np.dtype
+    weights: np.ndarray, values: _Values, magnitude: np.ndarray, radius: np.ndarray, half: np.dtype
 ) -> np.ndarray:
     """Gives how far each output moves if the results of splits, which are off by `radius`, are rounded.
 
@@ -249,12 +253,11 @@ def _rounded_splits(
     exposes a kernel that truncates.
     """
     limits, top = ml_dtypes.finfo(half), weights.argmax(axis=1)
-    heaviest, weight = values[top], weights.max(axis=1, keepdims=True)
-    rounded, magnitude = round_to(heaviest, half).astype(F64), weights @ np.abs(values)
+    heaviest, weight = values.signed[top], weights.max(axis=1, keepdims=True)
+    rounded = round_to(heaviest, half).astype(F64)
     others = np.abs(magnitude - weight * np.abs(heaviest)) + (1 - weight) * np.abs(rounded)
-    by_size = (magnitude + radius) * float(limits.eps) / 2 + float(limits.smallest_subnormal) * (
-        magnitude > 0
-    )
+    underflow = float(limits.smallest_subnormal) * (magnitude > 0)
+    by_size = (magnitude + radius) * float(limits.eps) / 2 + underflow
     return np.fmin(by_size, np.abs(heaviest - rounded) + others + radius)
 
 
@@ -264,14 +267,18 @@ def _new_maxima(logits: np.ndarray) -> np.ndarray:
     return np.maximum(*((np.diff(each) > 0).sum(axis=1, keepdims=True) for each in peaks))
 
 
-def _weighted_deviation(change: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """Bounds Σ change × |v - mean| by the lesser of Cauchy-Schwarz and the triangle inequality."""
+def _worst_moves(change: np.ndarray, values: _Values, mean: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Gives how far changed weights can move each output: if their total stays, and if it follows them.
+
+    Those are Σ change × |v| and Σ change × |v - mean|, which is bounded by the lesser of Cauchy-Schwarz and
+    the triangle inequality.
+    """
     total = change.sum(axis=1, keepdims=True)
-    centred = _squares_about(change, values, mean)
-    return np.minimum(np.sqrt(total * centred), change @ np.abs(values) + total * np.abs(mean))
+    own, centred = change @ values.sizes, _squares_about(change, values, mean)
+    return own, np.minimum(np.sqrt(total * centred), own + total * np.abs(mean))
 
 
-def _squares_about(weights: np.ndarray, values: np.ndarray, mean: np.ndarray) -> np.ndarray:
+def _squares_about(weights: np.ndarray, values: _Values, mean: np.ndarray) -> np.ndarray:
     """Gives a bound on Σ weight × (v - mean)²."""
-    squares, total = weights @ values**2, weights.sum(axis=1, keepdims=True)
-    return np.abs(squares - 2 * mean * (weights @ values) + mean**2 * total) + 2.0**-48 * squares
+    squares, total = weights @ values.squares, weights.sum(axis=1, keepdims=True)
+    return np.abs(squares - 2 * mean * (weights @ values.signed) + mean**2 * total) + 2.0**-48 * squares

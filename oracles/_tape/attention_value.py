@@ -51,6 +51,15 @@ def softmax_with_change(
     return weights / weights.sum(axis=1, keepdims=True), change / least_total
 
 
+def finite(values: np.ndarray) -> np.ndarray:
+    """Gives the values with zeros for NaN and infinities."""
+    return values if (is_finite := np.isfinite(values)).all() else np.where(is_finite, values, 0.0)
+
+
+def scaled(values: np.ndarray, scale: float) -> np.ndarray:
+    return values if scale == 1 else values * scale
+
+
 def _weighted_mean(weights: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, int]:
     """Gives the mean, and the most additions that a term meets. Summing in runs keeps those few."""
     runs = [slice(start, start + _RUN) for start in range(0, len(values), _RUN)]
@@ -70,10 +79,10 @@ def attend(block: QueryBlock, dtype: np.dtype) -> np.ndarray:
         logits[:, -1], error[:, -1] = block.sinks, 2.0**-51 * (np.abs(block.sinks) + 4)
     weights, change = softmax_with_change(logits, error, block.visible)
     # A NaN must reach the queries that see it and no others, but 0 × NaN is NaN.
-    unusable = ~np.isfinite(block.values)
-    values = np.where(unusable, 0.0, block.values) * block.v_scale
+    values = scaled(finite(block.values), block.v_scale)
     mean, depth = _weighted_mean(weights, values)
-    mean[(block.visible @ unusable.astype(F64)) > 0] = np.nan
+    if (unusable := ~np.isfinite(block.values)).any():
+        mean[(block.visible @ unusable.astype(F64)) > 0] = np.nan
     spread = change + (depth + 4) * 2.0**-51 * weights + 2.0**-900 * block.visible
     radius = spread @ np.abs(values) + spread.sum(axis=1, keepdims=True) * np.abs(mean)
     low, high = round_to(mean - radius, dtype), round_to(mean + radius, dtype)

@@ -75,10 +75,14 @@ class Bounds:
 
 
 def grain_of(x: np.ndarray) -> np.ndarray:
-    """Gives the lowest set bit of each value."""
-    fraction, exponent = np.frexp(x)
-    whole = np.ldexp(fraction, 53).astype(np.int64)
-    return np.where(x == 0, GRAIN_OF_ZERO, np.ldexp((whole & -whole).astype(F64), exponent - 53))
+    """Gives the lowest set bit of each value, or 0 for one that is not finite or is subnormal in float64."""
+    pattern = np.asarray(x, F64).view(np.int64)
+    lowest = pattern | 1 << 52  # with the significand's hidden bit
+    lowest &= -lowest
+    grain = lowest * 2.0**-52
+    grain *= (pattern & 0x7FF << 52).view(F64)  # the power of two below the value
+    grain += (x == 0) * GRAIN_OF_ZERO
+    return grain if np.max(grain, initial=0.0) < np.inf else np.where(grain < np.inf, grain, 0.0)
 
 
 def in_float32(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> Bounds:

@@ -246,6 +246,8 @@ class _LeftFactor:
             left, right = _part(self.x, (..., columns)), w.columns(columns)
             peak = (np.abs(left.value) @ np.abs(right.value).mT + np.abs(left.value @ right.value.mT)) / 2
             fits = fits & (peak <= _grain(left) * _grain(right).mT * 2.0**self.accumulator.bits)
+            if not fits.any():
+                break
         return fits
 
 

@@ -45,9 +45,10 @@ class Packed:
 
     def columns(self, columns: Places = slice(None)) -> Bounds:
         """Gives the exact values of these columns."""
-        values, k = _decoded(self.data[:, columns]), self.shape[1]
+        data = self.data[:, columns] if isinstance(columns, slice) else self.data.take(columns, axis=1)
+        values, k = _decoded(data), self.shape[1]
         if self.scale is not None:
-            values *= self.scale[:, np.arange(k)[columns] // (k // self.scale.shape[1])]
+            values *= self.scale.take(np.arange(k)[columns] // (k // self.scale.shape[1]), axis=1)
         return Bounds.point(values)
 
     def largest(self) -> np.ndarray:
