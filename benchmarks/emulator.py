@@ -54,11 +54,11 @@ def prepared_call(name: str, kernel: str, sizes: dict[str, int]) -> Callable[[],
 
 
 def in_another_emulator(call: Callable[[], object], launch: Callable[..., None]) -> Callable[[], None]:
-    def run(each: dispatch.Launch, regions: list, *ways: object) -> dispatch.Ending:
+    def run(each: dispatch.Launch, regions: list, *ways: object) -> dispatch.LaunchReport:
         memory = {region.address: region.data for region in regions}
         geometry = each.grid, each.block, each.shared_memory
         launch(each.code.binary, each.kernel.name, *geometry, each.arguments, memory)
-        return dispatch.Ending(False, None)
+        return dispatch.LaunchReport(False, None)
 
     def other() -> None:
         with patch.object(dispatch, "run", run):

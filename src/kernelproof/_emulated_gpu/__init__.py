@@ -1,4 +1,4 @@
-"""An AMD GPU that is not there: Python code takes its GPU path, and its launches go to the emulator."""
+"""Makes Python code see an AMD GPU, so that it takes its GPU path, and sends its launches to the emulator."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,9 +16,9 @@ def emulating(gpu: Gpu | str) -> Iterator[Gpu]:
     gpu = Gpu(gpu) if isinstance(gpu, str) else gpu
     with ExitStack() as stack:
         stack.enter_context(activated(gpu))
-        stack.enter_context(once_imported("triton", lambda triton: triton_driver.driving(triton, gpu)))
+        stack.enter_context(once_imported("triton", lambda triton: triton_driver.installed(triton, gpu)))
         stack.enter_context(flydsl.hooked(gpu.architecture))
-        if gpu.holds_tensors:
-            stack.enter_context(torch_cuda.answering_for(gpu))
+        if gpu.claims_tensors:
+            stack.enter_context(torch_cuda.patched(gpu))
         stack.enter_context(OnGpu(gpu))
         yield gpu

@@ -19,7 +19,7 @@ class _Extent:
 
 
 def confine(tensor: torch.Tensor, operand: str | None = None) -> None:
-    """Says that the rest of this tensor's storage is a guard band, which no launch may touch."""
+    """Marks the rest of this tensor's storage as a guard band, which no launch may touch."""
     with torch._C.DisableTorchFunction():
         vars(tensor.untyped_storage())[_EXTENT] = _Extent(operand, _span(tensor))
 
@@ -34,7 +34,7 @@ def is_on_host(tensor: torch.Tensor) -> bool:
 
 
 def pin(tensor: torch.Tensor) -> torch.Tensor:
-    """Marks this tensor as the host's, and yet within a launch's reach."""
+    """Marks this tensor as pinned: it is on the host, and a launch may still touch it."""
     vars(tensor.untyped_storage()).update({_ON_HOST: True, _PINNED: True})
     return tensor
 

@@ -78,7 +78,7 @@ def _environment(**values: str) -> Iterator[None]:
 
 @cache
 def _toolkit() -> Path:
-    """Lays out the little of ROCm that FlyDSL's compiler needs: Triton's linker and device libraries."""
+    """Gives a ROCM_PATH with all that FlyDSL's compiler needs: Triton's linker and device libraries."""
     if find_spec("triton") is None:
         raise Unsupported("FlyDSL needs Triton's linker and device libraries here: pip install triton")
     import triton
@@ -173,11 +173,7 @@ class _Launcher:
 
         *sizes, shared_memory, _stream, pointers = configuration
         code, name = self._kernels[handle - 1]
-        explicit = [
-            each
-            for each in code_object.load(code).kernel(name).arguments
-            if not each.kind.startswith("hidden")
-        ]
+        explicit = code_object.load(code).kernel(name).explicit_arguments
         arguments = [ctypes.string_at(pointers[index], each.size) for index, each in enumerate(explicit)]
         amd.launch(code, name, tuple(sizes[:3]), tuple(sizes[3:]), arguments, shared_memory)
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from kernelproof._emulator import dispatch
-from kernelproof._emulator.code_object import CodeObject, Kernel
+from kernelproof._emulator.code_object import CodeObject, KernelDescriptor
 from kernelproof._emulator.errors import EmulatorError, StrayAccess, Unsupported
 from kernelproof._emulator.memory import Region
 from kernelproof._emulator.scheduler import Order
@@ -28,18 +28,20 @@ class TooLarge(BaseException):
 
 @dataclass
 class Gpu:
+    """The emulated GPU of one call. The first fields are its settings, and the rest record its launches."""
+
     architecture: str
-    holds_tensors: bool = True  # tensors say that they are on it
-    is_strict: bool = True  # a launch refuses a tensor that is not
-    triton_pulses: int | None = None  # that Triton's launches may still take, before they raise TooLarge
+    claims_tensors: bool = True  # `is_cuda` and `device` say that tensors are on it
+    refuses_host_tensors: bool = True  # or else a launch takes the host's tensors too
+    triton_budget: int | None = None  # the heartbeats left to Triton's launches, before TooLarge is raised
     order: Order = Order.IN_STEP
     rounding: Rounding = field(default_factory=Rounding)
-    pulse: Callable[[], None] = lambda: None
-    raises_strays: bool = True
+    heartbeat: Callable[[], None] = lambda: None
+    raises_strays: bool = True  # or else a stray access is only recorded
 
     launches: int = 0
     unlaunched: int = 0  # Triton kernels that were called, and did not get as far as their launch
-    contended: bool = False
+    contended: bool = False  # another order of the waves might change the result
     stray: StrayAccess | None = None
     error: EmulatorError | None = None  # kept even if a wrapper catches it, as a GPU keeps its errors
     addressed: dict[int, torch.Tensor] = field(default_factory=dict)  # tensors whose address has been asked
@@ -53,7 +55,7 @@ class Gpu:
         arguments: Sequence[Any] | bytes,
         shared_memory: int,
         names: Sequence[str] = (),
-        pulse: Callable[[], None] | None = None,
+        heartbeat: Callable[[], None] | None = None,
     ) -> None:
         """Runs a kernel to its end. `names` are those of its arguments."""
         kernel = code.kernel(name)
@@ -67,25 +69,29 @@ class Gpu:
         }
         with torch._C.DisableTorchFunction():
             for label, tensor in tensors.items():
-                if not tensor.is_cpu or (self.is_strict and is_on_host(tensor) and not is_pinned(tensor)):
+                if not tensor.is_cpu or (
+                    self.refuses_host_tensors and is_on_host(tensor) and not is_pinned(tensor)
+                ):
                     raise ValueError(f"{label} of {kernel.name} is not on the emulated GPU")
             segment = arguments if isinstance(arguments, bytes) else _laid_out(kernel, arguments)
             memory = regions([*tensors.items(), *((None, each) for each in self.addressed.values())])
         self._run(
-            dispatch.Launch(code, kernel, grid, block, segment, shared_memory), memory, pulse or self.pulse
+            dispatch.Launch(code, kernel, grid, block, segment, shared_memory),
+            memory,
+            heartbeat or self.heartbeat,
         )
 
-    def _run(self, launch: dispatch.Launch, memory: list[Region], pulse: Callable[[], None]) -> None:
+    def _run(self, launch: dispatch.Launch, memory: list[Region], heartbeat: Callable[[], None]) -> None:
         self.launches += all(launch.grid)
         try:
-            ending = dispatch.run(launch, memory, self.order, self.rounding, pulse)
+            report = dispatch.run(launch, memory, self.order, self.rounding, heartbeat)
         except EmulatorError as error:
             self.error = self.error or error
             raise
-        self.contended |= ending.contended
-        self.stray = self.stray or ending.stray
-        if ending.stray and self.raises_strays:
-            raise ending.stray
+        self.contended |= report.contended
+        self.stray = self.stray or report.stray
+        if report.stray and self.raises_strays:
+            raise report.stray
 
 
 def active() -> Gpu | None:
@@ -113,8 +119,9 @@ def activated(gpu: Gpu) -> Iterator[None]:
         gpu.addressed.clear()
 
 
-def _laid_out(kernel: Kernel, values: Sequence[Any]) -> bytes:
-    slots = [each for each in kernel.arguments if not each.kind.startswith("hidden")]
+def _laid_out(kernel: KernelDescriptor, values: Sequence[Any]) -> bytes:
+    """Gives the argument segment that holds these values."""
+    slots = kernel.explicit_arguments
     if len(values) != len(slots):
         raise TypeError(f"{kernel.name} takes {len(slots)} arguments, not {len(values)}")
     segment = bytearray(kernel.argument_bytes)
@@ -128,7 +135,7 @@ def _laid_out(kernel: Kernel, values: Sequence[Any]) -> bytes:
 
 
 def _encoded(value: Any, size: int) -> bytes:
-    """Gives the bytes of an argument, which are of another size if it does not fit."""
+    """Gives the bytes of an argument. Their length is not `size` if the value does not suit its slot."""
     if torch.is_tensor(value):
         return struct.pack("<Q", value.data_ptr())
     if hasattr(value, "dtype"):  # a NumPy scalar says its own type

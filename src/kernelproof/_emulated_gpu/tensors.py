@@ -26,6 +26,8 @@ _MOVES = {Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.type_as}
 
 
 class OnGpu(TorchFunctionMode):
+    """Runs torch's operators on the CPU, and keeps track of which tensors would be on the GPU."""
+
     def __init__(self, gpu: Gpu) -> None:
         super().__init__()
         self._gpu = gpu
@@ -36,7 +38,7 @@ class OnGpu(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _ADDRESSING:
             self._gpu.addressed[id(args[0])] = args[0]
-        if not self._gpu.holds_tensors:
+        if not self._gpu.claims_tensors:
             return func(*args, **kwargs)
         if func in _ANSWERS and args[0].is_cpu and not is_on_host(args[0]):
             return _ANSWERS[func]
@@ -99,7 +101,7 @@ def _move(func: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _placed(result: Tensor, source: Tensor, on_host: bool) -> Tensor:
-    """Gives the result on that side, and as a copy if it is still its source from the other."""
+    """Puts the result on the host or on the GPU. It is copied if it is its source, and changes sides."""
     if result is source and is_on_host(source) != on_host:
         result = result.clone()
     if on_host:

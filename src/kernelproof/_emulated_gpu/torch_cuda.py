@@ -1,4 +1,4 @@
-"""What torch answers about the emulated GPU. There, a launch has ended when it returns."""
+"""What `torch.cuda` says about the emulated GPU. Launches are synchronous, so streams do nothing."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -68,7 +68,8 @@ def properties(architecture: str) -> SimpleNamespace:
 
 
 @contextmanager
-def answering_for(gpu: Gpu) -> Iterator[None]:
+def patched(gpu: Gpu) -> Iterator[None]:
+    """Makes torch look like a ROCm build with this GPU, for the length of the block."""
     device = properties(gpu.architecture)
     common = {"is_available": True, "device_count": 1, "current_stream": _DEFAULT_STREAM}
     common |= dict.fromkeys(("synchronize", "set_stream", "empty_cache"))
@@ -129,6 +130,7 @@ def _replaced(names: dict[str, Any], values: dict[str, Any]) -> Iterator[None]:
 
 
 def _always(**answers: Any) -> dict[str, Callable[..., Any]]:
+    """Gives, for each name, a function that returns that answer whatever it is passed."""
     return {name: partial(_answer, answer) for name, answer in answers.items()}
 
 

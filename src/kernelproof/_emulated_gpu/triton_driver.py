@@ -19,7 +19,8 @@ _FLOATS = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 @contextmanager
-def driving(triton: ModuleType, gpu: Gpu) -> Iterator[None]:
+def installed(triton: ModuleType, gpu: Gpu) -> Iterator[None]:
+    """Makes the emulated GPU's driver Triton's active one, for the length of the block."""
     drivers = triton.runtime.driver
     before = drivers._active  # `active` would look for a GPU
     drivers.set_active(_Driver(gpu.architecture))
@@ -60,7 +61,7 @@ class _Driver:
         return int(self._architecture.removeprefix("gfx"))
 
     def get_current_stream(self, device: int | None = None) -> int:
-        """Gives the stream, which Triton asks for at each call of a kernel before it compiles it."""
+        """Gives stream 0, and counts a call of a kernel, since Triton asks once before it compiles each."""
         if gpu := active():
             gpu.unlaunched += 1
         return 0
@@ -80,12 +81,14 @@ class _Driver:
 
 
 def _load_binary(name: str, binary: bytes, *rest: Any) -> tuple[None, bytes, int, int, int]:
-    """Gives no module, so that Triton has none to unload, and the registers, spills and most threads."""
+    """Gives the module, function, registers, spills and most threads. With no module, none is unloaded."""
     kernel = code_object.load(binary).kernel(name)
     return None, binary, 8 * (kernel.rsrc1 % 64 + 1), kernel.scratch_bytes // 4, kernel.most_threads
 
 
 class _Launcher:
+    """What Triton calls to launch one compiled kernel."""
+
     def __init__(self, source: Any, metadata: Any) -> None:
         self._source, self._metadata = source, metadata
 
@@ -93,7 +96,7 @@ class _Launcher:
         gpu, metadata, signature = active(), self._metadata, self._source.signature
         assert gpu
         gpu.unlaunched -= 1
-        if gpu.triton_pulses == 0:
+        if gpu.triton_budget == 0:
             raise TooLarge
         given = zip(map(str, signature), signature.values(), rest[4:], strict=True)
         arguments = [each for argument in given for each in _flattened(*argument)]
@@ -109,7 +112,7 @@ class _Launcher:
             values,
             metadata.shared,
             names,
-            partial(_pulse, gpu),
+            partial(_heartbeat, gpu),
         )
         gpu.addressed = {key: each for key, each in gpu.addressed.items() if key not in map(id, values)}
 
@@ -124,16 +127,17 @@ class _Launcher:
         return code
 
 
-def _pulse(gpu: Gpu) -> None:
-    gpu.pulse()
-    if gpu.triton_pulses is not None:
-        gpu.triton_pulses -= 1
-        if gpu.triton_pulses <= 0 and not gpu.stray:
+def _heartbeat(gpu: Gpu) -> None:
+    """Passes a heartbeat on, and charges it to the budget of Triton's launches."""
+    gpu.heartbeat()
+    if gpu.triton_budget is not None:
+        gpu.triton_budget -= 1
+        if gpu.triton_budget <= 0 and not gpu.stray:
             raise TooLarge
 
 
 def _device(gpu: Gpu) -> str:
-    return "cuda" if gpu.holds_tensors else "cpu"
+    return "cuda" if gpu.claims_tensors else "cpu"
 
 
 def _flattened(name: str, kind: str | Sequence[Any], value: Any) -> Iterator[tuple[str, Any]]:

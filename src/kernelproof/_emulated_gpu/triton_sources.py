@@ -13,19 +13,19 @@ from typing import Any
 
 
 def current_file(source: Any, path: str, line: int, is_kernels_own: bool) -> str:
-    """Gives the likeliest of the files in which the kernel of this source has a function over that line."""
+    """Gives the file most like `path` in which the kernel, or one of its helpers, spans that line."""
     files = {
         each.fn.__code__.co_filename
         for each in _functions([source.fn, *source.constants.values()])
         if 0 <= line - each.starting_line_number < len(each.raw_src)
     }
 
-    def likeness(file: str) -> tuple[bool, int]:
+    def similarity(file: str) -> tuple[bool, int]:
         is_own = file == source.fn.fn.__code__.co_filename
         ends = zip(reversed(PurePath(file).parts), reversed(PurePath(path).parts), strict=False)
         return is_own == is_kernels_own, len(list(takewhile(lambda pair: pair[0] == pair[1], ends)))
 
-    return max(sorted(files), key=likeness, default=path)
+    return max(sorted(files), key=similarity, default=path)
 
 
 def _functions(waiting: list[Any]) -> Iterator[Any]:

@@ -5,7 +5,8 @@ import os
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import msgpack
@@ -24,13 +25,15 @@ _ALLOCATED = 2
 
 @dataclass(frozen=True)
 class Argument:
+    """Where one of a kernel's arguments lies in its argument segment."""
+
     offset: int
     size: int
     kind: str  # such as global_buffer, by_value or hidden_block_count_x
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelDescriptor:
     """A kernel's metadata, and the fields of its descriptor as LLVM's AMDGPU guide lays them out."""
 
     name: str
@@ -46,11 +49,19 @@ class Kernel:
     properties: int
     preload: int
 
+    @property
+    def explicit_arguments(self) -> list[Argument]:
+        """Gives the arguments that the caller passes. The runtime fills in the hidden ones."""
+        return [each for each in self.arguments if not each.kind.startswith("hidden")]
+
 
 class CodeObject:
+    """A linked ELF file for an AMD GPU, loaded as the runtime would load it."""
+
     def __init__(self, data: bytes) -> None:
         self.listing: str | None = None  # its assembly text, which stands in where there is no disassembler
-        # Takes a path and a line from the line table, and whether that is the file that was compiled.
+        # Gives the file that a line of the line table is in now. `is_main` says that `path` was compiled,
+        # and not included. A cached binary may name files that have since moved.
         self.current_file: Callable[[str, int, bool], str] = lambda path, line, is_main: path
         self.binary = data
         self._elf = elf = ELFFile(io.BytesIO(data))
@@ -78,7 +89,7 @@ class CodeObject:
             for each in msgpack.unpackb(note["n_desc"])["amdhsa.kernels"]
         }
 
-    def kernel(self, name: str | None) -> Kernel:
+    def kernel(self, name: str | None) -> KernelDescriptor:
         """Gives the named kernel, or the only one."""
         if name is None and len(self.kernels) == 1:
             return next(iter(self.kernels.values()))
@@ -88,18 +99,24 @@ class CodeObject:
 
     def source_line(self, address: int) -> str | None:
         """Gives FILE:LINE of an instruction, if the code object has a line table."""
-        if not self._elf.get_section_by_name(".debug_line"):
-            return None
-        dwarf = self._elf.get_dwarf_info()
-        for unit in dwarf.iter_CUs():
-            table, before = dwarf.line_program_for_CU(unit), None
-            for row in (entry.state for entry in table.get_entries() if entry.state):
-                if before and before.address <= address < row.address:
-                    path = _path(table.header, before.file)
-                    file = self.current_file(path, before.line, path == unit.get_top_DIE().get_full_path())
-                    return f"{file}:{before.line}" if before.line else None
-                before = None if row.end_sequence else row
+        for addresses, path, line, is_main in self._line_table:
+            if address in addresses:
+                return f"{self.current_file(path, line, is_main)}:{line}" if line else None
         return None
+
+    @cached_property
+    def _line_table(self) -> list[tuple[range, str, int, bool]]:
+        """Gives each run of addresses with its path and line, and whether that file was the one compiled."""
+        if not self._elf.get_section_by_name(".debug_line"):
+            return []
+        dwarf, runs = self._elf.get_dwarf_info(), []
+        for unit in dwarf.iter_CUs():
+            table, main = dwarf.line_program_for_CU(unit), unit.get_top_DIE().get_full_path()
+            for row, following in pairwise(entry.state for entry in table.get_entries() if entry.state):
+                if not row.end_sequence:
+                    path = _path(table.header, row.file)
+                    runs.append((range(row.address, following.address), path, row.line, path == main))
+        return runs
 
     def _load_image(self) -> np.ndarray:
         sections = [each for each in self._elf.iter_sections() if each["sh_flags"] & _ALLOCATED]
@@ -117,10 +134,10 @@ class CodeObject:
                 struct.pack_into("<Q", image.data, each["r_offset"], value)
         return image
 
-    def _kernel(self, metadata: dict[str, Any]) -> Kernel:
+    def _kernel(self, metadata: dict[str, Any]) -> KernelDescriptor:
         descriptor = self.symbols[metadata[".symbol"]].start
         lds, scratch, entry, *flags = struct.unpack_from("<II8xq24xIIHH", self.image.data, descriptor)
-        return Kernel(
+        return KernelDescriptor(
             metadata[".name"],
             tuple(Argument(a[".offset"], a[".size"], a[".value_kind"]) for a in metadata.get(".args", ())),
             metadata[".kernarg_segment_size"],

@@ -1,4 +1,4 @@
-"""From the bytes at an address to the text of the instruction there.
+"""Turning the bytes at an address into the text of the instruction there.
 
 AMD's build of LLVM disassembles any code object, but exists for x86-64 alone. Elsewhere the text comes from
 the listing that the compiler assembled, which Triton keeps.
@@ -83,7 +83,7 @@ def read_listing(code: CodeObject) -> Decoder:
 
 
 def _size(text: str, word: int) -> int:
-    """Gives an instruction's bytes. A short one grows by a literal, or by the word of DPP or SDWA."""
+    """Gives an instruction's size in bytes. One of 4 grows to 8 with a literal, or with DPP or SDWA."""
     first, second = word & 0xFF, word >> 8 & 0xFF
     if word >> 30 == 0b11:
         return _LONGEST if text.startswith("v_mfma_scale") else 8

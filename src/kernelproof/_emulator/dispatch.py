@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .code_object import IMAGE_ADDRESS, CodeObject, Kernel
+from .code_object import IMAGE_ADDRESS, CodeObject, KernelDescriptor
 from .errors import StrayAccess, Unsupported
 from .memory import HOST_SERVICES, GlobalMemory, Region, Scratch
 from .program import program_of
@@ -22,18 +22,20 @@ _LDS_GRANULE = {"gfx942": 512, "gfx950": 1280}
 _ARGUMENTS_ADDRESS, _PACKET_ADDRESS = 0x9200_0000_0000, 0x9300_0000_0000
 _WAVES_IN_A_BATCH = 512  # enough to hide Python's cost for a step, and few enough to stay in the cache
 _BYTES_IN_A_BATCH = 32 << 20  # of LDS and scratch
-_PARTS_OUT_OF_STEP = 3  # beside the first workgroup, which often prepares what the others use
+# Out of step, the first workgroup runs alone, since it often prepares what the others use. The rest run in
+# this many parts.
+_PARTS_OUT_OF_STEP = 3
 _DEFAULT_STACK = 1024
-# A launch may take a million steps, and beyond that more than any kernel needs for its waves and its bytes.
+# A launch is taken to be endless after a million steps, plus a generous allowance for each wave and byte.
 _WORK, _WORK_FOR_A_WAVE, _WORK_FOR_A_BYTE = STEP_COST << 20, 1 << 14, 16
-_PRELOAD_HEADER = 256  # loads the arguments on firmware that cannot preload them
+_PRELOAD_HEADER = 256  # bytes of code that run only on firmware that cannot preload arguments
 Dim3 = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
 class Launch:
     code: CodeObject
-    kernel: Kernel
+    kernel: KernelDescriptor
     grid: Dim3  # in workgroups
     block: Dim3  # in threads
     arguments: bytes  # the explicit ones, laid out
@@ -54,15 +56,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Ending:
+class LaunchReport:
     contended: bool  # another order of the waves might change the result
     stray: StrayAccess | None
 
 
 def run(
-    launch: Launch, regions: Sequence[Region], order: Order, rounding: Rounding, pulse: Callable[[], None]
-) -> Ending:
-    """Runs the launch on these tensors. It calls `pulse` every so often, to show that it is at work."""
+    launch: Launch, regions: Sequence[Region], order: Order, rounding: Rounding, heartbeat: Callable[[], None]
+) -> LaunchReport:
+    """Runs the launch on these tensors. It calls `heartbeat` after each fixed amount of work."""
     arguments = _argument_segment(launch)
     sizes = (count * size for count, size in zip(launch.grid, launch.block, strict=True))
     packet = struct.pack("<HH3H2x3I40x", 0, 3, *launch.block, *sizes)
@@ -74,46 +76,48 @@ def run(
             Region("its dispatch packet", _PACKET_ADDRESS, np.frombuffer(bytearray(packet), np.uint8)),
         ]
     )
-    members = -(-math.prod(launch.block) // LANES)
+    group_waves = -(-math.prod(launch.block) // LANES)
     granule = _LDS_GRANULE[launch.code.architecture]
     lds_bytes = -(-(launch.kernel.lds_bytes + launch.shared_memory) // granule) * granule
     scratch_bytes = -(-launch.kernel.scratch_bytes // 16) * 16 + _DEFAULT_STACK * launch.kernel.dynamic_stack
-    fit = _BYTES_IN_A_BATCH // max(lds_bytes + members * LANES * scratch_bytes, 1)
+    fit = _BYTES_IN_A_BATCH // max(lds_bytes + group_waves * LANES * scratch_bytes, 1)
     contended = False
 
     def batches() -> Iterator[Waves]:
         nonlocal contended
-        for ids in _workgroups(math.prod(launch.grid), max(min(_WAVES_IN_A_BATCH // members, fit), 1), order):
-            lds = Lds(len(ids), lds_bytes, watches=members > 1 and order is Order.IN_STEP)
-            scratch = Scratch(len(ids), members * LANES, scratch_bytes)
+        for ids in _workgroups(
+            math.prod(launch.grid), max(min(_WAVES_IN_A_BATCH // group_waves, fit), 1), order
+        ):
+            lds = Lds(len(ids), lds_bytes, detects_races=group_waves > 1 and order is Order.IN_STEP)
+            scratch = Scratch(len(ids), group_waves * LANES, scratch_bytes)
             yield _start(launch, Batch(memory, lds, scratch, rounding), ids, arguments)
             contended |= lds.contended
 
-    work = _WORK + _WORK_FOR_A_WAVE * members * math.prod(launch.grid)
+    work = _WORK + _WORK_FOR_A_WAVE * group_waves * math.prod(launch.grid)
     work += _WORK_FOR_A_BYTE * sum(len(each.data) for each in regions)
-    scheduler = Scheduler(program_of(launch.code), order, work, pulse)
+    scheduler = Scheduler(program_of(launch.code), order, work, heartbeat)
     np.empty(16 << 20, np.uint8)  # once it has freed such a block, glibc keeps its heap between steps
     with np.errstate(all="ignore"):
         scheduler.run(batches())
-    return Ending(bool(contended or memory.contended), scheduler.stray)
+    return LaunchReport(bool(contended or memory.contended), scheduler.stray)
 
 
 def _workgroups(count: int, most: int, order: Order) -> Iterator[np.ndarray]:
     """Yields the workgroups in batches. Out of step, most of them end before most others start.
 
-    The deal is seeded and follows no pattern, since any stride may be the one between workgroups that race.
+    They are shuffled with a fixed seed, since any regular stride might keep racing workgroups together.
     """
     parts: Sequence[Any] = [range(count)]
     if order is not Order.IN_STEP:
-        dealt = np.random.default_rng(count).permutation(max(count - 1, 0)) + 1
-        parts = [range(count)[:1], *map(np.sort, np.array_split(dealt, _PARTS_OUT_OF_STEP))]
+        shuffled = np.random.default_rng(count).permutation(max(count - 1, 0)) + 1
+        parts = [range(count)[:1], *map(np.sort, np.array_split(shuffled, _PARTS_OUT_OF_STEP))]
     for part in [each[::-1] for each in reversed(parts)] if order is Order.BACKWARD else parts:
         for first in range(0, len(part), most):
             yield np.array(part[first : first + most])
 
 
 def _argument_segment(launch: Launch) -> np.ndarray:
-    """Adds the hidden arguments, and room for a wide load of the last."""
+    """Gives the explicit and the hidden arguments, with padding since a wide load may read past the last."""
     segment = bytearray(launch.arguments.ljust(launch.kernel.argument_bytes + 64, b"\0"))
     segment += bytes(-len(segment) % 4)
     hidden = {"hidden_grid_dims": 3, "hidden_dynamic_lds_size": launch.shared_memory, "hidden_none": 0}
@@ -147,7 +151,7 @@ def _start(launch: Launch, batch: Batch, ids: np.ndarray, arguments: np.ndarray)
     return waves
 
 
-def _user_registers(kernel: Kernel) -> list[int]:
+def _user_registers(kernel: KernelDescriptor) -> list[int]:
     if kernel.properties & 0b10_0001:
         raise Unsupported("a kernel that asks for a private segment buffer, or to set up flat scratch")
     # The dispatch packet, the queue, the arguments and the dispatch's id, each in two registers.
@@ -157,7 +161,7 @@ def _user_registers(kernel: Kernel) -> list[int]:
     return registers + [kernel.scratch_bytes] * (kernel.properties >> 6 & 1)
 
 
-def _first_mode(kernel: Kernel) -> int:
+def _first_mode(kernel: KernelDescriptor) -> int:
     """Moves the descriptor's rounding, denormal, clamp, IEEE and overflow fields to their places in MODE."""
     rsrc1 = kernel.rsrc1
     return rsrc1 >> 12 & 0xFF | (rsrc1 >> 21 & 1) << 8 | (rsrc1 >> 23 & 1) << 9 | (rsrc1 >> 26 & 1) << 23

@@ -2,7 +2,7 @@
 
 
 class EmulatorError(Exception):
-    pass
+    """A launch on the emulated GPU did not run to its end."""
 
 
 class Unsupported(EmulatorError):

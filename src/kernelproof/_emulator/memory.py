@@ -24,6 +24,7 @@ def item_type(size: int) -> np.dtype:
 
 
 def gather(data: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
+    """Gives the item of `size` bytes at each byte offset."""
     if size & (size - 1) or np.bitwise_or.reduce(offsets, axis=None) & (size - 1):
         return _items(data, size)[offsets]
     aligned = data[: len(data) & -size].view(item_type(size))  # several times faster
@@ -31,7 +32,7 @@ def gather(data: np.ndarray, offsets: np.ndarray, size: int) -> np.ndarray:
 
 
 def scatter(data: np.ndarray, offsets: np.ndarray, values: np.ndarray) -> bool:
-    """Stores the values, and gives whether two of them differed for one address."""
+    """Stores the values, and says whether two different ones went to one address."""
     _items(data, values.itemsize)[offsets] = values
     return gather(data, offsets, values.itemsize).tobytes() != values.tobytes()
 
@@ -72,14 +73,16 @@ class Region:
 
 
 class GlobalMemory:
+    """The regions that a launch may touch. An access anywhere else raises StrayAccess."""
+
     def __init__(self, regions: Sequence[Region]) -> None:
         self._regions = sorted((each for each in regions if len(each.data)), key=lambda each: each.address)
         self._starts = [each.address for each in self._regions]
         self._ends = np.array([each.address + len(each.data) for each in self._regions])
-        self.forgives = False  # a stray read then gives poison, and a stray write is dropped
+        self.tolerates_strays = False  # a stray read then gives poison, and a stray write is dropped
         self._read: set[int] = set()
         self._written: dict[int, np.ndarray] = {}  # for each region, a flag for each byte
-        self.contended = False
+        self.contended = False  # a region was both read and written, or a byte was written twice
 
     def load(self, addresses: np.ndarray, size: int) -> np.ndarray:
         parts = []
@@ -131,7 +134,7 @@ class GlobalMemory:
             return [(region, None, addresses - region.address)]
         places = np.searchsorted(self._starts, addresses, side="right") - 1
         inside = self.holds(addresses, size)
-        if not self.forgives and not inside.all():
+        if not self.tolerates_strays and not inside.all():
             raise self._fault(int(addresses[~inside][0]), size, verb)
         parts = [(self._regions[each], inside & (places == each)) for each in np.unique(places[inside])]
         return [(region, chosen, addresses[chosen] - region.address) for region, chosen in parts]

@@ -8,8 +8,8 @@ from .code_object import CodeObject
 from .decoding import decoder
 from .errors import Fault, Unsupported
 from .instructions.table import Step
-from .steering import steered
 from .syntax import Instruction
+from .vector_modes import build_for_modes
 
 _VECTOR_MEMORY = ("buffer_", "global_", "flat_", "scratch_", "ds_")
 _IDLE = ("s_waitcnt", "s_nop")
@@ -24,20 +24,20 @@ class Program(dict[int, tuple[Step, int]]):
     def __init__(self, code: CodeObject) -> None:
         self.code, self._decode = code, decoder(code)
         self._idle: dict[tuple[int, int], bool] = {}
-        self._steered: dict[int, tuple[Step, int]] = {}
+        self._modal_steps: dict[int, tuple[Step, int]] = {}
 
     def __missing__(self, address: int) -> tuple[Step, int]:
         instruction = self.instruction(address)
         self[address] = instructions.build(instruction), address + instruction.size
         return self[address]
 
-    def steered(self, address: int) -> tuple[Step, int]:
-        """Gives the same for waves that skip their vector instructions, or index their registers."""
-        if address not in self._steered:
+    def step_for_modes(self, address: int) -> tuple[Step, int]:
+        """Gives the step and the next address, for waves under VSKIP or with register indexing on."""
+        if address not in self._modal_steps:
             instruction = self.instruction(address)
-            build = instructions.build if instruction.name.startswith("s_") else steered
-            self._steered[address] = build(instruction), address + instruction.size
-        return self._steered[address]
+            build = instructions.build if instruction.name.startswith("s_") else build_for_modes
+            self._modal_steps[address] = build(instruction), address + instruction.size
+        return self._modal_steps[address]
 
     def instruction(self, address: int) -> Instruction:
         if not 0 <= address < len(self.code.image) - 3:

@@ -1,7 +1,7 @@
 """Deciding which waves run next.
 
-Waves at one address run as one. They part at a branch that only some take, and the lowest address goes
-first, so that they meet again behind it. A barrier parks them until nothing else of their workgroup can run.
+Waves at one address run as one. They split at a branch that only some take, and the lowest address goes
+first, so that they reconverge after it. A barrier parks them until nothing else of their workgroup can run.
 Waves that leave a barrier in different code take short turns, since a GPU would run them side by side.
 """
 
@@ -21,15 +21,15 @@ from .waves import Waves, join
 
 _POLLS_BEFORE_NEXT_BATCH = 64
 _MOST_BATCHES = 16
-_WORK_BETWEEN_PULSES = 1 << 19
+_WORK_BETWEEN_HEARTBEATS = 1 << 19
 _TURN_BYTES = 64
 _NO_STOP = 1 << 62
-_STEERING = modes.INDEXING | modes.SKIPPING
+_VECTOR_MODES = modes.INDEXING | modes.SKIPPING
 STEP_COST = 64  # work is counted in instructions of one wave, and a step of any size costs this much more
 
 
 class Order(Enum):
-    """Hardware promises none of these, so a sound kernel is right in all."""
+    """The order in which waves run. Hardware promises none, so a sound kernel is right in all of them."""
 
     IN_STEP = "in step"
     FORWARD = "one at a time, first to last"
@@ -37,10 +37,12 @@ class Order(Enum):
 
 
 class Scheduler:
-    def __init__(self, program: Program, order: Order, most_work: int, pulse: Callable[[], None]) -> None:
-        self._program, self._order, self._work_left, self._pulse = program, order, most_work, pulse
-        self._next_pulse = most_work - _WORK_BETWEEN_PULSES
-        self.stray: StrayAccess | None = None  # the first
+    """Runs the waves of one launch in the given order, and stops them after `most_work`."""
+
+    def __init__(self, program: Program, order: Order, most_work: int, heartbeat: Callable[[], None]) -> None:
+        self._program, self._order, self._work_left, self._heartbeat = program, order, most_work, heartbeat
+        self._next_heartbeat = most_work - _WORK_BETWEEN_HEARTBEATS
+        self.stray: StrayAccess | None = None  # the launch's first
 
     def run(self, batches: Iterator[Waves]) -> None:
         """Runs one batch after another. One that keeps polling may be waiting for the next, so both run."""
@@ -59,10 +61,10 @@ class Scheduler:
                 break
 
     def _run_batch(self, waves: Waves) -> Iterator[None]:
-        """Yields whenever some waves loop on a value that others have to change."""
+        """Runs a batch to its end, and yields whenever some waves poll a value that others must change."""
         ready, held, lds = [waves], list[Waves](), waves.batch.lds
         if self._order is not Order.IN_STEP:
-            ready = [part for _, part in waves.split(waves.members.reshape(1, -1, 1))]
+            ready = [part for _, part in waves.split(waves.wave_ids.reshape(1, -1, 1))]
         while ready:
             parked, polling = self._run_until_blocked(ready)
             released, held = _release(held + parked, polling)
@@ -73,11 +75,12 @@ class Scheduler:
                 yield
 
     def _run_until_blocked(self, ready: list[Waves]) -> tuple[list[Waves], list[Waves]]:
+        """Runs these waves as far as they get, and gives those at a barrier and those that poll."""
         parked: list[Waves] = []
         polling: list[Waves] = []
-        abreast = self._order is Order.IN_STEP and _are_specialized(ready)
+        take_turns = self._order is Order.IN_STEP and _are_specialized(ready)
         while ready:
-            waves, stop = _next_in_turn(ready) if abreast else self._next(ready)
+            waves, stop = _next_in_turn(ready) if take_turns else self._next(ready)
             event = self._advance(waves, stop)
             if isinstance(event, np.ndarray):
                 for address, part in waves.split(event):
@@ -101,7 +104,7 @@ class Scheduler:
     def _turn(self, waves: Waves) -> int:
         if self._order is Order.IN_STEP:
             return 0
-        return int(waves.members[0]) * (1 if self._order is Order.FORWARD else -1)
+        return int(waves.wave_ids[0]) * (1 if self._order is Order.FORWARD else -1)
 
     def _advance(self, waves: Waves, stop: int) -> Event | np.ndarray | None:
         """Runs up to `stop`, or up to an event or the targets of a branch that the waves disagree on."""
@@ -109,12 +112,14 @@ class Scheduler:
         cost = STEP_COST + waves.shape[0] * waves.shape[1]
         try:
             while (address := waves.pc) < stop:
-                step, waves.pc = program.steered(address) if waves.mode & _STEERING else program[address]
+                step, waves.pc = (
+                    program.step_for_modes(address) if waves.mode & _VECTOR_MODES else program[address]
+                )
                 self._work_left -= cost
                 if (event := step(waves)) is None:
                     continue
-                if self._work_left < self._next_pulse:
-                    self._take_stock()
+                if self._work_left < self._next_heartbeat:
+                    self._check_work()
                 if event is Event.LOOP and not waves.polls:
                     continue
                 if isinstance(event, np.ndarray) and self._may_stay(waves, event):
@@ -127,18 +132,18 @@ class Scheduler:
             if not isinstance(located, StrayAccess):
                 raise self.stray or located from None
             # The launch goes on from the same instruction, so that its values can be judged too.
-            self.stray, waves.pc, waves.batch.memory.forgives = located, address, True
+            self.stray, waves.pc, waves.batch.memory.tolerates_strays = located, address, True
             self._work_left //= 16  # it may loop on the poison that it reads
         return None
 
-    def _take_stock(self) -> None:
+    def _check_work(self) -> None:
         if self._work_left < 0:
             raise Endless("it never ends, and was stopped in a loop")
-        self._next_pulse = self._work_left - _WORK_BETWEEN_PULSES
-        self._pulse()
+        self._next_heartbeat = self._work_left - _WORK_BETWEEN_HEARTBEATS
+        self._heartbeat()
 
     def _may_stay(self, waves: Waves, targets: np.ndarray) -> bool:
-        """Says whether those that branch only skip code that does nothing for them. Parting is costly."""
+        """Says whether the waves that branch only skip code that is idle for them, which spares a split."""
         has_lanes = (waves.scalars[EXEC] | waves.scalars[EXEC + 1]) != 0
         target = int(targets.max())
         only_idle_leave = (targets == np.where(has_lanes, waves.pc, target)).all()
@@ -164,7 +169,7 @@ def _joined(parts: list[Waves]) -> list[Waves]:
     for axis in (1, 0) if len(parts) > 1 else ():
         alike = defaultdict(list)
         for each in parts:
-            alike[each.mode, (each.groups if axis else each.members).tobytes()].append(each)
+            alike[each.mode, (each.groups if axis else each.wave_ids).tobytes()].append(each)
         parts = [join(each, axis) if len(each) > 1 else each[0] for each in alike.values()]
     return parts
 

@@ -1,7 +1,6 @@
 """LDS, the shared memory of a workgroup, and whether its waves touched it in a way that needs a barrier.
 
-Most accesses are the same in every workgroup and in every turn of a loop, so what is worked out for one is
-remembered.
+Most accesses are the same in every workgroup and in every iteration of a loop, so they are cached.
 """
 
 from functools import cached_property, lru_cache
@@ -13,18 +12,18 @@ from .memory import gather, item_type, poisoned, scatter
 _LONGEST_LOG = 1024
 
 
-class Access:
-    """Where the lanes of some waves go. Those that are inactive, or past the end, take no part."""
+class LdsAccess:
+    """The addresses that one instruction touches. Inactive lanes, and those past the end, take no part."""
 
     def __init__(
-        self, addresses: np.ndarray, active: np.ndarray | None, members: np.ndarray, size: int, limit: int
+        self, addresses: np.ndarray, active: np.ndarray | None, wave_ids: np.ndarray, size: int, limit: int
     ) -> None:
         lanes = (addresses <= limit - size) & (True if active is None else active)
-        self.shape = (len(lanes), len(members), 64)
+        self.shape = (len(lanes), len(wave_ids), 64)
         self.size, self.lanes = size, np.broadcast_to(lanes, self.shape)
         self.is_whole = bool(lanes.all())
         self.addresses = np.broadcast_to(addresses, self.shape)[self.lanes].astype(np.intp)
-        self._members = members
+        self._wave_ids = wave_ids
 
     @cached_property
     def indices(self) -> np.ndarray | None:
@@ -37,9 +36,9 @@ class Access:
         return len(np.unique(self.addresses)) < len(self.addresses)
 
     @cached_property
-    def footprint(self) -> tuple[np.ndarray, np.ndarray]:
+    def dwords(self) -> tuple[np.ndarray, np.ndarray]:
         """Gives each dword that is touched, and a bit for each wave that touches it."""
-        waves = np.broadcast_to((1 << self._members).reshape(1, -1, 1), self.shape)[self.lanes]
+        waves = np.broadcast_to((1 << self._wave_ids).reshape(1, -1, 1), self.shape)[self.lanes]
         dwords = np.add.outer(np.arange(-(-self.size // 4)), self.addresses >> 2)
         touched, places = np.unique(dwords, return_inverse=True)
         bits = np.zeros(len(touched), np.intp)
@@ -48,30 +47,30 @@ class Access:
 
 
 def access(
-    addresses: np.ndarray, active: np.ndarray | None, members: np.ndarray, size: int, limit: int
-) -> Access:
+    addresses: np.ndarray, active: np.ndarray | None, wave_ids: np.ndarray, size: int, limit: int
+) -> LdsAccess:
     if len(addresses) > 1 or (active is not None and len(active) > 1):
-        return Access(addresses, active, members, size, limit)
+        return LdsAccess(addresses, active, wave_ids, size, limit)
     mask = None if active is None else active.tobytes()
-    return _remembered(
+    return _cached_access(
         addresses.astype(np.uint32, copy=False).tobytes(),
         addresses.shape,
         mask,
-        members.tobytes(),
+        wave_ids.tobytes(),
         size,
         limit,
     )
 
 
 @lru_cache(maxsize=4096)
-def _remembered(
-    addresses: bytes, shape: tuple[int, ...], active: bytes | None, members: bytes, size: int, limit: int
-) -> Access:
+def _cached_access(
+    addresses: bytes, shape: tuple[int, ...], active: bytes | None, wave_ids: bytes, size: int, limit: int
+) -> LdsAccess:
     lanes = None if active is None else np.frombuffer(active, bool).reshape(1, -1, 64)
-    return Access(
+    return LdsAccess(
         np.frombuffer(addresses, np.uint32).reshape(shape),
         lanes,
-        np.frombuffer(members, np.intp),
+        np.frombuffer(wave_ids, np.intp),
         size,
         limit,
     )
@@ -80,16 +79,16 @@ def _remembered(
 class Lds:
     """The LDS of each workgroup of a batch. Past its end a read gives zero, and a write is dropped."""
 
-    def __init__(self, groups: int, size: int, watches: bool = False) -> None:
+    def __init__(self, groups: int, size: int, detects_races: bool = False) -> None:
         self.size = size
         self.data = poisoned(groups * size)
         self._rows = self.data.reshape(groups, size)
         self.contended = False
-        self._watches = watches
+        self._detects_races = detects_races
         # Since the last barrier, for each set of workgroups: its accesses, and whether each was a write.
-        self._log: dict[bytes, set[tuple[Access, bool]]] = {}
+        self._log: dict[bytes, set[tuple[LdsAccess, bool]]] = {}
 
-    def read(self, groups: np.ndarray, where: Access) -> np.ndarray:
+    def read(self, groups: np.ndarray, where: LdsAccess) -> np.ndarray:
         self._note(groups, where, writes=False)
         if where.indices is None:
             found = gather(self.data, self.offsets(groups, where), where.size)
@@ -104,7 +103,7 @@ class Lds:
         items[np.broadcast_to(where.lanes, shape)] = found.ravel()
         return items
 
-    def write(self, groups: np.ndarray, where: Access, items: np.ndarray) -> None:
+    def write(self, groups: np.ndarray, where: LdsAccess, items: np.ndarray) -> None:
         """Writes `items`, which has one for every lane of every workgroup."""
         self._note(groups, where, writes=True)
         items = items if where.is_whole else items[np.broadcast_to(where.lanes, items.shape)]
@@ -114,16 +113,17 @@ class Lds:
         rows, items = self._rows.view(items.dtype), items.reshape(len(groups), -1)
         place = (slice(None) if len(groups) == len(rows) else groups[:, None], where.indices)
         rows[place] = items
-        if self._watches and where.has_repeats:
+        if self._detects_races and where.has_repeats:
             self.contended |= rows[place].tobytes() != items.tobytes()
 
-    def offsets(self, groups: np.ndarray, where: Access) -> np.ndarray:
-        """Gives the places in `data` of the lanes that take part, in a row."""
+    def offsets(self, groups: np.ndarray, where: LdsAccess) -> np.ndarray:
+        """Gives a flat array of the byte offsets in `data` of the lanes that take part."""
         if where.shape[0] == 1:
             return np.add.outer(groups * self.size, where.addresses).ravel()
         return np.repeat(groups * self.size, where.lanes.sum(axis=(1, 2))) + where.addresses
 
     def pass_barrier(self) -> None:
+        """Notes whether the accesses since the last barrier conflict, and then forgets them."""
         for groups, log in self._log.items():
             ours = np.frombuffer(groups, np.intp)
             shared = (
@@ -134,22 +134,22 @@ class Lds:
             self.contended = self.contended or _conflict(frozenset(log.union(*shared)))
         self._log.clear()
 
-    def _note(self, groups: np.ndarray, where: Access, writes: bool) -> None:
-        if self._watches and not self.contended:
+    def _note(self, groups: np.ndarray, where: LdsAccess, writes: bool) -> None:
+        if self._detects_races and not self.contended:
             log = self._log.setdefault(groups.tobytes(), set())
             log.add((where, writes))
             self.contended = len(log) > _LONGEST_LOG
 
 
 @lru_cache(maxsize=512)
-def _conflict(log: frozenset[tuple[Access, bool]]) -> bool:
+def _conflict(log: frozenset[tuple[LdsAccess, bool]]) -> bool:
     """Says whether one wave writes a dword that another touches by another instruction."""
     if len(log) < 2 or not any(writes for _, writes in log):
         return False
-    size = 1 + max(int(each.footprint[0].max(initial=0)) for each, _ in log)
+    size = 1 + max(int(each.dwords[0].max(initial=0)) for each, _ in log)
     writers = np.zeros(size, np.intp)
     for each, writes in sorted(log, key=lambda entry: not entry[1]):
-        dwords, waves = each.footprint
+        dwords, waves = each.dwords
         earlier = writers[dwords]
         both = earlier | waves
         if ((earlier != 0) & (both & both - 1 != 0)).any():

@@ -37,9 +37,12 @@ class Operand:
 
 
 class Instruction:
+    """One decoded instruction. Its builder takes each modifier that it honours out of `modifiers`."""
+
     def __init__(self, text: str, architecture: str, address: int, size: int, word: int) -> None:
         self.text, self.architecture, self.address, self.size = text, architecture, address, size
-        self.immediate = word & 0xFFFF  # of a branch, a swizzle or a hardware register, whose text varies
+        # A branch, a swizzle or a hardware register is printed in several ways, so its bits are read.
+        self.immediate = word & 0xFFFF
         mnemonic, *words = _WORD.findall(text)
         self.name = re.sub(r"_(e32|e64|sdwa|dpp)$", "", mnemonic)
         self.precedes_swap = False  # it loads what a compare-and-swap is about to expect

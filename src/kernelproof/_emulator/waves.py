@@ -33,7 +33,7 @@ class Registers(dict[int, np.ndarray]):
 
 @dataclass
 class Rounding:
-    """How instructions round where no hardware evidence says, and which of those have run."""
+    """Which guess to take for roundings that no hardware evidence pins down, and which of them have run."""
 
     other: bool = False  # take the second of two plausible ways
     unpinned: set[str] = field(default_factory=set)
@@ -45,7 +45,7 @@ class Rounding:
 
 @dataclass(frozen=True)
 class Batch:
-    """What the workgroups that run together can reach."""
+    """The memories and the rounding that are shared by workgroups that run together."""
 
     memory: GlobalMemory
     lds: Lds
@@ -56,18 +56,17 @@ class Batch:
 class Waves:
     """The same waves of several workgroups, all at one address."""
 
-    def __init__(self, batch: Batch, groups: np.ndarray, members: np.ndarray, pc: int, mode: int) -> None:
+    def __init__(self, batch: Batch, groups: np.ndarray, wave_ids: np.ndarray, pc: int, mode: int) -> None:
         self.batch = batch
         self.groups = groups  # the workgroups, by their place in the batch
-        self.members = members  # the waves, by their place in a workgroup
-        self.shape = (len(groups), len(members), LANES)
+        self.wave_ids = wave_ids  # the waves, by their place in a workgroup
+        self.shape = (len(groups), len(wave_ids), LANES)
         self.pc = pc
         self.mode = mode  # the MODE register
         self.vectors, self.scalars = Registers(), Registers()
         self.active: np.ndarray | None = None  # the lanes of EXEC, or None if all are on
-        self._masks: dict[
-            int, tuple[np.ndarray, np.ndarray, np.ndarray]
-        ] = {}  # two registers, and their bits
+        # For a pair of scalar registers that is used as a lane mask: the two values, and their bits.
+        self._masks: dict[int, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
         self.polls = False  # it has read what another wave may be about to write
 
     def write(self, number: int, value: np.ndarray, lanes: np.ndarray | None = None) -> None:
@@ -105,16 +104,17 @@ class Waves:
             self.follow_exec()
 
     def split(self, keys: np.ndarray) -> Iterator[tuple[int, "Waves"]]:
-        """Parts these waves by a key for each. Every part is again the same waves of several workgroups."""
+        """Splits these waves by a key for each. Every part is again the same waves of several workgroups."""
         table = np.broadcast_to(keys[..., 0], self.shape[:2])
         patterns, pattern_of = np.unique(table, axis=0, return_inverse=True)
         for index, pattern in enumerate(patterns):
             for key in np.unique(pattern):
                 yield int(key), self._part(pattern_of.ravel() == index, pattern == key)
 
-    def _part(self, groups: np.ndarray, members: np.ndarray) -> "Waves":
-        part = Waves(self.batch, self.groups[groups], self.members[members], self.pc, self.mode)
-        cuts = [(axis, np.flatnonzero(kept)) for axis, kept in enumerate((groups, members)) if not kept.all()]
+    def _part(self, groups: np.ndarray, waves: np.ndarray) -> "Waves":
+        """Gives the workgroups and the waves that these two masks select."""
+        part = Waves(self.batch, self.groups[groups], self.wave_ids[waves], self.pc, self.mode)
+        cuts = [(axis, np.flatnonzero(kept)) for axis, kept in enumerate((groups, waves)) if not kept.all()]
         for ours, into in ((self.vectors, part.vectors), (self.scalars, part.scalars)):
             for number, value in ours.items():
                 for axis, kept in cuts:
@@ -125,17 +125,18 @@ class Waves:
         return part
 
     def follow_exec(self) -> None:
+        """Brings `active` up to date with the EXEC register."""
         lanes = self.mask(EXEC)
         self.active = None if np.count_nonzero(lanes) == lanes.size else lanes
 
 
 def join(parts: list[Waves], axis: int) -> Waves:
-    """Makes one of parts that differ only in their workgroups (axis 0), or only in their waves (axis 1)."""
-    first, ids = parts[0], [each.members if axis else each.groups for each in parts]
+    """Merges parts that differ only in their workgroups (axis 0), or only in their waves (axis 1)."""
+    first, ids = parts[0], [each.wave_ids if axis else each.groups for each in parts]
     together = np.sort(np.concatenate(ids))
     places = [np.searchsorted(together, each) for each in ids]
-    groups, members = (first.groups, together) if axis else (together, first.members)
-    whole = Waves(first.batch, groups, members, first.pc, first.mode)
+    groups, wave_ids = (first.groups, together) if axis else (together, first.wave_ids)
+    whole = Waves(first.batch, groups, wave_ids, first.pc, first.mode)
     for into, files in (
         (whole.vectors, [each.vectors for each in parts]),
         (whole.scalars, [each.scalars for each in parts]),

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from kernelproof._emulated_gpu.extents import confine
 
-from .buffers import FINITE
+from .buffers import FINITE_BYTE
 
 _ALLOCATORS = {
     getattr(owner, pattern.format(kind))
@@ -39,12 +39,15 @@ class GuardedAllocations(TorchFunctionMode):
         memory = torch.empty(made.nbytes + _GUARD_BYTES, dtype=torch.uint8, device=made.device)
         tensor = memory[: made.nbytes].view(made.dtype).view(made.shape).detach().copy_(made)
         confine(tensor)
-        self._guarded.append((tensor, made.shape, memory[made.nbytes :].fill_(FINITE)))
+        self._guarded.append((tensor, made.shape, memory[made.nbytes :].fill_(FINITE_BYTE)))
         return tensor
 
     def overrun(self) -> str | None:
+        """Describes the first allocation whose guard band was written, if there is one."""
         for tensor, shape, guard in self._guarded:
-            if tensor.shape == shape and not (guard == FINITE).all():  # one that was resized owns its guard
+            if (
+                tensor.shape == shape and not (guard == FINITE_BYTE).all()
+            ):  # one that was resized owns its guard
                 return (
                     f"wrote past a {str(tensor.dtype).removeprefix('torch.')} {list(shape)} that it allocated"
                 )

@@ -12,11 +12,11 @@ from kernelproof._imports import once_imported
 
 @dataclass
 class ConfigChoice:
-    """Has every autotuner of one call take its config of this number, and records what there was."""
+    """Makes every autotuner in one call take its config of this number, and records the configs taken."""
 
     number: int = 0
     tunes: bool = False  # the autotuner first tries configs on the operands, as it does at a new size
-    most: int = 1  # configs that any of the autotuners had to choose from
+    most: int = 1  # the most configs that any of the autotuners had to choose from
     taken: dict[str, None] = field(default_factory=dict)
 
     def applied(self) -> AbstractContextManager[None]:
@@ -50,7 +50,7 @@ class ConfigChoice:
             try:
                 with patch.multiple(tuner, create=True, **settings):
                     return run()
-            # An autotuner passes these over.
+            # An autotuner skips a config that raises one of these.
             except (OutOfResources, CompileTimeAssertionFailure, PTXASError):
                 if not left:
                     raise

@@ -13,7 +13,7 @@ from kernelproof.kernels._registry import Kernel
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LEAST_GUARD, _MOST_GUARD = 1 << 16, 1 << 22
-FINITE = 0x5A  # around what a kernel writes, since a stray value is often itself NaN
+FINITE_BYTE = 0x5A  # guards what a kernel writes, since a stray write is often itself NaN
 Dims = tuple[int, ...]
 
 
@@ -23,6 +23,10 @@ def _contiguous(shape: Dims) -> Dims:
 
 def _swapped(dims: Dims) -> Dims:
     return (*dims[:2][::-1], *dims[2:])
+
+
+def _last_swapped(dims: Dims) -> Dims:
+    return (*dims[:-2], *dims[-2:][::-1])
 
 
 def _channels_last(shape: Dims) -> Dims:
@@ -40,9 +44,7 @@ LAYOUTS: dict[str, Callable[[Dims], Dims]] = {
     "transposed, with padded columns": lambda shape: _contiguous((*shape[:0:-1], shape[0] + 16))[::-1],
     "with its second axis innermost": _channels_last,
     "with its first two axes swapped": lambda shape: _swapped(_contiguous(_swapped(shape))),
-    "with its last two axes swapped": lambda shape: _swapped(_contiguous(_swapped(shape[::-1])[::-1])[::-1])[
-        ::-1
-    ],
+    "with its last two axes swapped": lambda shape: _last_swapped(_contiguous(_last_swapped(shape))),
 }
 BROADCAST = "broadcast along its first axis"
 UNALIGNED = "starting one element past an aligned address"
@@ -65,7 +67,7 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    """Gives a copy. Raises TypeError for a dtype that NumPy lacks."""
+    """Gives a copy of the tensor as an array. Raises TypeError for a dtype that NumPy lacks."""
     if tensor.element_size() not in _INTEGERS:
         raise TypeError(str(tensor.dtype).removeprefix("torch."))
     dtype = numpy_dtype(tensor.dtype)
@@ -85,7 +87,7 @@ def to_torch(array: np.ndarray) -> torch.Tensor:
 
 
 def call_plainly(kernel: Kernel, job: Job) -> list[np.ndarray] | None:
-    """Gives the outputs of a trusted kernel on the CPU, with no guards; None if it raises."""
+    """Gives the outputs of a trusted kernel on the CPU, with no guards, or None if it raises."""
     values = {
         name: to_torch(each) if isinstance(each, np.ndarray) else each for name, each in job.arguments.items()
     }
@@ -101,13 +103,15 @@ def call_plainly(kernel: Kernel, job: Job) -> list[np.ndarray] | None:
 
 
 def results_of(job: Job, returned: Any) -> list[Any]:
-    """Gives those of a call's outputs that it returned."""
+    """Gives what a call returned as a list of results, which is empty if the job ignores them."""
     if not job.has_results:
         return []
     return list(returned) if isinstance(returned, tuple | list) and len(returned) > 1 else [returned]
 
 
 class Buffer:
+    """A tensor between two guard bands, with a copy of its memory from before the kernel's call."""
+
     def __init__(
         self, shape: Dims, dtype: torch.dtype, device: str, layout: str | Dims, guard_byte: int
     ) -> None:
@@ -133,7 +137,7 @@ class Buffer:
     @classmethod
     def holding(cls, array: np.ndarray, device: str, layout: str | Dims, written: bool) -> "Buffer":
         dtype = getattr(torch, array.dtype.name)
-        buffer = cls(array.shape, dtype, device, layout, FINITE if written else nan_byte(dtype))
+        buffer = cls(array.shape, dtype, device, layout, FINITE_BYTE if written else nan_byte(dtype))
         buffer.write(array)
         return buffer
 
@@ -146,17 +150,15 @@ class Buffer:
         self._inside(self._bytes).copy_(other._inside(other._bytes))
 
     def poison(self, byte: int) -> None:
-        self.write(
-            np.full((*self._shape, self._dtype.itemsize), byte, np.uint8).view(f"i{self._dtype.itemsize}")[
-                ..., 0
-            ]
-        )
+        """Sets every byte of the tensor."""
+        size = self._dtype.itemsize
+        self.write(np.full((*self._shape, size), byte, np.uint8).view(f"i{size}")[..., 0])
 
     def read(self) -> np.ndarray:
         return to_numpy(self._inside(self._bytes).view(self._dtype))
 
     def damage(self, may_change: bool) -> str | None:
-        """Says what a kernel did here that it must not."""
+        """Describes what a kernel did to this buffer that it must not, if it did anything."""
         tensor = self.tensor
         now = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr()
         if now != (self._shape, self._strides, self._dtype, self._address):

@@ -18,7 +18,7 @@ from kernelproof.kernels._registry import Kernel
 
 from .allocations import GuardedAllocations, poisoned_allocations
 from .autotuning import ConfigChoice
-from .buffers import FINITE, Buffer, nan_byte, result_to_numpy, results_of
+from .buffers import FINITE_BYTE, Buffer, nan_byte, result_to_numpy, results_of
 from .device import Device
 from .user_kernels import describe
 
@@ -26,23 +26,28 @@ Placed = dict[str, Any]  # a kernel's arguments, with a Buffer for each array, a
 
 
 @dataclass(frozen=True)
-class Way:
-    """What is left to chance in a call, and is chosen here."""
+class Conditions:
+    """What a real GPU would leave to chance in a call, and a check chooses."""
 
     config: int = 0  # of each autotuned kernel
-    tunes: bool = False
+    tunes: bool = False  # the autotuner first tries that config on the operands
     order: Order = Order.IN_STEP
-    other_rounding: bool = False
+    other_rounding: bool = False  # the emulator takes its second guess at unpinned roundings
 
 
 class Calls:
+    """Makes the calls of one job, and collects their outcome.
+
+    Each call has a `how`, the words that tell it from a plain call in messages, such as `x transposed`.
+    """
+
     def __init__(self, kernel: Kernel, job: Job, device: Device, announce: Callable[[str], None]) -> None:
         self.kernel = job.through(kernel) if job.through else kernel
         self.job, self._device, self._announce = job, device, announce
         self.device = device.memory
         self.outcome = Outcome()
         self.on_view = False  # while this holds, any exception is a refusal
-        self.way = Way()
+        self.conditions = Conditions()
         self.choice = ConfigChoice()  # what the last call's autotuners had, and took
         self.gpu: Gpu | None = None  # the emulated GPU of the last call
 
@@ -57,21 +62,21 @@ class Calls:
     def place_out(self, like: np.ndarray, layout: str) -> Buffer:
         """Gives a guarded `out` that is full of NaN."""
         dtype = getattr(torch, like.dtype.name)
-        out = Buffer(like.shape, dtype, self.device, layout, FINITE)
+        out = Buffer(like.shape, dtype, self.device, layout, FINITE_BYTE)
         out.poison(nan_byte(dtype))
         return out
 
     def launch(self, placed: Placed) -> Any:
         values = {name: each.tensor if isinstance(each, Buffer) else each for name, each in placed.items()}
-        keywords = {"out": values.pop("out")} if self._added(placed) else {}
+        keywords = {"out": values.pop("out")} if self._added_out(placed) else {}
         return self.kernel(*values.values(), **keywords)
 
     def call(self, how: str, placed: Placed, launch: Kernel | None = None) -> Any:
-        """Calls the kernel, wait for the device, and see that it touched only what it may."""
+        """Calls the kernel, waits for the device, and checks that it touched only what it may."""
         self._announce(how)
-        outputs = (*self.job.in_place, *self._added(placed))
+        outputs = (*self.job.in_place, *self._added_out(placed))
         try:
-            returned = self._in_this_way(how, placed, launch or (lambda: self.launch(placed)))
+            returned = self._under_conditions(how, placed, launch or (lambda: self.launch(placed)))
             self._synchronize()
         except Stop:
             raise
@@ -87,19 +92,20 @@ class Calls:
                 # An exception on a view may come halfway, when some of the result has been written.
                 self._inspect(placed, f"{how}, before refusing".lstrip(", "), outputs if self.on_view else ())
                 words = f"{type(error).__name__}: {error}".removesuffix(": ")
-                raise Stop("refused", _with(how, words)) from None
-            raise Stop("raised", _with(how, describe(error))) from None
+                raise Stop("refused", _with_context(how, words)) from None
+            raise Stop("raised", _with_context(how, describe(error))) from None
         self._inspect(placed, self.described(how), outputs)
         return returned
 
     def described(self, how: str) -> str:
-        """Adds the configs that the last call's autotuned kernels took."""
+        """Gives `how`, with the configs that the last call's autotuned kernels took."""
         taken = [f"with {' and '.join(self.choice.taken)}"] if self.choice.taken else []
         return ", ".join(filter(None, [how, *taken]))
 
     def outputs(self, how: str, placed: Placed, returned: Any) -> list[np.ndarray]:
+        """Gives copies of a call's results, and then of its operands in place."""
         outputs = [self._array(how, each) for each in results_of(self.job, returned)]
-        if self._added(placed):
+        if self._added_out(placed):
             out = placed["out"]
             if len(outputs) != 1 or not identical(outputs, [out.read()]):
                 self.violation("out", how, "did not write its result to `out`")
@@ -135,20 +141,23 @@ class Calls:
         return outputs
 
     def violation(self, check: str, how: str, message: str) -> None:
-        """Ends the job, since its buffers may no longer hold the operands."""
-        self.outcome.violations.append((check, _with(how, message)))
+        """Records a violation and ends the job, since its buffers may no longer hold the operands."""
+        self.outcome.violations.append((check, _with_context(how, message)))
         raise Stop("done")
 
-    def _added(self, placed: Placed) -> set[str]:
+    def _added_out(self, placed: Placed) -> set[str]:
         """Gives `out` if it is passed beside the operands, one of which may itself have that name."""
         return placed.keys() - self.job.arguments.keys()
 
-    def _in_this_way(self, how: str, placed: Placed, launch: Kernel) -> Any:
-        self.choice, self.gpu = ConfigChoice(self.way.config, self.way.tunes), self._device.new_gpu()
+    def _under_conditions(self, how: str, placed: Placed, launch: Kernel) -> Any:
+        self.choice, self.gpu = (
+            ConfigChoice(self.conditions.config, self.conditions.tunes),
+            self._device.new_gpu(),
+        )
         if gpu := self.gpu:
-            gpu.order, gpu.rounding.other = self.way.order, self.way.other_rounding
-            gpu.triton_pulses = None if self.outcome.emulated else self._device.triton_pulses(self.job)
-            gpu.pulse = lambda: self._announce(how)  # the timeout is not for the emulator's slowness
+            gpu.order, gpu.rounding.other = self.conditions.order, self.conditions.other_rounding
+            gpu.triton_budget = None if self.outcome.emulated else self._device.triton_budget(self.job)
+            gpu.heartbeat = lambda: self._announce(how)  # the timeout is not for the emulator's slowness
             for name, each in placed.items():
                 if isinstance(each, Buffer):
                     confine(each.tensor, name)
@@ -172,7 +181,7 @@ class Calls:
         outcome.unpinned |= gpu.rounding.unpinned
         stray = gpu.error if isinstance(gpu.error, StrayAccess) else gpu.stray
         if stray and not any(check == "memory" for check, _ in outcome.violations):
-            outcome.violations.append(("memory", _with(how, str(stray))))
+            outcome.violations.append(("memory", _with_context(how, str(stray))))
         if gpu.error:
             raise _stop_for(gpu.error, how)
 
@@ -216,8 +225,8 @@ def _stop_for(error: EmulatorError, how: str) -> Stop:
         return Stop("unsupported", f"the emulator does not run {error}")
     if isinstance(error, StrayAccess):
         return Stop("done")
-    return Stop("hung" if isinstance(error, Endless) else "raised", _with(how, str(error)))
+    return Stop("hung" if isinstance(error, Endless) else "raised", _with_context(how, str(error)))
 
 
-def _with(how: str, message: str) -> str:
+def _with_context(how: str, message: str) -> str:
     return f"{message} ({how})" if how else message

@@ -9,7 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-FREE_ON_GPU = "free on the GPU"  # asks a worker for that many bytes
+FREE_ON_GPU = "free on the GPU"  # the message that asks a worker how many bytes of its GPU are free
 
 
 def send(connection: socket.socket, message: object) -> None:

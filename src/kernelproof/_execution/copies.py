@@ -35,6 +35,8 @@ def code_of(path: str | Path) -> CodeType:
 
 @contextmanager
 def tracing(files: Container[str], lines: set[tuple[str, int]]) -> Iterator[None]:
+    """Adds to `lines` each line of these files that runs in the block."""
+
     def trace(frame: FrameType, event: str, argument: object) -> Any:
         if frame.f_code.co_filename not in files:
             return None
@@ -51,7 +53,7 @@ def tracing(files: Container[str], lines: set[tuple[str, int]]) -> Iterator[None
 
 
 class _Loader(SourceFileLoader):
-    """The module keeps its own `__file__`, so that it finds what lies beside it."""
+    """Loads a module from its copy. It keeps its own `__file__`, so that it finds what lies beside it."""
 
     def get_code(self, fullname: str) -> CodeType:
         return code_of(self.path)

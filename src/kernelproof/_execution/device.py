@@ -10,11 +10,13 @@ from kernelproof._model.job import Job
 from kernelproof.kernels._registry import Request
 
 _FEW_ELEMENTS, _MOST_ELEMENTS = 1 << 16, 1 << 20  # of the largest operand
-_MOST_PULSES = 16  # about 125,000 steps; work is counted, so that every machine skips the same cases
+_MOST_HEARTBEATS = 16  # about 125,000 steps; work is counted, so that every machine skips the same cases
 
 
 @dataclass(frozen=True)
 class Device:
+    """The device that was selected, and the GPU that is emulated on it, if any."""
+
     name: str  # cpu, cuda:N or an emulated architecture
     emulated: str | None = None  # the architecture whose code the launches run
     looks_like_gpu: bool = False  # though its tensors are in the CPU's memory
@@ -29,17 +31,17 @@ class Device:
     def is_named_emulator(self) -> bool:
         return self.name in EMULATED
 
-    def triton_pulses(self, job: Job) -> int | None:
-        """Gives the work that a job's Triton launches may do before it is too large, if there is a limit.
+    def triton_budget(self, job: Job) -> int | None:
+        """Gives the heartbeats that a job's Triton launches may take before it is too large, or None.
 
-        Small operands have none, so that a kernel that never ends on them is an error and not a skip.
+        Small operands have no limit, so that a kernel that never ends on them is an error and not a skip.
         """
         if not job.has_stand_ins or self.is_named_emulator:
             return None
         elements = max(map(np.size, job.arguments.values()))
         if self.is_slow or elements > _MOST_ELEMENTS:
             return 0
-        return _MOST_PULSES if elements > _FEW_ELEMENTS else None
+        return _MOST_HEARTBEATS if elements > _FEW_ELEMENTS else None
 
     def new_gpu(self) -> Gpu | None:
         """Gives the emulated GPU for one call. Unless it was named, it takes the host's tensors too."""

@@ -46,8 +46,8 @@ _EVENTS = {"open", "os.rename", "tempfile.mkdtemp", "subprocess.Popen"}
 
 
 @dataclass(frozen=True)
-class Survey:
-    """Asks a worker what it has loaded since the last survey, and how these keys stand now."""
+class FootprintQuery:
+    """Asks a worker what it has loaded since the last query, and for the present values of these keys."""
 
     keys: tuple[str, ...] = ()
     just_loaded: bool = False  # the kernel has been imported, and not yet called
@@ -81,7 +81,7 @@ def has_changed(key: str, before: str, now: str, within_a_run: bool = False) -> 
 
 
 class Footprint:
-    """Watches this process from the first survey on, so that only campaigns pay for it."""
+    """Watches this process from the first query on, so that only campaigns pay for it."""
 
     def __init__(self, kernel: str) -> None:
         self._kernel = kernel
@@ -94,10 +94,11 @@ class Footprint:
         self._found: set[str] = set()  # the imports that have been reported
         self._arguments: dict[str, object] = {}  # of subprocesses, each with its stamp at their start
         self._mapped: set[str] = set()
-        self._news: dict[str, str] = {}  # by path
+        self._unreported: dict[str, str] = {}  # by path
         self._thread = threading.local()
 
-    def survey(self, asked: Survey) -> dict[str, str]:
+    def report(self, asked: FootprintQuery) -> dict[str, str]:
+        """Gives the footprint since the last query. The first query only starts the watch."""
         with self._unwatched():
             if not self._root:
                 self._begin()
@@ -110,11 +111,11 @@ class Footprint:
             for path in _mapped_files() - self._mapped:
                 self._read(path)
                 self._mapped.add(path)
-            news, self._news, self._arguments = self._news, {}, {}
+            unreported, self._unreported, self._arguments = self._unreported, {}, {}
             names = self._imports - self._found
             self._found |= names
             return {key: self._look_up(key) for key in (*asked.keys, *(IMPORT + name for name in names))} | {
-                self._key(path): value for path, value in news.items() if self._is_kept(path, value)
+                self._key(path): value for path, value in unreported.items() if self._is_kept(path, value)
             }
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
@@ -176,19 +177,19 @@ class Footprint:
                     self._write(path)
 
     def _read(self, path: str) -> None:
-        """Digests a file as it is opened, since it may be edited before the next survey."""
+        """Digests a file as it is opened, since it may be edited before the next query."""
         if path.endswith(".pyc"):
             with suppress(ValueError):
                 path = source_from_cache(path)
         if path in self._written or self._is_ignored(path):
             return
         if self._stamps.get(path) != (now := stamp(path)):
-            self._stamps[path], self._news[path] = now, file_digest(path)
+            self._stamps[path], self._unreported[path] = now, file_digest(path)
 
     def _write(self, path: str) -> None:
         if not self._is_ignored(path):
             self._written.add(path)
-            self._news[path] = WRITTEN
+            self._unreported[path] = WRITTEN
 
     def _is_ignored(self, path: str) -> bool:
         if any(part in path for part in ("/__pycache__/", ".dist-info/", ".egg-info/")):

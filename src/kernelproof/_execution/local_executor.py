@@ -16,7 +16,7 @@ from .allocations import poisoned_allocations
 from .calls import Calls
 from .copies import tracing
 from .device import Device, device_for
-from .no_interpreter import compiling
+from .no_interpreter import without_interpreter
 from .reach import reaches_triton
 
 _IMPORTED_EARLY = (
@@ -26,6 +26,8 @@ _IMPORTED_EARLY = (
 
 
 class LocalExecutor:
+    """Calls a function, or a kernel that it imports. `announce` is told of each call before it starts."""
+
     runs_apart = False
 
     def __init__(
@@ -38,9 +40,9 @@ class LocalExecutor:
         self._copies: Copies | None = None
         self._lines: set[tuple[str, int]] = set()
         self._has_answered = False
-        self._import_error: str | None = None  # on the emulated GPU
+        self._import_error: str | None = None  # what importing it raised on the emulated GPU
         self._why_on_cpu: str | None = None
-        self._if_unlaunched: str | None = None
+        self._if_unlaunched: str | None = None  # why a pass says nothing if no machine code is launched
 
     def load(self, request: Request, copies: Copies | None = None) -> Environment:
         self._copies, self._lines, self._has_answered = copies, set(), False
@@ -68,8 +70,8 @@ class LocalExecutor:
     def submit(self, job: Job) -> None:
         self._outcome = outcome = self._exercise(job)
         self._has_answered |= bool(outcome.runs or outcome.emulated)
-        balked = outcome.status in ("raised", "refused", "unsupported") and not job.refusal
-        if balked and self._turn_to_cpu(outcome.message):
+        is_rejected = outcome.status in ("raised", "refused", "unsupported") and not job.refusal
+        if is_rejected and self._turn_to_cpu(outcome.message):
             self._outcome = self._exercise(job)
         if self._why_on_cpu:
             self._outcome.notes.append(f"not on its GPU path, which needs a real GPU: {self._why_on_cpu}")
@@ -107,14 +109,14 @@ class LocalExecutor:
         assert self._function
         calls = Calls(self._function, job, self._device, self._announce)
         try:
-            with compiling(), self._tracing():
+            with without_interpreter(), self._tracing():
                 behaviour.exercise(calls)
         except Stop as stop:
             calls.outcome.status, calls.outcome.message = stop.status, stop.message
         return calls.outcome
 
     def _turn_to_cpu(self, why: str) -> bool:
-        """Stops posing as a GPU to a kernel that balks at one, if nobody asked for a GPU.
+        """Shows CPU tensors to a kernel that rejects a GPU that nobody asked for, and says whether it did.
 
         Code that has imported a GPU compiler or launcher is held to its GPU path, however that fails.
         """
@@ -129,7 +131,7 @@ class LocalExecutor:
     @contextmanager
     def _importing(self) -> Iterator[None]:
         gpu = self._device.new_gpu()
-        with compiling(), emulating(gpu) if gpu else nullcontext():
+        with without_interpreter(), emulating(gpu) if gpu else nullcontext():
             yield
 
     def _tracing(self) -> AbstractContextManager[None]:

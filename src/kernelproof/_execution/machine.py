@@ -68,6 +68,7 @@ def _sign_of_gpu(warned: list[str]) -> str | None:
 
 
 def describe(device: str, emulated: str | None = None) -> Environment:
+    """Gives the device's name and architecture, and the versions of the libraries in this process."""
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in ("kernelproof", "numpy", "ml_dtypes", "triton"):
         if version := getattr(sys.modules.get(name), "__version__", None) or installed_version(name):

@@ -46,7 +46,7 @@ def kernel_files(kernel: str) -> list[Path]:
 
 
 def rebase(kernel: str, folder: Path) -> str:
-    """Gives the name here of a kernel that was named in another folder."""
+    """Gives a kernel's name relative to the working directory, from its name relative to `folder`."""
     if folder.resolve() == Path.cwd():
         return kernel
     if words := _words(kernel, folder):

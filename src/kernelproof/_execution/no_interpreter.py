@@ -10,7 +10,7 @@ from kernelproof._model.job import Stop
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
+def without_interpreter() -> Iterator[None]:
     """Makes TRITON_INTERPRET have no effect in the block, and refuses kernels defined under it."""
     with (
         once_imported("triton.knobs", lambda knobs: patch.dict(vars(knobs.runtime), interpret=False)),

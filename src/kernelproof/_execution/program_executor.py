@@ -14,7 +14,7 @@ from kernelproof.kernels._registry import Request
 from kernelproof.operations._operation import Arguments
 
 from .names import command_of, kernel_files
-from .program import Program
+from .program_process import ProgramProcess
 from .repeats import repeat
 
 PROTOCOL = 1
@@ -36,7 +36,7 @@ class ProgramExecutor:
             )
         if not re.fullmatch(rf"{AUTO}|cpu|cuda(:\d+)?", self._device):
             raise InputError(f"device {device!r} is not supported; use cpu, cuda or cuda:N, on ROCm too")
-        self._program = Program(command_of(kernel), self._device, timeout)
+        self._program = ProgramProcess(command_of(kernel), self._device, timeout)
         self._metadata: dict[str, str] = {}
         self._job, self._outcome = Job({}), Outcome()
 

@@ -11,7 +11,7 @@ _LEAST, _MOST, _SECONDS = 4, 300, 1.0
 
 
 def repeat(run: Callable[[str], list[np.ndarray]], deterministic: bool, twice: bool = False) -> str | None:
-    """Says which call differed from the first, if that is a fault."""
+    """Repeats a call for about a second, or just twice. Names the first that differs, if that is a fault."""
     seconds = _SECONDS if deterministic else _SECONDS / 4  # then only a gross difference can show
     first, deadline = run("call 1 of many"), time.monotonic() + seconds
     for count in range(2, 3 if twice else _MOST + 1):

@@ -13,7 +13,7 @@ from .buffers import BROADCAST, LAYOUTS, UNALIGNED, Buffer
 from .calls import Calls, Placed
 
 _SLICED = "as one of two slices of a buffer"
-# What a contract's `layouts` calls each of LAYOUTS. The others are `transposed`.
+# The name that a contract's `layouts` has for each of LAYOUTS. Those not listed are `transposed`.
 _KINDS = {"with padded rows": "padded", _SLICED: "padded", "with a step of 2": "stepped"}
 
 
@@ -26,7 +26,7 @@ def pass_strided(calls: Calls, placed: Placed, result: np.ndarray | None) -> Non
         makers["out"] = partial(calls.place_out, result)
     arrays: dict[str, Any] = {"out": result} | calls.job.arguments
     shapes = {name: arrays[name].shape for name in makers}
-    answered = []
+    accepted = []
     written = tuple(name for name in calls.job.in_place if name in makers)
     for names in dict.fromkeys([*((name,) for name in makers), written, tuple(makers)]):
         has_vector = any(len(shapes[name]) == 1 for name in names)
@@ -34,9 +34,9 @@ def pass_strided(calls: Calls, placed: Placed, result: np.ndarray | None) -> Non
         distinct = {_strides(shapes, names, layout): layout for layout in reversed(wanted)}
         for layout in (each for each in reversed(distinct.values()) if each != "contiguous"):
             views = {name: makers[name](layout) for name in names}
-            answered.append(_answers(calls, f"{', '.join(names)} {layout}", placed | views))
-    if not all(answered):
-        calls.outcome.notes.append(f"refused {answered.count(False)} of {len(answered)} strided views")
+            accepted.append(_is_accepted(calls, f"{', '.join(names)} {layout}", placed | views))
+    if not all(accepted):
+        calls.outcome.notes.append(f"refused {accepted.count(False)} of {len(accepted)} strided views")
     if _wants(calls, "unaligned"):  # last, since it may fault the device
         _pass_unaligned(calls, placed | {name: make(UNALIGNED) for name, make in makers.items()})
 
@@ -55,7 +55,7 @@ def pass_broadcasts(calls: Calls, placed: Placed) -> None:
     for name, value in calls.job.arguments.items():
         repeats = _has_layouts(value) and len(value) > 1 and (bits(value) == bits(value)[0]).all()
         if repeats and name not in calls.job.in_place and _wants(calls, "broadcast"):
-            _answers(calls, f"{name} {BROADCAST}", placed | {name: calls.place(name, BROADCAST)})
+            _is_accepted(calls, f"{name} {BROADCAST}", placed | {name: calls.place(name, BROADCAST)})
 
 
 def _has_layouts(value: object) -> bool:
@@ -71,7 +71,7 @@ def _kind(layout: str, has_vector: bool) -> str:
     return "stepped" if layout == _SLICED and has_vector else _KINDS.get(layout, "transposed")
 
 
-def _answers(calls: Calls, how: str, placed: Placed) -> bool:
+def _is_accepted(calls: Calls, how: str, placed: Placed) -> bool:
     try:
         _run(calls, how, placed)
     except Stop as stop:

@@ -9,12 +9,12 @@ from kernelproof._errors import InputError
 from kernelproof._model.environment import Environment
 from kernelproof._model.job import Executor
 
-from .footprint import Survey, file_digest, is_system_file, stamp
+from .footprint import FootprintQuery, file_digest, is_system_file, stamp
 from .names import command_of, is_program, kernel_files
 from .program_executor import ProgramExecutor
-from .worker_executor import WorkerExecutor, _Lost
+from .worker_executor import WorkerExecutor, WorkerLost
 
-_SURVEY_SECONDS = 300  # it may have to start, or to read large libraries
+_QUERY_SECONDS = 300  # it may have to start, or to read large libraries
 
 
 def in_watched_processes(kernel: str, device: str | None, timeout: float) -> Executor:
@@ -27,14 +27,16 @@ def take_footprint(executor: Executor, keys: Iterable[str] = ()) -> dict[str, st
 
 
 class WatchedWorker(WorkerExecutor):
+    """A worker that reports the files that its kernel imports, reads and maps."""
+
     def __init__(self, kernel: str, device: str | None, timeout: float) -> None:
         super().__init__(kernel, device, timeout)
         self._loaded: dict[str, str] = {}
 
     def take(self, keys: tuple[str, ...]) -> dict[str, str]:
-        with contextlib.suppress(_Lost):  # the next case starts another process
+        with contextlib.suppress(WorkerLost):  # the next case starts another process
             if self.running:
-                self._survey(Survey(keys))
+                self._query(FootprintQuery(keys))
         loaded, self._loaded = self._loaded, {}
         if not loaded.keys() >= set(keys):
             raise InputError(f"kernel {self._kernel}: its process ended before it told what it has loaded")
@@ -43,20 +45,20 @@ class WatchedWorker(WorkerExecutor):
     def _load(self) -> Environment:
         if not self.running:
             self._start()
-        self._survey(Survey())
+        self._query(FootprintQuery())
         environment = super()._load()
-        self._survey(Survey(just_loaded=True))
+        self._query(FootprintQuery(just_loaded=True))
         return environment
 
-    def _survey(self, survey: Survey) -> None:
-        self._send(survey)
-        reply = self._receive(max(self.timeout, _SURVEY_SECONDS))
+    def _query(self, query: FootprintQuery) -> None:
+        self._send(query)
+        reply = self._receive(max(self.timeout, _QUERY_SECONDS))
         assert isinstance(reply, dict)
         self._loaded |= reply
 
 
 class WatchedProgram(ProgramExecutor):
-    """What a program opens as it runs cannot be seen from here, but the libraries that it links can."""
+    """A program whose own files and linked libraries are reported. What it opens later cannot be seen."""
 
     def __init__(self, kernel: str, device: str | None, timeout: float) -> None:
         super().__init__(kernel, device, timeout)

@@ -12,7 +12,7 @@ from kernelproof._model.job import Job
 from kernelproof.kernels._registry import BUILTINS, Unavailable
 
 from . import channel
-from .footprint import Footprint, Survey
+from .footprint import Footprint, FootprintQuery
 from .local_executor import LocalExecutor
 
 
@@ -34,8 +34,8 @@ def main(descriptor: int, kernel: str, device: str | None) -> None:
         if isinstance(message, Job):
             executor.submit(message)
             reply = executor.collect()
-        elif isinstance(message, Survey):
-            reply = footprint.survey(message)
+        elif isinstance(message, FootprintQuery):
+            reply = footprint.report(message)
         elif message == channel.FREE_ON_GPU:
             reply = torch.cuda.mem_get_info()[0]
         else:

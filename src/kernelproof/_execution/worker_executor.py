@@ -16,7 +16,9 @@ from .worker_process import WorkerProcess
 _LOAD_SECONDS = 300
 
 
-class _Lost(Exception):
+class WorkerLost(Exception):
+    """The worker has crashed or hung, and has been ended."""
+
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
 
@@ -40,7 +42,7 @@ class WorkerExecutor:
         self._request = request
         try:
             return self._load()
-        except _Lost as lost:
+        except WorkerLost as lost:
             raise InputError(f"kernel {self._kernel} cannot be loaded: {lost.outcome.message}") from None
 
     def submit(self, job: Job) -> None:
@@ -48,7 +50,7 @@ class WorkerExecutor:
             if self._process is None:
                 self._load()
             self._send(job)
-        except _Lost as lost:
+        except WorkerLost as lost:
             self._lost = lost.outcome
         except Exception as error:  # it loaded before, so this is the kernel's doing and not bad input
             self.close()
@@ -59,7 +61,7 @@ class WorkerExecutor:
         self._lost = None
         try:
             outcome = outcome or self._receive(self.timeout)
-        except _Lost as lost:
+        except WorkerLost as lost:
             outcome = lost.outcome
         assert isinstance(outcome, Outcome)
         if outcome.spoiled:
@@ -71,7 +73,7 @@ class WorkerExecutor:
         try:
             self._send(channel.FREE_ON_GPU)
             return cast(int, self._receive(_LOAD_SECONDS))
-        except _Lost:
+        except WorkerLost:
             return 0
 
     def close(self) -> None:
@@ -114,12 +116,12 @@ class WorkerExecutor:
             raise self._lose(how, None) from None
         return reply
 
-    def _lose(self, how: str, waited: float | None) -> _Lost:
+    def _lose(self, how: str, waited: float | None) -> WorkerLost:
         assert self._process is not None
         code = self._process.status(0 if waited else 5)
         self.close()
         where = f" ({how})" if how else ""
         if code is None and waited:
-            return _Lost(Outcome("hung", f"no answer within the timeout of {waited:g} s{where}"))
+            return WorkerLost(Outcome("hung", f"no answer within the timeout of {waited:g} s{where}"))
         cause = f"signal {-code}, {signal.strsignal(-code)}" if code and code < 0 else f"exit status {code}"
-        return _Lost(Outcome("crashed", f"its process ended with {cause}{where}"))
+        return WorkerLost(Outcome("crashed", f"its process ended with {cause}{where}"))

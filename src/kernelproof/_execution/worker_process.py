@@ -66,7 +66,7 @@ def _server(environment: dict[str, str]) -> socket.socket:
 
 
 def _has_ended(server: socket.socket) -> bool:
-    """The server sends nothing, so its socket can be read only once it has closed."""
+    """Says whether the server has ended. It sends nothing, so its socket is readable only once closed."""
     return bool(wait([server], 0))
 
 

@@ -15,7 +15,7 @@ UNREACHED = {
     r"v_div_": "it contradicts the compilers' use of these, so test_numerics.py tries whole divisions",
     r"ds_swizzle|ds_read_b\d+_tr|global_load_lds|v_accvgpr|v_cvt_off|v_trig_preop": "it is prose, or absent",
     r"s_(c?branch|[gs]etpc|swappc|[gs]etreg|endpgm|barrier|trap)": "only whole kernels try these",
-    r"s_setvskip|s_set_gpr_idx": "they act on later instructions, so test_steering.py tries them",
+    r"s_setvskip|s_set_gpr_idx": "they act on later instructions, so test_vector_modes.py tries them",
     r"[sv]_nop|s_(waitcnt|setprio|sleep|[id]cache)|buffer_(wbl2|inv)": "these do nothing here",
 }
 REACHED = [name for name in BUILDERS if not re.match("|".join(UNREACHED), name)]

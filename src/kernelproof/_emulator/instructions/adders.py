@@ -20,20 +20,22 @@ _LOW_BITS = (1 << 52 - 31) - 1  # of a float64, that lie more than 31 below its 
 _NAN = np.uint32(0xFFC0_0000).view(F32)
 _PRODUCTS_AT_ONCE = 1 << 17  # so that the work stays in the cache
 # With factors and accumulators that are zero or in these ranges, no step in float32 overflows or underflows.
-_TAME_FACTORS, _TAME_SUMS = np.array([[2.0**-44, 2.0**20], [2.0**-88, 2.0**100]], F32).view(U32).tolist()
+_F32_FACTORS, _F32_SUMS = np.array([[2.0**-44, 2.0**20], [2.0**-88, 2.0**100]], F32).view(U32).tolist()
 _POWER_OF_ZEROS = {F32: 2.0**-100, F64: 2.0**-300}  # below that of any product
 
 
 class _Factor(NamedTuple):
+    """The values of A or of B, as float32 where that is exact and else as float64."""
+
     values: np.ndarray  # [product in a group, ...]
     powers: np.ndarray  # of two, as the exponent fields have them, and 0 for a zero
 
     @classmethod
-    def of(cls, values: np.ndarray, least: float, is_tame: bool) -> "_Factor":
+    def of(cls, values: np.ndarray, least: float, fits_f32: bool) -> "_Factor":
         powers = _power(values)
-        if not is_tame or least > _LEAST_NORMAL:  # a tame value may be subnormal in a narrow format
+        if not fits_f32 or least > _LEAST_NORMAL:  # it may still be subnormal in a narrow format
             powers = powers.clip(least, np.inf) * (values != 0)
-        return cls(values, powers) if is_tame else cls(values.astype(F64), powers.astype(F64))
+        return cls(values, powers) if fits_f32 else cls(values.astype(F64), powers.astype(F64))
 
     def scaled(self, scales: np.ndarray) -> "_Factor":
         return _Factor(self.values * scales, self.powers * scales)
@@ -41,6 +43,8 @@ class _Factor(NamedTuple):
 
 @dataclass(frozen=True)
 class Adder:
+    """The adder of one kind of matrix instruction."""
+
     length: int  # the products of a pass
     bits: int = 24  # that a product keeps below the largest exponent of its group
     groups: int = 1  # in a pass
@@ -50,10 +54,10 @@ class Adder:
 
     def dot(self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: float) -> np.ndarray:
         """Gives a·b + c for one group of products, which lie along the first axis of the factors."""
-        is_tame = _are_tame(a, b, c)
-        x, y = _Factor.of(a, least, is_tame), _Factor.of(b, least, is_tame)
+        fits_f32 = _fit_f32(a, b, c)
+        x, y = _Factor.of(a, least, fits_f32), _Factor.of(b, least, fits_f32)
         result = self._accumulate(*self._group_sums(x, y), c)
-        return result if is_tame else _with_specials(result, self._specials(x, y) + c, saturates=False)
+        return result if fits_f32 else _with_specials(result, self._specials(x, y) + c, saturates=False)
 
     def multiply_add(
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float], saturates: bool
@@ -69,7 +73,7 @@ class Adder:
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float], saturates: bool
     ) -> np.ndarray:
         """Sums the products of all passes at once, a few rows at a time, and then accumulates them."""
-        x, y, is_tame = self._factors(a, b, c, least)
+        x, y, fits_f32 = self._factors(a, b, c, least)
         passes = y.values.shape[-1] // (self.groups * c.shape[-1])
         shape, count = (passes, *c.shape), max(_PRODUCTS_AT_ONCE // y.values.size, 1)
         sums, powers, specials = np.empty(shape, I32), np.empty(shape, x.powers.dtype), np.empty(shape)
@@ -81,20 +85,20 @@ class Adder:
         for rows in (np.s_[:, first : first + count] for first in range(0, len(c), count)):
             some = _Factor(x.values[rows], x.powers[rows])
             sums[rows], powers[rows] = _joined(*map(unfolded, self._group_sums(some, y)))
-            if not is_tame:
+            if not fits_f32:
                 specials[rows] = unfolded(self._specials(some, y)).sum(axis=0)
         for index in range(passes):
             result = self._accumulate(sums[index], powers[index], c)
-            c = result if is_tame else _with_specials(result, specials[index] + c, saturates)
+            c = result if fits_f32 else _with_specials(result, specials[index] + c, saturates)
         return c
 
     def _factors(
         self, a: np.ndarray, b: np.ndarray, c: np.ndarray, least: tuple[float, float]
     ) -> tuple[_Factor, _Factor, bool]:
-        """Gives both as [product in a group, row, column, all else], and says whether they are tame."""
+        """Gives both as [product in a group, row, column, all else], and says whether float32 will do."""
         a, b = self._by_group(a)[:, :, None], self._by_group(b)[:, None]
-        is_tame = _are_tame(a, b, c)
-        return _Factor.of(a, least[0], is_tame), _Factor.of(b, least[1], is_tame), is_tame
+        fits_f32 = _fit_f32(a, b, c)
+        return _Factor.of(a, least[0], fits_f32), _Factor.of(b, least[1], fits_f32), fits_f32
 
     def _by_group(self, factor: np.ndarray) -> np.ndarray:
         """Gives [product in a group, row, all else], since NumPy is quick only along a long last axis."""
@@ -115,7 +119,10 @@ class Adder:
         return sums << 24 - self.bits if self.bits < 24 else sums, power
 
     def _accumulate(self, sums: np.ndarray, power: np.ndarray, c: np.ndarray) -> np.ndarray:
-        """Keeps 24 bits of `c` below the larger power, 32 of the sum, and 31 of their total below its own."""
+        """Adds a pass's sum to the accumulator `c`.
+
+        Below the larger of their powers, `c` keeps 24 bits and the sum 32. The total keeps 31 below its own.
+        """
         c_power = _power(c).clip(_LEAST_NORMAL, np.inf)
         unit = np.maximum(power, c_power) * 2.0**-24
         kept = np.floor(c / unit)
@@ -140,7 +147,7 @@ class Adder:
 
 
 class ScaledAdder(Adder):
-    """Along k, each factor's values are followed by the scale of each block of them."""
+    """An adder for block-scaled factors. Along k, each factor's values are followed by its scales."""
 
     overflow = np.inf  # hardware scales the sum of a pass, and not its products
 
@@ -150,9 +157,9 @@ class ScaledAdder(Adder):
         depth = len(a) // (BLOCK + 1) * BLOCK
         a, a_scales = (self._by_group(x)[:, :, None] for x in (a[:depth], a[depth:].repeat(BLOCK, axis=0)))
         b, b_scales = (self._by_group(x)[:, None] for x in (b[:depth], b[depth:].repeat(BLOCK, axis=0)))
-        is_tame = _are_tame(a * a_scales, b * b_scales, c)
-        x, y = _Factor.of(a, least[0], is_tame), _Factor.of(b, least[1], is_tame)
-        return x.scaled(a_scales), y.scaled(b_scales), is_tame
+        fits_f32 = _fit_f32(a * a_scales, b * b_scales, c)
+        x, y = _Factor.of(a, least[0], fits_f32), _Factor.of(b, least[1], fits_f32)
+        return x.scaled(a_scales), y.scaled(b_scales), fits_f32
 
 
 def _joined(sums: np.ndarray, powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -170,8 +177,9 @@ def _power(value: np.ndarray) -> np.ndarray:
     return field.view(value.dtype)
 
 
-def _are_tame(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
-    for values, (least, most) in (a, _TAME_FACTORS), (b, _TAME_FACTORS), (c, _TAME_SUMS):
+def _fit_f32(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> bool:
+    """Says whether the adder can work in float32, with no overflow, underflow or NaN."""
+    for values, (least, most) in (a, _F32_FACTORS), (b, _F32_FACTORS), (c, _F32_SUMS):
         magnitudes = values.view(U32) & 0x7FFF_FFFF
         if magnitudes.max() >= most:
             return False

@@ -34,7 +34,7 @@ def reversed_bits(value: np.ndarray) -> np.ndarray:
 
 
 def trailing_zeros(value: np.ndarray) -> np.ndarray:
-    """Gives -1 for zero."""
+    """Counts the zeros below the lowest set bit, and gives -1 if no bit is set."""
     return np.where(value == 0, -1, np.bitwise_count(~value & value - 1).astype(I32))
 
 

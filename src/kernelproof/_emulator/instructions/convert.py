@@ -10,14 +10,14 @@ import numpy as np
 from ..syntax import Instruction, Operand
 from ..waves import Waves
 from . import modes
-from .formats import half_bits, halves, narrow_format, packed, unpacked, values_of, width_of
+from .formats import code_width, half_bits, halves, narrow_format, packed, unpacked, values_of
 from .operands import F16, F32, F64, I16, I32, U16, U32, Read, plain, stacked, word
 from .table import Step, define
 from .vector import Lanewise, WithWaves, rows
 
 
 def _same(value: np.ndarray) -> np.ndarray:
-    """Leaves the work to the rounding of the result."""
+    """Gives the value unchanged, since writing the result rounds it to the destination's type."""
     return value
 
 
@@ -87,7 +87,7 @@ rows(
 
 
 def _scale_exponent(operand: Operand) -> Read:
-    """Reads a scale's exponent, which alone counts, as an E8M0 number. Its NaN comes out as NaN."""
+    """Reads the unbiased exponent of a float32 scale, whose other bits are ignored. 128 stands for NaN."""
     read = word(plain(operand), 0, F32)
     return lambda waves: (read(waves) >> 23 & 0xFF).view(I32) - 127
 
@@ -120,7 +120,7 @@ def _widen(name: str, result: str, count: int, instruction: Instruction) -> Step
     """Widens one FP8 or FP4 value, or two. SDWA picks them, or op_sel in the forms that have a scale."""
     target, source, *scale = instruction.operands
     dtype = narrow_format(instruction.architecture, name)
-    width = width_of(dtype)
+    width = code_width(dtype)
     if scale:
         picks = instruction.take("op_sel", [0, 0, 0])
         start = count * width * sum(pick << i for i, pick in enumerate(picks))
@@ -165,7 +165,7 @@ def _without_nans(waves: Waves, name: str, value: np.ndarray, extreme: np.ndarra
 
 
 def _narrowing(name: str, source: str, instruction: Instruction) -> Callable[[Waves], list[np.ndarray]]:
-    """Gives what reads the instruction's values, and rounds each to its code. Two sources take turns."""
+    """Gives a function that reads the values and rounds each to its code. Two sources are interleaved."""
     dtype, count = narrow_format(instruction.architecture, name), 2 if source == "f32" else 1
     operands, scale = instruction.operands[1 : 1 + count], instruction.operands[1 + count :]
     registers = [
@@ -180,7 +180,7 @@ def _narrowing(name: str, source: str, instruction: Instruction) -> Callable[[Wa
     def code(waves: Waves, value: np.ndarray, power: np.ndarray) -> np.ndarray:
         """Gives the codes. FP6 and FP4 always saturate, and MODE says whether FP8 does."""
         scaled = _scaled(value, power, -1)
-        if width_of(dtype) < 8:
+        if code_width(dtype) < 8:
             scaled = _without_nans(waves, instruction.name, scaled, np.copysign(largest, value))
         scaled = np.clip(scaled, -largest, largest) if waves.mode & modes.SATURATE else scaled
         return scaled.astype(F32, copy=False).astype(dtype).view(np.uint8)
@@ -197,7 +197,7 @@ def _narrowing(name: str, source: str, instruction: Instruction) -> Callable[[Wa
 
 def _narrow(name: str, source: str, instruction: Instruction) -> Step:
     """Narrows two values into the half of a register that op_sel picks, or for FP4 into the byte."""
-    width, picks = width_of(narrow_format(instruction.architecture, name)), instruction.take("op_sel", [0])
+    width, picks = code_width(narrow_format(instruction.architecture, name)), instruction.take("op_sel", [0])
     count = 2 if name == "fp4" else 1  # of the last picks, which are the destination's
     if any(picks[:-count]):
         raise instruction.unsupported("op_sel")

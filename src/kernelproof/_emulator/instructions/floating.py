@@ -26,7 +26,7 @@ def _quiet_bit(value: np.ndarray) -> int:
 
 
 def _greater(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Gives NaN if either is, and +0 for zeros of both signs."""
+    """Gives the maximum, which is NaN if either value is, and +0 for zeros of both signs."""
     most = np.maximum(a, b)
     return most if most.all() else np.where(a == b, (_bits(a) & _bits(b)).view(a.dtype), most)
 
@@ -45,7 +45,7 @@ def least(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 
 def _ignoring_nan(pick: Callable[..., np.ndarray], waves: Waves, *values: np.ndarray) -> np.ndarray:
-    """Passes over a NaN, except over a signalling one in IEEE mode."""
+    """Gives the minimum or maximum of the values that are not NaN. In IEEE mode a signalling NaN wins."""
     a, *others = values
     for b in others:
         picked = pick(a, b)
@@ -136,7 +136,7 @@ def _bits_of_two_over_pi() -> np.ndarray:
 
 
 def _segment_of_two_over_pi(angle: np.ndarray, segment: np.ndarray) -> np.ndarray:
-    """Leaves out the bits whose product with the angle is a whole number of turns."""
+    """Gives 53 bits of 2/π, after those whose product with the angle is a whole number of turns."""
     exponent = exponent_field(angle)
     shift = 53 * (segment & 31) + np.maximum(exponent - 1077, 0)
     return np.ldexp(_bits_of_two_over_pi().take(shift, mode="clip"), 128 * (exponent >= 1968) - 53 - shift)

@@ -26,11 +26,11 @@ def narrow_format(architecture: str, name: str) -> np.dtype:
 @cache
 def values_of(dtype: np.dtype) -> np.ndarray:
     """Gives the value of each code, as float32."""
-    return np.arange(1 << width_of(dtype), dtype=np.uint8).view(dtype).astype(F32)
+    return np.arange(1 << code_width(dtype), dtype=np.uint8).view(dtype).astype(F32)
 
 
 @cache
-def width_of(dtype: np.dtype) -> int:
+def code_width(dtype: np.dtype) -> int:
     return int(ml_dtypes.finfo(dtype).bits)
 
 

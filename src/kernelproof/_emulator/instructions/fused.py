@@ -57,7 +57,7 @@ def _may_round_twice(total: np.ndarray, rounded: np.ndarray) -> np.ndarray:
 
 
 def fma16(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    """Takes halves or floats as float64, and leaves the rounding to its caller."""
+    """Gives a·b + c rounded to odd, for narrower values held as float64. The caller rounds it once more."""
     return odd_sum(a * b, c)
 
 

@@ -81,7 +81,7 @@ def _scratch(instruction: Instruction, operands: list[Operand], size: int) -> Ad
         if outside is not None and outside.any():
             raise Fault(f"went past the {scratch.size} bytes of a thread's private memory")
         threads = (
-            waves.groups.reshape(-1, 1, 1) * scratch.threads + waves.members.reshape(-1, 1) * LANES + LANE
+            waves.groups.reshape(-1, 1, 1) * scratch.threads + waves.wave_ids.reshape(-1, 1) * LANES + LANE
         )
         return threads * scratch.size + private, None
 
@@ -91,8 +91,8 @@ def _scratch(instruction: Instruction, operands: list[Operand], size: int) -> Ad
 _ADDRESSING = {"buffer": _buffer, "global": _pointer, "flat": _pointer, "scratch": _scratch}
 
 
-class _Access:
-    """One instruction's way to memory. A buffer's range check applies to each dword of an item."""
+class _MemoryAccess:
+    """How one instruction addresses memory. A buffer's range check applies to each dword of an item."""
 
     def __init__(self, instruction: Instruction, operands: list[Operand], size: int) -> None:
         space = instruction.name.partition("_")[0]
@@ -127,6 +127,7 @@ class _Access:
         return both(waves.active, None if room is None else room >= needed)
 
     def _is_cut(self, room: np.ndarray | None) -> bool:
+        """Says whether the buffer ends inside some lane's item of several dwords."""
         return room is not None and self.size > 4 and bool(((room > 0) & (room < self.size)).any())
 
     def _load(self, waves: Waves, address: np.ndarray, lanes: np.ndarray | None, size: int) -> np.ndarray:
@@ -143,7 +144,7 @@ def _load(size: int, instruction: Instruction) -> Step:
     if "_lds_" in instruction.name or instruction.take("lds"):
         return _load_into_lds(size, instruction)
     target, *operands = instruction.operands
-    access = _Access(instruction, operands, size)
+    access = _MemoryAccess(instruction, operands, size)
     signed = "_sbyte" in instruction.name or "_sshort" in instruction.name
     write = to_registers(target, size, signed, half_of(instruction.name))
     return lambda waves: write(waves, access.load(waves))
@@ -154,7 +155,7 @@ def _load_into_lds(size: int, instruction: Instruction) -> Step:
     if "_sbyte" in instruction.name or "_sshort" in instruction.name or "_d16" in instruction.name:
         raise instruction.unsupported("this size of a load into LDS")
     places = instruction.modifiers.get("offset", 0) + LANE * (16 if size > 4 else 4)
-    access = _Access(instruction, instruction.operands, size)
+    access = _MemoryAccess(instruction, instruction.operands, size)
 
     def step(waves: Waves) -> None:
         items = access.load(waves)
@@ -173,7 +174,7 @@ def _split_data(instruction: Instruction, operands: list[Operand]) -> tuple[Oper
 def _store(size: int, instruction: Instruction) -> Step:
     source, operands = _split_data(instruction, instruction.operands)
     access, fetch = (
-        _Access(instruction, operands, size),
+        _MemoryAccess(instruction, operands, size),
         from_registers(source, size, half_of(instruction.name)),
     )
     return lambda waves: access.store(waves, fetch(waves))
@@ -183,7 +184,7 @@ def _atomic(update: Update, size: int, instruction: Instruction) -> Step:
     returns = "sc0" in instruction.modifiers
     has_target = returns and not instruction.name.startswith("buffer")
     source, operands = _split_data(instruction, instruction.operands[has_target:])
-    access, fetch = _Access(instruction, operands, size), from_registers(source, 4 * source.count)
+    access, fetch = _MemoryAccess(instruction, operands, size), from_registers(source, 4 * source.count)
     first = instruction.operands[0]
     write = destination(Operand(first.text, first.kind, first.value, size // 4))
 

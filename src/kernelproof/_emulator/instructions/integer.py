@@ -51,7 +51,7 @@ def _median(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
 
 
 def _permute_bytes(high: np.ndarray, low: np.ndarray, selectors: np.ndarray) -> np.ndarray:
-    """Selectors 0 to 7 pick a byte, 8 to 11 the sign of a half, 12 gives 0 and the rest give 255."""
+    """Gives a byte for each selector: 0 to 7 pick one, 8 to 11 a half's sign, 12 gives 0 and the rest 255."""
     if selectors.size == 1:
         fixed = selectors.tobytes()
         return reduce(

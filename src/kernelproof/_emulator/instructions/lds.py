@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from ..memory import Update, item_type, update_in_turn
-from ..shared_memory import Access, access
+from ..shared_memory import LdsAccess, access
 from ..syntax import Instruction, Operand
 from ..waves import LANES, Waves, constant
 from .formats import packed, unpacked
@@ -23,8 +23,8 @@ from .transfers import (
 )
 
 
-def _access(waves: Waves, addresses: np.ndarray, size: int) -> Access:
-    return access(addresses, waves.active, waves.members, size, waves.batch.lds.size)
+def _access(waves: Waves, addresses: np.ndarray, size: int) -> LdsAccess:
+    return access(addresses, waves.active, waves.wave_ids, size, waves.batch.lds.size)
 
 
 def read(waves: Waves, addresses: np.ndarray, size: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from ..syntax import Instruction, Operand
 from ..waves import LANES, Waves, in_every_lane
 from . import modes
 from .adders import BLOCK, Adder, ScaledAdder
-from .formats import halves, narrow_format, unpacked, values_of, width_of
+from .formats import code_width, halves, narrow_format, unpacked, values_of
 from .fused import add_in_turn, add_product, fma64
 from .operands import F16, F32, F64, I32, I64, U32, Read, plain, stacked, word
 from .table import Step, define, instruction
@@ -46,9 +46,10 @@ def _scale(read: Read, byte: int, waves: Waves) -> np.ndarray:
 
 
 class _Mfma:
-    """D = A·B + C for each of the blocks of a wave.
+    """The step of an MFMA, which computes D = A·B + C for each block of a wave.
 
-    A lane holds a run of K of one row of A or column of B, and of C and D one column, four rows at a time.
+    A lane holds a run along K of one row of A and one column of B. Of C and D it holds one column, four rows
+    at a time.
     """
 
     def __init__(self, instruction: Instruction) -> None:
@@ -101,7 +102,7 @@ class _Mfma:
         bits = bits.reshape(*bits.shape[:4], -1)
         if name in _NARROW_FORMATS:
             dtype = narrow_format(self._instruction.architecture, name)
-            return values_of(dtype).take(unpacked(bits, width_of(dtype)), mode="wrap")
+            return values_of(dtype).take(unpacked(bits, code_width(dtype)), mode="wrap")
         if name == "bf16":
             return (bits.view("u2").astype(U32) << 16).view(F32)
         if name in ("f16", "i8"):
@@ -116,13 +117,13 @@ class _Mfma:
 
     def _accumulator(self, waves: Waves) -> np.ndarray:
         """Gives [workgroup, wave, block, row, column]."""
-        size, count, (groups, members, _) = self._size, self._target.count, waves.shape
+        size, count, (groups, group_waves, _) = self._size, self._target.count, waves.shape
         if self._c.kind != "vector":
             constant = stacked(
                 [word(self._c, i, self._result)(waves) for i in range(self._result.itemsize // 4)]
             )
             return np.full(
-                (groups, members, self._blocks, size, size), constant.view(self._result).ravel()[0]
+                (groups, group_waves, self._blocks, size, size), constant.view(self._result).ravel()[0]
             )
         registers = [waves.vectors[self._c.value + index] for index in range(count)]
         if self._result == F64:
@@ -130,21 +131,21 @@ class _Mfma:
                 stacked(registers, waves.shape)
                 .view(F64)
                 .swapaxes(2, 3)
-                .reshape(groups, members, 1, size, size)
+                .reshape(groups, group_waves, 1, size, size)
             )
-        tiles = np.empty((groups, members, count // 4, LANES // size, 4, size), U32)
+        tiles = np.empty((groups, group_waves, count // 4, LANES // size, 4, size), U32)
         for index, each in enumerate(registers):
             lanes = each.reshape(*each.shape[:2], -1, size) if each.shape[2] > 1 else each[..., None]
             tiles[:, :, index // 4, :, index % 4] = lanes
-        return tiles.view(self._result).reshape(groups, members, self._blocks, size, size)
+        return tiles.view(self._result).reshape(groups, group_waves, self._blocks, size, size)
 
     def _to_registers(self, result: np.ndarray) -> np.ndarray:
-        groups, members = result.shape[:2]
+        groups, group_waves = result.shape[:2]
         if self._result == F64:
-            pairs = result.reshape(groups, members, 4, LANES, 1).view(U32)
-            return pairs.transpose(2, 4, 0, 1, 3).reshape(-1, groups, members, LANES)
-        tiles = result.view(U32).reshape(groups, members, -1, LANES // self._size, 4, self._size)
-        return tiles.transpose(2, 4, 0, 1, 3, 5).reshape(-1, groups, members, LANES)
+            pairs = result.reshape(groups, group_waves, 4, LANES, 1).view(U32)
+            return pairs.transpose(2, 4, 0, 1, 3).reshape(-1, groups, group_waves, LANES)
+        tiles = result.view(U32).reshape(groups, group_waves, -1, LANES // self._size, 4, self._size)
+        return tiles.transpose(2, 4, 0, 1, 3, 5).reshape(-1, groups, group_waves, LANES)
 
     def _multiply_add(self, waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
         name, saturates = self._formats[0], bool(waves.mode & modes.SATURATE)
@@ -162,7 +163,7 @@ class _Mfma:
         return adder.multiply_add(a, b, sums, least, saturates).transpose(2, 0, 1).reshape(c.shape)
 
     def _chain(self, waves: Waves, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-        """Takes one FMA after another. Those on float32 flush subnormals as MODE says."""
+        """Gives a·b + c as a chain of FMAs. Those on float32 flush subnormals as MODE says."""
         if self._result == F32:
             a, b, c = (modes.float_input(waves, each, F32) for each in (a, b, c))
         # Where a tile is smaller than its workgroup, the waves all do the same.

@@ -21,6 +21,7 @@ def signature(text: str) -> tuple[np.dtype, list[np.dtype]]:
 
 
 def plain(operand: Operand) -> Operand:
+    """Gives the operand, and raises Unsupported if it has neg, abs or sext."""
     if operand.negated or operand.absolute or operand.sign_extended:
         raise Unsupported(f"the modifier of the operand {operand.text}")
     return operand

@@ -178,7 +178,7 @@ for _n, _dtype in ((32, U32), (64, U64)):
 
 
 def _on_masks(combine: Function, instruction: Instruction) -> Step:
-    """Works on each dword apart, which is quicker. A `saveexec` form works on EXEC, and saves it first."""
+    """Combines 64-bit masks one dword at a time, which is quicker. A `saveexec` saves EXEC, and sets it."""
     target, left, right, *_ = *map(plain, instruction.operands), _EXEC
     saves, number = "saveexec" in instruction.name, mask_register(target)
     (a_low, a_high), (b_low, b_high) = ([word(each, i, U64) for i in (0, 1)] for each in (left, right))

@@ -1,4 +1,4 @@
-"""Sparing the adder what kernels pad their tiles with: zeros, or repeats of the rows that there are.
+"""Skipping the padding of tiles in a matrix product. Kernels pad with zeros, or by repeating rows.
 
 The factors are [k, row, matrix] and [k, column, matrix], and the accumulator is [row, column, matrix].
 """
@@ -61,7 +61,7 @@ def _without_repeats(multiply: Multiply, operands: list[np.ndarray]) -> np.ndarr
 def _repeats(
     operands: list[np.ndarray], axes: tuple[int | None, ...]
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """Gives the distinct places along an axis, and for every place the one of those that it equals."""
+    """Gives the indices of the distinct slices along an axis, and for every slice which of them it equals."""
     bits = [
         np.moveaxis(x.view(U32), axis, 0) for x, axis in zip(operands, axes, strict=True) if axis is not None
     ]

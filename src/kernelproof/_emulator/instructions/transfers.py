@@ -53,7 +53,7 @@ def both(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
 
 
 def chosen(values: np.ndarray, lanes: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
-    """Gives the values of the lanes that are on, in a row."""
+    """Gives a flat array of the values of the lanes that are on."""
     values = values if values.shape == shape else np.broadcast_to(values, shape)
     if lanes is None:
         return values.ravel()
@@ -80,7 +80,7 @@ def _add_halves(name: str, old: np.ndarray, data: np.ndarray) -> np.ndarray:
 
 
 def compare_and_swap(old: np.ndarray, data: np.ndarray) -> np.ndarray:
-    """Swaps where the old value is as expected. Each item of `data` is the new value, then that one."""
+    """Swaps where the old value is as expected. Each item of `data` is the new and the expected value."""
     new, expected = data.view(old.dtype).reshape(-1, 2).T
     return np.where(old == expected, new, old)
 

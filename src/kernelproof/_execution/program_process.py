@@ -20,7 +20,9 @@ from . import supervisor
 REFUSES, CANNOT_RUN_HERE = 65, 77  # EX_DATAERR of sysexits.h, and the skip of Automake and Meson
 
 
-class Program:
+class ProgramProcess:
+    """Runs a program once for each call, through a supervisor that lasts until `close`."""
+
     def __init__(self, command: list[str], device: str, timeout: float) -> None:
         self._command, self._device, self._timeout = command, device, timeout
         self._supervisor: subprocess.Popen[bytes] | None = None
@@ -49,7 +51,7 @@ class Program:
             self._supervisor.stdin.flush()
 
     def finish(self) -> dict[str, np.ndarray]:
-        """Raises Stop unless the program succeeded and left a whole file."""
+        """Waits for the call and gives its tensors. Raises Stop unless it succeeded and left a whole file."""
         status, said = self._receive()
         said = said.replace(f"{self._path('in').parent}/", "")  # a message must not differ from run to run
         tail = f": {said}" if said else ""

@@ -1,6 +1,7 @@
 """Vector instructions in waves that `s_setvskip` tells to skip them, or whose registers M0 indexes.
 
-Both may differ from wave to wave. Parting the waves is costly, so a step runs in all and is undone in some.
+Both modes may differ from wave to wave. Splitting the waves is costly, so a step runs in all of them, and is
+then undone in those that should not have run it.
 """
 
 from copy import deepcopy
@@ -23,7 +24,7 @@ _INDEX, _CHOICE = 0xFF, 0xF000  # in M0
 _CHOICE_BITS = (15, 12, 13, 14)  # that choose the destination and each source
 
 
-def steered(instruction: Instruction) -> Step:
+def build_for_modes(instruction: Instruction) -> Step:
     """Gives the step of a vector instruction, for waves that are in one of these modes."""
     indexed = cache(partial(_indexed, instruction))
 
@@ -52,7 +53,7 @@ def _indexed(original: Instruction, setting: int) -> Step:
 
 
 def _has_plain_operands(instruction: Instruction) -> bool:
-    """Says whether they are a destination and then the sources. The guide has other rules for the rest."""
+    """Says whether the operands are a destination and then the sources. Others are indexed by other rules."""
     name = instruction.name
     if instruction.modifiers or "rev_" in name or name.startswith(("v_fmamk", "v_fmaak")):
         return False
