@@ -32,9 +32,15 @@ for name in (*_CHECKING, *_CAMPAIGNS, *_OTHERS):
 app.add_typer(bank.app, name="bank")
 
 
+def _skip_last_collection() -> None:
+    """Saves the time of collecting torch's objects at exit. Triton's must be, or nanobind reports leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     gc.set_threshold(10_000)  # or collections would take a third of the time of torch's import
-    atexit.register(gc.freeze)  # and as long again at the end
+    atexit.register(_skip_last_collection)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that workers are ended, as on Ctrl-C
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name with an accent, in an ASCII locale
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from kernelproof._imports import once_imported
 
-from . import flydsl, torch_cuda, triton_driver
+from . import flydsl, torch_cuda, triton_compiler, triton_driver
 from .gpu import Gpu, activated
 from .tensors import OnGpu
 
@@ -17,6 +17,7 @@ def emulating(gpu: Gpu | str) -> Iterator[Gpu]:
     with ExitStack() as stack:
         stack.enter_context(activated(gpu))
         stack.enter_context(once_imported("triton", lambda triton: triton_driver.installed(triton, gpu)))
+        stack.enter_context(once_imported("triton", lambda triton: triton_compiler.guarded(triton, gpu)))
         stack.enter_context(flydsl.hooked(gpu.architecture))
         if gpu.claims_tensors:
             stack.enter_context(torch_cuda.patched(gpu))

@@ -11,6 +11,7 @@ import torch
 from kernelproof._emulated_gpu import emulating
 from kernelproof._emulated_gpu.extents import confine, is_on_host
 from kernelproof._emulated_gpu.gpu import Gpu, TooLarge
+from kernelproof._emulated_gpu.triton_compiler import CompilerCrash, CompilerError
 from kernelproof._emulator.errors import EmulatorError, Endless, StrayAccess, Unsupported
 from kernelproof._emulator.scheduler import Order
 from kernelproof._model.job import Attempt, Job, Outcome, Stop, identical
@@ -84,13 +85,15 @@ class Calls:
             how = self.described(how)
             named = bool(self.job.refusal and self.job.refusal in str(error).lower())
             refused = self.on_view or named or isinstance(error, NotImplementedError | ValueError)
+            if isinstance(error, CompilerError):  # no refusal, except of a view that is not required
+                refused = self.on_view and not self.job.layouts
             try:
                 self._synchronize()
             except Exception:  # a device fault lasts as long as the process
                 self.outcome.spoiled, refused = True, False
             if refused:
                 # An exception on a view may come halfway, when some of the result has been written.
-                self._inspect(placed, f"{how}, before refusing".lstrip(", "), outputs if self.on_view else ())
+                self._inspect(placed, _joined(how, "before refusing"), outputs if self.on_view else ())
                 words = f"{type(error).__name__}: {error}".removesuffix(": ")
                 raise Stop("refused", _with_context(how, words)) from None
             raise Stop("raised", _with_context(how, describe(error))) from None
@@ -100,7 +103,7 @@ class Calls:
     def described(self, how: str) -> str:
         """Gives `how`, with the configs that the last call's autotuned kernels took."""
         taken = [f"with {' and '.join(self.choice.taken)}"] if self.choice.taken else []
-        return ", ".join(filter(None, [how, *taken]))
+        return _joined(how, *taken)
 
     def outputs(self, how: str, placed: Placed, returned: Any) -> list[np.ndarray]:
         """Gives copies of a call's results, and then of its operands in place."""
@@ -150,10 +153,8 @@ class Calls:
         return placed.keys() - self.job.arguments.keys()
 
     def _under_conditions(self, how: str, placed: Placed, launch: Kernel) -> Any:
-        self.choice, self.gpu = (
-            ConfigChoice(self.conditions.config, self.conditions.tunes),
-            self._device.new_gpu(),
-        )
+        self.choice = ConfigChoice(self.conditions.config, self.conditions.tunes)
+        self.gpu = self._device.new_gpu()
         if gpu := self.gpu:
             gpu.order, gpu.rounding.other = self.conditions.order, self.conditions.other_rounding
             gpu.triton_budget = None if self.outcome.emulated else self._device.triton_budget(self.job)
@@ -225,7 +226,13 @@ def _stop_for(error: EmulatorError, how: str) -> Stop:
         return Stop("unsupported", f"the emulator does not run {error}")
     if isinstance(error, StrayAccess):
         return Stop("done")
+    if isinstance(error, CompilerCrash):
+        return Stop("crashed", _with_context(how, str(error)))
     return Stop("hung" if isinstance(error, Endless) else "raised", _with_context(how, str(error)))
+
+
+def _joined(*phrases: str) -> str:
+    return ", ".join(filter(None, phrases))
 
 
 def _with_context(how: str, message: str) -> str:

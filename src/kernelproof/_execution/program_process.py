@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from safetensors.numpy import save
 
 from kernelproof._errors import InputError
 from kernelproof._model.job import Stop
+from kernelproof._process_endings import describe_exit
 from kernelproof._tensor_files import read_tensors
 
 from . import supervisor
@@ -63,10 +63,8 @@ class ProgramProcess:
             raise Stop("refused", said or "it gave no reason")
         if status == CANNOT_RUN_HERE:  # a kernel whose every refusal names the device is skipped
             raise Stop("refused", f"it cannot run here on device {self._device}{tail}")
-        if status < 0:
-            raise Stop("crashed", f"it ended with signal {-status}, {signal.strsignal(-status)}{tail}")
         if status:
-            raise Stop("raised", f"it ended with exit status {status}{tail}")
+            raise Stop("crashed" if status < 0 else "raised", f"it ended with {describe_exit(status)}{tail}")
         if not self._path("out").is_file():
             raise Stop("crashed", f"it ended with exit status 0, but wrote no output file{tail}")
         try:

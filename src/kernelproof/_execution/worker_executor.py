@@ -1,13 +1,13 @@
 """An executor whose kernel lives in a process of its own, which it may crash or hang."""
 
 import os
-import signal
 import sys
 from typing import cast
 
 from kernelproof._errors import InputError
 from kernelproof._model.environment import Environment
 from kernelproof._model.job import Copies, Job, Outcome
+from kernelproof._process_endings import describe_exit
 from kernelproof.kernels._registry import BUILTINS, Request
 
 from . import channel
@@ -123,5 +123,5 @@ class WorkerExecutor:
         where = f" ({how})" if how else ""
         if code is None and waited:
             return WorkerLost(Outcome("hung", f"no answer within the timeout of {waited:g} s{where}"))
-        cause = f"signal {-code}, {signal.strsignal(-code)}" if code and code < 0 else f"exit status {code}"
+        cause = "no exit status" if code is None else describe_exit(code)
         return WorkerLost(Outcome("crashed", f"its process ended with {cause}{where}"))

@@ -43,6 +43,7 @@ def main(requests: socket.socket) -> None:
     os.environ.update(environment)
     supervisor.fork_worker(lifeline, connection)
     worker.main(connection, kernel, device)
+    os._exit(0)  # frozen objects are never collected, and at exit nanobind would report Triton's as leaks
 
 
 if __name__ == "__main__":
