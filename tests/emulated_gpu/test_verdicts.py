@@ -81,6 +81,11 @@ def test_what_the_emulator_cannot_tell_is_no_pass(name, words):
     assert result.verdict == "skipped" and words in result.unchecked
 
 
+def test_a_kernel_that_fails_before_any_launch_is_not_said_to_have_run_on_hardware():
+    result = run_here(load_contract(f"{KERNELS}:magnitude"), torch.neg, device="gfx950")
+    assert (result.verdict, result.ran_on, result.place) == ("fail", "emulator", "emulated gfx950")
+
+
 def test_a_triton_kernel_under_torch_compile_is_a_skip(tmp_path):
     """In a process of its own, since torch.compile remembers whether there was a GPU when it first ran."""
     options = ["--device", "gfx950", "--bank", "synthetic", "--case", "bank-00-k256-seed0"]

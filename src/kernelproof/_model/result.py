@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .environment import Environment
+from .environment import EMULATED, Environment
 
 Verdict = Literal["pass", "fail", "error", "skipped"]
 FAILING = ("fail", "error")  # the verdicts, and the statuses, that give the exit status 1
@@ -124,7 +124,7 @@ class Result:
         ran = [case for case in self.cases if case.verdict != "skipped"]
         if self.reason or not ran:
             return None
-        if self.emulated:
+        if self.emulated or (self.environment and self.environment.device in EMULATED):
             return "emulator"
         return "interpreter" if any(case.interpreted for case in ran) else "hardware"
 
@@ -135,7 +135,8 @@ class Result:
             return f"emulated {self.emulated}"
         if self.ran_on == "interpreter":
             return "interpreter"
-        return self.environment.device if self.environment else ""
+        device = self.environment.device if self.environment else ""
+        return f"emulated {device}" if device in EMULATED else device
 
     @property
     def emulated(self) -> str | None:
