@@ -42,7 +42,7 @@ def _decode_in_software(codes: tl.tensor, FNUZ: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def store_e4m3(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor, FNUZ: tl.constexpr) -> None:
-    """Rounds float32 values with saturation and store them: in software if the pointers are to bytes."""
+    """Rounds float32 values with saturation and stores them: in software if the pointers are to bytes."""
     if pointers.dtype.element_ty == tl.uint8:
         codes = _encode_in_software(values, FNUZ)
     else:

@@ -10,7 +10,7 @@ from kernelproof.kernels._triton.convert import widen
 from kernelproof.kernels._triton.launch import codes_argument, is_fnuz, launch
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["m", "n"])
 def _scaled_gemm(
     x: tl.tensor,
     weight: tl.tensor,

@@ -1,4 +1,7 @@
-"""Store to and attention over a paged E4M3 KV cache. The caches may have any strides."""
+"""Store to and attention over a paged E4M3 KV cache. The caches may have any strides.
+
+Sizes are arguments and not constants, since compiling for each shape would take most of a check's time.
+"""
 
 import torch
 import triton
@@ -20,7 +23,7 @@ def _cache_offset(
     return slot + (head.to(tl.int64) * strides[2] + channel.to(tl.int64) * strides[3])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["size", "blocks", "page", "kv_heads"])
 def _store(
     k: tl.tensor,
     v: tl.tensor,
@@ -33,15 +36,15 @@ def _store(
     v_strides: tl.tuple,
     size: tl.tensor,
     blocks: tl.tensor,
-    PAGE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    D: tl.constexpr,
+    page: tl.tensor,
+    kv_heads: tl.tensor,
+    head_size: tl.tensor,
     FNUZ: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    slot = tl.load(slot_mapping + index // (KV_HEADS * D), index < size, -1)
-    block, within, head, channel = slot // PAGE, slot % PAGE, index // D % KV_HEADS, index % D
+    slot = tl.load(slot_mapping + index // (kv_heads * head_size), index < size, -1)
+    block, within, head, channel = slot // page, slot % page, index // head_size % kv_heads, index % head_size
     mask = (slot >= 0) & (block < blocks)
     keys = tl.div_rn(tl.load(k + index, mask).to(tl.float32), k_scale)
     store_e4m3(k_cache + _cache_offset(k_strides, block, within, head, channel), keys, mask, FNUZ)
@@ -79,7 +82,7 @@ def kv_store(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["max_blocks", "splits", "page", "kv_heads", "sharing"])
 def _read(
     q: tl.tensor,
     k_cache: tl.tensor,
@@ -95,10 +98,10 @@ def _read(
     v_strides: tl.tuple,
     max_blocks: tl.tensor,
     splits: tl.tensor,
-    PAGE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    D: tl.constexpr,
-    SHARING: tl.constexpr,
+    page: tl.tensor,
+    kv_heads: tl.tensor,
+    head_size: tl.tensor,
+    sharing: tl.tensor,
     FNUZ: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KV: tl.constexpr,
@@ -106,19 +109,19 @@ def _read(
 ) -> None:
     """Attends for a request's rows, which `splits` programs divide. A row is a query in one head."""
     program = tl.program_id(0)
-    split, kv_head = program % splits, program // splits % KV_HEADS
-    request = (program // splits // KV_HEADS).to(tl.int64)
+    split, kv_head = program % splits, program // splits % kv_heads
+    request = (program // splits // kv_heads).to(tl.int64)
     first_query = tl.load(query_start + request)
     queries = tl.load(query_start + request + 1) - first_query
     length = tl.load(seq_lens + request)
     channel = tl.arange(0, BLOCK_D)[None, :]
 
-    for first_row in range(split * BLOCK_ROWS, queries * SHARING, splits * BLOCK_ROWS):
+    for first_row in range(split * BLOCK_ROWS, queries * sharing, splits * BLOCK_ROWS):
         row = first_row + tl.arange(0, BLOCK_ROWS)[:, None]
-        query = row // SHARING
-        head = kv_head * SHARING + row % SHARING
-        index = ((first_query + query).to(tl.int64) * (KV_HEADS * SHARING) + head) * D + channel
-        wanted = (query < queries) & (channel < D)
+        query = row // sharing
+        head = kv_head * sharing + row % sharing
+        index = ((first_query + query).to(tl.int64) * (kv_heads * sharing) + head) * head_size + channel
+        wanted = (query < queries) & (channel < head_size)
         rows = tl.load(q + index, wanted, 0.0).to(tl.float32)
         last_seen = length - queries + query
         end = tl.minimum(tl.max(last_seen) + 1, length)
@@ -130,8 +133,8 @@ def _read(
         for start in range(0, end, BLOCK_KV):
             positions = start + tl.arange(0, BLOCK_KV)
             position = positions[:, None]
-            block = tl.load(block_table + request * max_blocks + position // PAGE, position < end, 0)
-            within, used = position % PAGE, (position < end) & (channel < D)
+            block = tl.load(block_table + request * max_blocks + position // page, position < end, 0)
+            within, used = position % page, (position < end) & (channel < head_size)
             keys = tl.load(k_cache + _cache_offset(k_strides, block, within, kv_head, channel), used, 0.0)
             values = tl.load(v_cache + _cache_offset(v_strides, block, within, kv_head, channel), used, 0.0)
 
@@ -182,10 +185,10 @@ def kv_read(
         v_cache.stride(),
         max_blocks,
         splits,
-        PAGE=page,
-        KV_HEADS=kv_heads,
-        D=head_size,
-        SHARING=sharing,
+        page,
+        kv_heads,
+        head_size,
+        sharing,
         FNUZ=is_fnuz(k_cache),
         BLOCK_ROWS=block_rows,
         BLOCK_KV=block_kv,

@@ -30,7 +30,7 @@ def _hardware_format(tensor: Tensor) -> torch.dtype | None:
 
 
 def codes_argument(tensor: Tensor) -> Tensor:
-    """Pass E4M3 that the hardware cannot convert as bytes, which selects the software codec."""
+    """Gives E4M3 that the hardware cannot convert as bytes, which selects the software codec."""
     if tensor.itemsize > 1 or tensor.dtype == _hardware_format(tensor):
         return tensor
     return tensor.view(torch.uint8)

@@ -32,7 +32,7 @@ def _quotients(pointers: tl.tensor, mask: tl.tensor, scale: tl.tensor, largest: 
     return tl.clamp(quotients, -largest, largest, propagate_nan=tl.PropagateNan.ALL)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["groups"])
 def _pack_groups(
     weight: tl.tensor,
     codes: tl.tensor,
