@@ -1,4 +1,4 @@
-"""One kernel on one contract within a run: `check`'s trial, with its cases in the store and not in memory."""
+"""One kernel on one contract within a run: `check`'s trial, with its cases in the store and not in state."""
 
 from dataclasses import asdict, replace
 from typing import Any
@@ -36,8 +36,8 @@ class PairProgress:
     @property
     def alive(self) -> bool:
         """Says whether further bank cases could tell anything."""
-        memory = self.trial.memory
-        return not (self.pair.reason or memory.given_up or memory.device_refusal) and memory.answered
+        state = self.trial.state
+        return not (self.pair.reason or state.given_up or state.device_refusal) and state.answered
 
     def needs(self, planned: PlannedCase, case: Case) -> bool:
         """Says whether the kernel is to be called, going by the cases that have ended."""
@@ -59,7 +59,7 @@ class PairProgress:
         alone = replace(self.trial.result, environment=answer.environment, cases=[result])
         mark_known(alone, self.contract, self._known)
         self.leads = self.leads.after(result, answer.suspects)
-        trace = {"memory": asdict(self.trial.memory), **asdict(self.leads)}
+        trace = {"memory": asdict(self.trial.state), **asdict(self.leads)}
         changed, self._saved = trace != self._saved, trace
         return EndedCase(
             planned,
@@ -71,9 +71,9 @@ class PairProgress:
         )
 
     def conclude(self, diagnosis: str | None) -> None:
-        result = Trial(self._sample(), False, self.trial.memory).finish()
+        result = Trial(self._sample(), False, self.trial.state).finish()
         reason = result.unchecked if result.status == "skipped" else None
-        self._store.conclude(self.pair, reason, diagnosis, void=bool(self.trial.memory.device_refusal))
+        self._store.conclude(self.pair, reason, diagnosis, void=bool(self.trial.state.device_refusal))
         self._store.note(
             self._run, notices_of(self.contract, result, self._options) + scale_rule_notes([result])
         )

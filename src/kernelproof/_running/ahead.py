@@ -14,7 +14,7 @@ Build = Callable[[], PreparedCase]
 
 
 class Ahead:
-    """A case is the same whoever builds it, so the number of threads changes no result."""
+    """Prepares cases before their turn. The number of threads changes no result."""
 
     def __init__(self, contract: Contract, cases: Sequence[Case], threads: int) -> None:
         # A user's formula or probe may draw from a global generator, and so stays on the caller's thread.

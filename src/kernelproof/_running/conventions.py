@@ -47,7 +47,7 @@ class Conventions:
 
     @property
     def values_are_right(self) -> bool:
-        """A variant and a rule for ties change the values that are asked for. The other keys do not."""
+        """Says whether the keys ask for the same values. A variant or a rule for ties changes them."""
         return self.keys is not None and not self.keys.keys() & {"variant", "ties"}
 
     def see(self, prepared: PreparedCase, result: CaseResult, outcome: Outcome) -> None:

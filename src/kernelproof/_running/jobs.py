@@ -54,7 +54,6 @@ class Jobs:
 
     def start(self) -> None:
         """Finds bad input, and then sets the jobs going."""
-        self._runner.prepare(self._selection)
         shares = share(self._runner, self._selection, self._count)
         self._runner.threads = shares.threads
         if shares.processes > 1:

@@ -56,7 +56,7 @@ def check_fits(contract: Contract, case: Case, bank: Bank | None = None, devices
 def needed(contract: Contract, case: Case, bank: Bank | None, devices: Sequence[str]) -> int:
     if case.kind == "call":  # its shape has no tape, and tells only the size of its largest tensor
         return case.shape.elements() * (100 + 50 * len(devices))
-    shape = _from_bank(case, bank) if bank and case.kind == "bank" else case.shape
+    shape = _shape_in_bank(case, bank) if bank and case.kind == "bank" else case.shape
     tape = contract.operation.formula.at(shape, contract.numerics)
     each = _LEAN if is_lean(contract, case.shape) else _USUAL
     operands = [step for step in tape.steps if step.op == "operand"]
@@ -99,8 +99,8 @@ def _stored_bytes(step: Step) -> int:
     return size_of(step) * (step.dtype.itemsize if step.dtype is not None else 4)
 
 
-def _from_bank(case: Case, bank: Bank) -> Shape:
-    """Gives the shape with about the sides that it leaves to the bank's matrix."""
+def _shape_in_bank(case: Case, bank: Bank) -> Shape:
+    """Gives the case's shape, with the sizes that it leaves open taken from its matrix and rounded up."""
     names, usual = case.shape.left_to_the_bank, case.shape.complete()
     if usual == case.shape or not names:
         return case.shape

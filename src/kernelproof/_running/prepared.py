@@ -67,7 +67,7 @@ class PreparedCase:
 
     @property
     def standard(self) -> Standard:
-        """It is kept by hand, since on Python 3.11 a cached property lets only one thread in at a time."""
+        """Gives what kernels are held to. On Python 3.11, `cached_property` would lock out other threads."""
         self._standard = self._standard or self._work_out()
         return self._standard
 

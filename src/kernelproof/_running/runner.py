@@ -40,7 +40,7 @@ class Tracker(Protocol):
         """Says whether the kernel is to be called, going by the cases that have ended."""
 
     def takes(self, case: Case) -> bool:
-        """Says the same, once and in the case's turn."""
+        """Says the same when the case's turn has come, and records a skip if it is ruled out."""
 
     def record(self, case: Case, result: CaseResult, outcome: Outcome) -> CaseResult: ...
 
@@ -107,16 +107,22 @@ class Runner:
             result.reason = str(reason)
         return result
 
-    def prepare(self, selection: Selection) -> None:
-        """Starts the workers side by side, and finds bad input before any case runs."""
+    def prepare(self, selection: Selection) -> dict[str, Sequence[Case]]:
+        """Starts the workers side by side, and finds bad input before any case runs.
+
+        It gives each contract's cases by its source, without the sweep, which is slow to plan.
+        """
         firsts = {kernel: contract for contract, kernels in reversed(selection.pairs) for kernel in kernels}
+        cases = {}
         for contract, _ in selection.pairs:
-            for case in self.outline(contract, selection.cases.get(contract.source)):
+            cases[contract.source] = self._without_sweep(contract, selection.cases.get(contract.source))
+            for case in cases[contract.source]:
                 check_fits(contract, case)
         for kernel in firsts:
             self.executor(kernel)
         for kernel, contract in firsts.items():
             self.load(kernel, contract)
+        return cases
 
     def cases(self, contract: Contract, given: Sequence[Case] | None = None) -> Sequence[Case]:
         """Gives the cases that the options ask for, out of the given ones or else the contract's."""
@@ -127,12 +133,6 @@ class Runner:
         if found := [case for case in among if case and case.id == options.case]:
             return found
         raise InputError(f"contract {contract.name} has no case {options.case}")
-
-    def outline(self, contract: Contract, given: Sequence[Case] | None = None) -> Sequence[Case]:
-        """Gives the cases without the sweep, whose planning is slow and is left to the contract's job."""
-        is_planned = given is None and self.options.case is None
-        unswept = replace(contract, stated=contract.stated | {"sweep": False}, digest="")
-        return self.cases(unswept if is_planned else contract, given)
 
     def build(
         self, contract: Contract, case: Case, kernels: list[str], bank: Bank | None = None
@@ -212,7 +212,7 @@ class Runner:
         return results
 
     def trial(self, kernel: str, contract: Contract) -> Trial:
-        """Loads the kernel, and gives the start of its way through the contract."""
+        """Loads the kernel, and gives a trial of it on the contract, with no cases yet."""
         result = self.load(kernel, contract)
         return Trial(result, bool(self.options.case), scope=scope_of(contract, result))
 
@@ -225,6 +225,11 @@ class Runner:
             for kernel in kernels
             if (contract.name, kernel) not in ended
         ]
+
+    def _without_sweep(self, contract: Contract, given: Sequence[Case] | None) -> Sequence[Case]:
+        is_planned = given is None and self.options.case is None
+        unswept = replace(contract, stated=contract.stated | {"sweep": False}, digest="")
+        return self.cases(unswept if is_planned else contract, given)
 
     def _environment(self, kernel: str, contract: Contract) -> Environment:
         """Gives where the kernel runs, and loads it again if it has since served another contract."""

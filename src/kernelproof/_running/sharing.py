@@ -16,7 +16,7 @@ from .selection import Selection
 
 _WORKER_BYTES = 1 << 30  # that a kernel's process takes for itself, of the machine and of a GPU
 _MOST_THREADS = 8
-_CASE_ELEMENTS = 1 << 18  # as long as these take, any case takes
+_CASE_ELEMENTS = 1 << 18  # the fixed cost of a case, as a number of elements
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Shares:
 
 
 def share(runner: Runner, selection: Selection, count: int | None) -> Shares:
-    """Gives the shares of a runner that has loaded its kernels. With no count, memory decides."""
-    cases = {c.source: runner.outline(c, selection.cases.get(c.source)) for c, _ in selection.pairs}
+    """Prepares the runner, and shares its work among `count` cores. With no count, memory decides."""
+    cases = runner.prepare(selection)
     costs = {c.source: len(kernels) * _cost(c, cases[c.source]) for c, kernels in selection.pairs}
     on_gpu = [kernel for kernel, device in runner.devices.items() if device.startswith("cuda")]
     groups = sorted(_groups(selection, bool(on_gpu)), key=lambda group: -sum(map(costs.__getitem__, group)))
@@ -53,8 +53,9 @@ def _cost(contract: Contract, cases: Sequence[Case]) -> int:
 
 
 def _groups(selection: Selection, on_gpu: bool) -> list[list[str]]:
-    """A user's kernel meets its contracts in one process, in order, since it may keep state between them.
+    """Groups the contracts that one process must run in turn.
 
+    A user's kernel meets its contracts in one process, in order, since it may keep state between them.
     On a GPU all such kernels take turns, as they may use any amount of its memory.
     """
     groups: list[tuple[set[str], list[str]]] = []
