@@ -95,7 +95,7 @@ def test_a_job_that_is_killed_is_an_error(folder):
         jobs.results(contract, kill)
 
 
-@pytest.mark.parametrize(("free", "processes"), [(1 << 40, 2), (3 << 30, 1)])
+@pytest.mark.parametrize(("free", "processes"), [(1 << 40, 2), (3 << 30, 2), (3 << 29, 1)])
 def test_by_default_it_takes_the_cores_that_memory_allows(folder, monkeypatch, free, processes):
     monkeypatch.setattr("os.sched_getaffinity", lambda process: range(16))
     monkeypatch.setattr("kernelproof._running.sharing.available", lambda: free)

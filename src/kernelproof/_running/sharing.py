@@ -1,5 +1,6 @@
 """Sharing a run's work among the cores, within the memory of the machine and of its GPU."""
 
+import heapq
 import math
 import os
 from collections.abc import Sequence
@@ -14,7 +15,8 @@ from .memory import available, needed
 from .runner import Runner
 from .selection import Selection
 
-_WORKER_BYTES = 1 << 30  # that a kernel's process takes for itself, of the machine and of a GPU
+# What a kernel's process takes for itself. With a GPU it takes as much of the GPU's memory too.
+_CPU_WORKER_BYTES, _GPU_WORKER_BYTES = 1 << 29, 1 << 30
 _MOST_THREADS = 8
 _CASE_ELEMENTS = 1 << 18  # the fixed cost of a case, as a number of elements
 
@@ -37,11 +39,16 @@ def share(runner: Runner, selection: Selection, count: int | None) -> Shares:
     threads = min(math.ceil(2 * cores / processes) if cores > 1 else 1, cores, _MOST_THREADS)
     if count is None:
         needs = [_need(runner, *pair, cases[pair[0].source]) for pair in selection.pairs]
-        workers = _WORKER_BYTES * max((len(kernels) for _, kernels in selection.pairs), default=0)
-        gpu, host, largest = _free_on_gpu(runner, on_gpu), available(), sorted(needs, reverse=True)
-        while processes > 1 and sum(largest[:processes]) + workers * processes > min(gpu, host / 2):
+        workers = max((len(kernels) for _, kernels in selection.pairs), default=0)
+        workers *= _GPU_WORKER_BYTES if on_gpu else _CPU_WORKER_BYTES
+
+        def peak(processes: int, cases_ahead: int) -> int:
+            return sum(heapq.nlargest(processes, needs)) * (1 + cases_ahead) + workers * processes
+
+        gpu, host = _free_on_gpu(runner, on_gpu), available()
+        while processes > 1 and (peak(processes, 1) > host or peak(processes, 0) > gpu):
             processes -= 1
-        while threads > 1 and sum(largest[:processes]) * (threads + 2) > host:
+        while threads > 1 and peak(processes, threads) > host:
             threads -= 1
     return Shares(processes, threads, groups)
 
