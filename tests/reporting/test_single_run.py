@@ -1,5 +1,6 @@
 """The reports of one run of `check` or pytest."""
 
+import re
 import subprocess
 from xml.etree import ElementTree
 
@@ -98,9 +99,10 @@ def test_one_pytest_option_gives_the_table_of_assertions(tmp_path):
     assert (tmp_path / "out.md").read_text().startswith("## kernelproof: No evidence")
 
 
-def rendered(*cases, caveats=(), lack=None, name="mine"):
+def rendered(*cases, caveats=(), lack=None, name="mine", advice=None):
     run = SingleRun("check", name, [name])
-    run.add(Result(name, name, "", name, 0, Environment("cpu", name, None, {}), cases=list(cases)), caveats)
+    machine = Environment("cpu", name, None, {})
+    run.add(Result(name, name, "", name, 0, machine, cases=list(cases), advice=advice), caveats)
     return [each.render(run.report([], lack)) for each in (markdown, junit, page)]
 
 
@@ -132,7 +134,10 @@ def test_users_text_stays_text():
         "clues": {"values": HOSTILE},
         "explanations": {HOSTILE: 0},
     }
-    text, xml, html = rendered(CaseResult("a", "fail", "native", shape={HOSTILE: [1]}, **said), name=HOSTILE)
+    case = CaseResult("a", "fail", "native", shape={HOSTILE: [1], "dtype": HOSTILE}, repeat=HOSTILE, **said)
+    case.implementation, case.limits = {"rrmse": 1.0}, {"implementation": {"rrmse": 0.1}}
+    text, xml, html = rendered(case, name=HOSTILE, advice=HOSTILE)
+    assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u202e\ud800-\udfff\uffff]", text + xml + html)
     blocks = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(text)
     kinds = {child.type for block in blocks for child in block.children or ()}
     assert kinds == {"text", "code_inline", "strong_open", "strong_close"}
@@ -166,3 +171,19 @@ def test_a_log_gets_an_occasional_line_with_the_time_left(monkeypatch, capsys):
         "[2/2] b",
         "[2/2] b: 3 of 10, about 6 min left",
     ]
+
+
+def test_each_format_has_every_figure_beside_its_limit_and_the_whole_command():
+    limits = {"implementation": {"rrmse": 5e-4, "snr_db": 66.0}}
+    case = CaseResult("a", "pass", "native", implementation={"rrmse": 1e-4, "snr_db": 80.0}, limits=limits)
+    run = SingleRun("check", command := "kernelproof check" + " --kernel k.py:f" * 30)
+    run.add(Result("c", "k", "", "synthetic", 0, Environment("cpu", "CPU", None, {}), cases=[case]), [])
+    for text in (each.render(run.report([], None)) for each in (markdown, junit, page)):
+        assert "RRMSE 1e-4 (limit 5e-4)" in text and "SNR 80.0 dB (at least 66.0 dB)" in text
+        assert command in text
+
+
+def test_each_format_says_which_convention_is_in_the_way():
+    failed = CaseResult("a", "fail", "probe", findings=[Finding("envelope", "wrong")])
+    for text in rendered(failed, advice="Its values are right. Add:\n\nlayouts = [contiguous]"):
+        assert "Its values are right." in text and "\nlayouts = [contiguous]" in text

@@ -16,11 +16,9 @@ _MOST_IN_A_LINE = 20_000
 def render(report: Report) -> str:
     root = Element("testsuites", name="kernelproof", time=f"{report.run.seconds:.3f}")
     whole = _suite(root, f"campaign {report.run.campaign}" if report.run.campaign else report.run.id, report)
-    properties = SubElement(whole, "properties")
     facts = {"run": report.run.id, "hardware": wording.machine(report), "bank": wording.weights(report)}
-    facts |= {"commit": "; ".join(report.commits)} if report.commits else {}
-    for name, value in (facts | report.versions).items():
-        SubElement(properties, "property", name=one_line(name), value=one_line(value))
+    facts |= {"commit": "; ".join(report.commits), "command": report.run.command}
+    _add_properties(whole, facts | report.versions)
     test = _test(whole, "the run finished, with evidence")
     if caveat := wording.caveat(report):
         if report.finished and not report.lack:
@@ -32,9 +30,11 @@ def render(report: Report) -> str:
     for entry in report.by_urgency():
         suite = _suite(root, " on ".join(entry.key), report)
         if entry.result.ran_on:
-            its = SubElement(suite, "properties")
-            for name, value in (("ran on", entry.result.place), ("shapes", wording.shapes(entry))):
-                SubElement(its, "property", name=name, value=one_line(value))
+            errors = {
+                f"{kind} error": "; ".join(figure.text for figure in wording.figures(entry, kind))
+                for kind in ("implementation", "quantization")
+            }
+            _add_properties(suite, {"ran on": entry.result.place, "shapes": wording.shapes(entry)} | errors)
         _fill(suite, entry)
     for element in (root, *root):
         totals = _TOTALS if element is root else _TOTALS | {"skipped": "skipped"}
@@ -47,7 +47,7 @@ def _fill(suite: Element, entry: ReportEntry) -> None:
     if entry.status == "skipped":  # what passed in it is no evidence
         _mark(_test(suite, "all cases"), "skipped", "skipped", entry.reason or "")
         return
-    diagnosis = diagnosis_lines(entry.result)
+    diagnosis = [*diagnosis_lines(entry.result), *filter(None, [entry.result.advice])]
     for case in entry.result.cases:
         _judge(_test(suite, case.id), case, diagnosis)
     if not entry.finished:
@@ -69,6 +69,13 @@ def _judge(test: Element, case: CaseResult, diagnosis: list[str]) -> None:
 
 def _suite(root: Element, name: str, report: Report) -> Element:
     return SubElement(root, "testsuite", name=one_line(name), timestamp=report.run.started[:19], time="0")
+
+
+def _add_properties(suite: Element, facts: dict[str, str]) -> None:
+    properties = SubElement(suite, "properties")
+    for name, value in facts.items():
+        if value:
+            SubElement(properties, "property", name=one_line(name), value=one_line(value))
 
 
 def _test(suite: Element, name: str) -> Element:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 from . import wording
-from .history import leading
 from .model import Report, ReportEntry
 from .text import CODE, clipped, counted, listed, one_line, visible
 
@@ -31,16 +30,12 @@ def render(report: Report) -> str:
     blocks += [_within(changes, 7000), f"{wording.tally(report)} {_prose(wording.since(report))}".rstrip()]
     entries = report.by_urgency()
     if rows := [_row(entry) for entry in entries if entry.ran]:
-        blocks += [
-            f"{_HEAD}\n{_within(rows, 32000)}",
-            "An element is wrong if no sound kernel could give it, and none may be. Those of all cases are "
-            "counted. The errors are the worst on the weights named below, and leave out the probes.",
-        ]
-    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+        blocks += [f"{_HEAD}\n{_within(rows, 32000)}", wording.LEGEND]
+    versions = wording.versions(report)
     facts = {"Hardware": wording.machine(report), "Weights": wording.weights(report), "Versions": versions}
     lines = [f"- {_prose(wording.about(report))}", *(f"- {k}: {_prose(v)}" for k, v in facts.items() if v)]
     lines += [f"- Commit: {_prose(commit)}" for commit in report.commits]
-    lines += [f"- Command: {_code(report.run.command)}"] * (not report.run.campaign)
+    lines += [f"- Command: {_code(report.run.command, 2000)}"] * (not report.run.campaign)
     lines += [f"- Note: {_prose(notice)}" for notice in report.notices]
     lines += [f"- Known: {_prose(line)}" for line in wording.known_failures(report)]
     blocks.append(_within(lines, 6000))
@@ -69,27 +64,24 @@ def _row(entry: ReportEntry) -> str:
 
 
 def _figures(entry: ReportEntry, kind: str) -> str:
-    """Gives each figure beside its limit. Of several input dtypes, it takes the nearest to its limit."""
-    names = dict.fromkeys(each.name for each in entry.series if each.kind == kind)
-    worst = filter(
-        None, (leading([each for each in entry.series if each.name == name], kind) for name in names)
-    )
-    words = []
-    for each in sorted(worst, key=lambda each: (each.name != "rrmse", each.name)):
-        is_excused = each.used > 1 and entry.status not in ("fail", "error", "known")
-        words.append(f"{each.label} {each.show(each.now.value)} ({each.limit}{', excused' * is_excused})")
-    return _prose("; ".join(words))
+    figures = wording.figures(entry, kind)
+    return "; ".join(f"**{_prose(each.text)}**" if each.fails else _prose(each.text) for each in figures)
 
 
 def _failure(entry: ReportEntry) -> Iterator[str]:
-    yield f"{_names(*entry.key)}: {_prose(wording.failed(entry))}\n"
+    yield f"**{_names(*entry.key)}**: {_prose(wording.failed(entry))}\n"
     yield from (f"{_prose(clue)}\n" for clue in wording.further_clues(entry))
     case = entry.failures()[0]
     lines = [f"{case.verdict} {case.id}"]
     lines += [clipped(f"{finding.check}: {finding.message}", 600) for finding in case.findings[:4]]
-    text = visible("\n".join([*lines, case.repeat]))
+    yield _fenced("\n".join([*lines, f"repeat: {case.repeat}"]))
+    if entry.result.advice:
+        yield _fenced(entry.result.advice)
+
+
+def _fenced(text: str) -> str:
     fence = "`" * max(3, _longest_run(text) + 1)
-    yield f"{fence}text\n{text}\n{fence}\n"
+    return f"{fence}text\n{visible(text)}\n{fence}\n"
 
 
 def _within(lines: list[str], budget: int) -> str:
@@ -120,8 +112,8 @@ def _word(found: re.Match[str]) -> str:
     return _code(body) + word[len(body) :]
 
 
-def _code(text: str) -> str:
-    text = one_line(clipped(text, 200))
+def _code(text: str, most: int = 200) -> str:
+    text = one_line(clipped(text, most))
     ticks = "`" * (_longest_run(text) + 1)
     space = " " if text != text.strip("` ") or not text else ""
     return f"{ticks}{space}{text}{space}{ticks}"

@@ -2,17 +2,23 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from kernelproof._model.result import VALUE_CHECKS, Result
+from kernelproof._model.result import FAILING, VALUE_CHECKS, Result
 from kernelproof._results.clues import clues
 
+from .history import leading
 from .model import Report, ReportEntry, RunChange
 from .text import clipped, counted, duration, listed, moment
 
 _REVISION = re.compile(r"(@[0-9a-f]{10})[0-9a-f]{30}$")
 _MOST_AXES = 6
+LEGEND = (
+    "Wrong elements are those that no sound kernel could give, counted over all cases. "
+    "Each error is the worst on the named weights, without the probes."
+)
 _STATUSES = ("fail", "error", "known", "unfinished", "pass", "partial", "skipped")
 
 
@@ -24,6 +30,13 @@ class Omission:
     kernel: str
     contracts: list[str]
     reason: str
+
+
+class Figure(NamedTuple):
+    """A worst figure beside its limit, in words."""
+
+    text: str
+    fails: bool
 
 
 def headline(report: Report) -> str:
@@ -71,9 +84,9 @@ def caveat(report: Report) -> str | None:
 
 def about(report: Report) -> str:
     run = report.run
-    took = f", took {duration(run.seconds)}" if report.finished else ""
     if not run.campaign:
-        return f"It began {moment(run.started)}{took}."
+        return f"The run began at {moment(run.started)}, and took {duration(run.seconds)}."
+    took = f", took {duration(run.seconds)}" if report.finished else ""
     return f"Run {run.id} of {run.campaign}, begun {moment(run.started)}{took}."
 
 
@@ -105,8 +118,8 @@ def since(report: Report) -> str:
 
 
 def findings(report: Report) -> list[RunChange]:
-    """Gives the changes, or with no earlier run the failures in their place."""
-    if report.earlier:
+    """Gives the changes. A campaign's first run has its failures in their place, and a single run none."""
+    if report.earlier or not report.run.campaign:
         return report.changes
     return [RunChange("failure", failed(entry), *entry.key) for entry in report.entries if entry.failing]
 
@@ -155,6 +168,20 @@ def wrong_elements(entry: ReportEntry) -> int:
     """Counts the elements that no sound kernel would give, over all cases."""
     findings = (finding for case in entry.result.cases for finding in case.findings)
     return sum(int(each.figure or 0) for each in findings if each.check in VALUE_CHECKS)
+
+
+def figures(entry: ReportEntry, kind: str) -> Iterator[Figure]:
+    """Yields each figure beside its limit. Of several input dtypes, it takes the nearest to its limit."""
+    names = {each.name for each in entry.series if each.kind == kind}
+    for name in sorted(names, key=lambda name: (name != "rrmse", name)):
+        if worst := leading([each for each in entry.series if each.name == name], kind):
+            fails = worst.used > 1 and entry.status in (*FAILING, "known")
+            excused = ", excused" if worst.used > 1 and not fails else ""
+            yield Figure(f"{worst.label} {worst.show(worst.now.value)} ({worst.limit}{excused})", fails)
+
+
+def versions(report: Report) -> str:
+    return ", ".join(f"{name} {version}" for name, version in report.versions.items())
 
 
 def omissions(report: Report) -> list[Omission]:
