@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from kernelproof._errors import InputError
+from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._hunting import saved
 from kernelproof._running.cases import plan
 from kernelproof._running.prepared import PreparedCase
@@ -30,6 +31,21 @@ def test_a_failure_replays_where_there_is_no_store_bank_or_contract(campaign, co
     assert done.returncode == 1
     assert all(finding.message in done.stdout for finding in failure.findings)
     assert kernelproof("replay", "case.safetensors", "--kernel", "torch", cwd=folder).returncode == 0
+
+
+def test_a_failure_that_the_first_release_stored_is_exported_though_its_contract_has_grown(command, folder):
+    shutil.copy(Path(__file__).with_name("format-1.db"), folder / "s.db")
+    (stored,) = results(Path("s.db"))
+    assert stored.contract_hash != load_contract("e4m3_decode").digest
+    assert command(*EXPORT)[0] == 0
+    prepared, executor = saved.read(folder / "case.safetensors"), LocalExecutor(unsigned, "cpu")
+    executor.load(request_of(prepared.contract))
+    [(result, _)] = prepared.run(executor)
+    assert (result.id, result.findings[0].figure) == (stored.cases[0].id, stored.cases[0].findings[0].figure)
+
+
+def unsigned(codes):
+    return codes.float().abs()
 
 
 def test_what_cannot_be_exported_is_named(campaign, command, folder):

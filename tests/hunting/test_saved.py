@@ -1,3 +1,4 @@
+import runpy
 from pathlib import Path
 
 import pytest
@@ -16,16 +17,24 @@ from kernelproof.kernels import _torch
 FORMAT_1 = Path(__file__).with_name("format-1.safetensors")
 
 
-def verdict(setting, kernel):
+def verdict(prepared, kernel):
     executor = LocalExecutor(kernel, "cpu")
-    executor.load(request_of(setting.contract))
-    return setting.run(executor)[0][0].verdict
+    executor.load(request_of(prepared.contract))
+    return prepared.run(executor)[0][0].verdict
 
 
 def test_a_format_1_file_replays():
-    setting = saved.read(FORMAT_1)
-    assert verdict(setting, _torch.gemm_row) == "pass"
-    assert verdict(setting, lambda x, weight, scale: _torch.gemm_row(x * 0, weight, scale)) == "fail"
+    prepared = saved.read(FORMAT_1)
+    assert verdict(prepared, _torch.gemm_row) == "pass"
+    assert verdict(prepared, lambda x, weight, scale: _torch.gemm_row(x * 0, weight, scale)) == "fail"
+
+
+def test_a_format_1_file_of_a_users_operation_replays():
+    example = Path(__file__).parents[2] / "examples" / "swiglu.py"
+    prepared = saved.read(FORMAT_1.with_name("format-1-own-operation.safetensors"), operations=[example])
+    kernels = runpy.run_path(str(example))
+    assert verdict(prepared, kernels["kernel"]) == "pass"
+    assert verdict(prepared, lambda x, gate, up, scale: kernels["kernel"](x, up, gate, scale)) == "fail"
 
 
 def contents(arguments):

@@ -1,6 +1,7 @@
 import tomllib
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +22,12 @@ from support.running import kernelproof, run_here, small_contract
 def test_the_fit_recovers_a_model_with_its_margin():
     model = Measurement({k: (2 * k**0.5 + 0.05 * k) / MARGIN for k in LENGTHS}).fit()
     assert (model.rounding, model.truncation) == pytest.approx((2, 0.05), rel=0.05)
+
+
+def test_a_format_1_file_is_read(tmp_path):
+    keys = f'[implementation]\naccumulator = "{Path(__file__).with_name("format-1.toml")}:float32-chain"'
+    accumulator = load_contract(small_contract(tmp_path, "gemm_row", keys)).numerics.accumulator
+    assert (accumulator.rounding, accumulator.truncation, accumulator.bits) == (1.6, 0.001, 24)
 
 
 def test_a_contract_names_what_was_measured_and_its_envelope_narrows(tmp_path):

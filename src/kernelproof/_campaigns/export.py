@@ -12,8 +12,9 @@ from kernelproof._store.reader import Reader
 from kernelproof._store.records import BankRecord, Pair, Run, case_from
 from kernelproof.fixtures._locate import SYNTHETIC, open_bank
 
-from .fingerprints import same_bank, same_contract
+from .fingerprints import contract_of, same_bank, same_contract
 from .rotation import find_planned
+from .start import is_of_format_1
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,10 @@ def rebuild(stored: ExportedCase, bank: str | None) -> PreparedCase:
     else:
         weights = same_bank(replace(stored.bank, name=bank or stored.bank.name))
     folder = stored.run.settings.get("folder", "")
+    # Since format 1, contracts have gained shapes and keys, so there another digest does not show an edit.
+    load = contract_of if is_of_format_1(stored.run) else same_contract
     with contextlib.chdir(folder if os.path.isdir(folder) else "."):  # where its project is found
-        contract = failing_alone(same_contract(stored.pair), stored.result)
+        contract = failing_alone(load(stored.pair), stored.result)
     prepared = PreparedCase.of(contract, find_planned(contract, stored.id), weights)
     then, now = stored.result.weights, prepared.operands.provenance
     if then and now and _tensors(then) != _tensors(now.weights):

@@ -55,12 +55,16 @@ def contract_place(contract: Contract) -> str:
     return os.path.realpath(path) if is_file else contract.source
 
 
+def contract_of(pair: Pair) -> Contract:
+    """Loads a pair's contract on this machine, as it is now."""
+    return replace(select([pair.contract_source], ["torch"]).pairs[0][0], name=pair.contract)
+
+
 def same_contract(pair: Pair) -> Contract:
-    """Loads a pair's contract on this machine. Raises InputError unless it is as the run found it."""
-    contract = select([pair.contract_source], ["torch"]).pairs[0][0]
-    if contract.digest != pair.contract_hash:
+    """Loads a pair's contract, and raises InputError unless it is as the run found it."""
+    if (contract := contract_of(pair)).digest != pair.contract_hash:
         raise InputError(f"contract {pair.contract} is not the same as when the run began")
-    return replace(contract, name=pair.contract)
+    return contract
 
 
 def same_bank(record: BankRecord) -> Bank:

@@ -17,6 +17,10 @@ WRITES = "last_writes"  # among a run's settings, from format 2 on
 _MOST_NAMED = 3
 
 
+def is_of_format_1(run: Run) -> bool:
+    return WRITES not in run.settings
+
+
 def pairs_of(campaign: Campaign) -> list[Pair]:
     pairs = campaign.selection.pairs
     hashes = {kernel: kernel_hashes(kernel) for kernel in {each for _, kernels in pairs for each in kernels}}
@@ -50,7 +54,7 @@ def check_same(
     banks: list[BankRecord],
     writes: dict[str, int],
 ) -> None:
-    if WRITES not in run.settings:
+    if is_of_format_1(run):
         raise InputError(
             f"cannot resume run {run.id}: an earlier kernelproof began it, and kept no record of what its "
             "kernels loaded. Give another --run-id; `kernelproof report` still reads this one"
