@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from kernelproof.oracles._rounding import bits
 from kernelproof.oracles._tape.dtypes import is_integer, name_of, widen
 from kernelproof.oracles._tape.evaluate import KernelOutputs, Output, evaluate
-from kernelproof.oracles._tape.model import Tape
+from kernelproof.oracles._tape.model import Step, Tape
 from kernelproof.oracles._tape.unjudged import vanishes_in_amax
 
 from .._operation import Arguments, Expected, Formula, Numerics, Reference
@@ -31,25 +32,10 @@ def expect(formula: Formula, arguments: Arguments, numerics: Numerics) -> Refere
     operands = list(arguments.values())
     if not formula.scale_rules:
         return expect_of(formula.trace(operands, numerics), operands, numerics)
-    expectations = {
-        rule: _Expectation(formula.trace(operands, replace(numerics, scale_rule=rule)), operands, numerics)
-        for rule in ([numerics.scale_rule] if numerics.scale_rule else formula.scale_rules)
-    }
-
-    @cache
-    def scales() -> dict[str, dict[int, Expected]]:
-        return _Expectation.scales_under(expectations) if len(expectations) > 1 else {}
-
-    def by_rule(theirs: list[np.ndarray]) -> dict[str, tuple[Expected, ...]]:
-        """Gives the outputs under each rule that a kernel's scales fit, or else under the nearest."""
-        misses = {rule: _outside(its.values(), [theirs[at] for at in its]) for rule, its in scales().items()}
-        likely = [rule for rule in expectations if not misses.get(rule)] or [
-            min(misses, key=misses.__getitem__)
-        ]
-        found = {rule: expectations[rule].given(theirs) for rule in likely}
-        return dict(sorted(found.items(), key=lambda pair: len(found) > 1 and _outside(pair[1], theirs)))
-
-    return _under_rules(next(iter(expectations.values())).outputs, by_rule)
+    rules = [numerics.scale_rule] if numerics.scale_rule else formula.scale_rules
+    tapes = {rule: formula.trace(operands, replace(numerics, scale_rule=rule)) for rule in rules}
+    choice = _RuleChoice({rule: _Expectation(tape, operands, numerics) for rule, tape in tapes.items()})
+    return _under_rules(choice.first.outputs, choice.by_rule)
 
 
 def expect_of(tape: Tape, operands: Sequence[Any], numerics: Numerics) -> Reference:
@@ -62,7 +48,7 @@ class _Expectation:
     """What one tape expects. Nothing is evaluated until it is asked for."""
 
     def __init__(self, tape: Tape, operands: Sequence[Any], numerics: Numerics) -> None:
-        self._tape, self._operands, self._accumulator = tape, operands, numerics.accumulator
+        self.tape, self._operands, self._accumulator = tape, operands, numerics.accumulator
         positions = {tape.chosen_at(position): position for position in reversed(range(len(tape.outputs)))}
         # This maps the step of each output on which others depend to its position among the outputs.
         self.reused = {
@@ -73,53 +59,95 @@ class _Expectation:
     @cached_property
     def outputs(self) -> tuple[Expected, ...]:
         """Gives the outputs, with the codes for the oracle's own scales, which most kernels share."""
-        found = self._expected({index: None for index in self.reused if self._tape.is_scale(index)})
-        if all(map(self._tape.is_scale, self.reused)):
+        found = self._expected({index: None for index in self.reused if self.tape.is_scale(index)})
+        if all(map(self.tape.is_scale, self.reused)):
             self._memo = {self._key_of([each.value for each in found]): found}
         return found
 
     def given(self, theirs: list[np.ndarray]) -> tuple[Expected, ...]:
         if (key := self._key_of(theirs)) not in self._memo:
             self._memo.clear()
-            chosen = {i: theirs[at].reshape(self._tape.steps[i].shape) for i, at in self.reused.items()}
+            chosen = {i: theirs[at].reshape(self.tape.steps[i].shape) for i, at in self.reused.items()}
             self._memo[key] = self._expected(chosen)
         return self._memo[key]
 
-    @staticmethod
-    def scales_under(expectations: dict[str, "_Expectation"]) -> dict[str, dict[int, Expected]]:
-        """Gives each rule's block scales by their positions, which is quicker than all of `given`."""
-        first = next(iter(expectations.values()))
-        tape, shared = first._tape, list(first._tape.block_scales)
-        if len(shared) != 1 or (index := shared[0]) not in first.reused:
-            return {rule: each._scales() for rule, each in expectations.items()}
-        # The steps before the one scale are the same under every rule, and are evaluated once.
-        steps = (*tape.steps[:index], *(each._tape.steps[index] for each in expectations.values()))
-        joined = replace(tape, steps=steps, outputs=tuple(range(index, len(steps))), in_place=())
-        found = _expected(joined, evaluate(joined, first._operands, first._accumulator))
-        return {rule: {first.reused[index]: each} for rule, each in zip(expectations, found, strict=True)}
-
-    def _scales(self) -> dict[int, Expected]:
-        tape = self._tape
+    def scales(self) -> dict[int, Expected]:
+        """Gives the block scales by their positions, which is quicker than all of `given`."""
+        tape = self.tape
         positions = [at for i, at in self.reused.items() if i in tape.block_scales or tape.steps[i].is_fp8]
-        if not positions:
-            return {}
-        alone = replace(tape, outputs=tuple(tape.outputs[at] for at in positions), in_place=())
-        found = _expected(alone, evaluate(alone, self._operands, self._accumulator))
+        found = self.of_steps(tape.steps, [tape.outputs[at] for at in positions]) if positions else ()
         return dict(zip(positions, found, strict=True))
+
+    def of_steps(self, steps: tuple[Step, ...], outputs: Iterable[int]) -> tuple[Expected, ...]:
+        """Gives what is expected of some of these steps, on the same operands."""
+        tape = replace(self.tape, steps=steps, outputs=tuple(outputs), in_place=())
+        return _expected(tape, evaluate(tape, self._operands, self._accumulator))
 
     @cached_property
     def _vanishes(self) -> bool:
-        return vanishes_in_amax(self._tape, self._operands, self._accumulator)
+        return vanishes_in_amax(self.tape, self._operands, self._accumulator)
 
     def _expected(self, chosen: KernelOutputs) -> tuple[Expected, ...]:
-        found = _expected(self._tape, evaluate(self._tape, self._operands, self._accumulator, chosen))
+        found = _expected(self.tape, evaluate(self.tape, self._operands, self._accumulator, chosen))
         return tuple(
-            _any_number(each, self._tape) if each.unjudged is not None and self._vanishes else each
+            _any_number(each, self.tape) if each.unjudged is not None and self._vanishes else each
             for each in found
         )
 
     def _key_of(self, theirs: Sequence[np.ndarray]) -> bytes:
         return b"".join(theirs[position].tobytes() for position in self.reused.values())
+
+
+class _RuleChoice:
+    """What a formula expects under each of its scale rules, among which a kernel's outputs choose."""
+
+    def __init__(self, expectations: dict[str, _Expectation]) -> None:
+        self._expectations, self.first = expectations, next(iter(expectations.values()))
+        index = _only_difference([each.tape for each in expectations.values()])
+        # This is the step of a returned block scale, if the rules change no other step.
+        self._scale_step = index if index in self.first.reused else None
+        self._scales: dict[str, dict[int, Expected]] = {}
+
+    def by_rule(self, theirs: list[np.ndarray]) -> dict[str, tuple[Expected, ...]]:
+        """Gives the outputs under each rule that a kernel's scales fit, or else under the nearest."""
+        if len(self._expectations) == 1:
+            return dict.fromkeys(self._expectations, self.first.given(theirs))
+        scales = self._scales = self._scales or self._evaluate_scales()
+        misses = {rule: _outside(its.values(), [theirs[at] for at in its]) for rule, its in scales.items()}
+        likely = [rule for rule in misses if not misses[rule]] or [min(misses, key=misses.__getitem__)]
+        is_judged = all(each.unjudged is None for rule in likely for each in scales[rule].values())
+        if self._scale_step is not None and is_judged:  # all else follows from the kernel's own scales
+            return dict.fromkeys(likely, self._expectations[likely[0]].given(theirs))
+        found = {rule: self._expectations[rule].given(theirs) for rule in likely}
+        return dict(sorted(found.items(), key=lambda pair: len(found) > 1 and _outside(pair[1], theirs)))
+
+    def _evaluate_scales(self) -> dict[str, dict[int, Expected]]:
+        """Gives each rule's scales. Where the steps before them are the same, those are evaluated once."""
+        expectations, first = self._expectations, self.first
+        if (index := self._scale_step) is None:
+            return {rule: each.scales() for rule, each in expectations.items()}
+        steps = (*first.tape.steps[:index], *(each.tape.steps[index] for each in expectations.values()))
+        found = first.of_steps(steps, range(index, len(steps)))
+        return {rule: {first.reused[index]: each} for rule, each in zip(expectations, found, strict=True)}
+
+
+def _only_difference(tapes: list[Tape]) -> int | None:
+    """Gives the step of the tapes' one block scale, if they differ in nothing but its rule."""
+    first, *others = tapes
+    if len(first.block_scales) != 1:
+        return None
+    (scale,) = first.block_scales
+
+    def is_same(index: int, a: Step, b: Step) -> bool:
+        has_same_form = (a.op, a.inputs, a.shape, a.dtype) == (b.op, b.inputs, b.shape, b.dtype)
+        return has_same_form and (index == scale or np.array_equal(a.detail, b.detail))
+
+    for tape in others:
+        if (len(tape.steps), tape.outputs) != (len(first.steps), first.outputs):
+            return None
+        if not all(map(is_same, count(), first.steps, tape.steps)):
+            return None
+    return scale
 
 
 def _outside(expected: Iterable[Expected], theirs: Sequence[np.ndarray]) -> int:
