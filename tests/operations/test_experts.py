@@ -1,4 +1,4 @@
-"""A mixture of experts may take any pair of scale rules, and must keep to it for a whole call."""
+"""What the probes of a mixture of experts can tell apart, and the scale rules that it may take."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import torch
 
 from kernelproof import oracles
 from kernelproof._execution.buffers import to_numpy, to_torch
+from kernelproof.kernels import _torch
 from support.running import failing_cases, small_contract
 
 SHAPE = "{ m = 12, k = 96, n = 64, experts = 3, top_k = 2 }"
@@ -35,3 +36,12 @@ def following(*pairs):
 def test_rules_hold_for_a_whole_call(tmp_path, pairs, fails):
     contract = small_contract(tmp_path, "moe_mxfp4_a4", shapes=SHAPE)
     assert bool(failing_cases(contract, following(*pairs), "probe-ties-in-x-*")) == fails
+
+
+def test_a_kernel_that_takes_a_negative_weight_for_padding_fails(tmp_path):
+    def kernel(*operands):
+        *others, weights, ids = operands
+        return _torch.moe_mxfp4(*others, weights.clamp(min=0), ids)
+
+    contract = small_contract(tmp_path, "moe_mxfp4", shapes=SHAPE)
+    assert failing_cases(contract, kernel, "probe-*-weights-*")

@@ -266,6 +266,12 @@ def _unusual_weights(draft: ExpertsDraft, rng: Rng) -> None:
     _read_back(draft, rng, single=0.75)
 
 
+def _negative_weights(draft: ExpertsDraft, rng: Rng) -> None:
+    """Makes every other routing weight negative, from the last on. Such a weight marks no padding."""
+    draft.weights.flat[::-2] *= -1
+    _read_back(draft, rng, single=0.75)
+
+
 def _zeros(draft: ExpertsDraft, rng: Rng) -> None:
     """Zeroes whole tokens and blocks. Padded weights have the scale byte 0, as in checkpoints."""
     draft.x[1::3], draft.x[2::3, :_BLOCK] = 0, 0
@@ -305,6 +311,7 @@ _CHANGES: dict[str, tuple[_Change, bool]] = {
     "cancelling-sums": (_cancelling_sums, False),
     "far-apart-scales": (_far_apart_scales, False),
     "unusual-routing-weights": (_unusual_weights, False),
+    "negative-routing-weights": (_negative_weights, False),
     "zeros": (_zeros, False),
     "unequal-tokens": (_unequal_tokens, False),
     "outliers": (_outliers, False),

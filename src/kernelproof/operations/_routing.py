@@ -86,6 +86,22 @@ def low_logits(operands: Arguments, rng: Rng) -> Arguments:
     return {"logits": rng.standard_normal(shape) - rng.uniform(2.5, 28, (shape[0], 1))}
 
 
+def _ranks(operands: Arguments, rng: Rng) -> np.ndarray:
+    """Gives each token's experts ranks from 0 in a random order. All from the 20th on share the last."""
+    m, experts = operands["logits"].shape
+    return rng.permuted(np.tile(np.arange(experts), (m, 1)), axis=1).clip(max=19)
+
+
+def far_above_any_clamp(operands: Arguments, rng: Rng) -> Arguments:
+    """Gives logits from 2^120 down to 2^101. They are powers of two, so scaling them is exact."""
+    return {"logits": np.ldexp(1.0, 120 - _ranks(operands, rng))}
+
+
+def far_below_any_mask(operands: Arguments, rng: Rng) -> Arguments:
+    """Gives logits from -2^101 down to -2^120, which lose to a padding or a first maximum of -1e30."""
+    return {"logits": np.ldexp(-1.0, 101 + _ranks(operands, rng))}
+
+
 def _with_ties_judged(router: Operation, arguments: Arguments, numerics: Numerics) -> Reference:
     """Gives the reference with tied rows judged too, since a kernel's ids tell which way it took a tie."""
     reference = router.expect(arguments, numerics)
@@ -98,7 +114,7 @@ def _router(name: str, formula: Callable[..., Any], operands: dict[str, Operand]
     everywhere = (winners_at_the_ends, near_ties, equal_logits, clustered_winners)
     own = [
         *(router._as_probe(each, everywhere=True) for each in everywhere),
-        *map(router._as_probe, (padded_experts, low_logits)),
+        *map(router._as_probe, (padded_experts, low_logits, far_above_any_clamp, far_below_any_mask)),
     ]
 
     class Routed(shape_model(router._signature)):  # type: ignore[misc]
