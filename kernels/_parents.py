@@ -1,4 +1,4 @@
-"""What each operation's kernel replaces, on the original bfloat16 weights, for timing against."""
+"""The baselines for timing: what each operation's kernel replaces, on the original bfloat16 weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from kernelproof.kernels._registry import Kernel
 @dataclass(frozen=True)
 class Parent:
     weight: str  # the argument that holds the weights
-    load: Callable[[], tuple[str, Kernel]]
+    load: Callable[[], tuple[str, Kernel]]  # gives its description too
 
 
 def _gate(hidden: torch.Tensor, gate_weight: torch.Tensor, attention: torch.Tensor) -> torch.Tensor:

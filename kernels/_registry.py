@@ -1,22 +1,24 @@
 """The built-in kernels by name. Nothing heavy is imported until one is loaded."""
 
 import importlib
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelproof._errors import InputError
 from kernelproof.kernels._aiter.choice import Choice
 
+if TYPE_CHECKING:
+    import torch
+
 Kernel = Callable[..., Any]
 _QUANTIZERS = ("quantize_token", "quantize_group128", "quantize_tensor")
-_TO_FP8_BLOCKS = ("quantize_mxfp8", "quantize_group128_ue8m0")
-_BLOCK_QUANTIZERS = ("quantize_mxfp4", "quantize_nvfp4", *_TO_FP8_BLOCKS)
-_ENCODERS = ("e4m3_encode", "prepack_row", "prepack_group64", *_QUANTIZERS, *_TO_FP8_BLOCKS)
+_BLOCK_QUANTIZERS = ("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4")
 _NORM_KINDS = ("", "_fp8_token", "_fp8_group128", "_mxfp4", "_mxfp8")
 _NORMS = tuple(f"{add}rms_norm{kind}" for add in ("", "add_") for kind in _NORM_KINDS)
 _KIMI = ("kda_input", "latent_tail_bf16", "latent_tail_fp8", "mla_gate")
@@ -28,6 +30,7 @@ _LARGE_TILES = ("gemm_row", "gemm_group64", "kda_input", *_W8A8)
 _MIXTURES = ("moe_mxfp4", "moe_mxfp4_gpt_oss")
 _ROUTERS = ("moe_routing", "moe_routing_softmax", "moe_routing_gpt_oss")
 NO_KERNEL = "it has no kernel for this contract"
+RECIPROCAL = ("reciprocal", "reciprocal-finite")  # the variants of a cache write that multiply by 1 / scale
 _BUILD_SECONDS = 1800  # on ROCm, AITER compiles HIP on import and on first use
 
 
@@ -45,21 +48,40 @@ class Request:
 
     operation: str
     fmt: str
-    variant: str | None
-    lineage: tuple[str, ...]  # the built-in contracts that it is or extends
-    largest: float | None = None  # of a quantizer's codes, where that is not the format's
+    variant: str | None = None
+    shapes: tuple[dict[str, Any], ...] = ()  # all that the contract states
+    largest: float | None = None  # the largest code of a quantizer, where that is not the format's
     choice: str | None = None  # ARCHITECTURE-NAME of the one binary or tile that is to run
     scale_rule: str | None = None  # with None, any one will do
     ties: str = "even"
     is_own: bool = False  # the operation is a user's, for which no built-in kernel is made
 
+    @property
+    def fp8(self) -> "torch.dtype":
+        import torch
+
+        return torch.float8_e4m3fnuz if self.fmt == "e4m3fnuz" else torch.float8_e4m3fn
+
+    def settings(self) -> dict[str, Any]:
+        """Gives all that differs from the defaults, by the keywords that our own kernels have for it."""
+        settings = {
+            "dtype": self.fp8 if self.fmt == "e4m3fnuz" else None,
+            "variant": self.variant,
+            "largest": self.largest,
+            "scale_rule": self.scale_rule,
+            "ties": None if self.ties == "even" else self.ties,
+        }
+        return {key: value for key, value in settings.items() if value}
+
 
 @dataclass(frozen=True)
 class Builtin:
+    """A family of kernels that `--kernel` can name, with one for each operation that it has."""
+
     summary: str
     has: Callable[[Request], bool]  # it has a kernel for this; a contract's `kernels` says where it runs
     load: Callable[[Request, str], Kernel]  # takes the device, and may raise Unavailable
-    load_seconds: float = 0  # where loading may take longer than any other kernel's
+    load_seconds: float = 0  # the time that loading may take, where that is longer than usual
     machine_code: bool = False  # where there is no GPU, it is loaded for an emulated one
     only_when_named: bool = False
     compiles_each_size: bool = False  # so where nobody named a device or a contract, its sweep is short
@@ -69,47 +91,26 @@ class Builtin:
     choices: Callable[[str], list[Choice]] = lambda architecture: []
 
 
-def _is_reciprocal_store(request: Request) -> bool:
-    return request.operation == "kv_store" and request.variant in ("reciprocal", "reciprocal-finite")
+def with_settings(kernel: Kernel, settings: Mapping[str, Any]) -> Kernel:
+    """Gives the kernel with those of the settings bound for which it has a keyword."""
+    parameters = inspect.signature(kernel).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    taken = {key: value for key, value in settings.items() if takes_any or key in parameters}
+    return partial(kernel, **taken) if taken else kernel
 
 
-def _load_ours(package: str, request: Request, device: str) -> Kernel:
-    import torch
+def _ours(package: str, summary: str, has: Callable[[Request], bool], **fields: Any) -> Builtin:
+    """Makes a built-in kernel of `_torch` or `_triton`, whose functions are named after the operations."""
 
-    if find_spec(package) is None:
-        raise Unavailable(f"{package} is not installed")
-    module = importlib.import_module(f"kernelproof.kernels._{package}")
-    name = "kv_store_reciprocal" if _is_reciprocal_store(request) else request.operation
-    if not callable(kernel := getattr(module, name, None)):
-        raise Unavailable(NO_KERNEL)
-    if request.operation in _BLOCK_QUANTIZERS:
-        kernel = partial(kernel, **_block_settings(request))
-    if request.operation in _MIXTURES:
-        kernel = partial(kernel, ties=request.ties)
-    if request.operation in (*_MIXTURES, *_ROUTERS) and request.variant:
-        kernel = partial(kernel, variant=request.variant)
-    if request.operation in _NORMS:
-        kernel = partial(kernel, **_norm_settings(request))
-    if request.operation in (*_ENCODERS, *_NORMS) and request.fmt == "e4m3fnuz":
-        kernel = partial(kernel, dtype=torch.float8_e4m3fnuz)
-    if request.operation in _QUANTIZERS and request.largest:
-        kernel = partial(kernel, largest=request.largest)
-    return kernel
+    def load(request: Request, device: str) -> Kernel:
+        if find_spec(package) is None:
+            raise Unavailable(f"{package} is not installed")
+        kernel = getattr(importlib.import_module(f"kernelproof.kernels._{package}"), request.operation, None)
+        if not (callable(kernel) and has(request)):
+            raise Unavailable(NO_KERNEL)
+        return with_settings(kernel, request.settings())
 
-
-def _block_settings(request: Request) -> dict[str, Any]:
-    settings = {
-        "scale_rule": request.scale_rule,
-        "ties": request.ties,
-        "inverse": request.variant == "inverse",
-    }
-    return {key: value for key, value in settings.items() if value}
-
-
-def _norm_settings(request: Request) -> dict[str, Any]:
-    settings = {"variant": request.variant, "largest": request.largest, "scale_rule": request.scale_rule}
-    settings |= {} if request.ties == "even" else {"ties": request.ties}
-    return {key: value for key, value in settings.items() if value}
+    return Builtin(summary, has, load, **fields)
 
 
 def _load_scaled_mm(request: Request, device: str) -> Kernel:
@@ -117,11 +118,11 @@ def _load_scaled_mm(request: Request, device: str) -> Kernel:
 
     if request.operation not in _W8A8:
         raise Unavailable(NO_KERNEL)
-    return scaled_mm.load(device, request.fmt, blocked=request.operation == "gemm_w8a8_block")
+    return scaled_mm.load(device, request.fp8, blocked=request.operation == "gemm_w8a8_block")
 
 
 def _aiter(summary: str, slow: tuple[str, ...] = (), suffix: str = "", **modules: tuple[str, ...]) -> Builtin:
-    """Makes a built-in kernel of the `modules` of `_aiter`. Each loader is OPERATION and then `suffix`."""
+    """Makes a built-in kernel of modules of `_aiter`, whose loaders are named an operation plus `suffix`."""
     adapters = {operation: module for module, operations in modules.items() for operation in operations}
 
     def has(request: Request) -> bool:
@@ -160,16 +161,16 @@ def _choices(adapter: ModuleType, architecture: str) -> Iterator[Choice]:
 
 
 BUILTINS = {
-    "torch": Builtin(
+    "torch": _ours(
+        "torch",
         "plain torch, on any device",
         lambda request: True,
-        partial(_load_ours, "torch"),
         slow_to_emulate=(*_MLA_DECODES[1:], *_MIXTURES),
     ),
-    "triton": Builtin(
+    "triton": _ours(
+        "triton",
         "Triton, on a GPU or an emulated one",
-        lambda request: not _is_reciprocal_store(request),
-        partial(_load_ours, "triton"),
+        lambda request: not (request.operation == "kv_store" and request.variant in RECIPROCAL),
         machine_code=True,
         compiles_each_size=True,
     ),
@@ -196,7 +197,7 @@ BUILTINS = {
             *_ROUTERS,
             *_MIXTURES,
         ),
-        triton_block_quant=("quantize_mxfp4", "quantize_mxfp8", "quantize_nvfp4"),
+        triton_block_quant=_BLOCK_QUANTIZERS,
         triton_attention=("attention",),
         triton_fp4_gemm=("gemm_mxfp4",),
         triton_gemm=_LARGE_TILES,
@@ -211,7 +212,8 @@ BUILTINS = {
         (*_MLA_DECODES, "attention", "gemm_mxfp4", *_MIXTURES),
         asm_attention=("attention",),
         asm_fp4_gemm=("gemm_mxfp4",),
-        asm_moe=("moe_routing_softmax", "moe_mxfp4"),
+        asm_routing=("moe_routing_softmax",),
+        asm_moe=("moe_mxfp4",),
         asm_kv=("kv_read",),
         asm_mla=_MLA_DECODES,
     ),

@@ -1,12 +1,12 @@
-"""The refusals that the torch and Triton kernels share. Nothing here reads a tensor's contents."""
+"""The checks of arguments that all built-in kernels share. Nothing here reads a tensor's contents."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-GROUP = 64
-BLOCK = 128
+GROUP = 64  # columns of packed weights that share a scale
+BLOCK = 128  # and the same of W8A8 operands
 MX_BLOCK = 32
 ROPE = 64  # the last channels of a row of MLA's cache
 E4M3 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -158,7 +158,7 @@ def mla_decode(
     *,
     fp8: Sequence[str],
 ) -> None:
-    """`fp8` names the operands that are E4M3."""
+    """Checks the operands, of which those that `fp8` names must be E4M3."""
     _latent_cache(kv_cache, "kv_cache" in fp8)
     _tensor(
         "q", q, (kv_cache.dtype,) if "q" in fp8 else _BF16, ("T", "H", kv_cache.shape[2]), kv_cache.device
@@ -184,9 +184,13 @@ def kv_read(
     _caches(k_cache, v_cache)
     device, (kv_heads, head_size) = k_cache.device, k_cache.shape[2:]
     _tensor("q", q, _FLOATS, ("T", "H", head_size), device)
-    if q.shape[1] % kv_heads:
-        raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the {kv_heads} KV heads")
+    _heads(q.shape[1], kv_heads)
     _requests(block_table, seq_lens, query_start, device)
+
+
+def _heads(heads: int, kv_heads: int) -> None:
+    if heads % kv_heads:
+        raise ValueError(f"q has {heads} heads, which is no multiple of the {kv_heads} KV heads")
 
 
 def _requests(block_table: Tensor, seq_lens: Tensor, query_start: Tensor, device: torch.device) -> None:
@@ -208,8 +212,7 @@ def attention(
     _tensor("q", q, (torch.bfloat16, torch.float16), ("T", "H", "D"), q.device)
     _tensor("k", k, (q.dtype,), ("N", "kv_heads", q.shape[2]), q.device)
     _tensor("v", v, (q.dtype,), (*k.shape[:2], "E"), q.device)
-    if q.shape[1] % k.shape[1]:
-        raise ValueError(f"q has {q.shape[1]} heads, which is no multiple of the {k.shape[1]} KV heads")
+    _heads(q.shape[1], k.shape[1])
     _tensor("cu_seqlens_q", q_starts, (torch.int32,), ("R + 1",), q.device)
     _tensor("cu_seqlens_k", k_starts, (torch.int32,), q_starts.shape, q.device)
     _tensor("sinks", sinks, (torch.float32,), (q.shape[1],), q.device)

@@ -1,4 +1,4 @@
-"""Check `encode` against ml_dtypes' casts on all 2^32 float32 patterns, in each format, saturating and not.
+"""Checks `encode` against ml_dtypes' casts on all 2^32 float32 patterns, in each format, saturating and not.
 
     python tools/check_all_float32.py
 
@@ -29,14 +29,14 @@ def patterns(stride: int) -> Iterator[np.ndarray]:
 
 
 def reference(x: np.ndarray, dtype: np.dtype, saturate: bool) -> np.ndarray:
-    """The cast does not saturate, so values are clamped before it."""
+    """Gives the codes of ml_dtypes. Its cast does not saturate, so values are clamped before it."""
     largest = np.float32(ml_dtypes.finfo(dtype).max)
     with np.errstate(all="ignore"):
         return (np.clip(x, -largest, largest) if saturate else x).astype(dtype).view(np.uint8)
 
 
 def check(fmt: str, saturate: bool, stride: int) -> bool:
-    """Print the counts and the first mismatch, and tell whether all codes match."""
+    """Prints the counts and the first mismatch, and says whether all codes match."""
     dtype, label = DTYPES[fmt], f"{fmt:8} saturate={saturate!s:5}"
     checked = mismatches = 0
     started = time.perf_counter()

@@ -37,7 +37,7 @@ def sound_variants(contract: Contract, device: str) -> list[Variant]:
 
 @one_blas_thread
 def run_seed(bank_name: str | None, device: str | None, task: tuple[str, int]) -> tuple[int, list[str]]:
-    """How many verdicts were reached, and the false alarms among them."""
+    """Gives how many verdicts were reached, and the false alarms among them."""
     contract, bank, device = load_contract(task[0]), open_bank(bank_name), select_device(device)
     request = request_of(contract)
     kernels = {v.name: LocalExecutor(v.kernel, "cpu") for v in sound_variants(contract, "cpu")}

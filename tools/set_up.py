@@ -35,7 +35,7 @@ def is_rocm(torch_folder: str) -> bool:
 
 
 def missing(found: dict[str, str]) -> list[list[str]]:
-    """The arguments of `pip install` for what is absent beside torch. ROCm's builds come with their image."""
+    """Gives pip's arguments for what is absent beside torch. ROCm's builds come with their image."""
     if is_rocm(found["torch"]) or sys.platform != "linux":
         return []
     wanted = {"triton": ["triton>=3.6"], "aiter": ["--no-deps", AITER]}

@@ -28,6 +28,7 @@ def _in_runs(values: Tensor, run: int, step: int) -> Tensor:
 
 
 def _chained(x: Tensor, weight: Tensor, least_normal: float) -> Tensor:
+    """Gives the accumulators after one instruction has added to the result of the one before."""
     total = x.new_zeros((x.shape[1], x.shape[3], weight.shape[3]))
     for left, right in zip(x[..., None], weight[..., None, :], strict=True):
         powers = [_cut(each.abs(), 0).clamp(min=least_normal) * (each != 0) for each in (left, right)]

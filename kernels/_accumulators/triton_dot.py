@@ -1,4 +1,4 @@
-"""One accumulator carried through every matrix instruction along K, as a GEMM with no split has it."""
+"""A product that carries one accumulator through all matrix instructions along K, as an unsplit GEMM does."""
 
 import torch
 import triton

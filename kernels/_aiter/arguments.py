@@ -9,8 +9,8 @@ from torch import Tensor
 from kernelproof.kernels._aiter.target import Target
 
 
-def dense(last: int | None = None, /, **tensors: Tensor) -> None:
-    """Refuses views. With `last`, AITER takes the strides of all but that many last dimensions."""
+def require_contiguous(last: int | None = None, /, **tensors: Tensor) -> None:
+    """Refuses tensors that are not contiguous, or with `last` not so in that many last dimensions."""
     for name, tensor in tensors.items():
         inner = tensor if last is None else tensor[(0,) * (tensor.ndim - last)]
         if not inner.is_contiguous():
@@ -20,13 +20,13 @@ def dense(last: int | None = None, /, **tensors: Tensor) -> None:
             raise ValueError(f"{name} has strides {tensor.stride()}, but AITER needs {what} contiguous")
 
 
-def unbroadcast(**tensors: Tensor) -> None:
+def require_no_broadcast(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if 0 in tensor.stride():
             raise ValueError(f"{name} has strides {tensor.stride()}, but AITER assumes that none is 0")
 
 
-def native_fp8(name: str, tensor: Tensor, target: Target) -> None:
+def require_native_fp8(name: str, tensor: Tensor, target: Target) -> None:
     """Refuses any FP8 but the GPU's own. The HIP operators take bytes, and would misread it."""
     if tensor.dtype != target.fp8:
         raise ValueError(
@@ -34,7 +34,7 @@ def native_fp8(name: str, tensor: Tensor, target: Target) -> None:
         )
 
 
-def powers_of_two(least: int, **sizes: int) -> None:
+def require_powers_of_two(least: int, **sizes: int) -> None:
     for name, size in sizes.items():
         if size < least or size & (size - 1):
             raise ValueError(f"{name} is {size}, but AITER needs a power of two from {least} up")
@@ -46,7 +46,7 @@ def scale_tensor(scale: float, like: Tensor) -> Tensor:
 
 @contextmanager
 def refusing_large_tiles() -> Iterator[None]:
-    """Makes a refusal of a shipped tile that does not fit the GPU, so that a known failure can cover it."""
+    """Turns Triton's error for a tile that does not fit into a refusal, which a known failure can cover."""
     from triton.runtime.errors import OutOfResources
 
     try:

@@ -13,7 +13,7 @@ from torch import Tensor
 from kernelproof.kernels import _validate
 from kernelproof.kernels._aiter import arguments, package
 from kernelproof.kernels._aiter.asm_launch import Launcher
-from kernelproof.kernels._aiter.choice import Choice
+from kernelproof.kernels._aiter.choice import Choice, no_binary
 from kernelproof.kernels._aiter.target import Target
 from kernelproof.kernels._registry import Kernel, Unavailable
 
@@ -47,7 +47,7 @@ class _Binary:
     product: str  # MI300 or MI308, or empty on gfx950
     head_size: int
     causal: bool
-    rounding: str | None  # which gfx950 does not choose
+    rounding: str | None  # None on gfx950, which has only one
     ragged: bool
 
     @property
@@ -56,7 +56,7 @@ class _Binary:
 
 
 def _binaries(architecture: str) -> list[_Binary]:
-    """Gives those that AITER chooses from. Not every version has a table, so their names are read."""
+    """Gives the binaries that AITER chooses from. Not every version has a table, so their names are read."""
     folder = package.shipped("hsa", architecture, "fmha_v3_fwd")
     return [
         _Binary(path, "".join(path.relative_to(folder).parts[:-1]), int(m[1]), bool(m[2]), m[3], bool(m[4]))
@@ -66,7 +66,7 @@ def _binaries(architecture: str) -> list[_Binary]:
 
 
 def choices(architecture: str) -> Iterator[Choice]:
-    """The probes run at a small batch, and the first also at one with two tiles of queries."""
+    """Yields each binary. Its probes run at a small batch, and the first also at two tiles of queries."""
     for each in _binaries(architecture):
         sizes = {"head_size": each.head_size, "value_size": _VALUE_SIZE, "kv_heads": 1, "dtype": "bf16"}
         small, large = (
@@ -85,7 +85,7 @@ def attention(target: Target) -> Kernel:
         launcher = Launcher.read("include/mha_fwd.h", _FIELDS, "fmha_fwd_v3_args")
         attend = partial(_launch, launcher)
     else:
-        attend = partial(_through_aiter, package.operator(target, "flash_attn_varlen_func", "mha"))
+        attend = partial(_through_aiter, package.module_with(target, "flash_attn_varlen_func", "mha"))
 
     def kernel(
         q: Tensor,
@@ -100,7 +100,7 @@ def attention(target: Target) -> Kernel:
     ) -> Tensor:
         """Reads the lengths on the host, so it cannot be captured in a graph."""
         _validate.attention(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, sinks)
-        arguments.dense(1, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+        arguments.require_contiguous(1, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
         if window or not sinks.isneginf().all() or (q.dtype, v.shape[2]) != (torch.bfloat16, _VALUE_SIZE):
             raise ValueError(
                 f"AITER's assembly needs bfloat16, values of {_VALUE_SIZE}, no sinks and no window"
@@ -110,7 +110,8 @@ def attention(target: Target) -> Kernel:
         wanted = q.shape[2], causal and max(queries) > 1
         fitting = [x for x in binaries if (x.head_size, x.causal) == wanted and (x.ragged or is_uniform)]
         if not fitting:
-            raise ValueError(f"AITER has no such assembly for these lengths and a head size of {q.shape[2]}")
+            mask = "a causal mask" if wanted[1] else "no mask"
+            raise no_binary(f"these lengths, {mask} and a head size of {q.shape[2]}", target.choice)
         if (binary := min(fitting, key=lambda each: each.ragged)).ragged:
             return attend(binary, q, k, v, (cu_seqlens_q, cu_seqlens_k), softmax_scale)
         q, k, v = (x.unflatten(0, (len(cu_seqlens_q) - 1, -1)) for x in (q, k, v))
@@ -120,22 +121,25 @@ def attention(target: Target) -> Kernel:
         return kernel
     first = binaries[0]
     x = torch.zeros((256, 1, first.head_size), dtype=torch.bfloat16, device=target.device)
-    starts, sinks = (
-        x.new_tensor([0, 256], dtype=torch.int32),
-        x.new_full((1,), -torch.inf, dtype=torch.float32),
-    )
-    return package.built(kernel, x, x, x[..., :_VALUE_SIZE], starts, starts, 1.0, first.causal, 0, sinks)
+    starts = x.new_tensor([0, 256], dtype=torch.int32)
+    sinks = x.new_full((1,), -torch.inf, dtype=torch.float32)
+    return package.warmed_up(kernel, x, x, x[..., :_VALUE_SIZE], starts, starts, 1.0, first.causal, 0, sinks)
 
 
 def _usable(target: Target) -> list[_Binary]:
     """Gives the binaries for this GPU and this contract. AITER's default rounds ties away from zero."""
-    if "attention_prefill" not in target.lineage:
+    if target.has_sinks_or_window:
         raise Unavailable("it has no sinks and no window; name the contract attention_prefill")
-    found = _binaries(target.architecture)
+    found, sizes = _binaries(target.architecture), {shape["head_size"] for shape in target.shapes}
+    if sizes and sizes.isdisjoint(each.head_size for each in found):
+        raise Unavailable(
+            f"wrong architecture: AITER has no binary for a head size of {min(sizes)} "
+            f"on {target.architecture}"
+        )
     if target.choice:
         found = [each for each in found if each.name == target.choice]
     else:
-        rounding = "rtz" if "attention_prefill_truncated" in target.lineage else "rtna"
+        rounding = "rtz" if target.variant == "truncated-result" else "rtna"
         found = [each for each in found if each.rounding in (None, rounding)]
     if target.rocm or not target.choice:
         is_mi308 = (
@@ -143,8 +147,6 @@ def _usable(target: Target) -> list[_Binary]:
             and torch.cuda.get_device_properties(target.device).multi_processor_count < _MI300_UNITS
         )
         found = [each for each in found if each.product in ("", "MI308" if is_mi308 else "MI300")]
-    if "attention_prefill_192" in target.lineage:
-        found = [each for each in found if each.head_size == 192]
     if not found:
         raise Unavailable(f"wrong architecture: AITER has no such binary for this {target.architecture}")
     return found

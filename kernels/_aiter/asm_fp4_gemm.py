@@ -18,7 +18,8 @@ _ARCHITECTURE = "gfx950"
 _THREADS = 256
 _K_TILE = 256
 _OUT_ROWS = 32  # AITER pads the output's rows to a multiple of this
-_COLUMNS, _LEAST_N_TILE = 32, 128  # the binaries store columns in runs of the first
+_COLUMNS = 32  # the binaries store columns in runs of so many
+_LEAST_N_TILE = 128
 _LOG2_SPLITS = (1, 2, 3, 4)  # that the launcher tries
 _FIELDS = (
     *(f"ptr_{name}" for name in ("D", "C", "A", "B", "ScaleA", "ScaleB")),
@@ -61,7 +62,7 @@ def choices(architecture: str) -> Iterator[Choice]:
 
 
 def gemm_mxfp4(target: Target) -> Kernel:
-    """Pads K with zeros to whole tiles, since the binaries have no mask for it.
+    """Gives a kernel that pads K with zeros to whole tiles, since the binaries have no mask for it.
 
     With no choice it also pads N, and of the binaries that AITER's heuristic may take, it takes the one
     whose tiles cover the result most tightly.
@@ -87,7 +88,7 @@ def gemm_mxfp4(target: Target) -> Kernel:
     if target.emulated:
         return kernel
     codes = torch.zeros((1, 16), dtype=torch.uint8, device=target.device)
-    return package.built(kernel, codes, codes, codes[:, :1], codes[:, :1])
+    return package.warmed_up(kernel, codes, codes, codes[:, :1], codes[:, :1])
 
 
 def _tightest(binaries: list[Row], m: int, n: int) -> Row:
@@ -96,7 +97,7 @@ def _tightest(binaries: list[Row], m: int, n: int) -> Row:
 
 
 def _wrapper(target: Target) -> Kernel:
-    multiply = package.operator(target, "gemm_a4w4_asm", "gemm_op_a4w4").gemm_a4w4_asm
+    multiply = package.operator(target, "gemm_a4w4_asm", "gemm_op_a4w4")
 
     def with_dtypes(*operands: Any, **keywords: int) -> None:
         dtypes = (*[torch.float4_e2m1fn_x2] * 2, *[torch.float8_e8m0fnu] * 2)

@@ -18,7 +18,7 @@ _FP8_OPERANDS = {"mla_decode": (), "mla_decode_fp8": ("kv_cache",), "mla_decode_
 # The number of splits goes by the size of the batch, in turn. None is AITER's own choice, which is up to 16
 # for any batch as small as a contract's, and falls to 1 for a large one.
 _SPLITS = (2, None, 1)
-# A choice has a batch in two splits, and one in a single split. A persistent binary has both in one.
+# By the heads: a choice's batch for two splits, and that for one. A persistent binary has both in one.
 _LENGTHS = {16: ([72, 128, 191], [8, 97]), 128: ([40, 64, 95], [4, 33])}
 _FP8_LENGTH = 261  # AITER splits an FP8 batch only if its requests are long on average
 _PERSISTENT_LENGTHS = [4, 63, 230]
@@ -55,13 +55,13 @@ def wrapper(target: Target) -> ModuleType:
 def _decode(operation: str, target: Target) -> Kernel:
     fp8 = _FP8_OPERANDS[operation]
     target.require_amd(fp8=bool(fp8))
-    if f"{operation}_asm" not in target.lineage:
+    if any(shape["heads"] not in _LENGTHS for shape in target.shapes):
         raise Unavailable(f"it takes only 16 or 128 heads; name the contract {operation}_asm")
     persistent = target.choice.endswith("_ps") if target.choice else operation == "mla_decode_fp8"
     mla, plan = wrapper(target), asm_mla_work.plan
     if persistent and not target.emulated:
         plan = partial(
-            asm_mla_work.plan_on_rocm, package.operator(target, "get_mla_metadata_v1", "attention")
+            asm_mla_work.plan_on_rocm, package.module_with(target, "get_mla_metadata_v1", "attention")
         )
 
     def kernel(
@@ -77,14 +77,12 @@ def _decode(operation: str, target: Target) -> Kernel:
         """Reads the lengths on the host, so it cannot be captured in a graph."""
         _validate.mla_decode(q, kv_cache, block_table, seq_lens, query_start, fp8=fp8)
         if fp8:
-            arguments.native_fp8("kv_cache", kv_cache, target)
+            arguments.require_native_fp8("kv_cache", kv_cache, target)
         if q.shape[2] != _HEAD_SIZE:
             raise ValueError(f"head_size is {q.shape[2]}, but AITER's assembly needs {_HEAD_SIZE}")
-        arguments.dense(q=q, kv_cache=kv_cache, query_start=query_start)
+        arguments.require_contiguous(q=q, kv_cache=kv_cache, query_start=query_start)
         most_queries, rows = int(query_start.diff().max()), mla_arguments.rows(kv_cache)[:, None]
-        binary = asm_mla_binaries.choose(q, rows, most_queries, persistent)
-        if target.choice not in (None, binary.stem):
-            raise ValueError(f"AITER takes {binary.stem} for these shapes, and not {target.choice}")
+        asm_mla_binaries.choose(q, rows, most_queries, persistent, target.choice)  # or refuse
         out = _validate.output(out, (*q.shape[:2], _HEAD_SIZE - _validate.ROPE), torch.bfloat16, q.device)
         starts, slots = mla_arguments.slots(block_table, seq_lens, kv_cache.shape[1])
         splits = {"num_kv_splits": _SPLITS[len(seq_lens) % len(_SPLITS)]}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kernelproof.kernels._aiter import package
 from kernelproof.kernels._aiter.asm_launch import Launcher
+from kernelproof.kernels._aiter.choice import no_binary
 from kernelproof.kernels._registry import Kernel, Unavailable
 
 _SOURCE = "py_itfs_cu/asm_mla.cu"
@@ -57,16 +58,17 @@ def table() -> tuple[Binary, ...]:
     return _BINARIES
 
 
-def choose(q: Tensor, kv: Tensor, queries: int, persistent: bool) -> Binary:
-    """Gives the binary that AITER takes for requests of up to so many queries."""
+def choose(q: Tensor, kv: Tensor, queries: int, persistent: bool, pinned: str | None = None) -> Binary:
+    """Gives the binary that AITER takes for up to so many queries a request. It must be the pinned one."""
     operation = "mla_decode" + "_fp8" * (kv.itemsize == 1) + "_q" * (q.itemsize == 1)
-    wanted = operation, q.shape[1], persistent
-    for each in _BINARIES:
-        if (each.operation, each.heads, each.persistent) == wanted and queries <= each.queries:
-            return each
-    raise ValueError(
-        f"AITER has no assembly for {q.shape[1]} heads of {q.dtype} and {queries} queries in a request"
+    alike = (
+        x for x in _BINARIES if (x.operation, x.heads, x.persistent) == (operation, q.shape[1], persistent)
     )
+    binary = next((each for each in alike if queries <= each.queries), None)
+    if binary and pinned in (None, binary.stem):
+        return binary
+    instead = f"; AITER takes {binary.stem} for those" if binary else ""
+    raise no_binary(f"{q.shape[1]} heads of {q.dtype} and {queries} queries in a request{instead}", pinned)
 
 
 def first_stage(architecture: str) -> Kernel:
@@ -98,20 +100,8 @@ def first_stage(architecture: str) -> Kernel:
             (-(-rows // ROWS), len(qo_indptr) - 1, splits) if work_indptr is None else (len(work_indptr) - 1,)
         )
         plan = work_meta_data if splits_indptr is None else splits_indptr
-        pointers = (
-            parts,
-            lses,
-            q,
-            kv,
-            kv_indptr,
-            kv_indices,
-            kv_last_page_lens,
-            qo_indptr,
-            plan,
-            out,
-            q_scale,
-            kv_scale,
-        )
+        pages = kv_indptr, kv_indices, kv_last_page_lens
+        pointers = parts, lses, q, kv, *pages, qo_indptr, plan, out, q_scale, kv_scale
         launcher.launch(
             *(binary.path(architecture), None, grid, _THREADS),
             **{f"ptr_{name}": each for name, each in zip(_POINTERS, pointers, strict=True)},

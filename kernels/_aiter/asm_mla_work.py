@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kernelproof.kernels._aiter.asm_mla_binaries import ROWS
 
-_PIECE = 13 * 16  # keys. AITER cuts at any multiple of 16, and this is none of a larger tile
+_PIECE = 13 * 16  # keys; AITER may cut at any multiple of 16, so this is no multiple of a larger tile
 _PIECES_A_WORKGROUP = 2
 _NAMES = (
     "work_meta_data",
@@ -38,7 +38,7 @@ def plan_on_rocm(
 
 
 def plan(q: Tensor, kv: Tensor, query_start: Tensor, key_start: Tensor) -> dict[str, Tensor]:
-    """Gives the same with requests cut into pieces of one size, and a few of those to each workgroup."""
+    """Gives what `plan_on_rocm` does, with requests cut into equal pieces and a few to each workgroup."""
     works: list[list[int]] = []
     merge_starts, merged, parts, free = [0], [[0, 0]], [], 0
     spans = zip(pairwise(query_start.tolist()), pairwise(key_start.tolist()), strict=True)

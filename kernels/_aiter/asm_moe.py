@@ -1,29 +1,24 @@
-"""The softmax router and the MXFP4 experts in assembly."""
+"""The MXFP4 experts in assembly."""
 
-import re
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._aiter import arguments, package
+from kernelproof.kernels._aiter import package
 from kernelproof.kernels._aiter.asm_launch import Launcher, Row, table
-from kernelproof.kernels._aiter.choice import Choice
+from kernelproof.kernels._aiter.choice import Choice, no_binary
 from kernelproof.kernels._aiter.expert_sort import sorted_by_expert
 from kernelproof.kernels._aiter.shuffles import shuffled_scales, shuffled_weight
 from kernelproof.kernels._aiter.target import Target
-from kernelproof.kernels._registry import Kernel, Unavailable
-from kernelproof.kernels._torch.block_formats import to_e8m0, to_fp4
-from kernelproof.kernels._torch.moe import in_mx_blocks
+from kernelproof.kernels._registry import NO_KERNEL, Kernel, Unavailable
+from kernelproof.kernels._torch.block_quantizers import to_mxfp4
 
 _THREADS = 256
-_ROUTER_FIELDS = ("ptr_T", "ptr_W", "ptr_A", "batch", "expert", "topk", "renormalize", "out_stride")
-_FEW_TOKENS = 4  # to a workgroup of the router, which the wrapper takes for fewer than 10,000 tokens
-_EXPERT_FIELDS = (
+_FIELDS = (
     *(f"ptr_{name}" for name in ("O", "X", "GU", "XC", "D", "XQ", "GUQ", "DQ", "SMQ", "STP", "SW", "SEP")),
     *("dim", "inter_dim", "token_cnt", "eprt_cnt", "topk", "total_tgs", "ps_deno"),
     *("Xs", "GUs", "Ds", "Os", "eGUs", "eDs", "eGUQs", "eDQs", "eSMQs"),
@@ -39,78 +34,16 @@ _TABLES = {
 }
 
 
-class _Router(NamedTuple):
-    path: Path
-    tokens: int  # of a workgroup
-    experts: int
-    top_k: int
-
-
-def _routers(architecture: str) -> list[_Router]:
-    files = sorted(package.shipped("hsa", architecture).glob("topksoftmax/*.co"))
-    names = ((path, re.fullmatch(r"topksoftmax_(\d+)x(\d+)x(\d+)", path.stem)) for path in files)
-    return [_Router(path, *map(int, found.groups())) for path, found in names if found]
-
-
-def _router_for(routers: list[_Router], experts: int, top_k: int) -> _Router:
-    if found := [each for each in routers if (each.experts, each.top_k) == (experts, top_k)]:
-        return min(found, key=lambda each: each.tokens)
-    raise ValueError(f"AITER has no assembly for the top {top_k} of {experts} experts")
-
-
-def router_launcher(target: Target) -> Kernel:
-    """Gives a function with the signature of `topk_softmax_asm`, which does what AITER's launcher does."""
-    launcher, routers = Launcher.read("py_itfs_cu/asm_topksoftmax.cu", _ROUTER_FIELDS), _routers_of(target)
-
-    def topk_softmax_asm(weights: Tensor, ids: Tensor, unused: Tensor, logits: Tensor, renorm: bool) -> None:
-        (m, experts), top_k = logits.shape, weights.shape[1]
-        router = _router_for(routers, experts, top_k)
-        sizes = {"batch": m, "expert": experts, "topk": top_k, "out_stride": 4 * weights.stride(0)}
-        pointers, grid = {"ptr_T": ids, "ptr_W": weights, "ptr_A": logits}, (-(-m // router.tokens), 1, 1)
-        launcher.launch(router.path, None, grid, _THREADS, renormalize=renorm, **pointers, **sizes)
-
-    return topk_softmax_asm
-
-
-def _routers_of(target: Target) -> list[_Router]:
-    if routers := [each for each in _routers(target.architecture) if target.choice in (None, each.path.stem)]:
-        return routers
-    raise Unavailable(f"no such operator: this AITER has no topksoftmax for {target.architecture}")
-
-
-def moe_routing_softmax(target: Target) -> Kernel:
-    target.require_amd(fp8=False)
-    routers = _routers_of(target)
-    if target.emulated:
-        route = router_launcher(target)
-    elif any(each.tokens == _FEW_TOKENS for each in routers):
-        route = package.operator(target, "topk_softmax_asm", "moe_op").topk_softmax_asm
-    else:
-        raise Unavailable("AITER's wrapper takes this binary only for 10,000 tokens or more")
-
-    def kernel(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-        _validate.routing(logits, torch.float32, top_k)
-        arguments.dense(logits=logits)  # it is not given their strides
-        _router_for(routers, logits.shape[1], top_k)
-        weights = logits.new_empty(len(logits), top_k)
-        ids = torch.empty_like(weights, dtype=torch.int32)
-        route(weights, ids, torch.empty_like(ids), logits, target.variant != "unnormalized")
-        return weights, ids
-
-    if target.emulated:
-        return kernel
-    return package.built(kernel, torch.zeros(1, routers[0].experts, device=target.device), routers[0].top_k)
-
-
 def _binaries(variant: str) -> list[Row]:
-    """Gives those that take sorted tokens."""
+    """Gives the variant's binaries that take sorted tokens."""
     activation, dtype = _TABLES[variant]
     rows = table("gfx950", "fmoe", activation, f"fmoe_{dtype}_pertokenMXfp4_g1u1_{activation}.csv")
     return [row for row in rows if row.columns.get("flat", "0") == "0"]
 
 
-def _chosen(binaries: list[Row], n: int, tiles: int, units: int) -> Row:
-    """Gives the binary that AITER does: with the fewest rounds of workgroups, and then of idle units."""
+def _choose(binaries: list[Row], n: int, tiles: int, target: Target) -> Row:
+    """Gives the binary that AITER takes, with the fewest rounds of workgroups and then of idle units."""
+    units = _compute_units(target)
 
     def cost(row: Row) -> tuple[int, ...]:
         groups = n // row.number("subGU_n") * tiles
@@ -118,7 +51,7 @@ def _chosen(binaries: list[Row], n: int, tiles: int, units: int) -> Row:
 
     if not (fitting := [row for row in binaries if n % row.number("subGU_n") == 0]):
         least = min(row.number("subGU_n") for row in binaries)
-        raise ValueError(f"N is {n}, but AITER's assembly needs a multiple of {least}")
+        raise no_binary(f"an N of {n}, which is no multiple of {least}", target.choice)
     return min(fitting, key=cost)
 
 
@@ -126,12 +59,12 @@ def moe_mxfp4(target: Target) -> Kernel:
     """Runs `fmoe_g1u1`, once torch has quantized and sorted the tokens and shuffled the weights."""
     target.require_amd("gfx950")
     if (variant := target.variant or "") not in _TABLES:
-        raise Unavailable("it has no kernel for this contract")
-    binaries = [row for row in _binaries(variant) if target.choice in (None, row.path.stem)]
+        raise Unavailable(NO_KERNEL)
+    binaries = [row for row in _binaries(variant) if target.allows(row.path.stem)]
     if target.emulated:
-        run = experts_launcher(target)
+        run = launcher(target)
     else:
-        module = package.operator(target, "fmoe_g1u1", "moe_op")
+        module = package.module_with(target, "fmoe_g1u1", "moe_op")
         activation = getattr(module.ActivationType, _TABLES[variant][0].capitalize())
         run = partial(module.fmoe_g1u1, activation=activation)
 
@@ -143,14 +76,14 @@ def moe_mxfp4(target: Target) -> Kernel:
         if k % _K_TILE:
             raise ValueError(f"K is {k}, but AITER's assembly needs a multiple of {_K_TILE}")
         places, experts, used = sorted_by_expert(ids, len(w1), _TOKEN_TILE)
-        binary = _chosen(binaries, 2 * w2.shape[2], len(experts), _compute_units(target))
+        binary = _choose(binaries, 2 * w2.shape[2], len(experts), target)
         tokens, is_real = places // top_k, places < ids.numel()
         sorted_ids = tokens | (places % top_k).where(is_real, top_k) << _SLOT_SHIFT
         sorted_weights = weights.flatten()[places.clamp(max=ids.numel() - 1)] * is_real
         routing = sorted_ids, sorted_weights, experts, torch.cat([used, torch.full_like(used, m)]), top_k
-        elements, x_scale = in_mx_blocks(x.contiguous(), 4)
-        codes = [to_fp4(elements), *(shuffled_weight(w.flatten(0, 1)).view(w.shape) for w in (w1, w2))]
-        scales = [shuffled_scales(to_e8m0(x_scale)[tokens.clamp(max=m - 1)])]
+        x_codes, x_scale = to_mxfp4(x.contiguous())
+        codes = [x_codes, *(shuffled_weight(w.flatten(0, 1)).view(w.shape) for w in (w1, w2))]
+        scales = [shuffled_scales(x_scale[tokens.clamp(max=m - 1)])]
         scales += [shuffled_scales(each.flatten(0, 1)).view(len(w1), -1) for each in (w1_scale, w2_scale)]
         codes = [each.view(torch.float4_e2m1fn_x2) for each in codes]
         out = x.new_zeros(m, k)
@@ -164,9 +97,9 @@ def _compute_units(target: Target) -> int:
     return int(torch.cuda.get_device_properties(target.device).multi_processor_count)
 
 
-def experts_launcher(target: Target) -> Kernel:
+def launcher(target: Target) -> Kernel:
     """Gives a function that does what AITER's launcher does for `fmoe_g1u1` with a kernel's name."""
-    launcher = Launcher.read("py_itfs_cu/asm_fmoe.cu", _EXPERT_FIELDS)
+    assembly = Launcher.read("py_itfs_cu/asm_fmoe.cu", _FIELDS)
     binaries = {row.name: row for variant in _TABLES for row in _binaries(variant)}
 
     def fmoe_g1u1(out: Tensor, x: Tensor, w1: Tensor, w2: Tensor, *operands: Any) -> None:
@@ -182,15 +115,12 @@ def experts_launcher(target: Target) -> Kernel:
         fields |= {"Xs": x.stride(0), "GUs": w1.stride(1), "Ds": w2.stride(1), "Os": k * out.itemsize}
         fields |= {f"e{key}s": pointers[key].stride(0) for key in ("GU", "D", "GUQ", "DQ")}
         fields |= {"eSMQs": 4 * n, "ps_deno": runs, "total_tgs": persistent // runs * runs}
-        launcher.launch(binary.path, name, grid, _THREADS, **fields)
+        assembly.launch(binary.path, name, grid, _THREADS, **fields)
 
     return fmoe_g1u1
 
 
 def choices(architecture: str) -> Iterator[Choice]:
-    for router in _routers(architecture):
-        shape = {"m": 2 * router.tokens + 7, "experts": router.experts, "top_k": router.top_k}
-        yield Choice(router.path.stem, "moe_routing_softmax", {"shapes": [shape]}, (router.path,))
     for variant in _TABLES if architecture == "gfx950" else ():
         for row in _binaries(variant):
             shape = {

@@ -13,3 +13,10 @@ class Choice:
     contract: str  # the built-in one that it extends
     keys: dict[str, Any]  # of its contract, above all the few small shapes that it takes
     binaries: tuple[Path, ...] = ()  # the code objects that it launches
+
+
+def no_binary(operands: str, pinned: str | None) -> ValueError:
+    """Gives the refusal of operands that no binary takes, or not the one that the contract pins."""
+    if pinned:
+        return ValueError(f"the contract pins the binary {pinned}, which is not for {operands}")
+    return ValueError(f"AITER has no assembly for {operands}")

@@ -9,7 +9,7 @@ NEEDED = "0.2.4"  # later ones lack modules that these kernels import
 
 
 def installed() -> str | None:
-    """The release that `import flydsl` would give, which is found without running it."""
+    """Gives the release that `import flydsl` would give, which is found without running it."""
     spec = find_spec("flydsl")
     if spec is None or spec.origin is None:
         return None
@@ -21,6 +21,7 @@ def installed() -> str | None:
 
 
 def obstacle() -> str | None:
+    """Says why the installed FlyDSL cannot compile the kernels, or gives None if it can."""
     if (version := installed()) is None:
         return f"no FlyDSL: pip install flydsl=={NEEDED}"
     if version != NEEDED:

@@ -17,14 +17,8 @@ _OLDEST = 20  # the first Clang that knows gfx950
 _INSTALL = "apt install clang-22 lld-22"
 _DEVICE_CODE = (
     *("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-w"),
-    *(
-        "-include",
-        "__clang_hip_runtime_wrapper.h",
-        "-include",
-        "hip/hip_runtime.h",
-        "-D__HIP_PLATFORM_AMD__=1",
-    ),
-    "-mcode-object-version=5",
+    *("-include", "__clang_hip_runtime_wrapper.h", "-include", "hip/hip_runtime.h"),
+    *("-D__HIP_PLATFORM_AMD__=1", "-mcode-object-version=5"),
 )
 # threadIdx, blockIdx and blockDim call these functions of ROCm's device library, each of which is a builtin.
 _INDICES = {"local_id": "workitem_id", "group_id": "workgroup_id", "local_size": "workgroup_size"}
@@ -40,7 +34,7 @@ _EMPTY_HEADERS = ("hip_fp16.h", "hip_bf16.h", "hip_bfloat16.h")
 
 @cache
 def find() -> tuple[str, str]:
-    """The newest Clang on the PATH that can compile and link for both architectures, and its version."""
+    """Gives the newest Clang on the PATH that can compile and link for both GPUs, and its version."""
     names = {each.name for folder in os.get_exec_path() for each in Path(folder).glob("*clang++*")}
     found = []
     for path in (shutil.which(name) for name in names if re.fullmatch(r"(amd)?clang\+\+(-\d+)?", name)):
@@ -54,7 +48,7 @@ def find() -> tuple[str, str]:
 
 
 def build(source: str, architecture: str, flags: Sequence[str]) -> bytes:
-    """The code object. It is kept in Triton's cache until the source, any header or the compiler changes."""
+    """Gives the code object, kept in Triton's cache until the source, a header or the compiler changes."""
     if find_spec("triton") is None:
         raise Unavailable("no Triton: its HIP headers are needed, and the package triton is not installed")
     import triton

@@ -18,7 +18,7 @@ def kv_store(target: Target) -> Kernel:
     if target.emulated:
         store = hip_source.load(target)
     else:
-        store = package.operator(target, "reshape_and_cache_flash", "cache").reshape_and_cache_flash
+        store = package.operator(target, "reshape_and_cache_flash", "cache")
 
     def kernel(
         k: Tensor,
@@ -33,9 +33,9 @@ def kv_store(target: Target) -> Kernel:
         _check_caches(k_cache, v_cache, target)
         if v.dtype != k.dtype:
             raise ValueError(f"v is {v.dtype}, but AITER would read it as k's {k.dtype}")
-        arguments.dense(3, k_cache=k_cache)
-        arguments.dense(2, k=k, v=v)
-        arguments.dense(slot_mapping=slot_mapping)
+        arguments.require_contiguous(3, k_cache=k_cache)
+        arguments.require_contiguous(2, k=k, v=v)
+        arguments.require_contiguous(slot_mapping=slot_mapping)
         scales = (arguments.scale_tensor(scale, k) for scale in (k_scale, v_scale))
         store(k, v, k_cache, v_cache, slot_mapping, "fp8", *scales)
 
@@ -43,14 +43,14 @@ def kv_store(target: Target) -> Kernel:
         return kernel
     token = torch.zeros((1, 1, _HEAD_SIZE), dtype=torch.bfloat16, device=target.device)
     slot = token.new_zeros(1, dtype=torch.int64)
-    return package.built(kernel, token, token, _one_block(target), _one_block(target), slot, 1.0, 1.0)
+    return package.warmed_up(kernel, token, token, _one_block(target), _one_block(target), slot, 1.0, 1.0)
 
 
 def kv_read(target: Target) -> Kernel:
     target.require_amd()
     if target.emulated:
         raise Unavailable("no ROCm: AITER builds paged_attention_v1 with ROCm's own headers, for a real GPU")
-    module = package.operator(target, "paged_attention_v1", "attention")
+    paged_attention = package.operator(target, "paged_attention_v1", "attention")
 
     def kernel(
         q: Tensor,
@@ -68,14 +68,14 @@ def kv_read(target: Target) -> Kernel:
         _validate.kv_read(q, k_cache, v_cache, block_table, seq_lens, query_start)
         _check_caches(k_cache, v_cache, target)
         _check_decode(q, k_cache, query_start)
-        arguments.dense(2, q=q)
-        arguments.dense(1, k_cache=k_cache)
-        arguments.dense(block_table=block_table, seq_lens=seq_lens, query_start=query_start)
+        arguments.require_contiguous(2, q=q)
+        arguments.require_contiguous(1, k_cache=k_cache)
+        arguments.require_contiguous(block_table=block_table, seq_lens=seq_lens, query_start=query_start)
         out = _validate.output(out, q.shape, q.dtype, q.device)
         longest = block_table.shape[1] * k_cache.shape[1]
         # For each request, head and partition: a partial result, and its float32 maximum and sum.
         partials = len(q) * q.shape[1] * -(-longest // _PARTITION)
-        module.paged_attention_v1(
+        paged_attention(
             out=out,
             workspace_buffer=q.new_empty(partials * (q.shape[2] * q.itemsize + 8), dtype=torch.uint8),
             query=q,
@@ -98,11 +98,11 @@ def kv_read(target: Target) -> Kernel:
 
     q = torch.zeros((1, _HEADS_PER_KV_HEAD, _HEAD_SIZE), dtype=torch.bfloat16, device=target.device)
     indices = (q.new_tensor(each, dtype=torch.int32) for each in ([[0]], [1], [0, 1]))
-    return package.built(kernel, q, _one_block(target), _one_block(target), *indices, 1.0, 1.0, 1.0)
+    return package.warmed_up(kernel, q, _one_block(target), _one_block(target), *indices, 1.0, 1.0, 1.0)
 
 
 def _check_caches(k_cache: Tensor, v_cache: Tensor, target: Target) -> None:
-    arguments.native_fp8("k_cache", k_cache, target)
+    arguments.require_native_fp8("k_cache", k_cache, target)
     if k_cache.stride() != v_cache.stride():
         raise ValueError(
             f"v_cache has strides {v_cache.stride()}, but AITER uses k_cache's {k_cache.stride()}"
@@ -123,6 +123,5 @@ def _check_decode(q: Tensor, k_cache: Tensor, query_start: Tensor) -> None:
 
 
 def _one_block(target: Target) -> Tensor:
-    return torch.zeros((1, _BLOCK_SIZE, 1, _HEAD_SIZE), dtype=torch.uint8, device=target.device).view(
-        target.fp8
-    )
+    zeros = torch.zeros((1, _BLOCK_SIZE, 1, _HEAD_SIZE), dtype=torch.uint8, device=target.device)
+    return zeros.view(target.fp8)

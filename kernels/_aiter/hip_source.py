@@ -83,7 +83,7 @@ def load(target: Target) -> Kernel:
 
 
 def _cut(text: str) -> tuple[str, list[str]]:
-    """The kernel after the helpers in its file that it names, and its parameters in order."""
+    """Gives the kernel's text after that of the helpers which it names, and its parameters in order."""
     kernel = re.search(
         rf"^template <[^\n]*>\n__global__ void {_KERNEL}\((.*?)\)\n\{{.*?^\}}", text, re.M | re.S
     )

@@ -24,7 +24,7 @@ def _kernel(name: str, target: Target) -> Kernel:
         raise Unavailable(obstacle)
     if target.emulated:
         require_disassembler()
-    return getattr(package.operator(target, name, f"flydsl.{name}"), name)
+    return package.operator(target, name, f"flydsl.{name}")
 
 
 latent_tail_bf16 = partial(_kernel, "latent_moe_tail")
@@ -46,7 +46,7 @@ def _quantizer(name: str, module: str, target: Target) -> Kernel:
         raise Unavailable(f"no such operator: {name} writes OCP E4M3 alone")
     package.find(name, f"flydsl.{module}")
     absent = () if target.amd and not flydsl_release.obstacle() else _NEED_FLYDSL
-    return getattr(package.operator(target, name, f"flydsl.{module}", absent=absent), name)
+    return package.operator(target, name, f"flydsl.{module}", absent=absent)
 
 
 prepack_row = partial(_quantizer, "quantize_latent_moe_tail_weight", _TAIL_FP8)
@@ -59,7 +59,7 @@ def prepack_group64(target: Target) -> Kernel:
         """Adds the rows of zeros that an engine's weight has below, which AITER expects and drops."""
         if len(weight) != _KDA_ROWS:
             raise ValueError(f"weight has {len(weight)} rows, but AITER packs {_KDA_ROWS}")
-        arguments.dense(weight=weight)
+        arguments.require_contiguous(weight=weight)
         return quantize(torch.nn.functional.pad(weight, (0, 0, 0, _KDA_PADDING)))
 
     return kernel

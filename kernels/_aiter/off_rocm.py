@@ -17,7 +17,7 @@ import torch
 
 from kernelproof.kernels._aiter.target import Target, native_fp8
 
-# Their `__init__` imports much else, down to HIP builds.
+# The `__init__` of these packages is never run, since it imports much else, down to HIP builds.
 _BYPASSED = (
     "aiter",
     "aiter.jit",
@@ -112,6 +112,8 @@ def _drop_amd_options(module: ModuleType) -> None:
 
 
 class _Absent(ModuleType):
+    """A module from which any name can be imported, as a function that raises when it is called."""
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name.startswith("__"):
             raise AttributeError(name)

@@ -40,7 +40,17 @@ def find(function: str, *modules: str) -> str:
     raise _lacks(function)
 
 
-def operator(target: Target, function: str, *modules: str, absent: Sequence[str] = ()) -> ModuleType:
+def operator(target: Target, function: str, *modules: str, absent: Sequence[str] = ()) -> Kernel:
+    """Gives AITER's function from the first of these modules under `aiter.ops` that is there."""
+    return getattr(module_with(target, function, *modules, absent=absent), function)
+
+
+def triton_modules(folder: str, name: str) -> tuple[str, str]:
+    """Gives both places of a Triton module: in the folder to which a later AITER has moved it, and above."""
+    return f"triton.{folder}.{name}", f"triton.{name}"
+
+
+def module_with(target: Target, function: str, *modules: str, absent: Sequence[str] = ()) -> ModuleType:
     """Imports the module that has the function. Off ROCm, the modules named as `absent` are left out."""
     found = module(target, find(function, *modules), absent)
     if not hasattr(found, function):
@@ -76,7 +86,7 @@ def shipped(*parts: str) -> Path:
     return path
 
 
-def built(kernel: Kernel, *smallest: Any) -> Kernel:
+def warmed_up(kernel: Kernel, *smallest: Any) -> Kernel:
     """Calls the kernel once, so that AITER's build, which takes minutes, counts as loading."""
     try:
         kernel(*smallest)
@@ -86,6 +96,7 @@ def built(kernel: Kernel, *smallest: Any) -> Kernel:
 
 
 def cause(error: BaseException) -> str:
+    """Gives an error's type and the first line of its message."""
     return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -33,7 +33,7 @@ def native_fp8(architecture: str) -> torch.dtype | None:
 
 
 def require_disassembler() -> None:
-    """Raises Unavailable with no disassembler, which all machine code but Triton's needs."""
+    """Raises Unavailable if there is no disassembler, which all machine code but Triton's needs."""
     if not (find_spec("rocm") and find_spec("rocm.llvm")):
         raise Unavailable("no disassembler: it needs rocm-llvm-python, which exists for x86-64 Linux alone")
 
@@ -46,7 +46,7 @@ class Target:
     architecture: str
     fmt: str
     emulated: bool = False
-    lineage: tuple[str, ...] = ()  # the built-in contracts that the one at hand is or extends
+    shapes: tuple[dict[str, Any], ...] = ()  # all that the contract states
     choice: str | None = None  # the name of the one binary or tile that is to run
     variant: str | None = None
 
@@ -59,7 +59,7 @@ class Target:
         if wanted != name:
             raise Unavailable(f"wrong architecture: it needs {wanted}, not {name}")
         device = "cuda:0" if emulated else device
-        return cls(device, name, request.fmt, emulated, request.lineage, choice or None, request.variant)
+        return cls(device, name, request.fmt, emulated, request.shapes, choice or None, request.variant)
 
     @property
     def amd(self) -> bool:
@@ -74,8 +74,19 @@ class Target:
     def fp8(self) -> torch.dtype:
         return FP8_DTYPES[self.fmt]
 
+    @property
+    def has_sinks_or_window(self) -> bool:
+        return any(shape.get("sinks") or shape.get("window") for shape in self.shapes)
+
+    def allows(self, name: str) -> bool:
+        """Says whether the contract pins this binary or tile, or none."""
+        return self.choice in (None, name)
+
     def require_amd(self, *architectures: str, fp8: bool = True) -> None:
-        """AITER fixes its FP8 type by architecture, so a contract that has `fp8` must have that format."""
+        """Raises Unavailable unless the GPU is one of these, or by default any that AITER supports.
+
+        AITER fixes its FP8 type by architecture, so with `fp8` the contract must have that format.
+        """
         architectures = architectures or tuple(_FORMAT_OF)
         if not self.amd:
             raise Unavailable(

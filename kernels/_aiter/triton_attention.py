@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -41,12 +40,18 @@ def choices(architecture: str) -> Iterator[Choice]:
         yield Choice(name, contract, {"shapes": [batch | {"dtype": "bf16"}], "layouts": ["contiguous"]})
 
 
+def _takes_flash(target: Target) -> bool:
+    if target.choice:
+        return not _BATCHES[target.choice].get("sinks")
+    return bool(target.shapes) and not target.has_sinks_or_window
+
+
 def attention(target: Target) -> Kernel:
-    if "attention_prefill" in target.lineage:
-        modules = "triton.attention.mha", "triton.mha"
+    if _takes_flash(target):
+        modules = package.triton_modules("attention", "mha")
         attend = partial(_flash, package.operator(target, "flash_attn_varlen_func", *modules, absent=_UNUSED))
     else:
-        modules = "triton.attention.unified_attention", "triton.unified_attention"
+        modules = package.triton_modules("attention", "unified_attention")
         attend = partial(_unified, package.operator(target, "unified_attention", *modules))
 
     def kernel(
@@ -62,7 +67,9 @@ def attention(target: Target) -> Kernel:
     ) -> Tensor:
         """Reads the lengths on the host, so it cannot be captured in a graph."""
         _validate.attention(q, k, v, cu_seqlens_q, cu_seqlens_k, causal, window, sinks)
-        arguments.dense(1, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, sinks=sinks)
+        arguments.require_contiguous(
+            1, q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, sinks=sinks
+        )
         present = None if sinks.isneginf().all() else sinks
         return attend((q, k, v), (cu_seqlens_q, cu_seqlens_k), softmax_scale, causal, window, present)
 
@@ -70,7 +77,7 @@ def attention(target: Target) -> Kernel:
 
 
 def _flash(
-    module: ModuleType,
+    flash_attention: Kernel,
     qkv: Sequence[Tensor],
     starts: Sequence[Tensor],
     scale: float,
@@ -82,11 +89,11 @@ def _flash(
         raise ValueError("AITER's flash attention has no sinks and no window")
     longest = (int(each.diff().max()) for each in starts)
     with arguments.refusing_large_tiles():
-        return module.flash_attn_varlen_func(*qkv, *starts, *longest, softmax_scale=scale, causal=causal)
+        return flash_attention(*qkv, *starts, *longest, softmax_scale=scale, causal=causal)
 
 
 def _unified(
-    module: ModuleType,
+    unified_attention: Kernel,
     qkv: Sequence[Tensor],
     starts: Sequence[Tensor],
     scale: float,
@@ -98,7 +105,7 @@ def _unified(
     if not causal or v.shape != k.shape:
         raise ValueError("AITER's unified attention needs a causal mask, and values of the keys' size")
     (k_cache, v_cache, block_table), out = _paged(k, v, lengths), q.new_empty(q.shape)
-    module.unified_attention(
+    unified_attention(
         *(q, k_cache, v_cache, out, starts[0], int(queries.max()), lengths, int(lengths.max()), scale),
         causal=True,
         window_size=(window - 1, 0) if window else (-1, -1),
@@ -119,9 +126,8 @@ def _paged(k: Tensor, v: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tenso
     """
     pages = (lengths + _BLOCK_SIZE - 1) // _BLOCK_SIZE
     blocks, positions = int(pages.sum()), torch.arange(int(lengths.max()), device=k.device)
-    table = (blocks - 1 - (pages.cumsum(0) - pages)[:, None] - positions[::_BLOCK_SIZE] // _BLOCK_SIZE).clamp(
-        min=0
-    )
+    first_blocks = blocks - 1 - (pages.cumsum(0) - pages)
+    table = (first_blocks[:, None] - positions[::_BLOCK_SIZE] // _BLOCK_SIZE).clamp(min=0)
     request, position = (positions < lengths[:, None]).nonzero(as_tuple=True)
     caches = k.new_zeros((2, blocks, _BLOCK_SIZE, *k.shape[1:]))
     caches[:, table[request, position // _BLOCK_SIZE], position % _BLOCK_SIZE] = torch.stack([k, v])

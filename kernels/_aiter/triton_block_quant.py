@@ -12,14 +12,14 @@ from kernelproof.kernels._aiter.choice import Choice
 from kernelproof.kernels._aiter.target import Target
 from kernelproof.kernels._registry import Kernel
 
-_QUANT = "triton.quant.quant", "triton.quant"
-_OF_MOE = "triton.moe.quant_moe", "triton.quant_moe"
+_QUANT = package.triton_modules("quant", "quant")
+_OF_MOE = package.triton_modules("moe", "quant_moe")
 
 
 def quantize_mxfp4(target: Target) -> Kernel:
     if target.choice == "downcast":
         return _downcast(target, torch.uint8)
-    quantize = package.operator(target, "dynamic_mxfp4_quant", *_QUANT).dynamic_mxfp4_quant
+    quantize = package.operator(target, "dynamic_mxfp4_quant", *_QUANT)
 
     def kernel(x: Tensor) -> tuple[Tensor, Tensor]:
         _validate.block_quantize(x, 4)
@@ -29,7 +29,7 @@ def quantize_mxfp4(target: Target) -> Kernel:
 
 
 def quantize_mxfp8(target: Target) -> Kernel:
-    """An AITER without `dynamic_mxfp8_quant` still has the quantizer of its MoE."""
+    """Loads `dynamic_mxfp8_quant`, or the quantizer of the MoE in an AITER that lacks it."""
     target.require_triton_fp8()
     module = package.module(target, package.find("dynamic_mxfp8_quant", *_QUANT))
     if target.choice == "downcast" or not hasattr(module, "dynamic_mxfp8_quant"):
@@ -44,7 +44,7 @@ def quantize_mxfp8(target: Target) -> Kernel:
 
 def quantize_nvfp4(target: Target) -> Kernel:
     target.require_triton_fp8()
-    quantize = package.operator(target, "dynamic_nvfp4_quant", *_QUANT).dynamic_nvfp4_quant
+    quantize = package.operator(target, "dynamic_nvfp4_quant", *_QUANT)
 
     def kernel(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
         _validate.block_quantize(x, 16, global_scale)
@@ -54,7 +54,7 @@ def quantize_nvfp4(target: Target) -> Kernel:
 
 
 def _downcast(target: Target, dtype: torch.dtype) -> Kernel:
-    downcast = package.operator(target, "downcast_to_mxfp", *_OF_MOE).downcast_to_mxfp
+    downcast = package.operator(target, "downcast_to_mxfp", *_OF_MOE)
 
     def kernel(x: Tensor) -> tuple[Tensor, Tensor]:
         _validate.block_quantize(x, 2 if dtype == torch.uint8 else 1)
@@ -64,7 +64,7 @@ def _downcast(target: Target, dtype: torch.dtype) -> Kernel:
 
 
 def choices(architecture: str) -> Iterator[Choice]:
-    """`dynamic_mxfp4_quant` takes its tile from the shape, so each tile has a shape that leads to it."""
+    """Yields each tile of `dynamic_mxfp4_quant` with a shape that leads to it, and the MoE's quantizer."""
     if architecture != "gfx950":
         return
     rows = {1: 1, 2: 2, 4: 3, 8: 7, 16: 13, 32: 27}

@@ -57,17 +57,17 @@ def choices(architecture: str) -> Iterator[Choice]:
 
 
 def gemm_mxfp4(target: Target) -> Kernel:
-    """With no choice, it is `gemm_afp4wfp4` with the config that AITER takes for the shape."""
+    """Loads the pinned form and tile, or else `gemm_afp4wfp4` with AITER's own config for each shape."""
     target.require_amd(_ARCHITECTURE, fp8=False)
     form, config = _tiles()[target.choice] if target.choice else ("plain", None)
-    modules = "triton.gemm.basic.gemm_afp4wfp4", "triton.gemm_afp4wfp4"
-    multiply = getattr(package.operator(target, _FUNCTIONS[form], *modules, absent=[_AOT]), _FUNCTIONS[form])
+    modules = package.triton_modules("gemm.basic", "gemm_afp4wfp4")
+    multiply = package.operator(target, _FUNCTIONS[form], *modules, absent=[_AOT])
 
     def kernel(
         x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, *, out: Tensor | None = None
     ) -> Tensor:
         _validate.fp4_gemm(x, weight, x_scale, weight_scale, 32, torch.uint8)
-        arguments.unbroadcast(x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
+        arguments.require_no_broadcast(x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
         out = _validate.output(out, (len(x), len(weight)), torch.bfloat16, x.device)
         if form != "plain":
             x_scale = _in_groups(x_scale) if len(x) >= _SCALE_ROWS else x_scale

@@ -61,9 +61,11 @@ def gemm_w8a8(target: Target, blocked: bool = False) -> Kernel:
 
     def kernel(x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor) -> Tensor:
         _validate.w8a8(x, weight, x_scale, weight_scale, blocked=blocked)
-        arguments.unbroadcast(x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
+        arguments.require_no_broadcast(x=x, weight=weight, x_scale=x_scale, weight_scale=weight_scale)
         if not blocked:
-            arguments.dense(x_scale=x_scale, weight_scale=weight_scale)  # it is not given their strides
+            arguments.require_contiguous(
+                x_scale=x_scale, weight_scale=weight_scale
+            )  # it is not given their strides
         config = dict(_tuned(module, len(x), *weight.shape))  # it writes into the config, which it caches
         return getattr(module, name)(x, weight, x_scale, weight_scale, dtype=torch.bfloat16, config=config)
 
@@ -75,7 +77,7 @@ gemm_w8a8_block = partial(gemm_w8a8, blocked=True)
 
 def _module(target: Target, name: str) -> ModuleType:
     target.require_triton_fp8()
-    return package.operator(target, name, f"triton.gemm.basic.{name}", f"triton.{name}")
+    return package.module_with(target, name, *package.triton_modules("gemm.basic", name))
 
 
 def _tuned(module: ModuleType, m: int, n: int, k: int) -> dict[str, Any]:

@@ -20,12 +20,11 @@ def kv_store(target: Target) -> Kernel:
     stored again, with the codes that the operator's value path gives them.
     """
     target.require_triton_fp8()
-    module = package.operator(
-        target, "fused_qk_rope_reshape_and_cache", "triton.fusions.fused_kv_cache", "triton.fused_kv_cache"
-    )
+    modules = package.triton_modules("fusions", "fused_kv_cache")
+    rotate_and_store = package.operator(target, "fused_qk_rope_reshape_and_cache", *modules)
 
     def store(k: Tensor, v: Tensor, caches: Sequence[Tensor], slots: Tensor, scales: Sequence[float]) -> None:
-        module.fused_qk_rope_reshape_and_cache(
+        rotate_and_store(
             q=k,
             k=k,
             v=v,
@@ -62,11 +61,11 @@ def kv_store(target: Target) -> Kernel:
         k_scale: float,
         v_scale: float,
     ) -> None:
-        """Looks for such keys on the host, so it cannot be captured in a graph."""
+        """Looks for keys to store again on the host, so it cannot be captured in a graph."""
         _validate.kv_store(k, v, k_cache, v_cache, slot_mapping)
-        arguments.dense(slot_mapping=slot_mapping)
-        arguments.powers_of_two(1, block_size=k_cache.shape[1])
-        arguments.powers_of_two(2, head_size=k.shape[2])
+        arguments.require_contiguous(slot_mapping=slot_mapping)
+        arguments.require_powers_of_two(1, block_size=k_cache.shape[1])
+        arguments.require_powers_of_two(2, head_size=k.shape[2])
         store(k, v, (k_cache, v_cache), slot_mapping, (k_scale, v_scale))
         undo_rotation(k, k_cache, slot_mapping, k_scale)
 
@@ -75,9 +74,8 @@ def kv_store(target: Target) -> Kernel:
 
 def kv_read(target: Target) -> Kernel:
     target.require_triton_fp8()
-    module = package.operator(
-        target, "unified_attention", "triton.attention.unified_attention", "triton.unified_attention"
-    )
+    modules = package.triton_modules("attention", "unified_attention")
+    unified_attention = package.operator(target, "unified_attention", *modules)
 
     def kernel(
         q: Tensor,
@@ -95,9 +93,11 @@ def kv_read(target: Target) -> Kernel:
         """Reads the longest request's lengths on the host, so it cannot be captured in a graph."""
         _validate.kv_read(q, k_cache, v_cache, block_table, seq_lens, query_start)
         out = _validate.output(out, q.shape, q.dtype, q.device)
-        arguments.dense(1, q=q, block_table=block_table, seq_lens=seq_lens, query_start=query_start)
-        arguments.powers_of_two(_LEAST_DOT, block_size=k_cache.shape[1])
-        module.unified_attention(
+        arguments.require_contiguous(
+            1, q=q, block_table=block_table, seq_lens=seq_lens, query_start=query_start
+        )
+        arguments.require_powers_of_two(_LEAST_DOT, block_size=k_cache.shape[1])
+        unified_attention(
             q=q,
             k=k_cache,
             v=v_cache,

@@ -22,8 +22,8 @@ def choices(architecture: str) -> Iterator[Choice]:
 
 
 def mla_decode(target: Target) -> Kernel:
-    modules = "triton.attention.mla_decode_rope", "triton.mla_decode_rope"
-    module = package.operator(target, "decode_attention_fwd_grouped_rope", *modules)
+    modules = package.triton_modules("attention", "mla_decode_rope")
+    decode = package.operator(target, "decode_attention_fwd_grouped_rope", *modules)
 
     def kernel(
         q: Tensor,
@@ -37,7 +37,7 @@ def mla_decode(target: Target) -> Kernel:
     ) -> Tensor:
         """Gives AITER each query as a request of its own. It reads the lengths on the host."""
         _validate.mla_decode(q, kv_cache, block_table, seq_lens, query_start, fp8=())
-        arguments.dense(1, q=q, kv_cache=kv_cache)
+        arguments.require_contiguous(1, q=q, kv_cache=kv_cache)
         (tokens, heads, size), rows = q.shape, mla_arguments.rows(kv_cache)
         latent = size - _validate.ROPE
         out = _validate.output(out, (tokens, heads, latent), q.dtype, q.device)
@@ -45,7 +45,7 @@ def mla_decode(target: Target) -> Kernel:
         lengths = (seq_lens - query_start[1:])[request] + torch.arange(1, tokens + 1, device=q.device)
         splits = _SPLITS.get(target.choice or "", _MANY_SPLITS if lengths.max() > _LONG else _FEW_SPLITS)
         starts, slots = mla_arguments.slots(block_table[request], lengths, kv_cache.shape[1])
-        module.decode_attention_fwd_grouped_rope(
+        decode(
             *(q, rows, rows[..., :latent], out, starts, slots),
             k_pe_tokens=None,
             kv_lora_rank=latent,
@@ -71,17 +71,17 @@ def mla_store_fp8(target: Target) -> Kernel:
 
 
 def _store(target: Target, fp8: bool) -> Kernel:
-    """AITER rotates the keys of the tokens that have a query, so it is given no queries."""
-    modules = "triton.fusions.fused_kv_cache", "triton.fused_kv_cache"
-    module = package.operator(target, "fused_qk_rope_cat_and_cache_mla", *modules)
+    """Loads the cache write. AITER rotates the keys of tokens that have a query, so it is given none."""
+    modules = package.triton_modules("fusions", "fused_kv_cache")
+    rotate_and_store = package.operator(target, "fused_qk_rope_cat_and_cache_mla", *modules)
 
     def kernel(
         kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, scale: float = 1.0
     ) -> None:
         _validate.mla_store(kv_c, k_pe, kv_cache, slot_mapping, fp8=fp8)
-        arguments.dense(slot_mapping=slot_mapping)
-        arguments.powers_of_two(1, latent=kv_c.shape[1])
-        module.fused_qk_rope_cat_and_cache_mla(
+        arguments.require_contiguous(slot_mapping=slot_mapping)
+        arguments.require_powers_of_two(1, latent=kv_c.shape[1])
+        rotate_and_store(
             *(kv_c[:0, None], k_pe[:0, None], kv_c[:, None], k_pe[:, None]),
             kv_cache=mla_arguments.rows(kv_cache),
             slot_mapping=slot_mapping,

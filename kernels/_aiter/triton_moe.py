@@ -16,28 +16,27 @@ from kernelproof.kernels._aiter import arguments, package
 from kernelproof.kernels._aiter.choice import Choice
 from kernelproof.kernels._aiter.expert_sort import sorted_by_expert
 from kernelproof.kernels._aiter.target import Target
-from kernelproof.kernels._registry import Kernel, Unavailable
-from kernelproof.kernels._torch.block_formats import to_e8m0, to_fp4
-from kernelproof.kernels._torch.moe import in_mx_blocks
+from kernelproof.kernels._registry import NO_KERNEL, Kernel, Unavailable
+from kernelproof.kernels._torch.block_quantizers import to_mxfp4
 
 _K_TILE = 128  # of every config of `fused_moe_mxfp4`
 _TOKEN_TILES = (16, 32, 64, 128)  # among which the router chooses for the grouped GEMMs
-_ALPHA, _LIMIT = 1.702, 7.0
+_ALPHA, _LIMIT = 1.702, 7.0  # of gpt-oss's SwiGLU
 
 
 def _module(target: Target, function: str, name: str) -> ModuleType:
-    return package.operator(target, function, f"triton.moe.{name}", f"triton.{name}")
+    return package.module_with(target, function, *package.triton_modules("moe", name))
 
 
 def moe_routing_gpt_oss(target: Target, dtype: torch.dtype = torch.bfloat16) -> Kernel:
     if target.variant:
-        raise Unavailable("it has no kernel for this contract")
+        raise Unavailable(NO_KERNEL)
     topk = _module(target, "topk", "moe_routing.topk").topk
 
     def kernel(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
         _validate.routing(logits, dtype, top_k)
-        arguments.dense(1, logits=logits)
-        arguments.powers_of_two(2, top_k=top_k)
+        arguments.require_contiguous(1, logits=logits)
+        arguments.require_powers_of_two(2, top_k=top_k)
         weights, ids, _ = topk(logits, top_k)
         return weights, ids.int()
 
@@ -54,7 +53,7 @@ def moe_routing(target: Target) -> Kernel:
 
     def kernel(logits: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
         _validate.routing(logits, torch.float32, top_k, bias)
-        arguments.dense(1, logits=logits, bias=bias)
+        arguments.require_contiguous(1, logits=logits, bias=bias)
         weights, ids, _ = topk(
             logits, top_k, False, score_mode="sigmoid", bias=bias, renorm=True, routed_scaling_factor=scale
         )
@@ -67,18 +66,18 @@ def moe_mxfp4(target: Target) -> Kernel:
     """Runs `fused_moe_mxfp4_silu` and `fused_moe_mxfp4`. Torch sorts, quantizes and adds the experts."""
     target.require_amd("gfx950")
     if target.variant not in (None, "a4"):
-        raise Unavailable("it has no kernel for this contract")
+        raise Unavailable(NO_KERNEL)
     first = _module(target, "fused_moe_mxfp4_silu", "moe_op_mxfp4_silu_fused").fused_moe_mxfp4_silu
     second = _module(target, "fused_moe_mxfp4", "moe_op_mxfp4").fused_moe_mxfp4
-    configs = package.operator(target, "get_optimal_moe_config", "triton.utils.moe_config_utils")
+    optimal_config = package.operator(target, "get_optimal_moe_config", "triton.utils.moe_config_utils")
     from triton.language import bfloat16
 
     def operands(
         values: Tensor, codes: Tensor, scale: Tensor
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
         if target.variant:
-            elements, own_scale = in_mx_blocks(values.contiguous(), 4)
-            return to_fp4(elements), codes, to_e8m0(own_scale), scale
+            own_codes, own_scale = to_mxfp4(values.contiguous())
+            return own_codes, codes, own_scale, scale
         # Beside BF16 activations it reads the weights to the end of a tile. Engines pad them as this does.
         short = -values.shape[1] % _K_TILE
         values, codes = pad(values, (0, short)), pad(codes, (0, short // 2))
@@ -88,12 +87,12 @@ def moe_mxfp4(target: Target) -> Kernel:
         x: Tensor, w1: Tensor, w2: Tensor, w1_scale: Tensor, w2_scale: Tensor, weights: Tensor, ids: Tensor
     ) -> Tensor:
         _validate.experts(x, w1, w2, w1_scale, w2_scale, weights, ids)
-        arguments.dense(topk_weights=weights)
+        arguments.require_contiguous(topk_weights=weights)
         (m, top_k), ones = ids.shape, weights.new_ones(len(w1))
         if target.choice:
             config = _configs()[target.choice.partition("-")[2]]
         else:
-            config = configs.get_optimal_moe_config(x.dtype, use_mxfp4=True, M=m)
+            config = optimal_config(x.dtype, use_mxfp4=True, M=m)
         if not target.variant and config["BLOCK_SIZE_M"] > 64:
             config = config | {"num_stages": 2}  # four stages of so many BF16 activations do not fit in LDS
         routing = weights, ids, *sorted_by_expert(ids, len(w1), config["BLOCK_SIZE_M"])
@@ -101,22 +100,8 @@ def moe_mxfp4(target: Target) -> Kernel:
         for run, given, out in ((first, (x, w1, w1_scale), hidden), (second, (hidden, w2, w2_scale), down)):
             a, b, a_scale, b_scale = operands(*given)
             weighs, copies = run is second, top_k if run is first else 1
-            run(
-                a,
-                b,
-                out,
-                ones,
-                ones,
-                a_scale,
-                b_scale,
-                *routing,
-                weighs,
-                copies,
-                False,
-                False,
-                config,
-                bfloat16,
-            )
+            tensors = a, b, out, ones, ones, a_scale, b_scale
+            run(*tensors, *routing, weighs, copies, False, False, config, bfloat16)
         return down.sum(1)
 
     return kernel
@@ -139,8 +124,8 @@ def moe_mxfp4_gpt_oss(target: Target) -> Kernel:
     def kernel(x: Tensor, *operands: Tensor) -> Tensor:
         w1, w2, w1_scale, w2_scale, w1_bias, w2_bias, weights, ids = operands
         _validate.experts(x, w1, w2, w1_scale, w2_scale, weights, ids, w1_bias, w2_bias)
-        arguments.dense(1, x=x, w1=w1, w2=w2, w1_bias=w1_bias, w2_bias=w2_bias)
-        arguments.unbroadcast(w1_scale=w1_scale, w2_scale=w2_scale)
+        arguments.require_contiguous(1, x=x, w1=w1, w2=w2, w1_bias=w1_bias, w2_bias=w2_bias)
+        arguments.require_no_broadcast(w1_scale=w1_scale, w2_scale=w2_scale)
         order, counts = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=len(w1)).int()
         fitting = [each for each in _TOKEN_TILES if each >= ids.numel() // len(w1)]
         tile = (

@@ -99,18 +99,19 @@ def _adapted(normalize: Kernel) -> Kernel:
     def kernel(x: Tensor, *operands: Any) -> Any:
         *_, residual, weight, eps = None, *operands
         _validate.norm(x, residual, weight)
-        arguments.dense(x=x, weight=weight, **({} if residual is None else {"residual": residual}))
+        arguments.require_contiguous(
+            x=x, weight=weight, **({} if residual is None else {"residual": residual})
+        )
         return normalize(x, weight, eps, residual)
 
     return kernel
 
 
 def _load(target: Target, folder: str, module: str, function: str) -> Kernel:
-    """Gives AITER's function. A later AITER has moved its module into the folder."""
-    if target.variant:  # its functions return the residual
+    if target.variant:  # every variant writes the residual in place, and AITER's functions return it
         raise Unavailable(NO_KERNEL)
-    places = f"triton.{folder}.{module}", f"triton.{module}"
-    return getattr(package.operator(target, function, *places, absent=["aiter.utility.dtypes"]), function)
+    modules = package.triton_modules(folder, module)
+    return package.operator(target, function, *modules, absent=["aiter.utility.dtypes"])
 
 
 def choices(architecture: str) -> Iterator[Choice]:

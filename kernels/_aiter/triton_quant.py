@@ -17,7 +17,7 @@ def quantize_token(target: Target, per_tensor: bool = False) -> Kernel:
 
     def kernel(x: Tensor) -> tuple[Tensor, Tensor]:
         _validate.quantize(x, target.fp8)
-        arguments.dense(x=x)  # it would write the codes with the strides of the input
+        arguments.require_contiguous(x=x)  # it would write the codes with the strides of the input
         # The tensor's scale is an atomic maximum, which AITER's own callers start from zero.
         scale = (
             x.new_zeros(1, dtype=torch.float32) if per_tensor else x.new_empty(len(x), dtype=torch.float32)
@@ -44,4 +44,4 @@ def quantize_group128(target: Target) -> Kernel:
 
 def _load(target: Target, function: str, module: str) -> Kernel:
     target.require_triton_fp8()
-    return getattr(package.operator(target, function, f"triton.quant.{module}", f"triton.{module}"), function)
+    return package.operator(target, function, *package.triton_modules("quant", module))

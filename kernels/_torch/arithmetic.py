@@ -16,8 +16,18 @@ def row_chunks(matrix: Tensor) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, n, step))
 
 
+def indexable(x: Tensor) -> Tensor:
+    """Gives a view that any torch can index, which for FP8 is one of its bytes."""
+    return x.view(torch.uint8) if x.itemsize == 1 else x
+
+
+def scale_blocks_(values: Tensor, scale: Tensor) -> Tensor:
+    """Multiplies each block of columns by its scale [rows, blocks] in place, and gives the matrix."""
+    return values.unflatten(1, (scale.shape[1], -1)).mul_(scale[..., None]).flatten(1)
+
+
 def divide(values: Tensor, divisor: float) -> Tensor:
-    """Divides truly. Given a Python float, a GPU would multiply by its reciprocal."""
+    """Gives the true quotient. Given a Python float, a GPU would multiply by its reciprocal."""
     return values / torch.full((), divisor, dtype=torch.float32, device=values.device)
 
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+from kernelproof.kernels._torch.arithmetic import scale_blocks_, widen
+
+FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 ToWhole = Callable[[Tensor], Tensor]
-# By the way that ties go: what rounds a magnitude to a whole number.
+# Each rounds a magnitude to a whole number, with ties as a contract's key `ties` has them.
 TO_WHOLE: dict[str, ToWhole] = {
     **dict.fromkeys(("even", "either"), torch.round),
     "away": lambda x: x.floor() + (x - x.floor() >= 0.5),
@@ -17,13 +19,15 @@ TO_WHOLE: dict[str, ToWhole] = {
 
 def from_fp4(packed: Tensor) -> Tensor:
     nibbles = torch.stack([packed.long() & 15, packed.long() >> 4], -1).flatten(-2)
-    magnitudes = torch.tensor(_FP4, device=packed.device)
+    magnitudes = torch.tensor(FP4_MAGNITUDES, device=packed.device)
     return torch.cat([magnitudes, -magnitudes])[nibbles]
 
 
 def to_fp4(values: Tensor) -> Tensor:
     """Packs values of E2M1, with the even element in the low nibble."""
-    codes = torch.bucketize(values.abs().contiguous(), torch.tensor(_FP4[:-1], device=values.device))
+    codes = torch.bucketize(
+        values.abs().contiguous(), torch.tensor(FP4_MAGNITUDES[:-1], device=values.device)
+    )
     codes = (codes + 8 * values.signbit()).to(torch.uint8)
     return codes[..., ::2] | codes[..., 1::2] << 4
 
@@ -35,6 +39,15 @@ def from_e8m0(codes: Tensor) -> Tensor:
 def to_e8m0(scales: Tensor) -> Tensor:
     """Gives the exponent fields of float32 values."""
     return (scales.contiguous().view(torch.int32) >> 23 & 255).to(torch.uint8)
+
+
+def from_scales(stored: Tensor) -> Tensor:
+    """Gives the float32 values of block scales, which are E8M0 in bytes or else E4M3."""
+    return from_e8m0(stored) if stored.dtype == torch.uint8 else widen(stored)
+
+
+def dequantize_fp4(packed: Tensor, scales: Tensor) -> Tensor:
+    return scale_blocks_(from_fp4(packed.contiguous()), from_scales(scales.contiguous()))
 
 
 def shared_scale(amax: Tensor, emax: int, step: float, inclusive: bool) -> Tensor:

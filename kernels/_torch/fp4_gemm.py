@@ -4,23 +4,17 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._torch.arithmetic import matmul, row_chunks, widen
-from kernelproof.kernels._torch.block_formats import from_e8m0, from_fp4
-
-
-def _dequantized(packed: Tensor, scale: Tensor) -> Tensor:
-    factors = from_e8m0(scale) if scale.dtype == torch.uint8 else widen(scale)
-    return from_fp4(packed).view(*scale.shape, -1).mul_(factors[..., None]).flatten(1)
+from kernelproof.kernels._torch.arithmetic import matmul, row_chunks
+from kernelproof.kernels._torch.block_formats import dequantize_fp4
 
 
 def _gemm(
     x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, alpha: float, out: Tensor | None
 ) -> Tensor:
     out = _validate.output(out, (len(x), len(weight)), torch.bfloat16, x.device)
-    tokens = _dequantized(x.contiguous(), x_scale.contiguous())
+    tokens = dequantize_fp4(x, x_scale)
     for rows in row_chunks(weight):
-        weights = _dequantized(weight[rows].contiguous(), weight_scale[rows].contiguous())
-        out[:, rows] = matmul(tokens, weights.T) * alpha
+        out[:, rows] = matmul(tokens, dequantize_fp4(weight[rows], weight_scale[rows]).T) * alpha
     return out
 
 

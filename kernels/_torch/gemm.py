@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._torch.arithmetic import matmul, row_chunks, widen
+from kernelproof.kernels._torch.arithmetic import matmul, row_chunks, scale_blocks_, widen
 
 
 def project(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -14,7 +14,7 @@ def project(x: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
     for rows in row_chunks(weight):
         values = widen(weight[rows])
         if scale is not None and scale.ndim == 2:
-            values.unflatten(1, (-1, _validate.GROUP)).mul_(scale[rows, :, None])
+            scale_blocks_(values, scale[rows])
         sums[:, rows] = matmul(x, values.T)
     if scale is not None and scale.ndim == 1:
         sums *= scale

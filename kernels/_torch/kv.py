@@ -1,7 +1,6 @@
-"""Store to and attention over a paged E4M3 KV cache."""
+"""The write to a paged E4M3 KV cache, and attention over it."""
 
 import itertools
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -9,12 +8,15 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._torch.arithmetic import divide, matmul, narrow, widen
+from kernelproof.kernels._registry import RECIPROCAL
+from kernelproof.kernels._torch.arithmetic import divide, indexable, matmul, narrow, widen
 
 
-def _bits(x: Tensor) -> Tensor:
-    """Gives a view that any torch can index, which FP8 is not."""
-    return x.view(torch.uint8) if x.itemsize == 1 else x
+def over_scale(values: Tensor, scale: float, variant: str | None) -> Tensor:
+    """Divides in float32, or multiplies by the float32 scale's reciprocal if the variant asks for that."""
+    if variant in RECIPROCAL:
+        return values.float() * float(np.reciprocal(np.float32(scale)))
+    return divide(values.float(), scale)
 
 
 def scatter(values: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
@@ -24,8 +26,8 @@ def scatter(values: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
     tokens = torch.arange(len(values), device=values.device)
     tokens = torch.where(slot_mapping >= 0, tokens, slot_mapping.argmax())
     slots = slot_mapping[tokens]
-    cache_bits, block_size = _bits(cache), cache.shape[1]
-    new = _bits(values[tokens] if values.dtype == cache.dtype else narrow(values[tokens], cache.dtype))
+    cache_bits, block_size = indexable(cache), cache.shape[1]
+    new = indexable(values[tokens] if values.dtype == cache.dtype else narrow(values[tokens], cache.dtype))
     new = torch.where(slots[:, None, None] >= 0, new, cache_bits[0, 0])
     slots = slots.clamp(min=0)
     cache_bits[slots // block_size, slots % block_size] = new
@@ -40,30 +42,25 @@ def kv_store(
     k_scale: float,
     v_scale: float,
     *,
-    divide: Callable[[Tensor, float], Tensor] = divide,
+    variant: str | None = None,
 ) -> None:
     _validate.kv_store(k, v, k_cache, v_cache, slot_mapping)
-    scatter(divide(k.float(), k_scale), k_cache, slot_mapping)
-    scatter(divide(v.float(), v_scale), v_cache, slot_mapping)
+    scatter(over_scale(k, k_scale, variant), k_cache, slot_mapping)
+    scatter(over_scale(v, v_scale, variant), v_cache, slot_mapping)
 
 
-def _times_reciprocal(values: Tensor, scale: float) -> Tensor:
-    """Multiplies by the float32 reciprocal of the float32 scale."""
-    return values * float(np.reciprocal(np.float32(scale)))
-
-
-kv_store_reciprocal = partial(kv_store, divide=_times_reciprocal)
+kv_store_reciprocal = partial(kv_store, variant="reciprocal")
 
 
 def gather(cache: Tensor, blocks: Tensor, length: int) -> Tensor:
-    """Return the tokens of one request as float32 [kv_heads, length, D], touching no other slot."""
+    """Gives the tokens of one request as float32 [kv_heads, length, D], touching no other slot."""
     positions, block_size = torch.arange(length, device=cache.device), cache.shape[1]
-    codes = _bits(cache)[blocks[positions // block_size].long(), positions % block_size]
+    codes = indexable(cache)[blocks[positions // block_size].long(), positions % block_size]
     return widen(codes.view(cache.dtype)).transpose(0, 1)
 
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, softmax_scale: float) -> Tensor:
-    """Causal attention of one request's queries [Q, H, D], which are its last tokens."""
+    """Gives the causal attention of one request's queries [Q, H, D], which are its last tokens."""
     (queries, heads, _), (kv_heads, length, head_size) = q.shape, keys.shape
     rows = q.transpose(0, 1).reshape(kv_heads, -1, head_size)
     logits = matmul(rows, keys.mT).view(heads, queries, length) * softmax_scale

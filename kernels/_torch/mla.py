@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._torch.arithmetic import divide, widen
-from kernelproof.kernels._torch.kv import attend, gather, scatter
+from kernelproof.kernels._torch.arithmetic import widen
+from kernelproof.kernels._torch.kv import attend, gather, over_scale, scatter
 
 
 def mla_store(kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor) -> None:
@@ -15,9 +15,17 @@ def mla_store(kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     scatter(torch.cat([kv_c, k_pe], 1)[:, None], kv_cache[:, :, None], slot_mapping)
 
 
-def mla_store_fp8(kv_c: Tensor, k_pe: Tensor, kv_cache: Tensor, slot_mapping: Tensor, scale: float) -> None:
+def mla_store_fp8(
+    kv_c: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    scale: float,
+    *,
+    variant: str | None = None,
+) -> None:
     _validate.mla_store(kv_c, k_pe, kv_cache, slot_mapping, fp8=True)
-    rows = divide(torch.cat([kv_c, k_pe], 1).float(), scale)
+    rows = over_scale(torch.cat([kv_c, k_pe], 1), scale, variant)
     scatter(rows[:, None], kv_cache[:, :, None], slot_mapping)
 
 

@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._torch.arithmetic import matmul
-from kernelproof.kernels._torch.block_formats import TO_WHOLE, from_e8m0, from_fp4, nearest, shared_scale
+from kernelproof.kernels._torch.arithmetic import matmul, scale_blocks_
+from kernelproof.kernels._torch.block_formats import dequantize_fp4
+from kernelproof.kernels._torch.block_quantizers import E2M1, E4M3, quantize_blocks
 
-# By its bits: an element's largest value, bits of mantissa and bias, and its largest exponent.
-_ELEMENTS = {4: ((6.0, 1, 1), 2), 8: ((448.0, 3, 7), 8)}
+_ACTIVATION_FORMATS = {"a4": E2M1, "a8": E4M3}  # by a word of the contract's variant
 
 
 def moe_routing(logits: Tensor, bias: Tensor, top_k: int, scale: float) -> tuple[Tensor, Tensor]:
@@ -79,14 +79,15 @@ def _experts(
     ties: str,
     out: Tensor | None,
 ) -> Tensor:
-    """With biases, the experts are gpt-oss's."""
+    """Gives the weighted sum of each token's experts. With biases, the experts are gpt-oss's."""
     _validate.experts(x, *weights, *scales, topk_weights, topk_ids, *biases)
     out, words = _validate.output(out, x.shape, x.dtype, x.device), (variant or "").split("-")
-    bits = next((each for each in _ELEMENTS if f"a{each}" in words), None)
+    element = next((each for word, each in _ACTIVATION_FORMATS.items() if word in words), None)
 
     def linear(layer: int, expert: int, values: Tensor) -> Tensor:
-        values = _scaled(*in_mx_blocks(values, bits, ties)) if bits else values
-        matrix = _scaled(from_fp4(weights[layer][expert].contiguous()), from_e8m0(scales[layer][expert]))
+        if element:
+            values = scale_blocks_(*quantize_blocks(values, _validate.MX_BLOCK, element, "rceil", ties))
+        matrix = dequantize_fp4(weights[layer][expert], scales[layer][expert])
         return matmul(values, matrix.T) + (biases[layer][expert] if biases else 0)
 
     tokens, total = x.contiguous().float(), x.new_zeros(x.shape, dtype=torch.float32)
@@ -108,15 +109,3 @@ def _activated(gate_up: Tensor, activation: str) -> Tensor:
     if activation == "gelu":
         return functional.gelu(gate.double(), approximate="tanh").float() * up
     return functional.silu(gate) * up
-
-
-def in_mx_blocks(values: Tensor, bits: int, ties: str = "even") -> tuple[Tensor, Tensor]:
-    """Gives the float32 elements and scales of MXFP4 or MXFP8, under the rule rceil."""
-    element, emax = _ELEMENTS[bits]
-    blocks = values.float().unflatten(1, (-1, _validate.MX_BLOCK))
-    scale = shared_scale(blocks.abs().amax(-1), emax, element[0] / 2**emax, inclusive=False)
-    return nearest(blocks / scale[..., None], *element, TO_WHOLE[ties]).flatten(1), scale
-
-
-def _scaled(elements: Tensor, scale: Tensor) -> Tensor:
-    return elements * scale.repeat_interleave(_validate.MX_BLOCK, 1)

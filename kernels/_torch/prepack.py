@@ -1,4 +1,4 @@
-"""BF16 weights and activations to E4M3 codes and float32 scales."""
+"""Quantizers of BF16 weights and activations, which give E4M3 codes and float32 scales."""
 
 import torch
 from torch import Tensor

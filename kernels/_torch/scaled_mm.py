@@ -8,6 +8,7 @@ from torch import Tensor
 from kernelproof.kernels import _validate
 from kernelproof.kernels._aiter import package, target
 from kernelproof.kernels._registry import Kernel, Unavailable
+from kernelproof.kernels._torch.arithmetic import indexable
 
 _ALIGNMENT = 16  # of N, K and each address; under block scales, of M too
 # cuBLAS reads a row of block scales as if it were padded to four, and torch passes it on unpadded.
@@ -15,8 +16,9 @@ _BLOCK_K = 4 * _validate.BLOCK
 _FIRST_BLOCK_CUDA = (12, 9)
 
 
-def load(device: str, fmt: str, *, blocked: bool) -> Kernel:
-    architecture, fp8 = target.architecture(device), target.FP8_DTYPES[fmt]
+def load(device: str, fp8: torch.dtype, *, blocked: bool) -> Kernel:
+    """Gives the kernel once a trial call has worked, or raises Unavailable."""
+    architecture = target.architecture(device)
     if architecture and (native := target.native_fp8(architecture)) != fp8:
         raise Unavailable(
             f"wrong architecture: torch._scaled_mm takes {native or 'no FP8'} on {architecture}, not {fp8}"
@@ -61,7 +63,7 @@ def _padded(matrix: Tensor, *multiples: int) -> Tensor:
     rows, columns = (size + -size % multiple for size, multiple in zip(matrix.shape, multiples, strict=True))
     if (matrix.shape, matrix.stride(), matrix.data_ptr() % _ALIGNMENT) == ((rows, columns), (columns, 1), 0):
         return matrix
-    source = matrix.view(torch.uint8) if matrix.itemsize == 1 else matrix
+    source = indexable(matrix)
     padded = source.new_zeros((rows, columns))
     padded[: len(matrix), : matrix.shape[1]] = source
     return padded.view(matrix.dtype)

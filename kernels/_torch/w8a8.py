@@ -4,18 +4,18 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels import _validate
-from kernelproof.kernels._torch.arithmetic import matmul, row_chunks, widen
+from kernelproof.kernels._torch.arithmetic import matmul, row_chunks, scale_blocks_, widen
 
 
 def _dequantized(codes: Tensor, scale: Tensor) -> Tensor:
-    return widen(codes).unflatten(1, (scale.shape[1], -1)).mul_(scale[:, :, None]).flatten(1)
+    return scale_blocks_(widen(codes.contiguous()), scale)
 
 
 def _gemm(x: Tensor, weight: Tensor, x_scale: Tensor, row_scale: Tensor, out: Tensor | None) -> Tensor:
     out = _validate.output(out, (len(x), len(weight)), torch.bfloat16, x.device)
-    tokens = _dequantized(x.contiguous(), x_scale)
+    tokens = _dequantized(x, x_scale)
     for rows in row_chunks(weight):
-        out[:, rows] = matmul(tokens, _dequantized(weight[rows].contiguous(), row_scale[rows]).T)
+        out[:, rows] = matmul(tokens, _dequantized(weight[rows], row_scale[rows]).T)
     return out
 
 

@@ -32,7 +32,7 @@ class KernelChoice:
         """Gives a kernel's name and the kernel, or raises Unavailable with each candidate's reason."""
         if callable(self.kernel):
             return getattr(self.kernel, "__name__", type(self.kernel).__name__), self.kernel
-        request, reasons = Request(self.operation, "e4m3", None, (self.operation,)), []
+        request, reasons = Request(self.operation, "e4m3"), []
         for name in [self.kernel] if self.kernel else ["aiter", "triton"]:
             try:
                 if name != "torch":

@@ -28,6 +28,8 @@ class Path(NamedTuple):
 
 
 class Ready(NamedTuple):
+    """A loaded kernel, with what tells whether it may still be used."""
+
     path: Path
     kernel: Kernel
     device: torch.device
@@ -43,6 +45,8 @@ def parameter(shape: tuple[int, ...], device: Device) -> nn.Parameter:
 
 
 class Dispatched(nn.Module):
+    """A layer with one weight, which gives each call to its kernel or else to its unfused expression."""
+
     _codes: Tensor | None
     _scale: Tensor | None
     # A layer's methods. Each takes the layer's inputs, and `_fused` takes the kernel before them.
@@ -64,7 +68,7 @@ class Dispatched(nn.Module):
         self._state: Ready | str = _UNPREPARED  # a string says why no kernel is ready
 
     def prepare(self) -> None:
-        """Chooses the kernel and pack the weight. Call it after loading other than by `load_state_dict`."""
+        """Chooses the kernel and packs the weight. Call it after any loading but `load_state_dict`."""
         self._state = _UNPREPARED
         if _packed.is_capturing():
             raise RuntimeError("a graph is being captured: load the weights and call prepare() before that")

@@ -138,7 +138,7 @@ def _resolve(kernel: str | Callable[..., Any], operation: str | None) -> Any:
         return pkgutil.resolve_name(kernel) if isinstance(kernel, str) else kernel
     if kernel not in BUILTINS:
         raise ValueError(f"there is no built-in kernel {kernel!r}; {suggestion(kernel, BUILTINS)}")
-    requests = {name: Request(name, "e4m3", None, (name,)) for name in OPERATIONS}
+    requests = {name: Request(name, "e4m3") for name in OPERATIONS}
     offered = [name for name, request in requests.items() if BUILTINS[kernel].has(request)]
     if operation not in offered:
         raise ValueError(f"{kernel} has no operation {operation!r}; {suggestion(operation or '', offered)}")

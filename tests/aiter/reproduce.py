@@ -10,10 +10,11 @@ import torch
 
 from kernelproof._emulated_gpu import emulating
 from kernelproof.kernels._aiter import (
-    asm_binaries,
     asm_fp4_gemm,
+    asm_kv_binaries,
     asm_mla,
     asm_moe,
+    asm_routing,
     hip_source,
     off_rocm,
     package,
@@ -23,11 +24,11 @@ from kernelproof.kernels._aiter.target import Target
 FOLDER = Path(__file__).parents[2] / "reproducers"
 # These are C++ on ROCm, and our launchers here.
 LAUNCHERS = {
-    "pa_fwd_asm": lambda target: asm_binaries.launcher(asm_binaries.table(target.architecture)),
+    "pa_fwd_asm": lambda target: asm_kv_binaries.launcher(asm_kv_binaries.table(target.architecture)),
     "gemm_a4w4_asm": lambda target: asm_fp4_gemm.launcher(),
     "mla_decode_fwd": lambda target: asm_mla.wrapper(target).mla_decode_fwd,
-    "fmoe_g1u1": asm_moe.experts_launcher,
-    "topk_softmax_asm": asm_moe.router_launcher,
+    "fmoe_g1u1": asm_moe.launcher,
+    "topk_softmax_asm": asm_routing.launcher,
     "reshape_and_cache_flash": hip_source.load,
 }
 

@@ -1,17 +1,20 @@
 """AITER's assembly paged attention, as it ships, in the emulator."""
 
+from dataclasses import replace
 from fnmatch import fnmatch
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from kernelproof import amd
 from kernelproof._emulated_gpu import emulating
 from kernelproof._running.cases import find, plan
 from kernelproof._running.selection import request_of
 from kernelproof._schema.known_failures import recorded_failures
 from kernelproof._schema.load import load_contract
-from kernelproof.kernels._aiter import asm_binaries
+from kernelproof.kernels._aiter import asm_kv_binaries
 from kernelproof.kernels._registry import BUILTINS, Unavailable
 from support.running import failing_cases
 
@@ -28,7 +31,7 @@ def read_one_block(architecture, block):
     k, v = cache.unflatten(2, (16, 16, 8)), cache.unflatten(2, (2, 128, 8))
     table, lengths = torch.tensor([[block]]).int(), torch.tensor([1]).int()
     with emulating(architecture):
-        attend = asm_binaries.launcher(asm_binaries.table(architecture))
+        attend = asm_kv_binaries.launcher(asm_kv_binaries.table(architecture))
         return attend(q, k, v, table, lengths, 1, high_precision=0).unique().tolist()
 
 
@@ -40,15 +43,33 @@ def test_the_failure_reported_from_hardware_starts_at_block_65536(architecture):
 
 @pytest.mark.parametrize("architecture", ["gfx950", "gfx942"])
 def test_the_contracts_reach_every_binary_for_their_types(architecture):
-    binaries, chosen = asm_binaries.table(architecture), set()
+    binaries, chosen = asm_kv_binaries.table(architecture), set()
     for precision, suffix in enumerate(["", "_hp", "_uhp"]):
         for shape in load_contract(f"kv_read_aiter_asm{suffix}").shapes:
             q = torch.empty(1, shape.heads, 128, dtype=BF16)
             k = torch.empty(1, shape.kv_heads, 8, shape.block_size, 16, dtype=FP8)
-            chosen.add(asm_binaries.choose(binaries, q, k, max(shape.query_counts), precision))
+            chosen.add(asm_kv_binaries.choose(binaries, q, k, max(shape.query_counts), precision))
     fitting = [each for each in binaries if (each.query_type, each.cache_type) == ("bf16", "fp8")]
     # AITER never chooses those for several queries without a causal mask.
     assert chosen == {each for each in fitting if each.block_size == 16 and each.causal == (each.queries > 0)}
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [
+        ("kv_read_aiter_asm", "4w"),
+        ("kv_read_aiter_asm_hp", "4w_hp"),
+        ("kv_read_aiter_asm_uhp", "4w_uhp"),
+        ("kv_read_aiter_asm@gfx950-pa_bf16_pertokenFp8_gqa8_2tg_4w", "4w"),
+    ],
+)
+def test_the_precision_follows_from_a_contracts_keys_and_not_from_its_name(name, ending):
+    request = request_of(replace(load_contract(name), name="mine", lineage=()))
+    q, cache = torch.ones(1, 8, 128, dtype=BF16), torch.ones(1, 16, 1, 128).to(FP8)
+    indices = [torch.tensor(each).int() for each in ([[0]], [8], [0, 1])]
+    with emulating("gfx950"), mock.patch.object(amd, "launch", wraps=amd.launch) as launch:
+        BUILTINS["aiter-asm"].load(request, "gfx950")(q, cache, cache, *indices, 1.0, 1.0, 1.0)
+    assert launch.call_args.args[0].stem == f"pa_bf16_pertokenFp8_gqa8_2tg_{ending}"
 
 
 @pytest.mark.parametrize("contract", ["kv_read_aiter_asm_uhp", "kv_read_aiter_asm_uhp_fnuz"])

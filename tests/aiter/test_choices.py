@@ -3,17 +3,20 @@
 import re
 
 import pytest
+import torch
 
 from kernelproof._cli import choices as listing
+from kernelproof._emulated_gpu import emulating
 from kernelproof._errors import InputError
 from kernelproof._execution.backends import in_processes
 from kernelproof._running.cases import plan
 from kernelproof._running.options import Options
 from kernelproof._running.runner import Runner
-from kernelproof._running.selection import select
+from kernelproof._running.selection import request_of, select
 from kernelproof._schema.choices import every_choice
 from kernelproof._schema.judged_binaries import read_judged
 from kernelproof._schema.load import load_contract
+from kernelproof.kernels._registry import BUILTINS
 
 pytestmark = pytest.mark.usefixtures("aiter")
 ROUTER = "moe_routing_softmax@gfx942-topksoftmax_4x128x8"
@@ -40,6 +43,41 @@ def test_a_file_may_extend_a_choice_but_no_pattern(tmp_path):
         select(["gemm_row@gfx950-none"], [])
     with pytest.raises(InputError, match="pins a binary or tile of AITER's, so math:sqrt cannot"):
         select([ROUTER], ["math:sqrt"])
+
+
+def _batch(*values):
+    return [torch.tensor(each).int() for each in values]
+
+
+_ONES = torch.ones(1, 16, 576).bfloat16()
+_CACHE = torch.ones(1, 16, 1, 128).to(torch.float8_e4m3fn)
+_SIXTEEN_HEADS = _ONES[..., :128].contiguous()
+
+
+@pytest.mark.usefixtures("disassembler")
+@pytest.mark.parametrize(
+    ("contract", "operands"),
+    [
+        ("moe_routing_softmax@gfx950-topksoftmax_4x128x8", [torch.ones(1, 256), 8]),
+        (
+            "kv_read_aiter_asm@gfx950-pa_bf16_pertokenFp8_gqa8_2tg_4w",
+            [_SIXTEEN_HEADS, _CACHE, _CACHE, *_batch([[0]], [1], [0, 1]), 1.0, 1.0, 1.0],
+        ),
+        (
+            "attention_prefill@gfx950-fwd_hd128_bf16_causal_group",
+            [*[_SIXTEEN_HEADS] * 3, *_batch([0, 1], [0, 1]), 1.0, False, 0, torch.full((16,), -torch.inf)],
+        ),
+        (
+            "mla_decode_asm@gfx950-mla_dec_stage1_bf16_a16w16_subQ128_mqa128",
+            [_ONES, _ONES, *_batch([[0]], [1], [0, 1]), 1.0],
+        ),
+    ],
+)
+def test_a_shape_that_only_another_binary_takes_is_refused_in_the_name_of_the_pinned_one(contract, operands):
+    with emulating("gfx950"):
+        kernel = BUILTINS["aiter-asm"].load(request_of(load_contract(contract)), "gfx950")
+        with pytest.raises(ValueError, match=f"pins the binary {contract.partition('-')[2]}, which is not"):
+            kernel(*operands)
 
 
 def test_every_name_can_be_typed_and_every_binary_is_there():

@@ -8,6 +8,7 @@ import torch
 from kernelproof.kernels import _torch, _triton
 from kernelproof.kernels._registry import BUILTINS, Request, Unavailable
 from kernelproof.operations import OPERATIONS
+from support.running import run_here, small_contract
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 NAMES = sorted(name for name in OPERATIONS if hasattr(_triton, name))
@@ -153,6 +154,19 @@ def test_strided_unaligned_operands_give_the_same_result(kernels, name, device):
         return [tensor.float().tolist() for tensor in tensors]
 
     assert results(changed(operands(name, device), every_second)) == results(operands(name, device))
+
+
+@pytest.mark.parametrize(
+    ("parent", "keys"),
+    [
+        ("mla_store_fp8", 'variant = "reciprocal"'),
+        ("add_rms_norm_fp8_token", 'variant = "residual-in-place"\nformat = "e4m3fnuz"\nlargest = 224'),
+        ("add_rms_norm_mxfp4", 'scale_rule = "floor"'),
+        ("quantize_nvfp4", 'variant = "inverse"'),
+    ],
+)
+def test_a_kernel_is_given_the_settings_of_its_contract(tmp_path, parent, keys):
+    assert run_here(small_contract(tmp_path, parent, keys), "torch").verdict == "pass"
 
 
 def test_an_operation_that_is_named_as_one_of_our_modules_has_no_built_in_kernel():

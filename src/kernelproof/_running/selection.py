@@ -72,7 +72,8 @@ def tally(results: list[Result]) -> str:
 
 def request_of(contract: Contract) -> Request:
     numerics = contract.numerics
-    asked = numerics.fmt.name, numerics.variant, contract.lineage, numerics.largest
+    shapes = tuple(each for key, its in contract.stated.items() if key.endswith("shapes") for each in its)
+    asked = numerics.fmt.name, numerics.variant, shapes, numerics.largest
     chosen = contract.choice, numerics.scale_rule, numerics.ties
     return Request(contract.operation.name, *asked, *chosen, is_own=contract.is_own)
 

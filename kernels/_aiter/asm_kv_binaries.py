@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels._aiter import asm_launch
+from kernelproof.kernels._aiter.choice import no_binary
 from kernelproof.kernels._registry import Kernel
 
 _TYPES = {
@@ -37,7 +38,7 @@ class Binary:
 
 
 def table(architecture: str) -> list[Binary]:
-    """The binaries that `pa_fwd_asm` chooses from."""
+    """Gives the binaries that `pa_fwd_asm` chooses from."""
     return [
         Binary(
             row.name,
@@ -55,8 +56,10 @@ def table(architecture: str) -> list[Binary]:
     ]
 
 
-def choose(binaries: list[Binary], q: Tensor, k: Tensor, most_queries: int, precision: int) -> Binary:
-    """The binary that AITER chooses, where `k` has its layout. The precision must be the binary's own.
+def choose(
+    binaries: list[Binary], q: Tensor, k: Tensor, most_queries: int, precision: int, pinned: str | None = None
+) -> Binary:
+    """Gives the binary of exactly this precision that AITER chooses. `k` has AITER's layout.
 
     For its default precision of 1, AITER takes whichever precision comes first in a hash table.
     """
@@ -72,9 +75,10 @@ def choose(binaries: list[Binary], q: Tensor, k: Tensor, most_queries: int, prec
         for room in (group, group + -group % 8):
             if found := [each for each in fitting if (each.queries, each.group) == (queries, room)]:
                 return found[0]
-    raise ValueError(
-        f"AITER has no assembly at precision {precision} for {q.dtype} queries, {most_queries} in a request, "
-        f"with {group} heads to a KV head and a {k.dtype} cache whose block_size is {block_size}"
+    raise no_binary(
+        f"{q.dtype} queries, {most_queries} in a request, with {group} heads to a KV head "
+        f"and a {k.dtype} cache whose block_size is {block_size}, at precision {precision}",
+        pinned,
     )
 
 
