@@ -29,7 +29,7 @@ def _precision(target: Target) -> int:
     if target.variant == "fp8-queries":
         return 2
     fits = (
-        max(shape.get("queries", [1])) == 1 and shape["heads"] <= _HIGH_PRECISION_GROUP * shape["kv_heads"]
+        max(shape.get("queries") or [1]) == 1 and shape["heads"] <= _HIGH_PRECISION_GROUP * shape["kv_heads"]
         for shape in target.shapes
     )
     return int(bool(target.shapes) and all(fits))

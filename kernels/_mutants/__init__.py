@@ -1,6 +1,7 @@
 """The catalogue: for each operation, faulty kernels that must fail and sound ones that must pass.
 
-A kernel here is a record of steps, each sound by default, and a variant replaces a step or two.
+The `formula` modules derive kernels from any formula. In the others, a kernel is most often a record of
+steps that are sound by default, of which an entry replaces one or two.
 """
 
 from collections.abc import Iterable

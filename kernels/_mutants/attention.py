@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from kernelproof.kernels._mutants.floats import via_f16
 from kernelproof.kernels._mutants.formula_attention import Attention, online
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Needs, Step, Variant, through
+from kernelproof.kernels._mutants.needs import Needs
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Step, Variant
 
 _LOG2_E = 1 / math.log(2)
 
@@ -41,18 +43,18 @@ def _sinks_last(total: Step) -> Attention:
 
 
 def _unguarded(logits: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A first tile that is all masked gives -∞ minus -∞."""
+    """Gives NaN, from -∞ minus -∞, where the first tile is all masked."""
     return online(logits, v, dtype).where(logits[..., :64].amax(-1, keepdim=True) > -torch.inf, torch.nan)
 
 
 def _zero_for_masked(logits: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A first tile that is all masked leaves a running maximum of 0."""
+    """Starts the running maximum at 0 where the first tile is all masked."""
     is_masked = logits[..., :64].amax(-1, keepdim=True) == -torch.inf
     return online(logits, v, dtype, start=0.0).where(is_masked, online(logits, v, dtype))
 
 
 def _with_padding(logits: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The zeros that fill a last tile count as one more key."""
+    """Counts the zeros that fill a last tile as one more key."""
     return torch.nn.functional.pad(logits, (0, 1)).softmax(-1)[..., :-1] @ v
 
 
@@ -64,7 +66,7 @@ _OF_SINKS = {
     "a head takes its neighbour's sink": Attention(sinks=lambda x, scale: x.roll(1)),
     "a sink is counted in each of two splits": Attention(sinks=lambda x, scale: x + math.log(2)),
     "a sink of zero is taken for none": Attention(sinks=lambda x, scale: x.where(x != 0, -torch.inf)),
-    "the sinks are held in f16": Attention(sinks=through(torch.half)),
+    "the sinks are held in f16": Attention(sinks=via_f16),
     "a sink is added without the maximum": _sinks_last(lambda total, peak, sink: total + sink.exp()),
     "a sink's exponential overflows before the maximum is taken out": _sinks_last(
         lambda total, peak, sink: total + sink.exp() * (-peak).exp()
@@ -90,7 +92,7 @@ _OF_MASKS = {
 
 
 def _spilling(attention: Attention, step: Any, *inputs: torch.Tensor) -> torch.Tensor:
-    """The last query of the first request also sees the next key, which is the second request's."""
+    """Lets the last query of the first request see the next key, which is the second request's."""
     first, stop = step.detail.first, step.detail.stop.copy()
     stop[np.flatnonzero(first[1:] >= stop[:-1])[:1]] += 1
     return attention(replace(step, detail=replace(step.detail, stop=stop)), *inputs)

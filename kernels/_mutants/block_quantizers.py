@@ -7,18 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernelproof.kernels._mutants.floats import flushed, through, ulps
 from kernelproof.kernels._mutants.formula_blocks import STEPS
 from kernelproof.kernels._mutants.formula_steps import compute
-from kernelproof.kernels._mutants.variant import (
-    CatalogueRequest,
-    Kind,
-    Needs,
-    Step,
-    Variant,
-    flushed,
-    through,
-    ulps,
-)
+from kernelproof.kernels._mutants.needs import Needs, always, floor_below, more_than
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Kind, Step, Variant
 from kernelproof.kernels._torch.block_formats import from_e8m0
 
 _SCALE, _CODES = STEPS["mx_scale"], STEPS["quantize"]
@@ -31,7 +24,7 @@ def _exponent(of: Step) -> Step:
 
 
 def _another_rule(where: Step) -> Step:
-    """The other rule is the one that differs least: `floor` gives way to `even`, and the rest to `floor`."""
+    """Gives a step that takes the nearest other rule in some blocks: `even` for `floor`, else `floor`."""
 
     def scale(step: Any, amax: Tensor) -> Tensor:
         even = 2 - 2.0 ** -(step.detail.element.mantissa_bits + 1)
@@ -56,7 +49,7 @@ def _zeroing(step: Any, x: Tensor, scale: Tensor) -> Tensor:
 
 
 def _overflowing(step: Any, x: Tensor, scale: Tensor) -> Tensor:
-    """FP8 becomes NaN, and the carry of FP4 runs into the sign."""
+    """Does not saturate, so that FP8 becomes NaN and the carry of FP4 runs into the sign."""
     element = step.detail.element
     is_past = (x / scale).abs() > float(element.magnitudes[-2:].mean())
     return _CODES(step, x, scale).where(~is_past, torch.nan if element.bits == 8 else -0.0)
@@ -84,15 +77,13 @@ def _scales_by_columns(kernel: Any) -> Step:
 
 
 def _changed(
-    request: CatalogueRequest, kind: Kind, name: str, needs: Needs = lambda shape: True, **steps: Step
+    request: CatalogueRequest, kind: Kind, name: str, needs: Needs = always, **steps: Step
 ) -> Variant:
     return Variant(kind, name, request.plain.changing(steps), needs)
 
 
 def _shared(request: CatalogueRequest) -> Iterator[Variant]:
-    def has_several(shape: dict[str, int]) -> bool:
-        return shape["m"] > 1 and shape["k"] > 128
-
+    has_several = more_than(m=1, k=128)
     yield Variant("sound", "returns torch's own dtypes", _in_torch_dtypes(request.plain), by_value=False)
     yield _changed(request, "sound", "never gives -0", quantize=lambda *inputs: _CODES(*inputs) + 0)
     yield Variant("indexing", "stores its scales by columns", _scales_by_columns(request.plain), has_several)
@@ -176,14 +167,14 @@ def powers_of_two(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         request,
         "scale",
         "changes its rule after the 32nd row",
-        lambda shape: shape["m"] > 32,
+        more_than(m=32),
         mx_scale=_another_rule(lambda amax: torch.arange(len(amax), device=amax.device)[:, None] >= 32),
     )
     yield _changed(
         request,
         "scale",
         "raises amax to 1e-10",
-        lambda shape: shape["amax_floor"] < 1e-10,
+        floor_below(1e-10),
         mx_scale=lambda step, amax: _SCALE(step, amax.clamp(min=1e-10)),
     )
     yield _changed(

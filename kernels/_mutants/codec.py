@@ -7,21 +7,16 @@ from typing import Any
 
 import torch
 
+from kernelproof.kernels._mutants.floats import truncated, via_f16
 from kernelproof.kernels._mutants.formula_steps import compute
-from kernelproof.kernels._mutants.variant import (
-    CatalogueRequest,
-    Step,
-    Variant,
-    fp8_dtype,
-    same,
-    through,
-    truncated,
-)
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Step, Variant, same
+
+_INFINITY_TO_NAN = "turns infinity into NaN"  # which is sound under a variant for finite inputs
 
 
 @dataclass(frozen=True)
 class Encoder:
-    """Takes the place of a rounding step. It leaves one to a wider type as it is."""
+    """Takes the place of a step that rounds to FP8. A rounding to a wider type stays as it is."""
 
     before: Step = same
     rounding: Step = torch.round  # of the significand, which is 8 to 16 for a normal value
@@ -40,7 +35,7 @@ class Encoder:
 
 
 def cast_faults(dtype: torch.dtype) -> dict[str, Encoder]:
-    """Gives those that show on finite values within the format's range, as any formula has them."""
+    """Gives the faults of a cast that show on finite values within the format's range."""
     least, ocp = torch.finfo(dtype).smallest_normal, dtype == torch.float8_e4m3fn
     return {
         "truncates instead of rounding": Encoder(rounding=torch.floor),
@@ -54,7 +49,7 @@ def cast_faults(dtype: torch.dtype) -> dict[str, Encoder]:
 
 
 def read_faults(dtype: torch.dtype) -> dict[str, Step]:
-    """Gives those that show on finite codes, as changes to the right values."""
+    """Gives the faults of a read that show on finite codes, as changes to the right values."""
     least, ocp = torch.finfo(dtype).smallest_normal, dtype == torch.float8_e4m3fn
     return {
         "is read with the other of OCP and FNUZ": lambda x: x * (0.5 if ocp else 2),
@@ -74,25 +69,23 @@ def _is_wider_than(dtypes: tuple[str, ...], shape: dict[str, Any]) -> bool:
 
 def encoders(request: CatalogueRequest, device: str, of_an_operand: bool = True) -> Iterator[Variant]:
     """Yields the changes to a cast that is held to IEEE's rules on any input."""
-    lower = 240 if fp8_dtype(request) == torch.float8_e4m3fn else 224
+    lower = 240 if request.fp8 == torch.float8_e4m3fn else 224
     # Each with the dtypes of an operand that it would leave as it is.
     faults: dict[str, tuple[Encoder, *tuple[str, ...]]] = {
         f"saturates at {lower}": (Encoder(limit=lambda m, largest: m.clamp(max=lower)),),
         "does not saturate": (Encoder(limit=lambda m, largest: m.where(m <= largest, torch.nan)),),
-        "turns infinity into NaN": (Encoder(after=lambda y, x: y.where(~x.isinf(), torch.nan)),),
-        "saturates NaN": (Encoder(after=lambda y, x: y.nan_to_num(torch.finfo(fp8_dtype(request)).max)),),
-        "rounds twice, through f16": (Encoder(before=through(torch.half)), "bf16", "f16"),
+        _INFINITY_TO_NAN: (Encoder(after=lambda y, x: y.where(~x.isinf(), torch.nan)),),
+        "saturates NaN": (Encoder(after=lambda y, x: y.nan_to_num(torch.finfo(request.fp8).max)),),
+        "rounds twice, through f16": (Encoder(before=via_f16), "bf16", "f16"),
         "ignores the low 16 bits": (Encoder(before=truncated), "bf16"),
     }
     yield Variant(
         "sound", "gives the other NaN", request.plain.changing({"round": Encoder(after=_other_nan)})
     )
     for words, (encoder, *exact) in faults.items():
-        is_sound = "infinity" in words and "finite" in (request.variant or "")
-        kernel, needs = (
-            request.plain.changing({"round": encoder}),
-            partial(_is_wider_than, tuple(exact) * of_an_operand),
-        )
+        is_sound = words == _INFINITY_TO_NAN and "finite" in (request.variant or "")
+        kernel = request.plain.changing({"round": encoder})
+        needs = partial(_is_wider_than, tuple(exact) if of_an_operand else ())
         yield Variant("sound" if is_sound else "format", f"FP8 cast {words}", kernel, needs)
 
 

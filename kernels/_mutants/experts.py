@@ -8,20 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelproof.kernels._mutants.variant import (
-    CatalogueRequest,
-    Change,
-    Needs,
-    Step,
-    Variant,
-    further,
-    same,
-    through,
-    truncated,
-)
-from kernelproof.kernels._torch.block_formats import TO_WHOLE, from_e8m0, from_fp4
+from kernelproof.kernels._mutants.floats import truncated, via_bf16, via_f16
+from kernelproof.kernels._mutants.needs import Needs, more_than
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Step, Variant, same, with_changes
+from kernelproof.kernels._torch.block_formats import TO_WHOLE, dequantize_fp4
+from kernelproof.kernels._validate import MX_BLOCK
 
-_BF16, _BLOCK = through(torch.bfloat16), 32
 # By the bits of an element: its largest value, its bits of mantissa, and the exponents of its normal values.
 _ELEMENTS = {4: (6.0, 1, 0, 2), 8: (448.0, 3, -6, 8)}
 
@@ -32,26 +24,25 @@ class _Quantizer:
 
     bits: int
     step: Step | float
-    block: int = _BLOCK
+    block: int = MX_BLOCK
     amax: Step = lambda blocks: blocks.abs().amax(-1, True)
     to_whole: Step = torch.round
     saturates: bool = True
 
     def __call__(self, values: Tensor) -> Tensor:
         largest, mantissa_bits, least, most = _ELEMENTS[self.bits]
-        blocks = torch.nn.functional.pad(values, (0, -values.shape[1] % self.block)).unflatten(
-            1, (-1, self.block)
-        )
+        k = values.shape[1]
+        blocks = torch.nn.functional.pad(values, (0, -k % self.block)).unflatten(1, (-1, self.block))
         half, exponent = torch.frexp(self.amax(blocks))
         is_past = 2 * half > (self.step(half) if callable(self.step) else self.step)
         scale = (exponent - 1 - most + is_past).clamp(min=-126).float().exp2()
         ratio = (blocks / scale).clamp(-largest, largest) if self.saturates else blocks / scale
         unit = ((torch.frexp(ratio).exponent - 1).clamp(min=least) - mantissa_bits).float().exp2()
-        return (
-            (self.to_whole(ratio.abs() / unit) * unit * scale)
-            .copysign(ratio)
-            .flatten(1)[:, : values.shape[1]]
-        )
+        return (self.to_whole(ratio.abs() / unit) * unit * scale).copysign(ratio).flatten(1)[:, :k]
+
+
+def _by_rceil(bits: int, **steps: Any) -> _Quantizer:
+    return _Quantizer(bits, 1.5 if bits == 4 else 1.75, **steps)
 
 
 def _swiglu(gate: Tensor, up: Tensor, alpha: float = 1.0) -> Tensor:
@@ -88,7 +79,7 @@ def _weighted(down: Tensor, bias: Tensor | float, weights: Tensor) -> Tensor:
     return (down + bias) * weights
 
 
-def _in_turn(terms: Tensor, each: Step = _BF16) -> Tensor:
+def _in_turn(terms: Tensor, each: Step = via_bf16) -> Tensor:
     """Adds the terms [tokens, terms, columns] one after another, with the total going through `each`."""
     total = torch.zeros_like(terms[:, 0])
     for term in terms.unbind(1):
@@ -102,6 +93,8 @@ def _worst_order(terms: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Mixture:
+    """The experts as a record of steps, each of which takes and gives float32."""
+
     activate: Step
     split: Step
     of_x: Step = same
@@ -127,8 +120,7 @@ class _Mixture:
             rows, slots = self.taken((ids == expert).nonzero()).T
             first, second = [self.bias_of(each, expert) for each in biases] or (0.0, 0.0)
             gate_up, down = (
-                from_fp4(codes[expert])
-                * from_e8m0(self.scale_of(scales, expert)).repeat_interleave(_BLOCK, 1)
+                dequantize_fp4(codes[expert], self.scale_of(scales, expert))
                 for codes, scales in ((w1, w1_scale), (w2, w2_scale))
             )
             hidden = self.activate(*self.split(self.of_gate_up(tokens[rows] @ gate_up.T + first)))
@@ -137,10 +129,6 @@ class _Mixture:
             for i, run in enumerate(runs):
                 terms[rows, slots, i] = self.weigh(hidden[:, run] @ down[:, run].T, second * (i == 0), own)
         return self.add(terms.flatten(1, 2)).to(x.dtype)
-
-
-def _more_than(**least: int) -> Needs:
-    return lambda shape: all(shape[name] > size for name, size in least.items())
 
 
 def _routed(name: str, needs: Needs, route: Step) -> Change:
@@ -156,7 +144,7 @@ def _last_block_repeats(scales: Tensor, expert: int) -> Tensor:
     return torch.cat([scales[expert, :, :-1], scales[expert, :, -2:][:, :1]], 1)
 
 
-_SEVERAL_EXPERTS, _SEVERAL_SLOTS = _more_than(experts=1), _more_than(top_k=1)
+_SEVERAL_EXPERTS, _SEVERAL_SLOTS = more_than(experts=1), more_than(top_k=1)
 _OF_ANY = (
     Change("sound", "adds the experts in bf16, as atomics do", add=_in_turn),
     Change("sound", "adds the experts in bf16, in the worst order", add=_worst_order),
@@ -164,17 +152,17 @@ _OF_ANY = (
     Change(
         "sound",
         "stores every intermediate in bf16",
-        of_gate_up=_BF16,
-        before_down=_BF16,
-        weigh=lambda down, bias, weights: _BF16(_BF16(down + bias) * weights),
+        of_gate_up=via_bf16,
+        before_down=via_bf16,
+        weigh=lambda down, bias, weights: via_bf16(via_bf16(down + bias) * weights),
     ),
     _routed("the weights are those of the sorted ids", _SEVERAL_SLOTS, lambda w, ids: (w, ids.sort().values)),
     _routed(
-        "a token takes its neighbour's weights", _more_than(m=1, top_k=1), lambda w, ids: (w.roll(1, 0), ids)
+        "a token takes its neighbour's weights", more_than(m=1, top_k=1), lambda w, ids: (w.roll(1, 0), ids)
     ),
-    _routed("ids are held in 8 bits", _more_than(experts=256), lambda w, ids: (w, ids & 0xFF)),
+    _routed("ids are held in 8 bits", more_than(experts=256), lambda w, ids: (w, ids & 0xFF)),
     _routed("the last slot is left out", _SEVERAL_SLOTS, lambda w, ids: (w[:, :-1], ids[:, :-1])),
-    _routed("slots past the eighth are left out", _more_than(top_k=8), lambda w, ids: (w[:, :8], ids[:, :8])),
+    _routed("slots past the eighth are left out", more_than(top_k=8), lambda w, ids: (w[:, :8], ids[:, :8])),
     _routed(
         "the experts after an empty one move up",
         lambda shape: shape["experts"] > shape["top_k"],
@@ -188,30 +176,30 @@ _OF_ANY = (
     Change("scale", "an expert with a small weight is skipped", route=lambda w, ids: (w * (w > 1e-6), ids)),
     Change("scale", "the weight is applied twice", weigh=lambda down, bias, w: (down + bias) * w * w),
     Change(
-        "indexing", "an expert takes no more than 64 tokens", _more_than(m=64), taken=lambda rows: rows[:64]
+        "indexing", "an expert takes no more than 64 tokens", more_than(m=64), taken=lambda rows: rows[:64]
     ),
     Change(
-        "indexing", "an expert's last, partial tile is dropped", _more_than(m=32), taken=partial(_by_tile, 32)
+        "indexing", "an expert's last, partial tile is dropped", more_than(m=32), taken=partial(_by_tile, 32)
     ),
     Change(
         "indexing",
         "the 17th token of an expert is dropped",
-        _more_than(m=16),
+        more_than(m=16),
         taken=lambda rows: torch.cat([rows[:16], rows[17:]]),
     ),
     Change("scale", "an expert has its neighbour's scales", _SEVERAL_EXPERTS, scale_of=lambda s, e: s[e - 1]),
     Change("scale", "a row has its neighbour's scales", scale_of=lambda s, e: s[e].roll(1, 0)),
     Change(
-        "scale", "a row's last block has the scale before it", _more_than(k=32), scale_of=_last_block_repeats
+        "scale", "a row's last block has the scale before it", more_than(k=32), scale_of=_last_block_repeats
     ),
     Change("scale", "scales are held in fp16", scale_of=lambda s, e: s[e].clamp(103, 142)),
     Change("precision", "the hidden values are truncated to bf16", before_down=lambda h, w: truncated(h)),
     Change(
         "precision",
         "each expert's output is stored as E4M3",
-        weigh=lambda *parts: _Quantizer(8, 1.75, block=8)(_weighted(*parts)),
+        weigh=lambda *parts: _by_rceil(8, block=8)(_weighted(*parts)),
     ),
-    Change("precision", "the experts are added in fp16", add=partial(_in_turn, each=through(torch.float16))),
+    Change("precision", "the experts are added in fp16", add=partial(_in_turn, each=via_f16)),
     Change("state", "the last slot overwrites the others", _SEVERAL_SLOTS, add=lambda terms: terms[:, -1]),
 )
 
@@ -227,7 +215,7 @@ def _of_activation(name: str, activate: Step, split: Step) -> Iterator[Change]:
             "gate and up are clamped at 7", lambda gate, up: activate(gate.clamp(max=7), up.clamp(-7, 7))
         )
     if name != "situ":  # which an overflow leaves as it is
-        yield Change("precision", "gate and up are stored in fp16", of_gate_up=through(torch.float16))
+        yield Change("precision", "gate and up are stored in fp16", of_gate_up=via_f16)
     else:
         yield Change(
             "sound",
@@ -259,31 +247,28 @@ def _of_activation(name: str, activate: Step, split: Step) -> Iterator[Change]:
 
 
 def _of_quantizers(bits: int) -> Iterator[Change]:
-    usual = partial(_Quantizer, bits, 1.5 if bits == 4 else 1.75)
+    usual = partial(_by_rceil, bits)
     floor, ceil, half, even = (_Quantizer(bits, step) for step in (2, 1, 1.5 - 2.0**-23, 1.75 - 2.0**-23))
     yield Change("sound", "quantizes by the rule floor", of_x=floor, of_hidden=floor)
     yield Change("sound", "quantizes x by even-fp4, and hidden values by half", of_x=even, of_hidden=half)
-    yield Change("sound", "quantizes x by ceil, and hidden values through bf16", of_x=ceil, before_down=_BF16)
+    yield Change(
+        "sound", "quantizes x by ceil, and hidden values through bf16", of_x=ceil, before_down=via_bf16
+    )
     wrong = {
-        "in blocks of 64": usual(block=64),
-        "in blocks of 16": usual(block=16),
         "under the largest signed value": usual(amax=lambda blocks: blocks.amax(-1, True).abs()),
         "under an amax that misses the last element": usual(amax=lambda b: b[..., :-1].abs().amax(-1, True)),
-        "under a scale twice as large as ceil's": _Quantizer(
-            bits, 1, amax=lambda b: 2 * b.abs().amax(-1, True)
-        ),
         "by floor without saturating": _Quantizer(bits, 2, saturates=False),
         "by floor and ceil in turn": _Quantizer(
             bits, lambda half: 1 + torch.arange(half.shape[1]).to(half)[:, None] % 2
         ),
     }
+    if bits == 4:  # the range of FP8 hides most of what a scale that is too large loses
+        wrong |= {f"in blocks of {size}": usual(block=size) for size in (64, 16)}
+        doubled = _Quantizer(bits, 1, amax=lambda blocks: 2 * blocks.abs().amax(-1, True))
+        wrong["under a scale twice as large as ceil's"] = doubled
     for words, quantizer in wrong.items():
-        # The range of FP8 hides most of what a scale that is too large loses.
-        if bits == 4 or "floor" in words or "under the" in words or "misses" in words:
-            yield Change("scale", f"x is quantized {words}", _more_than(k=32), of_x=quantizer)
-            yield Change(
-                "scale", f"hidden values are quantized {words}", _more_than(n=32), of_hidden=quantizer
-            )
+        yield Change("scale", f"x is quantized {words}", more_than(k=32), of_x=quantizer)
+        yield Change("scale", f"hidden values are quantized {words}", more_than(n=32), of_hidden=quantizer)
     yield Change(
         "format", "x is quantized with ties toward zero", of_x=usual(to_whole=TO_WHOLE["toward-zero"])
     )
@@ -305,10 +290,8 @@ def mixtures(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     }
     changes = [*_OF_ANY, *_of_activation(name, **steps)]
     if bits := next((each for each in _ELEMENTS if f"a{each}" in words), None):
-        steps |= dict.fromkeys(("of_x", "of_hidden"), _Quantizer(bits, 1.5 if bits == 4 else 1.75))
+        steps |= dict.fromkeys(("of_x", "of_hidden"), _by_rceil(bits))
         changes += _of_quantizers(bits)
     else:
-        changes.append(
-            Change("precision", "hidden values are quantized to MXFP8", of_hidden=_Quantizer(8, 1.75))
-        )
-    return further(_Mixture(**steps), changes)
+        changes.append(Change("precision", "hidden values are quantized to MXFP8", of_hidden=_by_rceil(8)))
+    return with_changes(_Mixture(**steps), changes)

@@ -20,10 +20,12 @@ Trace = Callable[..., Any]  # from the operands to a tape
 
 @dataclass(frozen=True)
 class _Kernel:
+    """A kernel that traces the formula for its operands, and runs the steps in torch."""
+
     trace: Trace
     # By a step's op, or its op and text: what takes the step and its inputs, in the place of `compute`.
     changed: Mapping[Any, Step] = field(default_factory=dict)
-    chosen: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    chosen: Mapping[int, torch.Tensor] = field(default_factory=dict)  # see `given`
     least_amax: float = 0.0  # a smaller one, if it is not zero, gives NaN codes
 
     def given(self, outputs: Mapping[int, torch.Tensor]) -> "_Kernel":

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelproof.kernels._mutants.variant import Kind, Step, exp_by_exp2, same, through, truncated, ulps
+from kernelproof.kernels._mutants.floats import exp_by_exp2, through, truncated, ulps, via_bf16, via_f16
+from kernelproof.kernels._mutants.variant import Fault, Kind, Step, same
 
-_bf16, _f16 = through(torch.bfloat16), through(torch.half)
 _e4m3 = through(torch.float8_e4m3fnuz)  # whose subnormals reach lower, so that it is sound in both formats
 
 
@@ -33,6 +33,7 @@ def online(
     carry_total: Step = same,
     lag: float = 0,  # by how much a logit must pass the running maximum to raise it
 ) -> torch.Tensor:
+    """Mixes the values by an online softmax, with a running maximum over blocks of keys."""
     peak = torch.full_like(logits[..., :1], start)
     total, mixed = torch.zeros_like(peak), torch.zeros_like(peak)
     for part, values in zip(logits.split(block, -1), v.split(block, 1), strict=True):
@@ -64,7 +65,7 @@ def _in_splits(
 
 @dataclass(frozen=True)
 class Attention:
-    """A step's `dtype` is the narrowest in which a sound kernel may hold K, V and the weights."""
+    """Attention as a record of steps. Their `dtype` is the narrowest that may hold K, V and the weights."""
 
     scales: Step = lambda softmax, k, v: (softmax, k, v)
     kv_head: Step = lambda head, heads, kv_heads: head // (heads // kv_heads)
@@ -81,10 +82,8 @@ class Attention:
         detail, results = step.detail, q.new_zeros(step.shape)
         half, dtype = detail.freedoms.half, getattr(torch, step.dtype.name)
         held = torch.float32 if half is None else getattr(torch, half.name)
-        count, (softmax_scale, k_scale, v_scale) = (
-            partial(torch.arange, device=q.device),
-            self.scales(*scales[:3]),
-        )
+        count = partial(torch.arange, device=q.device)
+        softmax_scale, k_scale, v_scale = self.scales(*scales[:3])
         heads = self.kv_head(count(q.shape[1]), q.shape[1], k.shape[1]) if k.shape[1] > 1 else slice(None)
         for tokens in _requests(detail):
             keys = slice(detail.first[tokens].min(), detail.stop[tokens].max())
@@ -181,8 +180,8 @@ def sound(steps: Sequence[Any]) -> dict[str, Attention]:
     return found
 
 
-def faults(tape: Any, step: Any) -> Iterator[tuple[Kind, str, Step]]:
-    """Yields those that can change the result of this step."""
+def faults(tape: Any, step: Any) -> Iterator[Fault]:
+    """Yields the faults that can change the result of this step."""
     inputs = [tape.steps[each] for each in step.inputs]
     longest = (step.detail.stop - step.detail.first).max()
     families: dict[Kind, Iterator[tuple[str, Attention]]] = {
@@ -219,21 +218,23 @@ def _of_indexing(detail: Any, heads: int, kv_heads: int) -> Iterator[tuple[str, 
         yield "gives heads their KV heads in turn", Attention(kv_head=lambda head, _, count: head % count)
 
 
-def _is_power_of_two(step: Any) -> bool:
-    return step.op == "constant" and frexp(step.detail)[0] == 0.5
+def is_power_of_two(step: Any) -> bool:
+    if str(step.dtype) == "float8_e8m0fnu":
+        return True
+    return step.op == "constant" and not step.shape and abs(frexp(step.detail)[0]) == 0.5
 
 
 def _of_scales(scale: Any, k_scale: Any, v_scale: Any) -> Iterator[tuple[str, Attention]]:
-    if not _is_power_of_two(scale):
-        yield "holds the softmax scale in f16", Attention(scales=lambda s, k, v: (_f16(s), k, v))
+    if not is_power_of_two(scale):
+        yield "holds the softmax scale in f16", Attention(scales=lambda s, k, v: (via_f16(s), k, v))
     if scale.op != "constant":
         yield "fixes the softmax scale at 1/√D", _with_logits(lambda q, k, s: q @ k.mT * q.shape[2] ** -0.5)
     if k_scale.op != "constant":
         yield "drops K's scale", Attention(scales=lambda s, k, v: (s, 1, v))
-        yield "holds K's scale in bf16", Attention(scales=lambda s, k, v: (s, _bf16(k), v))
+        yield "holds K's scale in bf16", Attention(scales=lambda s, k, v: (s, via_bf16(k), v))
     if v_scale.op != "constant":
         yield "drops V's scale", Attention(scales=lambda s, k, v: (s, k, 1))
-        yield "holds V's scale in bf16", Attention(scales=lambda s, k, v: (s, k, _bf16(v)))
+        yield "holds V's scale in bf16", Attention(scales=lambda s, k, v: (s, k, via_bf16(v)))
     if k_scale.op != "constant" and k_scale is not v_scale:
         yield "swaps the scales of K and V", Attention(scales=lambda s, k, v: (s, v, k))
 
@@ -244,32 +245,32 @@ def _with_logits(logits: Step) -> Attention:
 
 def _of_precision(step: Any, inputs: list[Any], longest: int) -> Iterator[tuple[str, Attention]]:
     freedoms = step.detail.freedoms
-    half, tf32 = freedoms.half, partial(truncated, dropped_bits=13)
+    half, cut_to_tf32 = freedoms.half, partial(truncated, dropped_bits=13)
     is_scaled = any(each.op != "constant" for each in inputs[4:6])
     if is_scaled and half != np.float16:
-        yield "passes K or V through f16", Attention(dequantized=_f16)
+        yield "passes K or V through f16", Attention(dequantized=via_f16)
     if is_scaled and half is None:
-        yield "rounds K or V to bf16 for an f32 q", Attention(dequantized=_bf16)
+        yield "rounds K or V to bf16 for an f32 q", Attention(dequantized=via_bf16)
     if half is None:
-        yield "computes logits in TF32", _with_logits(lambda q, k, s: tf32(q) @ tf32(k).mT * s)
-        yield "rounds the weights to f16 for an f32 q", Attention(mix=partial(online, weights=_f16))
-        yield "rounds the results of splits to bf16", Attention(mix=partial(_in_splits, part=_bf16))
-    if not _is_power_of_two(inputs[3]) and not (
+        yield "computes logits in TF32", _with_logits(lambda q, k, s: cut_to_tf32(q) @ cut_to_tf32(k).mT * s)
+        yield "rounds the weights to f16 for an f32 q", Attention(mix=partial(online, weights=via_f16))
+        yield "rounds the results of splits to bf16", Attention(mix=partial(_in_splits, part=via_bf16))
+    if not is_power_of_two(inputs[3]) and not (
         freedoms.scaled_queries and half is not None and half != np.float16
     ):
-        yield "rounds the scaled q to bf16", _with_logits(lambda q, k, s: _bf16(q * s) @ k.mT)
-    yield "rounds logits to bf16", _with_logits(lambda q, k, s: _bf16(q @ k.mT * s))
-    yield "rounds logits to f16", _with_logits(lambda q, k, s: _f16(q @ k.mT * s))
+        yield "rounds the scaled q to bf16", _with_logits(lambda q, k, s: via_bf16(q * s) @ k.mT)
+    yield "rounds logits to bf16", _with_logits(lambda q, k, s: via_bf16(q @ k.mT * s))
+    yield "rounds logits to f16", _with_logits(lambda q, k, s: via_f16(q @ k.mT * s))
     if not freedoms.cast_weights:
         yield (
             "rounds the weights to E4M3",
             Attention(mix=partial(online, weights=through(torch.float8_e4m3fn))),
         )
     if longest > 32:
-        yield "accumulates in bf16", Attention(mix=partial(online, carry=_bf16))
+        yield "accumulates in bf16", Attention(mix=partial(online, carry=via_bf16))
     if freedoms.truncated_weights and not freedoms.fp8 and longest > 64:
-        yield "rounds its total to bf16", Attention(mix=partial(online, block=1 << 20, carry_total=_bf16))
-        yield "sums its total in bf16", Attention(mix=partial(online, block=64, carry_total=_bf16))
+        yield "rounds its total to bf16", Attention(mix=partial(online, block=1 << 20, carry_total=via_bf16))
+        yield "sums its total in bf16", Attention(mix=partial(online, block=64, carry_total=via_bf16))
     if step.dtype.name == "bfloat16" and not freedoms.truncated_result:
         cut = Attention(store=lambda y, dtype: truncated(y) if dtype == torch.bfloat16 else y)
         yield "truncates instead of rounding", cut

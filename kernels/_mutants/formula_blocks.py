@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from kernelproof.kernels._mutants.variant import Kind, Step
+from kernelproof.kernels._mutants.floats import swap_nibbles
+from kernelproof.kernels._mutants.variant import Fault, Step
 from kernelproof.kernels._torch.block_formats import TO_WHOLE, nearest, shared_scale
 
 
@@ -32,7 +33,7 @@ STEPS: dict[str, Step] = {
 }
 
 
-def faults(tape: Any, index: int) -> Iterator[tuple[Kind, str, Step]]:
+def faults(tape: Any, index: int) -> Iterator[Fault]:
     step = tape.steps[index]
     is_returned = index in map(tape.origin, tape.outputs)
     if step.op == "mx_scale" and index in tape.live:
@@ -46,7 +47,7 @@ def faults(tape: Any, index: int) -> Iterator[tuple[Kind, str, Step]]:
         if step.op == "requantize":
             yield "precision", "is not quantized", lambda step, x, scale: x
         elif step.detail.element.bits == 4 and is_returned:
-            yield "format", "has its nibbles swapped", _swapping
+            yield "format", "has its nibbles swapped", lambda *inputs: swap_nibbles(_quantize(*inputs))
         if _has_few_bits(tape, step.inputs[0]) and step.detail.ties != "either":
             for ties in sorted(TO_WHOLE.keys() - {step.detail.ties, "either"}):
                 words = f"rounds ties {'to even' if ties == 'even' else ties.replace('-', ' ')}"
@@ -65,8 +66,3 @@ def _by_magnitude(step: Any, amax: torch.Tensor) -> torch.Tensor:
 
 def _flushing(step: Any, x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return _quantize(step, x * ((x / scale).abs() >= 2.0 ** (1 - step.detail.element.bias)), scale)
-
-
-def _swapping(step: Any, x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    codes = _quantize(step, x, scale)
-    return codes.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)

@@ -1,19 +1,27 @@
 """What may be done to a step of a formula, soundly or not."""
 
 from collections.abc import Iterator, Sequence
-from math import frexp, prod
+from math import prod
 from typing import Any
 
 import torch
 
 from kernelproof.kernels._mutants import formula_attention
 from kernelproof.kernels._mutants.codec import cast_faults, read_faults
+from kernelproof.kernels._mutants.floats import (
+    exp_by_exp2,
+    flushed,
+    swap_nibbles,
+    truncated,
+    ulps,
+    via_bf16,
+    via_f16,
+)
+from kernelproof.kernels._mutants.formula_attention import is_power_of_two
 from kernelproof.kernels._mutants.formula_steps import compute, torch_dtype
-from kernelproof.kernels._mutants.variant import Kind, Step, exp_by_exp2, flushed, through, truncated, ulps
+from kernelproof.kernels._mutants.variant import Fault, Step
 
-Fault = tuple[Kind, str, Step]
 _OPTIONAL = ("may_round", "may_store")
-_BF16 = through(torch.bfloat16)
 
 
 def _instead(function: Step) -> Step:
@@ -87,8 +95,8 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
     elif step.op in ("dot", "sum", "max") and inputs[0].shape[-1] > 1:
         yield "indexing", "misses its last term", _before(lambda x: x[..., : max(x.shape[-1] - 1, 1)])
         if step.op != "max" and inputs[0].shape[-1] > 32:
-            yield "precision", "accumulates in bf16", _in_tiles(16, _BF16)
-            yield "precision", "accumulates in fp16", _in_tiles(16, through(torch.float16))
+            yield "precision", "accumulates in bf16", _in_tiles(16, via_bf16)
+            yield "precision", "accumulates in fp16", _in_tiles(16, via_f16)
     elif step.op in ("add", "multiply", "quotient", "divide"):
         # A reciprocal without its divisor is the fault of the product that leaves it out.
         is_reciprocal = step.op == "divide" and inputs[0].op == "constant" and inputs[0].text == "1"
@@ -112,12 +120,12 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
         yield "nonlinear", "overflows in exp", _instead(lambda x: x.exp() / (1 + x.exp()))
     if step.kind.approximate:
         yield "precision", "is good to 10 bits only", _after(lambda y: truncated(y, 14))
-    if step.op == "divide" and not step.detail and not any(map(_is_power_of_two, inputs)):
+    if step.op == "divide" and not step.detail and not any(map(is_power_of_two, inputs)):
         yield "precision", "multiplies by a reciprocal", _instead(lambda a, b: a * (1 / b))
     rounded_next = all(_rounds_to(each) == "bfloat16" for each in readers)
-    scaling = step.op != "add" and any(map(_is_power_of_two, inputs))
+    scaling = step.op != "add" and any(map(is_power_of_two, inputs))
     if step.kind.inexact and not rounded_next and not scaling:
-        yield "precision", "is rounded to bf16", _after(_BF16)
+        yield "precision", "is rounded to bf16", _after(via_bf16)
 
 
 def _name(step: Any) -> str:
@@ -140,27 +148,17 @@ def _unnegated(tape: Any, step: Any) -> Any:
     return tape.steps[step.inputs[0]] if step.op == "negate" else step
 
 
-def _is_power_of_two(step: Any) -> bool:
-    if _name(step) == "float8_e8m0fnu":
-        return True
-    return step.op == "constant" and not step.shape and abs(frexp(step.detail)[0]) == 0.5
-
-
 def _of_operand(step: Any) -> Iterator[Fault]:
     if step.is_fp8:
         for words, change in read_faults(torch_dtype(step.dtype)).items():
             yield "format", words, _after(change)
     elif _name(step) == "float4_e2m1fn":
-        yield (
-            "format",
-            "has its nibbles swapped",
-            _after(lambda x: x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)),
-        )
+        yield "format", "has its nibbles swapped", _after(swap_nibbles)
         yield "format", "has its subnormals flushed", _after(lambda x: x * (x.abs() >= 1))
     elif _name(step) == "float8_e8m0fnu":
         yield "scale", "is read with a bias of 128", _after(lambda x: x / 2)
     elif _name(step) == "float32" and step.shape:
-        yield "scale", "is held in bf16", _after(_BF16)
+        yield "scale", "is held in bf16", _after(via_bf16)
     for axis in {0, len(step.shape) - 1} if prod(step.shape) > 1 else ():
         if step.shape[axis] > 1:
             yield "indexing", f"is read one short at the end of axis {axis}", _after(_repeating(axis))
@@ -177,10 +175,8 @@ def _repeating(axis: int) -> Step:
 def _of_rounding(tape: Any, index: int) -> Iterator[Fault]:
     step = tape.steps[index]
     if step.is_fp8:
-        fp8, source = (
-            torch_dtype(step.dtype),
-            tape.steps[tape.origin(step.inputs[0], "maximum", "free_unless")],
-        )
+        fp8 = torch_dtype(step.dtype)
+        source = tape.steps[tape.origin(step.inputs[0], "maximum", "free_unless")]
         limit = step.detail or torch.finfo(fp8).max
         is_loose = source.op == "quotient" or (source.op == "divide" and source.detail is not None)
         for words, encoder in cast_faults(fp8).items():
@@ -193,7 +189,7 @@ def _of_rounding(tape: Any, index: int) -> Iterator[Fault]:
             largest = torch.finfo(fp8).max
             yield "format", "does not saturate", _after_overflow(largest * 1.07)
     elif _name(step) == "float32":
-        yield "scale", "is held in bf16", _after(_BF16)
+        yield "scale", "is held in bf16", _after(via_bf16)
     else:
         dropped = 16 if _name(step) == "bfloat16" else 13
         yield "format", "truncates instead of rounding", _before(lambda x: truncated(x, dropped))

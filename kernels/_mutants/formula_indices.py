@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelproof.kernels._mutants.formula_changes import Fault
 from kernelproof.kernels._mutants.formula_steps import compute
-from kernelproof.kernels._mutants.variant import Step, Variant
+from kernelproof.kernels._mutants.variant import Fault, Step, Variant, misreading
 
 # Each takes an array of indices, and keeps them below the largest.
 _OF_INDICES: dict[str, Step] = {
@@ -33,15 +32,11 @@ def of_operands(plain: Any, tapes: Sequence[Any]) -> Iterator[Variant]:
         skips = any((tape.integers[position] < 0).any() for tape in tapes)
         for words, change in (_OF_MASKS if contents.dtype == bool else _OF_SKIPS if skips else {}).items():
             name = f"`{tapes[0].steps[position].text}` {words}"
-            yield Variant("indexing", name, partial(_misreading, plain, position, change))
-
-
-def _misreading(plain: Any, position: int, change: Step, *operands: Any) -> Any:
-    return plain(*operands[:position], change(operands[position]), *operands[position + 1 :])
+            yield Variant("indexing", name, misreading(plain, position, change))
 
 
 def faults(tape: Any, index: int) -> Iterator[Fault]:
-    """Yields those of a step that reads or writes through arrays of indices, or writes in place."""
+    """Yields the faults of a step that reads or writes through arrays of indices, or writes in place."""
     step = tape.steps[index]
     if step.op not in ("index", "put") or index not in tape.live:
         return
@@ -68,4 +63,5 @@ def _unless_zero(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
 
 
 def merged(merge: Step, step: Any, target: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Does a `put` step, but writes what `merge` makes of the old values and the new."""
     return compute(step, target, merge(compute(replace(step, op="index"), target), new))

@@ -10,6 +10,7 @@ import torch
 
 from kernelproof.kernels._mutants import formula_blocks
 from kernelproof.kernels._mutants.formula_attention import Attention
+from kernelproof.kernels._torch.arithmetic import indexable
 from kernelproof.kernels._torch.block_formats import from_e8m0, from_fp4, to_e8m0, to_fp4
 
 # These take FP8 as it is stored, so that a vast cache is never widened.
@@ -21,6 +22,7 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 
 def compute(step: Any, *inputs: torch.Tensor) -> torch.Tensor:
+    """Gives a step's sound result from its inputs."""
     if step.kind.torch:
         return getattr(torch, step.kind.torch)(*inputs).to(inputs[0].dtype)
     return _WITH_DETAIL[step.op](step, *inputs)
@@ -57,21 +59,16 @@ def _key(step: Any) -> tuple[Any, ...]:
     return tuple(torch.tensor(each) if isinstance(each, np.ndarray) else each for each in step.detail)
 
 
-def _movable(x: torch.Tensor) -> torch.Tensor:
-    """Views FP8 as bytes, since older torch cannot index it."""
-    return x.view(torch.uint8) if x.element_size() == 1 else x
-
-
 def _put(step: Any, target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     result = target.clone()
-    _movable(result)[_key(step)] = _movable(source.to(target.dtype))
+    indexable(result)[_key(step)] = indexable(source.to(target.dtype))
     return result
 
 
 _WITH_DETAIL: dict[str, Any] = {
     "operand": _operand,
     "constant": lambda step, x: x,
-    "index": lambda step, x: _movable(x)[_key(step)].view(x.dtype),
+    "index": lambda step, x: indexable(x)[_key(step)].view(x.dtype),
     "reshape": lambda step, x: x.reshape(step.shape),
     "transpose": lambda step, x: x.transpose(*step.detail),
     "concatenate": lambda step, *parts: torch.cat(parts, step.detail),

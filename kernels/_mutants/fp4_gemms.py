@@ -8,24 +8,20 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels._mutants import gemm_steps as steps
+from kernelproof.kernels._mutants.floats import flushed, tf32, truncated, via_bf16, via_f16
 from kernelproof.kernels._mutants.gemm_steps import add_up, block_sums, picking
-from kernelproof.kernels._mutants.gemms import along_k, of_any_product, on_a_path, past, tf32
-from kernelproof.kernels._mutants.variant import (
-    CatalogueRequest,
-    Change,
-    Needs,
-    Step,
-    Variant,
-    flushed,
-    further,
-    same,
-    through,
-    truncated,
+from kernelproof.kernels._mutants.gemms import (
+    BF16_SPLITS,
+    SEVEN_SPLITS,
+    along_k,
+    of_any_product,
+    only_where,
+    rescaling_by_ratios,
 )
-from kernelproof.kernels._torch.block_formats import from_e8m0
+from kernelproof.kernels._mutants.needs import Needs, always, more_than
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Step, Variant, same, with_changes
+from kernelproof.kernels._torch.block_formats import FP4_MAGNITUDES, from_scales
 
-_BF16, _F16 = through(torch.bfloat16), through(torch.half)
-_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _SUMS_AT_ONCE = 1 << 21
 
 
@@ -38,19 +34,15 @@ def _nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed & 15, packed >> 4], -1).flatten(1).long()
 
 
-def _scales(stored: Tensor) -> Tensor:
-    return from_e8m0(stored) if stored.dtype == torch.uint8 else stored.float()
-
-
 @dataclass(frozen=True)
 class Fp4Gemm:
     """Sums the products of each block's codes, and then scales and adds those sums."""
 
     x_nibbles: Step = _nibbles
     weight_nibbles: Step = _nibbles
-    decode: Step = _decoder(*_MAGNITUDES)
+    decode: Step = _decoder(*FP4_MAGNITUDES)
     inputs: Step = same  # the values of x's codes
-    read_scales: Step = _scales
+    read_scales: Step = from_scales
     x_scales: Step = same  # [M, blocks]
     weight_scales: Step = same  # [N, blocks]
     combine: Step = torch.mul  # the scales [blocks, M, 1] and [blocks, 1, N]
@@ -58,8 +50,8 @@ class Fp4Gemm:
     total: Step = lambda parts, scales: (parts * scales).sum(0)
     of_dequantized: Step | None = None  # in place of those three, takes the scaled x and weights
     with_alpha: Step = torch.mul
-    store: Step = _BF16
-    only: Needs = lambda shape: True  # the sizes at which the steps are these, and not the defaults
+    store: Step = via_bf16
+    only: Needs = always  # the sizes at which the steps are these, and not the defaults
 
     def __call__(
         self, x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, alpha: float = 1.0
@@ -90,13 +82,8 @@ def _as_swizzled(scales: Tensor) -> Tensor:
     return scales.flatten()[(tile + rows % 32 * 16 + rows % 128 // 32 * 4 + columns % 4) % scales.numel()]
 
 
-def _with_padded_rows(scales: Tensor) -> Tensor:
-    rows, blocks = scales.shape
-    return torch.nn.functional.pad(scales.flatten(), (0, -blocks % 4 * rows)).view(rows, -1)[:, :blocks]
-
-
 def _with_the_next_rows_first(scales: Tensor) -> Tensor:
-    """A K tail whose codes are masked and whose scales are not adds zero times the next row's first scale."""
+    """Adds zero times the next row's first scale, as a K tail does that masks its codes alone."""
     return scales + 0 * scales[:, :1].roll(-1, 0) if scales.shape[1] % 4 else scales
 
 
@@ -106,9 +93,9 @@ def _of_codes() -> list[Change]:
 
     tables = {
         "codes are read as integers": _decoder(*(each / 2 for each in range(8))),
-        "the largest code is read as 5": _decoder(*_MAGNITUDES[:-1], 5),
-        "the subnormal code gets a leading one": _decoder(0, 0.75, *_MAGNITUDES[2:]),
-        "the code of -0 is read as -0.5": _decoder(*_MAGNITUDES, negative_zero=-0.5),
+        "the largest code is read as 5": _decoder(*FP4_MAGNITUDES[:-1], 5),
+        "the subnormal code gets a leading one": _decoder(0, 0.75, *FP4_MAGNITUDES[2:]),
+        "the code of -0 is read as -0.5": _decoder(*FP4_MAGNITUDES, negative_zero=-0.5),
     }
     return [
         *(Change("format", name, decode=decode) for name, decode in tables.items()),
@@ -118,24 +105,27 @@ def _of_codes() -> list[Change]:
 
 
 def _of_scales(scale: str, rows: str, size: int) -> list[Change]:
-    """`scale` names the operand, and `rows` the dimension of its rows."""
-    several, blocks = past(1, rows), past(size)
+    """Gives the faults in reading the operand named `scale`, whose rows have the dimension `rows`."""
+    several, blocks = more_than(**{rows: 1}), more_than(k=size)
 
     def is_ragged(shape: dict[str, int]) -> bool:
         return several(shape) and shape["k"] % (4 * size) > 0
 
     misread = {
         "is the row before's": (several, lambda s: s.roll(1, 0)),
-        "wraps after 128 rows": (past(128, rows), picking(0, lambda i: i % 128)),
-        "has rows 16 apart swapped": (past(31, rows), picking(0, lambda i: (i ^ 16).clamp(max=len(i) - 1))),
+        "wraps after 128 rows": (more_than(**{rows: 128}), picking(0, lambda i: i % 128)),
+        "has rows 16 apart swapped": (
+            more_than(**{rows: 31}),
+            picking(0, lambda i: (i ^ 16).clamp(max=len(i) - 1)),
+        ),
         "is read as swizzled": (several, _as_swizzled),
-        "is read with its rows padded to four": (is_ragged, _with_padded_rows),
+        "is read with its rows padded to four": (is_ragged, steps.with_padded_rows),
         "is read unmasked past the end of K": (is_ragged, _with_the_next_rows_first),
         "has the middle two of each four blocks swapped": (
-            past(2 * size),
+            more_than(k=2 * size),
             picking(1, lambda i: (i & ~3 | (i & 1) << 1 | i >> 1 & 1).clamp(max=len(i) - 1)),
         ),
-        "wraps after 256 blocks": (past(256 * size), picking(1, lambda i: i % 256)),
+        "wraps after 256 blocks": (more_than(k=256 * size), picking(1, lambda i: i % 256)),
         "is that of the block before in a ragged last tile": (
             lambda shape: blocks(shape) and shape["k"] % (4 * size) == size,
             picking(1, lambda i: i.clamp(max=max(len(i) - 1 - (len(i) % 4 == 1), 0))),
@@ -152,21 +142,22 @@ def _of_scales(scale: str, rows: str, size: int) -> list[Change]:
 
 
 def _of_any_fp4_product(size: int) -> list[Change]:
-    long, batched = past(4 * size), past(1, "m")
-    splits = Change("precision", "split-K parts are rounded to bf16", total=steps.in_two_splits)
-    narrow_blocks = Change("precision", "a block's sum is held in f16", parts=lambda *a: _F16(block_sums(*a)))
+    long, batched = more_than(k=4 * size), more_than(m=1)
+    narrow_blocks = Change(
+        "precision", "a block's sum is held in f16", parts=lambda *a: via_f16(block_sums(*a))
+    )
     return [
         *of_any_product("the result", size),
         *_of_codes(),
         *_of_scales("x_scale", "m", size),
         *_of_scales("weight_scale", "n", size),
-        Change("sound", "dequantizes to bf16 first", of_dequantized=lambda x, w: _BF16(x) @ _BF16(w).T),
-        Change("sound", "sums in 7 splits, the last first", of_dequantized=steps.in_seven_splits),
+        Change("sound", "dequantizes to bf16 first", of_dequantized=lambda x, w: via_bf16(x) @ via_bf16(w).T),
+        SEVEN_SPLITS,
         Change("sound", "flushes subnormal scales and their products", combine=_flushed_product),
         narrow_blocks,
-        on_a_path("for one token", lambda shape: shape["m"] == 1, narrow_blocks),
-        on_a_path("past 64 tokens", past(64, "m"), narrow_blocks),
-        on_a_path("from K of 4096", past(4095), splits),
+        only_where("for one token", lambda shape: shape["m"] == 1, narrow_blocks),
+        only_where("past 64 tokens", more_than(m=64), narrow_blocks),
+        only_where("from K of 4096", more_than(k=4095), BF16_SPLITS),
         Change("precision", "the sum is rounded to tf32", long, total=lambda *a: tf32(add_up(*a))),
         Change(
             "precision",
@@ -175,7 +166,9 @@ def _of_any_fp4_product(size: int) -> list[Change]:
             total=partial(add_up, carry=partial(truncated, dropped_bits=5)),
         ),
         Change("scale", "a scale byte of 0 is taken for 1", read_scales=_with_byte_as(0, 1.0)),
-        Change("scale", "a NaN scale is taken for 0", batched, read_scales=lambda s: _scales(s).nan_to_num()),
+        Change(
+            "scale", "a NaN scale is taken for 0", batched, read_scales=lambda s: from_scales(s).nan_to_num()
+        ),
     ]
 
 
@@ -184,7 +177,7 @@ def _flushed_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _with_byte_as(byte: int, value: float) -> Step:
-    return lambda stored: _scales(stored).where(stored.view(torch.uint8) != byte, value)
+    return lambda stored: from_scales(stored).where(stored.view(torch.uint8) != byte, value)
 
 
 def _shifted(exponents: Tensor) -> Tensor:
@@ -196,10 +189,10 @@ def gemm_mxfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     changes = [
         Change("sound", "shifts a scale's byte into a float32", read_scales=_shifted),
         Change("sound", "decodes a scale by exp2", read_scales=lambda s: torch.exp2(s.float() - 127)),
-        Change("scale", "scale bytes are read as signed", read_scales=lambda s: _scales(s) * (s < 128)),
+        Change("scale", "scale bytes are read as signed", read_scales=lambda s: from_scales(s) * (s < 128)),
         Change("scale", "a scale byte of 254 is taken for NaN", read_scales=_with_byte_as(254, torch.nan)),
-        Change("scale", "scales are clamped to 2^-120", read_scales=lambda s: _scales(s.clamp(min=7))),
-        Change("scale", "scales are held in f16", read_scales=lambda s: _F16(_scales(s))),
+        Change("scale", "scales are clamped to 2^-120", read_scales=lambda s: from_scales(s.clamp(min=7))),
+        Change("scale", "scales are held in f16", read_scales=lambda s: via_f16(from_scales(s))),
         Change(
             "scale",
             "the sum of two exponents wraps in 8 bits",
@@ -212,8 +205,8 @@ def gemm_mxfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
             read_scales=Tensor.float,
             combine=lambda a, b: torch.exp2(a + b - 254),
         ),
-        Change("precision", "dequantizes to f16", of_dequantized=lambda x, w: _F16(x) @ _F16(w).T),
-        Change("nonlinear", "rescales its sum by the ratio of two scales", past(32), total=steps.rescaling),
+        Change("precision", "dequantizes to f16", of_dequantized=lambda x, w: via_f16(x) @ via_f16(w).T),
+        rescaling_by_ratios(32),
     ]
     changes = [*_of_any_fp4_product(32), *changes]
     if request.variant == "bf16-splits":  # whose own roundings hide finer ones
@@ -222,13 +215,13 @@ def gemm_mxfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
             changes.append(
                 Change("sound", f"adds {splits} splits in bf16", total=partial(_by_atomics, splits))
             )
-    return further(Fp4Gemm(), changes)
+    return with_changes(Fp4Gemm(), changes)
 
 
 def _by_atomics(splits: int, parts: Tensor, scales: Tensor) -> Tensor:
     """Adds the splits from the last to the first. Each has whole tiles of 8 blocks."""
-    sums = [_BF16(each.sum(0)) for each in (parts * scales).split(-(-len(parts) // (8 * splits)) * 8)]
-    return reduce(lambda total, each: _BF16(total + each), reversed(sums))
+    sums = [via_bf16(each.sum(0)) for each in (parts * scales).split(-(-len(parts) // (8 * splits)) * 8)]
+    return reduce(lambda total, each: via_bf16(total + each), reversed(sums))
 
 
 def gemm_nvfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
@@ -236,22 +229,24 @@ def gemm_nvfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         return lambda sums, alpha: sums * change(alpha)
 
     changes = [
-        Change("sound", "dequantizes to f16 first", of_dequantized=lambda x, w: _F16(x) @ _F16(w).T),
+        Change("sound", "dequantizes to f16 first", of_dequantized=lambda x, w: via_f16(x) @ via_f16(w).T),
         Change("scale", "divides by alpha", with_alpha=torch.div),
-        Change("scale", "alpha is held in bf16", with_alpha=of_alpha(_BF16)),
+        Change("scale", "alpha is held in bf16", with_alpha=of_alpha(via_bf16)),
         Change("scale", "alpha keeps 16 bits", with_alpha=of_alpha(lambda a: truncated(a, 8))),
         Change("scale", "alpha is clamped to 1e-10", with_alpha=of_alpha(lambda a: a.clamp(min=1e-10))),
         Change("scale", "scales are raised to 2^-6", read_scales=lambda s: s.float().clamp(min=2.0**-6)),
         Change("scale", "scales saturate at 240", read_scales=lambda s: s.float().clamp(max=240)),
-        Change("scale", "the scales' product is held in f16", combine=lambda a, b: _F16(a * b)),
-        Change("precision", "the sum is rounded to bf16 before alpha", with_alpha=lambda y, a: _BF16(y) * a),
+        Change("scale", "the scales' product is held in f16", combine=lambda a, b: via_f16(a * b)),
+        Change(
+            "precision", "the sum is rounded to bf16 before alpha", with_alpha=lambda y, a: via_bf16(y) * a
+        ),
         Change(
             "precision",
             "dequantizes to E4M3",
             of_dequantized=lambda x, w: _in_e4m3(x) @ _in_e4m3(w).T,
         ),
     ]
-    return further(Fp4Gemm(), [*_of_any_fp4_product(16), *changes])
+    return with_changes(Fp4Gemm(), [*_of_any_fp4_product(16), *changes])
 
 
 def _in_e4m3(x: Tensor) -> Tensor:

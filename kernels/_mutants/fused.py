@@ -7,22 +7,13 @@ from typing import Any
 
 import torch
 
+from kernelproof.kernels._mutants.floats import flushed, ulps, via_bf16, via_f16
 from kernelproof.kernels._mutants.gemm_steps import Gemm
 from kernelproof.kernels._mutants.gemms import Scales, of_bf16_activations, ties_away
+from kernelproof.kernels._mutants.needs import more_than
+from kernelproof.kernels._mutants.norms import of_any_rms_norm
 from kernelproof.kernels._mutants.state import stale_in_graph
-from kernelproof.kernels._mutants.variant import (
-    CatalogueRequest,
-    Change,
-    Step,
-    Variant,
-    chain,
-    flushed,
-    further,
-    through,
-    ulps,
-)
-
-_bf16, _f16 = through(torch.bfloat16), through(torch.half)
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Step, Variant, with_changes
 
 
 def _dots(device: str, rounded: str, scales: Scales) -> list[Change]:
@@ -31,7 +22,7 @@ def _dots(device: str, rounded: str, scales: Scales) -> list[Change]:
 
 
 def _gemms(scales: Scales, request: CatalogueRequest, device: str) -> Iterator[Variant]:
-    return further(Gemm(), of_bf16_activations(device, "store", scales))
+    return with_changes(Gemm(), of_bf16_activations(device, "store", scales))
 
 
 @dataclass(frozen=True)
@@ -46,7 +37,7 @@ class _Padded:
 
 def kda_input(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     unclean = Change("state", "padding is not zero", lambda shape: shape["n"] % 16 > 0, padding=1e-30)
-    return further(_Padded(), [*_dots(device, "store", "groups"), unclean])
+    return with_changes(_Padded(), [*_dots(device, "store", "groups"), unclean])
 
 
 @dataclass(frozen=True)
@@ -55,70 +46,49 @@ class _Tail:
     mean_square: Step = lambda x: (x * x).mean(1)
     inverse: Step = lambda mean_square, epsilon: torch.rsqrt(mean_square + epsilon)
     normalize: Step = lambda x, weight, inverse: x * inverse * weight
-    store: Step = _bf16
+    store: Step = via_bf16
 
     def __call__(
         self, routed: torch.Tensor, shared: torch.Tensor, rms_weight: torch.Tensor, *rest: Any
     ) -> torch.Tensor:
         *up, epsilon = rest
         inverse = self.inverse(self.mean_square(routed.float()), epsilon)[:, None]
-        h = _bf16(self.normalize(routed.float(), rms_weight.float(), inverse))
+        h = via_bf16(self.normalize(routed.float(), rms_weight.float(), inverse))
         return self.store(self.dot(h, *up).float() + shared).bfloat16()
 
 
 def _tails(scales: Scales, request: CatalogueRequest, device: str) -> Iterator[Variant]:
-    rsqrt = torch.rsqrt
-
-    def long(shape: dict[str, int]) -> bool:
-        return shape["k"] > 128 and shape["n"] > 16
-
+    rsqrt, long = torch.rsqrt, more_than(k=128, n=16)
     changes = [
         *_dots(device, "the projection", scales),
-        Change(
-            "sound",
-            "sums the squares one after another, and rsqrt is 3 ulps high",
-            mean_square=lambda x: chain(x * x) * (1 / x.shape[1]),
-            inverse=lambda m, e: ulps(rsqrt(m + e), 3),
-        ),
+        *of_any_rms_norm("epsilon", long),
         Change(
             "sound",
             "divides by the root, 3 ulps low",
             inverse=lambda m, e: torch.sqrt(m + e),
             normalize=lambda x, weight, root: flushed(ulps(x * weight / root, -3)),
         ),
-        Change("nonlinear", "epsilon is added outside the root", inverse=lambda m, e: 1 / (m.sqrt() + e)),
-        Change("nonlinear", "epsilon is a floor, not a term", inverse=lambda m, e: rsqrt(m.clamp(min=e))),
         Change("nonlinear", "epsilon is fixed at 1e-5", inverse=lambda m, e: rsqrt(m + 1e-5)),
         Change(
-            "nonlinear", "epsilon is held in bf16", long, inverse=lambda m, e: rsqrt(m + _bf16(m * 0 + e))
-        ),
-        Change(
-            "nonlinear",
-            "squares overflow in f16",
-            mean_square=lambda x: (x * x).where(x.abs() < 256, torch.inf).mean(1),
+            "nonlinear", "epsilon is held in bf16", long, inverse=lambda m, e: rsqrt(m + via_bf16(m * 0 + e))
         ),
         Change(
             "nonlinear", "the mean is taken off first", long, mean_square=lambda x: x.var(1, correction=0)
         ),
         Change(
-            "indexing",
-            "the mean is over K - 1",
-            long,
-            mean_square=lambda x: (x * x).sum(1) / (x.shape[1] - 1),
+            "precision", "h is rounded before its weight too", normalize=lambda x, w, r: via_bf16(x * r) * w
         ),
-        Change("precision", "rsqrt is good to 13 bits", long, inverse=lambda m, e: ulps(rsqrt(m + e), 1024)),
-        Change("precision", "h is rounded before its weight too", normalize=lambda x, w, r: _bf16(x * r) * w),
         ties_away("the last sum"),
     ]
-    return further(_Tail(), changes)
+    return with_changes(_Tail(), changes)
 
 
 @dataclass(frozen=True)
 class _Gate:
     dot: Gemm = Gemm()
     sigmoid: Step = torch.sigmoid
-    round_gate: Step = _bf16
-    store: Step = _bf16
+    round_gate: Step = via_bf16
+    store: Step = via_bf16
 
     def __call__(
         self, hidden: torch.Tensor, gate_weight: torch.Tensor, attention: torch.Tensor
@@ -142,11 +112,11 @@ def mla_gate(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         ),
         Change("nonlinear", "the logit is clamped to ±30", sigmoid=lambda g: g.clamp(-30, 30).sigmoid()),
         Change("nonlinear", "SiLU in place of the sigmoid", sigmoid=torch.nn.functional.silu),
-        Change("precision", "exp is rounded to bf16", sigmoid=lambda g: 1 / (1 + _bf16((-g).exp()))),
-        Change("precision", "the sigmoid passes through f16", round_gate=lambda s: _bf16(_f16(s))),
+        Change("precision", "exp is rounded to bf16", sigmoid=lambda g: 1 / (1 + via_bf16((-g).exp()))),
+        Change("precision", "the sigmoid passes through f16", round_gate=lambda s: via_bf16(via_f16(s))),
         ties_away("the product"),
     ]
-    yield from further(_Gate(), changes)
+    yield from with_changes(_Gate(), changes)
     if device != "cpu":  # most kernels here wait for the host, which a graph cannot capture
         yield stale_in_graph(_Gate())
 

@@ -7,10 +7,11 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from kernelproof.kernels._mutants.variant import Needs, Step, same, through
+from kernelproof.kernels._mutants.floats import via_bf16
+from kernelproof.kernels._mutants.needs import Needs, always
+from kernelproof.kernels._mutants.variant import Step, same
 from kernelproof.kernels._validate import BLOCK, GROUP
 
-_BF16 = through(torch.bfloat16)
 _pad = torch.nn.functional.pad
 
 
@@ -36,8 +37,8 @@ class Gemm:
     parts: Step = block_sums  # [runs, M, N], unscaled
     total: Step = add_up
     of_dequantized: Step | None = None  # in place of those three, takes x and the scaled weights
-    store: Step = _BF16
-    only: Needs = lambda shape: True  # the sizes at which the steps are these, and not the defaults
+    store: Step = via_bf16
+    only: Needs = always  # the sizes at which the steps are these, and not the defaults
 
     def __call__(self, x: Tensor, weight: Tensor, *scales: Tensor) -> Tensor:
         if not self.only({"m": len(x), "n": len(weight), "k": x.shape[1]}):
@@ -69,7 +70,7 @@ def rescaling(parts: Tensor, scales: Tensor) -> Tensor:
 
 
 def in_two_splits(parts: Tensor, scales: Tensor) -> Tensor:
-    return reduce(torch.add, (_BF16(half.sum(0)) for half in (parts * scales).chunk(2)))
+    return reduce(torch.add, (via_bf16(half.sum(0)) for half in (parts * scales).chunk(2)))
 
 
 def in_seven_splits(x: Tensor, w: Tensor) -> Tensor:
@@ -88,9 +89,16 @@ def on_matrix_units(x: Tensor, w: Tensor, run: int, all_at_once: bool) -> Tensor
 
 
 def keeping(kept: Step) -> Step:
-    """Zeroes the columns of x that a kernel never reads."""
+    """Gives a step that zeroes the columns of x that a kernel never reads."""
     return lambda x: x * kept(torch.arange(x.shape[1], device=x.device), x.shape[1])
 
 
+def with_padded_rows(scales: Tensor) -> Tensor:
+    """Reads a matrix of scales as if its rows were padded to a multiple of four."""
+    rows, blocks = scales.shape
+    return _pad(scales.flatten(), (0, -blocks % 4 * rows)).view(rows, -1)[:, :blocks]
+
+
 def picking(axis: int, index: Callable[[Tensor], Tensor]) -> Step:
+    """Gives a step that reads an axis at other positions, which `index` makes of the right ones."""
     return lambda x: x.index_select(axis, index(torch.arange(x.shape[axis], device=x.device)))

@@ -7,15 +7,12 @@ from typing import Any
 import torch
 
 from kernelproof.kernels._mutants.formula_attention import Attention, online
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Needs, Step, Variant, fp8_dtype
-
-
-def in_band(key: str, first: int, last: int) -> Needs:
-    return lambda shape: any(first <= size <= last for size in shape.get(key, []))
+from kernelproof.kernels._mutants.needs import Needs, in_band
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Step, Variant, misreading
 
 
 def _reading(extent: Step) -> Attention:
-    """Reads only so many positions of a request, given its length."""
+    """Gives attention that reads only as many positions of a request as `extent` makes of its length."""
     return Attention(visible=lambda at, last: (at <= last) & (at < extent(len(at))))
 
 
@@ -32,7 +29,7 @@ _OF_POSITIONS = {
         Attention(visible=lambda at, last: at <= (last - int(505 <= len(last) <= 511)).clamp(min=0)),
         in_band("queries", 505, 511),
     ),
-    "only 4096 positions are read": (_reading(lambda n: 4096), in_band("lengths", 4097, 1 << 20)),
+    "only 4096 positions are read": (_reading(lambda n: 4096), in_band("lengths", 4097)),
 }
 _OF_TABLES: dict[str, tuple[Step, Needs]] = {
     "a request's blocks are taken to be adjacent": (
@@ -50,21 +47,17 @@ def accepting_e5m2(request: CatalogueRequest, *caches: int) -> Variant:
     """Gives a kernel that takes the caches at these positions to be of its own format."""
 
     def kernel(*operands: Any) -> Any:
-        fp8 = fp8_dtype(request)
-        return request.plain(*(x.view(fp8) if i in caches else x for i, x in enumerate(operands)))
+        return request.plain(*(x.view(request.fp8) if i in caches else x for i, x in enumerate(operands)))
 
     return Variant("format", "accepts an E5M2 cache", kernel, lambda shape: "e5m2" in shape["refuses"])
 
 
 def paged_attention_faults(plain: Any, caches: dict[str, str]) -> Iterator[Variant]:
-    """Yields those of a kernel that takes q, these caches with V's last, and then the requests.
+    """Yields the faults of a kernel that takes q, these caches with V's last, and then the requests.
 
     `caches` has the words for each by its operand's name.
     """
     at = 1 + len(caches)
-
-    def with_table(change: Step, *operands: Any) -> Any:
-        return plain(*operands[:at], change(operands[at]), *operands[at + 1 :])
 
     def with_whole_blocks(*operands: Any) -> Any:
         result, (cache, table, lengths, starts) = plain(*operands), operands[at - 1 : at + 3]
@@ -77,7 +70,7 @@ def paged_attention_faults(plain: Any, caches: dict[str, str]) -> Iterator[Varia
     for name, (attention, needs) in _OF_POSITIONS.items():
         yield Variant("indexing", name, plain.changing({"attention": attention}), needs)
     for name, (change, needs) in _OF_TABLES.items():
-        yield Variant("indexing", name, partial(with_table, change), needs)
+        yield Variant("indexing", name, misreading(plain, at, change), needs)
     yield Variant(
         "nonlinear",
         "0 × NaN from the unused slots of the last block",
@@ -87,7 +80,7 @@ def paged_attention_faults(plain: Any, caches: dict[str, str]) -> Iterator[Varia
     finite_start = plain.changing({"attention": Attention(mix=partial(online, start=-1e30))})
     yield Variant("nonlinear", "the running maximum starts at a large finite number", finite_start)
     finite_mask = plain.changing({"attention": Attention(masked=-1e9)})
-    yield Variant("nonlinear", "the mask is a finite number", finite_mask, in_band("queries", 2, 1 << 20))
+    yield Variant("nonlinear", "the mask is a finite number", finite_mask, in_band("queries", 2))
     for words, changed in {
         **{f"{its} is read": {("operand", name): _without_nan} for name, its in caches.items()},
         "the result is stored": {"attention": Attention(store=lambda y, dtype: y.nan_to_num())},

@@ -7,17 +7,20 @@ from typing import Any
 import torch
 
 from kernelproof.kernels._mutants.codec import encoders
+from kernelproof.kernels._mutants.floats import divide_wide, via_bf16
 from kernelproof.kernels._mutants.formula_indices import merged
 from kernelproof.kernels._mutants.kv_read import accepting_e5m2
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Needs, Step, Variant, divide_wide, through
+from kernelproof.kernels._mutants.needs import Needs, always
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Step, Variant, replacing
 
-_BF16 = through(torch.bfloat16)
-_OF_SCALES: dict[str, Step] = {
-    "values are multiplied by the scale": lambda k, v: (1 / k, 1 / v),
+_OF_EACH_SCALE: dict[str, Step] = {
+    "values are multiplied by the scale": lambda scale: 1 / scale,
+    "scale is held in bf16": lambda scale: via_bf16(torch.tensor(scale)).item(),
+    "scale is clamped to 1e-12": lambda scale: max(scale, 1e-12),
+}
+_OF_BOTH_SCALES: dict[str, Step] = {
     "K and V scales are swapped": lambda k, v: (v, k),
     "V takes K's scale": lambda k, v: (k, k),
-    "scale is held in bf16": lambda k, v: _BF16(torch.tensor([k, v])).tolist(),
-    "scale is clamped to 1e-12": lambda k, v: (max(k, 1e-12), max(v, 1e-12)),
     "nearly equal scales are merged": lambda k, v: (k, k if abs(k / v - 1) < 1e-3 else v),
 }
 
@@ -29,7 +32,7 @@ def _as_a_run(slots: torch.Tensor, blocks: int, size: int) -> torch.Tensor:
 
 # Each takes the slots, and the number and size of the blocks.
 _OF_SLOTS: dict[str, tuple[Step, Needs]] = {
-    "a padded token goes to the last slot": (lambda s, blocks, size: s % (blocks * size), lambda shape: True),
+    "a padded token goes to the last slot": (lambda s, blocks, size: s % (blocks * size), always),
     "slots are held in 16 bits": (
         lambda s, blocks, size: s.where(s < 0, s & 0xFFFF),
         lambda shape: shape.get("blocks", 0) * shape["block_size"] > 1 << 16,
@@ -43,6 +46,7 @@ _OF_SLOTS: dict[str, tuple[Step, Needs]] = {
 
 
 def up_to(limit: int, old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Takes the new values for the channels before `limit`, and the old ones for the rest."""
     return torch.cat([new[..., :limit], old[..., limit:]], -1)
 
 
@@ -54,18 +58,28 @@ _OF_WRITES: dict[str, tuple[Step, Needs]] = {
     ),
     "only 256 channels are stored": (partial(up_to, 256), lambda shape: shape["head_size"] > 256),
     "heads are reversed": (lambda old, new: new.flip(1), lambda shape: shape["kv_heads"] > 1),
-    "a head of zeros is not stored": (lambda old, new: new.where(new.any(-1, True), old), lambda shape: True),
+    "a head of zeros is not stored": (lambda old, new: new.where(new.any(-1, True), old), always),
 }
 
 
 def slot_faults(plain: Any, at: int) -> Iterator[Variant]:
-    """Yields those of a kernel that has its slots at this position, after a cache."""
+    """Yields the faults of a kernel that has its slots at this position, after a cache."""
 
     def with_slots(change: Step, *operands: Any) -> None:
-        plain(*operands[:at], change(operands[at], *operands[at - 1].shape[:2]), *operands[at + 1 :])
+        plain(*replacing(operands, at, change(operands[at], *operands[at - 1].shape[:2])))
 
     for name, (change, needs) in _OF_SLOTS.items():
         yield Variant("indexing", name, partial(with_slots, change), needs)
+
+
+def scale_faults(plain: Any, at: int) -> Iterator[Variant]:
+    """Yields the faults of a kernel whose operands from this position on are scales."""
+
+    def with_scales(change: Step, *operands: Any) -> None:
+        plain(*operands[:at], *map(change, operands[at:]))
+
+    for name, change in _OF_EACH_SCALE.items():
+        yield Variant("scale", name, partial(with_scales, change))
 
 
 def divisions(request: CatalogueRequest) -> Iterator[Variant]:
@@ -96,7 +110,8 @@ def stores(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     yield from encoders(request, device, of_an_operand=False)
     yield accepting_e5m2(request, 2, 3)
     yield from divisions(request)
-    for name, change in _OF_SCALES.items():
+    yield from scale_faults(plain, 5)
+    for name, change in _OF_BOTH_SCALES.items():
         yield Variant("scale", name, partial(with_scales, change))
     yield from slot_faults(plain, 4)
     for name, (merge, needs) in _OF_WRITES.items():

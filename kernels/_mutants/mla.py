@@ -7,20 +7,20 @@ from typing import Any
 import torch
 
 from kernelproof.kernels._mutants.codec import encoders
+from kernelproof.kernels._mutants.floats import via_bf16, via_f16
 from kernelproof.kernels._mutants.formula_attention import Attention
 from kernelproof.kernels._mutants.formula_indices import merged
 from kernelproof.kernels._mutants.formula_steps import compute
-from kernelproof.kernels._mutants.kv_read import accepting_e5m2, in_band, paged_attention_faults
-from kernelproof.kernels._mutants.kv_store import divisions, slot_faults, up_to
+from kernelproof.kernels._mutants.kv_read import accepting_e5m2, paged_attention_faults
+from kernelproof.kernels._mutants.kv_store import divisions, scale_faults, slot_faults, up_to
+from kernelproof.kernels._mutants.needs import Needs, in_band, more_than
 from kernelproof.kernels._mutants.splits import in_splits
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Kind, Needs, Step, Variant, through
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Kind, Step, Variant
 from kernelproof.kernels._validate import ROPE
-
-_BF16, _F16 = through(torch.bfloat16), through(torch.half)
 
 
 def _in_two_products(join: Step) -> Attention:
-    """`join` takes the latent's and the rotary products, and the softmax scale."""
+    """Gives attention whose logits `join` makes of the latent product, the rotary one and the scale."""
 
     def logits(q: torch.Tensor, k: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         latent, rotary = (q[..., part] @ k[..., part].mT for part in (slice(-ROPE), slice(-ROPE, None)))
@@ -34,7 +34,7 @@ def _rotary(change: Step, x: torch.Tensor) -> torch.Tensor:
 
 
 def _with_keys(change: Step) -> Step:
-    """`change` takes the keys and the cache's scale."""
+    """Gives attention over what `change` makes of the keys and the cache's scale."""
     return lambda step, q, k, v, *scales: compute(step, q, change(k, scales[1]), v, *scales)
 
 
@@ -43,12 +43,12 @@ def _values_from_the_end(step: Any, q: torch.Tensor, k: torch.Tensor, v: Any, *s
 
 
 def _scaling_last(step: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *scales: Any) -> torch.Tensor:
-    mixed = Attention(mix=lambda logits, v, dtype: _BF16(logits.softmax(-1)) @ v * scales[2])
+    mixed = Attention(mix=lambda logits, v, dtype: via_bf16(logits.softmax(-1)) @ v * scales[2])
     return mixed(step, q, k, v, scales[0] * scales[1], 1, 1)
 
 
 def _with_heads(change: Step) -> Step:
-    """`change` takes the numbers of the heads, and gives those whose queries are read."""
+    """Gives attention whose heads read the queries of those that `change` makes of their numbers."""
     return lambda step, q, *rest: compute(step, q[:, change(torch.arange(q.shape[1]))], *rest)
 
 
@@ -65,11 +65,11 @@ _OF_ATTENTION: dict[Kind, dict[str, Step]] = {
     },
     "scale": {"the softmax scale misses the rotary product": _in_two_products(lambda c, r, s: c * s + r)},
     "precision": {
-        "the rotary product is rounded to bf16": _in_two_products(lambda c, r, s: (c + _BF16(r)) * s)
+        "the rotary product is rounded to bf16": _in_two_products(lambda c, r, s: (c + via_bf16(r)) * s)
     },
 }
 _OF_HEADS: dict[str, tuple[Step, Needs]] = {
-    "heads past 64 take the queries of earlier ones": (lambda h: h % 64, lambda shape: shape["heads"] > 64),
+    "heads past 64 take the queries of earlier ones": (lambda h: h % 64, more_than(heads=64)),
     "a ragged last tile of heads repeats a query": (
         lambda h: h.clamp(max=len(h) // 16 * 16),
         lambda shape: shape["heads"] % 16 > 1,
@@ -90,11 +90,9 @@ def decodes(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     for name, (change, needs) in _OF_HEADS.items():
         yield Variant("indexing", name, attending(_with_heads(change)), needs)
     most = Attention(visible=lambda at, last: at <= last.clamp(max=last.min() + 3))
-    yield Variant(
-        "indexing", "the mask is made for four queries", attending(most), in_band("queries", 5, 1 << 20)
-    )
+    yield Variant("indexing", "the mask is made for four queries", attending(most), in_band("queries", 5))
     if request.operation == "mla_decode":
-        yield Variant("precision", "the cache passes through f16", attending(Attention(dequantized=_F16)))
+        yield Variant("precision", "the cache passes through f16", attending(Attention(dequantized=via_f16)))
         return
     unscaled = _with_keys(lambda k, scale: _rotary(lambda x: x / scale, k))
     yield Variant("scale", "the cache's scale misses the rotary key", attending(unscaled))
@@ -119,15 +117,12 @@ def _stores(request: CatalogueRequest) -> Iterator[Variant]:
 
 def mla_store(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     yield from _stores(request)
-    for name, change in {"passes through f16": _F16, "turns NaN into zero": torch.nan_to_num}.items():
+    for name, change in {"passes through f16": via_f16, "turns NaN into zero": torch.nan_to_num}.items():
         rounding = {"round": lambda step, x, change=change: compute(step, change(x))}
         yield Variant("format", f"the copy {name}", request.plain.changing(rounding))
 
 
 def mla_store_fp8(request: CatalogueRequest, device: str) -> Iterator[Variant]:
-    def with_scale(change: Step, *operands: Any) -> None:
-        request.plain(*operands[:4], change(operands[4]))
-
     def rotary_unscaled(kv_c: torch.Tensor, k_pe: torch.Tensor, *rest: Any) -> None:
         request.plain(kv_c, k_pe * rest[-1], *rest)
 
@@ -136,9 +131,4 @@ def mla_store_fp8(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     yield accepting_e5m2(request, 2)
     yield from divisions(request)
     yield Variant("scale", "the rotary channels are not scaled", rotary_unscaled)
-    for name, change in {
-        "values are multiplied by the scale": lambda scale: 1 / scale,
-        "scale is held in bf16": lambda scale: _BF16(torch.tensor(scale)).item(),
-        "scale is clamped to 1e-12": lambda scale: max(scale, 1e-12),
-    }.items():
-        yield Variant("scale", name, partial(with_scale, change))
+    yield from scale_faults(request.plain, 4)

@@ -7,22 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kernelproof.kernels._mutants.variant import (
-    Change,
-    Needs,
-    Step,
-    Variant,
-    divide_wide,
-    flushed,
-    fp8_dtype,
-    further,
-    same,
-    through,
-)
+from kernelproof.kernels._mutants.floats import divide_wide, flushed, via_f16
+from kernelproof.kernels._mutants.needs import always, floor_below
+from kernelproof.kernels._mutants.variant import Change, Step, Variant, same, with_changes
 from kernelproof.kernels._registry import Request
 from kernelproof.kernels._validate import BLOCK, GROUP
 
-_F16 = through(torch.half)
 _FLOOR = 1e-10
 
 
@@ -32,6 +22,8 @@ def _amax(runs: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Quantizer:
+    """A quantizer to FP8 with float32 scales, as a record of steps."""
+
     run: int | None  # the columns that share a scale: None for a row, and 0 for all of x
     dtype: torch.dtype
     largest: float
@@ -89,11 +81,6 @@ def _true_division_faults(largest: float) -> list[Change]:
     ]
 
 
-def _above_the_floor(floor: float) -> Needs:
-    """Gives the test that a contract declares no floor this high, without which it is no fault."""
-    return lambda shape: shape["amax_floor"] < floor
-
-
 def _tiny_amax_faults() -> list[Change]:
     def by_overflowing_reciprocal(runs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         return torch.where((1 / scale).isinf(), runs * torch.inf, runs / scale)
@@ -106,7 +93,7 @@ def _tiny_amax_faults() -> list[Change]:
 
 def _quantizers(run: int | None, rows: str, request: Request, device: str) -> Iterator[Variant]:
     """Yields a quantizer's further kernels. `rows` is what the shapes call the first dimension."""
-    dtype, floored, whole = fp8_dtype(request), request.variant == "floored", run == 0
+    dtype, floored, whole = request.fp8, request.variant == "floored", run == 0
     largest = request.largest or torch.finfo(dtype).max
 
     def length(shape: dict[str, int]) -> int:
@@ -126,22 +113,22 @@ def _quantizers(run: int | None, rows: str, request: Request, device: str) -> It
             "saturates one code early",
             divide=lambda x, s: (x / s).clamp(-0.93 * largest, 0.93 * largest),
         ),
-        Change("format", "FP8 cast rounds twice, through f16", divide=lambda x, scale: _F16(x / scale)),
+        Change("format", "FP8 cast rounds twice, through f16", divide=lambda x, scale: via_f16(x / scale)),
         Change(
             "scale",
             "amax has a floor of 1e-12" if floored else "amax has a floor of 1e-10",
-            (lambda shape: True) if floored else _above_the_floor(_FLOOR),
+            always if floored else floor_below(_FLOOR),
             floor=1e-12 if floored else _FLOOR,
         ),
-        Change("scale", "amax has a floor of 1e-4", _above_the_floor(1e-4), floor=1e-4),
+        Change("scale", "amax has a floor of 1e-4", floor_below(1e-4), floor=1e-4),
         Change(
             "scale",
             "1e-12 is added to the amax",
-            _above_the_floor(1e-12),
+            floor_below(1e-12),
             amax=lambda runs: _amax(runs) + 1e-12 * (_amax(runs) > 0),
         ),
-        Change("scale", "amax passes through f16", amax=lambda runs: _amax(_F16(runs))),
-        Change("scale", "scale is held in f16", scale=_F16),
+        Change("scale", "amax passes through f16", amax=lambda runs: _amax(via_f16(runs))),
+        Change("scale", "scale is held in f16", scale=via_f16),
         Change("scale", "scale is a power of two", scale=lambda scale: scale.log2().ceil().exp2()),
         Change("scale", "the scale's reciprocal is returned", returned_scale=torch.reciprocal),
         Change(
@@ -208,7 +195,7 @@ def _quantizers(run: int | None, rows: str, request: Request, device: str) -> It
     if not request.variant:
         changes += _true_division_faults(largest)
     plain = _Quantizer(run, dtype, largest, _FLOOR * floored)
-    yield from further(plain, changes)
+    yield from with_changes(plain, changes)
     if whole:
         stale = _Quantizer(run, dtype, largest, _FLOOR * floored, amax=_RunningMaximum())
         yield Variant("state", "the amax of earlier calls is kept", stale, by_value=False)

@@ -9,17 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kernelproof.kernels._mutants.variant import (
-    CatalogueRequest,
-    Change,
-    Needs,
-    Step,
-    Variant,
-    further,
-    same,
-    through,
-    truncated,
-)
+from kernelproof.kernels._mutants.floats import truncated, via_bf16, via_f16
+from kernelproof.kernels._mutants.needs import both, more_than
+from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Step, Variant, same, with_changes
 
 
 def _top(keys: Tensor, count: int) -> Tensor:
@@ -32,6 +24,8 @@ def _normalized(chosen: Tensor, scores: Tensor, epsilon: float = 0.0) -> Tensor:
 
 @dataclass(frozen=True)
 class _Router:
+    """A router as a record of steps."""
+
     score: Step
     key: Step  # by which experts are chosen, from the scores, the logits and the bias
     normalize: Step = _normalized  # takes the chosen values, and all of them
@@ -60,7 +54,7 @@ def _one_at_a_time(keys: Tensor, count: int, taken: float = -torch.inf, all_equa
 
 
 def _few_from_each(part_of: Step, most: int, keys: Tensor, count: int) -> Tensor:
-    """Each part of a row, by an expert's number, puts forward only so many."""
+    """Chooses at most so many from each part of a row. `part_of` takes an expert's number."""
     order = keys.argsort(dim=1, descending=True)
     parts = torch.nn.functional.one_hot(part_of(order))
     is_late = (parts.cumsum(1) * parts).sum(-1) > most
@@ -82,10 +76,6 @@ def _leaves_some(shape: dict[str, Any]) -> bool:
 
 def _takes_several(shape: dict[str, Any]) -> bool:
     return bool(shape["top_k"] > 1)
-
-
-def _both(first: Needs, second: Needs) -> Needs:
-    return lambda shape: first(shape) and second(shape)
 
 
 _OF_ANY = (
@@ -137,7 +127,7 @@ _OF_ANY = (
     Change(
         "indexing",
         "ids are held in 8 bits",
-        lambda shape: shape["experts"] > 256,
+        more_than(experts=256),
         finish=lambda weights, ids: (weights, ids & 0xFF),
     ),
 )
@@ -146,7 +136,7 @@ _OF_FLOAT32 = (
         "precision",
         "experts are compared in fp16",
         _leaves_some,
-        choose=lambda keys, count: _top(through(torch.float16)(keys), count),
+        choose=lambda keys, count: _top(via_f16(keys), count),
     ),
     Change(
         "precision",
@@ -178,8 +168,8 @@ _OF_GPT_OSS = (
     Change(
         "precision",
         "the softmax of all experts is rounded to bf16 first",
-        _both(_leaves_some, _takes_several),
-        weigh=through(torch.bfloat16),
+        both(_leaves_some, _takes_several),
+        weigh=via_bf16,
     ),
 )
 
@@ -192,8 +182,8 @@ def _softmax_from(least: float, logits: Tensor) -> Tensor:
 def routers(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     if request.operation == "moe_routing":
         sound = _Router(torch.sigmoid, lambda scores, logits, bias: scores + bias)
-        return further(sound, (*_OF_ANY, *_OF_FLOAT32, *_OF_SIGMOID))
+        return with_changes(sound, (*_OF_ANY, *_OF_FLOAT32, *_OF_SIGMOID))
     normalize = same if request.variant == "unnormalized" else _normalized
     sound = _Router(lambda logits: logits.softmax(1), lambda scores, logits, bias: logits, normalize)
     own = _OF_GPT_OSS if request.operation == "moe_routing_gpt_oss" else _OF_FLOAT32
-    return further(sound, (*_OF_ANY, *_OF_SOFTMAX, *own))
+    return with_changes(sound, (*_OF_ANY, *_OF_SOFTMAX, *own))

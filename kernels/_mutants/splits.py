@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
+from kernelproof.kernels._mutants.floats import via_bf16, via_f16
 from kernelproof.kernels._mutants.formula_attention import Attention
-from kernelproof.kernels._mutants.variant import Kind, Step, Variant, same, through
-
-_BF16, _F16 = through(torch.bfloat16), through(torch.half)
+from kernelproof.kernels._mutants.variant import Kind, Step, Variant, same
 
 
 def _even(length: int, count: int = 8, tile: int = 1) -> list[slice]:
@@ -22,16 +21,13 @@ def _even(length: int, count: int = 8, tile: int = 1) -> list[slice]:
 
 @dataclass(frozen=True)
 class Splits:
-    """Takes the place of the mixing of values by a softmax."""
+    """A step `mix` of `Attention`, which takes each split's softmax and then merges the results."""
 
     cut: Step = _even
     weights: Step = same
     part: Step = same
     lse: Step = same
-    empty: tuple[float, float] = (
-        0.0,
-        -torch.inf,
-    )  # what a split with no key leaves as its result and its lse
+    empty: tuple[float, float] = (0.0, -torch.inf)  # the result and the log-sum-exp of a split with no key
     masked: float = 0.0  # the result of a split whose keys a query may not see
     shares: Step = lambda lses, peaks: lses.softmax(0)
 
@@ -63,8 +59,8 @@ def _in_sixteens(length: int) -> list[slice]:
 _WAYS: dict[Kind, dict[str, Splits]] = {
     "sound": {
         "merges splits of whole tiles, some of them empty": Splits(partial(_even, count=6, tile=32)),
-        "keeps the results of splits and the weights in bf16": Splits(weights=_BF16, part=_BF16),
-        "splits off the last tile, in bf16": Splits(_in_sixteens, weights=_BF16, part=_BF16),
+        "keeps the results of splits and the weights in bf16": Splits(weights=via_bf16, part=via_bf16),
+        "splits off the last tile, in bf16": Splits(_in_sixteens, weights=via_bf16, part=via_bf16),
     },
     "indexing": {
         "the size of a split is rounded down": Splits(lambda n: _even(max(n // 8, 1) * 8)),
@@ -81,9 +77,9 @@ _WAYS: dict[Kind, dict[str, Splits]] = {
         "0 × NaN from an empty split": Splits(empty=(torch.nan, -torch.inf)),
     },
     "precision": {
-        "the log-sum-exps of splits are held in bf16": Splits(lse=_BF16),
-        "the log-sum-exps of splits are held in f16": Splits(lse=_F16),
-        "the results of splits are held in f16": Splits(part=_F16),
+        "the log-sum-exps of splits are held in bf16": Splits(lse=via_bf16),
+        "the log-sum-exps of splits are held in f16": Splits(lse=via_f16),
+        "the results of splits are held in f16": Splits(part=via_f16),
     },
 }
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from kernelproof.kernels._mutants.variant import ZEROS, CatalogueRequest, Variant
+from kernelproof.kernels._mutants.variant import ZEROS, CatalogueRequest, Variant, replacing
 from kernelproof.kernels._registry import Kernel
+from kernelproof.kernels._torch.arithmetic import indexable
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,6 @@ class Sound:
         return [*returned, *(arguments[position] for position in self.in_place)]
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-
-
 def _largest(arguments: tuple[Any, ...]) -> int:
     """Gives the position of the weights, the cache or whatever else an operation reads most of."""
     return max(
@@ -37,14 +34,10 @@ def _largest(arguments: tuple[Any, ...]) -> int:
     )
 
 
-def _with(arguments: tuple[Any, ...], position: int, value: Any) -> tuple[Any, ...]:
-    return (*arguments[:position], value, *arguments[position + 1 :])
-
-
 def _last(tensor: torch.Tensor, past: int = 0) -> torch.Tensor:
     """Gives a view of the last element, or of the memory beyond it."""
     offset = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return _bytes(tensor).as_strided((1,), (1,), int(tensor.storage_offset()) + offset + past)
+    return indexable(tensor).as_strided((1,), (1,), int(tensor.storage_offset()) + offset + past)
 
 
 def _flip_a_bit(element: torch.Tensor) -> None:
@@ -54,14 +47,14 @@ def _flip_a_bit(element: torch.Tensor) -> None:
 def _zeros(sound: Sound, *arguments: Any) -> Any:
     result = sound(*arguments)
     for tensor in sound.outputs(result, arguments):
-        _bytes(tensor).zero_()
+        indexable(tensor).zero_()
     return result
 
 
 def _one_nan(sound: Sound, *arguments: Any) -> Any:
     result = sound(*arguments)
     tensor = sound.outputs(result, arguments)[0]
-    _last(tensor).copy_(_bytes(torch.full((1,), torch.nan).to(tensor.dtype)))
+    _last(tensor).copy_(indexable(torch.full((1,), torch.nan).to(tensor.dtype)))
     return result
 
 
@@ -87,21 +80,23 @@ def _ignores_strides(sound: Sound, *arguments: Any) -> Any:
     position = _largest(arguments)
     tensor = arguments[position]
     dense = torch.empty(tensor.shape, device="meta").stride()
-    return sound(*_with(arguments, position, tensor.as_strided(tensor.shape, dense)))
+    return sound(*replacing(arguments, position, tensor.as_strided(tensor.shape, dense)))
 
 
 def _wraps_offsets(sound: Sound, *arguments: Any) -> Any:
     """Calls the kernel as if its offsets had 32 bits, so that it misses the elements past 2^31."""
     position = _largest(arguments)
     near = arguments[position].clone(memory_format=torch.contiguous_format)
-    _bytes(near).view(-1)[1 << 31 :] = 0
-    result = sound(*_with(arguments, position, near))
+    indexable(near).view(-1)[1 << 31 :] = 0
+    result = sound(*replacing(arguments, position, near))
     if position in sound.in_place:
-        _bytes(arguments[position]).copy_(_bytes(near))
+        indexable(arguments[position]).copy_(indexable(near))
     return result
 
 
 class _Remembering:
+    """The faults that carry something from one call to the next. Each is a method."""
+
     def __init__(self, sound: Sound) -> None:
         self._sound, self._held, self._count = sound, None, 0
         self._kept: Any = None
@@ -204,6 +199,6 @@ def faults(sound: Sound, request: CatalogueRequest, device: str, several_outputs
 
 
 def stale_in_graph(kernel: Kernel) -> Variant:
-    """Takes a sound kernel that a graph can capture."""
+    """Gives the fault of an old result in a graph, for a sound kernel that a graph can capture."""
     stale = _Remembering(Sound(kernel, ())).stale_in_graph
     return Variant("state", "a graph replays an old result", stale, by_value=False)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kernelproof.kernels import _torch
-from kernelproof.kernels._mutants.variant import flushed, truncated
+from kernelproof.kernels._mutants.floats import flushed, truncated
 from support.running import failing_cases, small_contract
 
 

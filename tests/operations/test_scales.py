@@ -14,7 +14,7 @@ from kernelproof._running.options import Options
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch
-from kernelproof.kernels._mutants.variant import flushed
+from kernelproof.kernels._mutants.floats import flushed
 from kernelproof.operations._amax_floor import needed_floor
 from support.running import failing_cases, run_here, small_contract
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from kernelproof.kernels._mutants.floats import truncated
 from kernelproof.kernels._mutants.formula_steps import compute
-from kernelproof.kernels._mutants.variant import truncated
 
 from .evaluation import Evaluation, StepFunction
 from .misreadings import TILES
