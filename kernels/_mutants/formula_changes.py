@@ -98,10 +98,12 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
             yield "precision", "accumulates in bf16", _in_tiles(16, via_bf16)
             yield "precision", "accumulates in fp16", _in_tiles(16, via_f16)
     elif step.op in ("add", "multiply", "quotient", "divide"):
-        # A reciprocal without its divisor is the fault of the product that leaves it out.
-        is_reciprocal = step.op == "divide" and inputs[0].op == "constant" and inputs[0].text == "1"
+        # To leave only the 1 of 1 / x or of a factor 1 + x is the fault of the product that leaves that out.
+        is_factor = step.op == "add" and bool(readers) and all(each.op == "multiply" for each in readers)
         for position in (0, 1) if step.op in ("add", "multiply") else (1,):
-            if not inputs[position].is_fp8 and not is_reciprocal:
+            other = inputs[1 - position]
+            leaves_one = (step.op == "divide" or is_factor) and (other.op, other.text) == ("constant", "1")
+            if not inputs[position].is_fp8 and not leaves_one:
                 kept = _instead(lambda *both, position=position: both[1 - position])
                 yield "scale", f"leaves out {_named_inputs(tape, step, position)}", kept
     elif step.op == "absolute":
@@ -122,10 +124,25 @@ def faults(tape: Any, index: int) -> Iterator[Fault]:
         yield "precision", "is good to 10 bits only", _after(lambda y: truncated(y, 14))
     if step.op == "divide" and not step.detail and not any(map(is_power_of_two, inputs)):
         yield "precision", "multiplies by a reciprocal", _instead(lambda a, b: a * (1 / b))
-    rounded_next = all(_rounds_to(each) == "bfloat16" for each in readers)
-    scaling = step.op != "add" and any(map(is_power_of_two, inputs))
-    if step.kind.inexact and not rounded_next and not scaling:
+    if _shows_a_rounding(tape, index):
         yield "precision", "is rounded to bf16", _after(via_bf16)
+
+
+def _shows_a_rounding(tape: Any, index: int) -> bool:
+    """Says whether the step makes new bits, which its readers do not round to bfloat16 anyway."""
+    step = tape.steps[index]
+    rounded_next = all(_rounds_to(each) == "bfloat16" for each in tape.readers(index))
+    scaling = step.op != "add" and any(is_power_of_two(tape.steps[each]) for each in step.inputs)
+    return step.kind.inexact and not rounded_next and not scaling
+
+
+def _only_stores(tape: Any, index: int) -> bool:
+    """Says whether the step passes on a value that nothing else reads, and that has a rounding's mutant."""
+    stored = tape.origin(tape.steps[index].inputs[0])
+    source = tape.origin(stored, "provided")
+    if (step := tape.steps[source]).op == "where" and tape.steps[step.inputs[2]].op == "constant":
+        source = tape.origin(step.inputs[1])
+    return len(tape.readers(source)) == len(tape.readers(stored)) == 1 and _shows_a_rounding(tape, source)
 
 
 def _name(step: Any) -> str:
@@ -189,7 +206,8 @@ def _of_rounding(tape: Any, index: int) -> Iterator[Fault]:
             largest = torch.finfo(fp8).max
             yield "format", "does not saturate", _after_overflow(largest * 1.07)
     elif _name(step) == "float32":
-        yield "scale", "is held in bf16", _after(via_bf16)
+        if not _only_stores(tape, index):
+            yield "scale", "is held in bf16", _after(via_bf16)
     else:
         dropped = 16 if _name(step) == "bfloat16" else 13
         yield "format", "truncates instead of rounding", _before(lambda x: truncated(x, dropped))

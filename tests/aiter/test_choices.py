@@ -58,7 +58,7 @@ _SIXTEEN_HEADS = _ONES[..., :128].contiguous()
 @pytest.mark.parametrize(
     ("contract", "operands"),
     [
-        ("moe_routing_softmax@gfx950-topksoftmax_4x128x8", [torch.ones(1, 256), 8]),
+        (ROUTER, [torch.ones(1, 256), 8]),
         (
             "kv_read_aiter_asm@gfx950-pa_bf16_pertokenFp8_gqa8_2tg_4w",
             [_SIXTEEN_HEADS, _CACHE, _CACHE, *_batch([[0]], [1], [0, 1]), 1.0, 1.0, 1.0],
@@ -74,9 +74,10 @@ _SIXTEEN_HEADS = _ONES[..., :128].contiguous()
     ],
 )
 def test_a_shape_that_only_another_binary_takes_is_refused_in_the_name_of_the_pinned_one(contract, operands):
-    with emulating("gfx950"):
-        kernel = BUILTINS["aiter-asm"].load(request_of(load_contract(contract)), "gfx950")
-        with pytest.raises(ValueError, match=f"pins the binary {contract.partition('-')[2]}, which is not"):
+    architecture, _, binary = contract.partition("@")[2].partition("-")
+    with emulating(architecture):
+        kernel = BUILTINS["aiter-asm"].load(request_of(load_contract(contract)), architecture)
+        with pytest.raises(ValueError, match=f"pins the binary {binary}, which is not"):
             kernel(*operands)
 
 

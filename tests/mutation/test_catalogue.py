@@ -10,7 +10,7 @@ from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch
 from kernelproof.kernels._mutants.variant import Variant
 from kernelproof.operations import OPERATIONS
-from support.running import kernelproof, read_strict_json, small_contract
+from support.running import kernelproof, read_strict_json, run_here, small_contract
 
 SHAPES = {
     "kv_read": ", ".join(
@@ -32,6 +32,29 @@ def test_every_mutant_is_caught_and_no_sound_variant_failed(tmp_path, name):
     by_thresholds = sum(each.by_thresholds for each in report.mutants)
     assert by_thresholds < len(report.mutants)
     assert by_thresholds or "implementation" not in load_contract(contract).stated
+
+
+def bf16_scale(x):
+    amax = x.float().abs().amax(1)
+    scale = torch.where(amax > 0, amax / 448, 1).bfloat16().float()
+    scale = scale.where(scale >= 2.0**-126, 2.0**-126)
+    return (x.float() / scale[:, None]).clamp(-448, 448).to(torch.float8_e4m3fn), scale
+
+
+def bf16_weights(*operands):
+    weights, ids = _torch.moe_routing(*operands)
+    return weights.bfloat16().float(), ids
+
+
+@pytest.mark.parametrize(("name", "kernel"), [("quantize_token", bf16_scale), ("moe_routing", bf16_weights)])
+def test_a_value_that_is_only_stored_has_one_mutant_for_bf16_so_that_it_can_be_named(tmp_path, name, kernel):
+    assert (run_here(small_contract(tmp_path, name), kernel).diagnosis or "").endswith("is rounded to bf16")
+
+
+def test_a_factor_of_one_plus_a_term_is_left_out_by_one_mutant():
+    names = [each.name for each in catalogue.variants_of(load_contract("moe_mxfp4_gpt_oss"), "cpu")]
+    assert len([name for name in names if name.endswith("leaves out `up + 1`")]) == 1
+    assert [name for name in names if name.startswith("`up + 1` leaves out")] == ["`up + 1` leaves out `1`"]
 
 
 def test_a_contract_that_asks_for_work_in_place_has_a_mutant_for_it(tmp_path):
