@@ -43,7 +43,6 @@ _ROUTING = {
 }
 _HARMLESS = [
     "`gated * linear` is rounded to bf16",
-    "`kp.f32(gated * linear)` is held in bf16",
     "`kp.sigmoid(1.702 * gate)` overflows in exp",  # the gate is clamped first
 ]
 _BY_TOKEN = ("x", *_ROUTING)
