@@ -158,10 +158,11 @@ def _tile_scouts(top: int, grid: int) -> dict[int, int]:
 
 
 def _is_valid(contract: Contract, shape: Shape) -> bool:
-    """Says whether the operation is defined at this shape. A formula may need an unstated multiple."""
+    """Says whether the operation takes this shape. A user's formula may need an unstated multiple."""
     try:
         contract.operation.shape.model_validate(shape.model_dump(exclude_none=True))
-        contract.operation.formula.at(shape, contract.numerics)
+        if contract.is_own:
+            contract.operation.formula.at(shape, contract.numerics)
     except (ValidationError, InputError):
         return False
     return True
