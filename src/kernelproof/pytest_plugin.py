@@ -38,6 +38,6 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(suite := Suite(config), "kernelproof-suite")
     asked = {name: config.getoption(options.PREFIX + name) for name in options.REPORTS}
     if outputs := {name: config.invocation_params.dir / path for name, path in asked.items() if path}:
-        from kernelproof._pytest_plugin.evidence import Evidence  # only now, since it imports NumPy
+        from kernelproof._pytest_plugin.reports import ReportWriter  # only now, since it imports NumPy
 
-        config.pluginmanager.register(Evidence(config, suite, outputs), "kernelproof-evidence")
+        config.pluginmanager.register(ReportWriter(config, suite, outputs), "kernelproof-reports")

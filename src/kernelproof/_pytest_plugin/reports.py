@@ -24,7 +24,7 @@ from .summary import decode, encode
 _ASSERTED = pytest.StashKey[list[Asserted]]()
 
 
-class Evidence:
+class ReportWriter:
     """Writes the reports. An assertion's result is put on its test's report, which xdist's workers send."""
 
     def __init__(self, config: pytest.Config, suite: Suite, outputs: dict[str, Path]) -> None:
