@@ -74,16 +74,18 @@ class CodeObject:
                 f"the architecture {machine:#x}; it runs {' and '.join(ARCHITECTURES.values())}"
             )
         self.architecture = ARCHITECTURES[machine]
-        self.image = self._load_image()
+        sections = list(elf.iter_sections())  # once, since each pass parses all of their headers
+        self.image = _load_image(sections)
         self.symbols = {
             symbol.name: range(symbol["st_value"], symbol["st_value"] + symbol["st_size"])
-            for table in elf.iter_sections()
+            for table in sections
             if table["sh_type"] in ("SHT_SYMTAB", "SHT_DYNSYM")
             for symbol in table.iter_symbols()
         }
         self.kernels = {
             each[".name"]: self._kernel(each)
-            for section in elf.iter_sections("SHT_NOTE")
+            for section in sections
+            if section["sh_type"] == "SHT_NOTE"
             for note in section.iter_notes()
             if note["n_type"] == _METADATA_NOTE
             for each in msgpack.unpackb(note["n_desc"])["amdhsa.kernels"]
@@ -118,22 +120,6 @@ class CodeObject:
                     runs.append((range(row.address, following.address), path, row.line, path == main))
         return runs
 
-    def _load_image(self) -> np.ndarray:
-        sections = [each for each in self._elf.iter_sections() if each["sh_flags"] & _ALLOCATED]
-        image = np.zeros(max(each["sh_addr"] + each["sh_size"] for each in sections), np.uint8)
-        for section in sections:
-            image[section["sh_addr"] :][: section["sh_size"]] = np.frombuffer(section.data(), np.uint8)
-        for section in self._elf.iter_sections("SHT_RELA"):
-            for each in section.iter_relocations() if section["sh_flags"] & _ALLOCATED else ():
-                value = IMAGE_ADDRESS + each["r_addend"]
-                if each["r_info_type"] != _RELATIVE64:
-                    symbol = self._elf.get_section(section["sh_link"]).get_symbol(each["r_info_sym"])
-                    if symbol["st_shndx"] == "SHN_UNDEF":
-                        raise Unsupported(f"the undefined symbol {symbol.name}")
-                    value += symbol["st_value"]
-                struct.pack_into("<Q", image.data, each["r_offset"], value)
-        return image
-
     def _kernel(self, metadata: dict[str, Any]) -> KernelDescriptor:
         descriptor = self.symbols[metadata[".symbol"]].start
         lds, scratch, entry, *flags = struct.unpack_from("<II8xq24xIIHH", self.image.data, descriptor)
@@ -158,6 +144,24 @@ def load(data: bytes) -> CodeObject:
         bundled = data.startswith((b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"))
         cause = "it is a bundle, so compile it with --no-gpu-bundle-output" if bundled else error
         raise ValueError(f"this is no AMD GPU code object: {cause}") from None
+
+
+def _load_image(sections: list[Any]) -> np.ndarray:
+    """Gives the allocated sections at their addresses, relocated to IMAGE_ADDRESS."""
+    allocated = [each for each in sections if each["sh_flags"] & _ALLOCATED]
+    image = np.zeros(max(each["sh_addr"] + each["sh_size"] for each in allocated), np.uint8)
+    for section in allocated:
+        image[section["sh_addr"] :][: section["sh_size"]] = np.frombuffer(section.data(), np.uint8)
+    for section in allocated:
+        for each in section.iter_relocations() if section["sh_type"] == "SHT_RELA" else ():
+            value = IMAGE_ADDRESS + each["r_addend"]
+            if each["r_info_type"] != _RELATIVE64:
+                symbol = sections[section["sh_link"]].get_symbol(each["r_info_sym"])
+                if symbol["st_shndx"] == "SHN_UNDEF":
+                    raise Unsupported(f"the undefined symbol {symbol.name}")
+                value += symbol["st_value"]
+            struct.pack_into("<Q", image.data, each["r_offset"], value)
+    return image
 
 
 def _path(header: Any, number: int) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from .errors import Unsupported
@@ -22,6 +23,7 @@ _NAMED = {
 }
 _INTEGER = r"-?(0x[0-9a-fA-F]+|\d+)"
 _WORD = re.compile(r"(?:\([^)]*\)|\[[^\]]*\]|[^\s,])+")
+_MODIFIER = re.compile(r"(\w+):(.+)")
 _FLAGS = {"sc0", "sc1", "nt", "lds", "offen", "idxen", "clamp", "row_mirror", "row_half_mirror", "gds"}
 
 
@@ -49,7 +51,7 @@ class Instruction:
         self.operands: list[Operand] = []
         self.modifiers: dict[str, Any] = {}  # those that nobody has taken yet
         for each in words:
-            if modifier := re.fullmatch(r"(\w+):(.+)", each):
+            if modifier := _MODIFIER.fullmatch(each):
                 self.modifiers[modifier[1]] = _modifier_value(modifier[2])
             elif each in _FLAGS:
                 self.modifiers[each] = True
@@ -64,6 +66,7 @@ class Instruction:
         return Unsupported(f"{what} in `{self.text}`")
 
 
+@lru_cache(maxsize=1 << 14)
 def parse_operand(text: str) -> Operand:
     inner, marks = text, {}
     for mark, pattern in (
