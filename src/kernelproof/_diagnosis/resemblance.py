@@ -1,7 +1,8 @@
 """Whether the outputs of a changed tape are those that a kernel gave."""
 
 from collections.abc import Sequence
-from typing import Literal
+from enum import Enum, auto
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -11,65 +12,96 @@ from kernelproof.oracles._tape.dtypes import is_integer
 
 from .judged_output import JudgedOutput, values_at
 
-Fit = Literal["whole", "part"]  # with `part`, the change also spoils elements that the kernel has right
 # How many different wrong values rule out a chance agreement. One of a single step is like a coin's toss.
 _LEAST, _LEAST_NEAR = 6, 24
+_LEAST_BITS = 8  # to which a few values must be known beyond their errors
+_LEAST_PLACES = 4  # of wrong elements, and of right ones, where only their places tell anything
 _SHARE, _SHARE_OF_A_PART = 0.9, 0.97
 _STRAY_CODES = 0.03  # of a quantizer's, which follow from the last bit of a scale
 
 
+class Evidence(Enum):
+    """What a failed case has by which to tell one fault from another."""
+
+    MANY_VALUES = auto()
+    FEW_VALUES = auto()  # such as a loss, which is one precise number
+    PLACES = auto()  # at which the kernel has zeros or NaN, beside others at which it is right
+
+
+class Fit(NamedTuple):
+    is_whole: bool  # else the change also spoils elements that the kernel has right
+    closeness: float  # 1 where it gives every wrong value and spoils nothing
+
+
 class Resemblance:
+    """Compares on a sample of the wrong elements of all outputs, and on one of the right elements."""
+
     def __init__(self, outputs: Sequence[JudgedOutput]) -> None:
-        self._outputs = outputs
-        self.got, right, room = map(np.concatenate, zip(*(_at(e, e.wrong_at) for e in outputs), strict=True))
+        self.outputs = outputs
+        sampled = zip(*(_at(each, each.wrong_at) for each in outputs), strict=True)
+        self.got, self.right, room = map(np.concatenate, sampled)
         self._sound = [_at(each, each.right_at) for each in outputs]
-        error, size = np.abs(self.got - right), np.abs(self.got)
-        telling = np.isfinite(error) & (size > 0)
+        error, size = np.abs(self.got - self.right), np.abs(self.got)
+        self.telling = telling = np.isfinite(error) & (size > 0)
         typical = np.median(size[telling]) if telling.any() else 0.0
-        self._is_far = bool(telling.any() and np.median((error / room)[telling]) > 3)
-        # Where most elements are right, to hit just the wrong ones is no toss of a coin either.
-        is_rare = sum(len(each.right_at) for each in outputs) >= 4 * len(self.got)
-        self.is_telling = len(np.unique(self.got[telling])) >= (
-            _LEAST if self._is_far or is_rare else _LEAST_NEAR
-        )
-        self._telling = telling
+        self.is_far = bool(telling.any() and np.median((error / room)[telling]) > 3)
+        self.evidence = self._evidence(error / room)
         # A kernel sums in its own order, so it need only be far nearer to the change than to the right value.
         near = np.fmax(error / 50, np.fmin(room, error / 3))
         self._tolerance = np.fmin(near, np.maximum(size, typical) / 20)
-        self.weights = np.where(telling, 1 / (size + np.abs(right) + typical), 0)
+        if self.evidence is Evidence.FEW_VALUES:
+            self._tolerance = np.fmin(self._tolerance, 2 * room + 2.0**-20 * size)
+        self.weights = np.where(telling, 1 / (size + np.abs(self.right) + typical), 0)
+
+    def _evidence(self, relative_errors: np.ndarray) -> Evidence | None:
+        _, distinct = np.unique(self.got[self.telling], return_index=True)
+        # Where most elements are right, to hit just the wrong ones is no toss of a coin either.
+        is_rare = sum(len(each.right_at) for each in self.outputs) >= 4 * len(self.got)
+        if len(distinct) >= (_LEAST if self.is_far or is_rare else _LEAST_NEAR):
+            return Evidence.MANY_VALUES
+        if np.log2(relative_errors[self.telling][distinct].clip(4, 2**20) / 4).sum() >= _LEAST_BITS:
+            return Evidence.FEW_VALUES
+        numbers = sum(np.count_nonzero(got[np.isfinite(got)]) for got, _, _ in self._sound)
+        is_plain = self.is_far or not self.telling.any()
+        return Evidence.PLACES if is_plain and min(numbers, len(self.got)) >= _LEAST_PLACES else None
 
     def at_wrong(self, theirs: Sequence[torch.Tensor]) -> np.ndarray:
         """Gives their values where `got` has the kernel's."""
-        return np.concatenate(
-            [x.numpy().flat[e.wrong_at] for e, x in zip(self._outputs, theirs, strict=True)]
-        )
+        pairs = zip(self.outputs, theirs, strict=True)
+        return np.concatenate([x.numpy().flat[each.wrong_at] for each, x in pairs])
+
+    def agrees(self, values: np.ndarray) -> np.ndarray:
+        return (np.abs(values - self.got) <= self._tolerance) | ~(np.isfinite(values) | np.isfinite(self.got))
 
     def share(self, theirs: Sequence[torch.Tensor]) -> float:
         """Gives the share of the kernel's wrong values that they have too."""
         values = self.at_wrong(theirs)
-        same = (np.abs(values - self.got) <= self._tolerance) | ~(np.isfinite(values) | np.isfinite(self.got))
+        same = self.agrees(values)
+        if self.evidence is not Evidence.MANY_VALUES or not same.any():
+            return np.count_nonzero(same) / len(same)
         known = ~np.isnan(values) | same  # what lies past a tensor's end may be anything
-        if known[self._telling].mean() < 0.5:
+        if (count := np.count_nonzero(known & self.telling)) < max(_LEAST, self.telling.sum() / 3):
             return 0.0
-        return float(min(same[known].mean(), same[known & self._telling].mean()))
+        return float(min(same.sum() / known.sum(), np.count_nonzero(same & self.telling) / count))
 
     def fit(self, theirs: Sequence[torch.Tensor] | None) -> Fit | None:
         if theirs is None or (share := self.share(theirs)) < _SHARE:
             return None
         spoilt = wrong = 0.0
-        for each, x, (got, right, room) in zip(self._outputs, theirs, self._sound, strict=True):
+        for each, x, (got, right, room) in zip(self.outputs, theirs, self._sound, strict=True):
             values, count = x.numpy().flat[each.right_at], np.count_nonzero(each.wrong)
-            if self._is_far:
+            if self.is_far or self.evidence is Evidence.PLACES:
                 strays = np.abs(values - got) > room
             else:
                 low, high = _ends(each, each.right_at)
                 strays = (values < low) | (values > high)
             strays = (strays | (np.isnan(values) & ~np.isnan(right))).sum() / max(len(values), 1)
-            allowed = _STRAY_CODES if each.got.itemsize == 1 and len(self._outputs) > 1 else 0
+            allowed = _STRAY_CODES if each.got.itemsize == 1 and len(self.outputs) > 1 else 0
             spoilt, wrong = spoilt + max(strays - allowed, 0) * (each.wrong.size - count), wrong + count
         if spoilt <= (1 - _SHARE) * wrong:
-            return "whole"
-        return "part" if self._is_far and share >= _SHARE_OF_A_PART else None
+            return Fit(True, share - spoilt / wrong)
+        is_sure = self.is_far and self.evidence is Evidence.MANY_VALUES and share >= _SHARE_OF_A_PART
+        return Fit(False, share) if is_sure else None
 
 
 def _ends(output: JudgedOutput, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,160 +1,179 @@
-"""The search for the changes to a tape that give a kernel's wrong values on one case."""
+"""The search for the changes to a tape that give a kernel's wrong values on one case.
 
-from collections.abc import Callable, Iterator, Sequence
+It tries families of faults, the simplest first, and ends with the first family that gives those values.
+The faults of that family which fit alike are all named, since the values cannot tell them apart.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 
-from kernelproof._errors import InputError
-from kernelproof._model.result import IN_PART
+from kernelproof._results.clues import Rank
 from kernelproof.oracles._tape.model import Tape
 
-from .evaluation import Changes, Evaluation, work_of
-from .hypotheses import Hypothesis, computes, expressions, hypotheses, is_one, mistaken_inputs, subject
+from .address_faults import lost_writes, wrong_loads, wrong_pairs, wrong_repeats, wrong_stores
+from .argument_faults import wrong_arguments
+from .arithmetic_faults import extra_steps, wrong_functions, wrong_operators
+from .evaluation import Evaluation, work_of
+from .fitted_indices import wrong_indices
+from .fitted_numbers import wrong_numbers
+from .graph import Graph
+from .hypotheses import (
+    DETAIL,
+    Hypothesis,
+    Program,
+    StepFault,
+    in_each_expression,
+    in_several_expressions,
+    in_some_iterations,
+)
 from .judged_output import JudgedOutput
-from .misreadings import TILES, misreadings
-from .resemblance import Fit, Resemblance
-from .slips import after
+from .mask_faults import wrong_masks
+from .reduction_faults import statistics_of_tiles, wrong_reductions
+from .resemblance import Evidence, Fit, Resemblance
+from .wiring_faults import misplaced_operations, mistaken_inputs, mistaken_values, pairs_left_out
 
-_MOST_WORK = 1 << 30  # for each part of a search: a second or two
-_LEAST_TRIALS = 100
-_WORK_OF_TRACING = 20  # in evaluations
-# An explanation's rank is lower the less it leaves to be fitted.
-_AS_IT_STANDS, _WITH_A_VALUE, _WITH_A_NUMBER, _WITH_ANY_NUMBER = range(4)
-_Found = Iterator[tuple[str, int, Fit]]
+_MOST_WORK = 1 << 29  # for each list of hypotheses: about a second
+_LEAST_TRIALS = 50
+_CLOSER = 0.02  # by which one fit must beat another to rule it out
+_MOST_BY_PLACES = 3  # faults that may fit where only places tell
+_Family = list[Iterable[Hypothesis]]  # each of its lists gets the same work
+_Fits = dict[str, Fit]
 
 
 def search(
-    trace: Callable[[Sequence[Any]], Tape], operands: Sequence[Any], outputs: Sequence[JudgedOutput]
-) -> dict[str, int] | None:
-    """Gives each explanation with its rank. Gives None if the case is too large, or tells too little."""
-    with torch.no_grad():
-        if not (resemblance := Resemblance(outputs)).is_telling:
-            return None
-        tape = trace(operands)
-        alike = [tape.steps[each].shape for each in tape.outputs] == [each.got.shape for each in outputs]
-        if not alike or work_of(tape) * _LEAST_TRIALS > _MOST_WORK:
-            return None
-        plain = Evaluation(tape, operands)
-        if resemblance.share([plain.values[each] for each in tape.outputs]) > 0.5:
-            return None  # float32 torch is wrong in the same way, so any idle change would fit
-        found: dict[str, int] = {}
-        parts: list[Callable[[Evaluation, Resemblance], _Found]]
-        parts = [partial(_listed, each) for each in (hypotheses, mistaken_inputs)]
-        parts += [partial(_misread_integers, trace, operands), _fitted]
-        for part in parts:
-            plain.work = 0
-            for words, rank, fit in part(plain, resemblance):
-                found[words] = min(rank + IN_PART * (fit == "part"), found.get(words, 2 * IN_PART))
-            if _AS_IT_STANDS in found.values():
-                break
-    return found
-
-
-def _listed(
-    of_tape: Callable[[Evaluation], Iterator[Hypothesis]], plain: Evaluation, resemblance: Resemblance
-) -> _Found:
-    for words, changes in of_tape(plain):
-        if plain.work > _MOST_WORK:
-            return
-        if fit := resemblance.fit(plain.outputs(changes)):
-            yield words, _AS_IT_STANDS, fit
-
-
-def _misread_integers(
     trace: Callable[[Sequence[Any]], Tape],
     operands: Sequence[Any],
-    plain: Evaluation,
-    resemblance: Resemblance,
-) -> _Found:
-    """Indices and lengths are built into a tape, so each change to them takes another."""
-    shapes = [plain.values[each].shape for each in plain.tape.outputs]
-    for words, position, changed in _other_integers(plain.tape, operands):
+    outputs: Sequence[JudgedOutput],
+    earlier: Collection[str] = (),
+    takes_weak: bool = True,
+) -> tuple[dict[str, int], bool] | None:
+    """Gives each explanation with its rank, and whether the evidence was weak. Gives None for no search.
+
+    What `earlier` cases of the kernel have found is tried first.
+    """
+    resemblance = Resemblance(outputs)
+    is_weak = resemblance.evidence is not Evidence.MANY_VALUES
+    if resemblance.evidence is None or (is_weak and not takes_weak):
+        return None
+    tape = trace(operands)
+    alike = [tape.steps[each].shape for each in tape.outputs] == [each.got.shape for each in outputs]
+    if not alike or work_of(tape) * _LEAST_TRIALS > _MOST_WORK:
+        return None
+    with torch.inference_mode():
+        graph = Graph(tape, [each.expected.name for each in outputs])
+        program = Program(graph, Evaluation(graph.tape, operands), operands, trace)
+        if resemblance.share([program.plain.values[each] for each in graph.outputs]) > 0.5:
+            return None  # float32 torch is wrong in the same way, so any idle change would fit
+        fits = _best(program, resemblance, earlier) if earlier else {}
+        fits = fits if _is_settled(fits) else _best(program, resemblance, None)
+    if (
+        resemblance.evidence is Evidence.PLACES
+        and len({each.rstrip("0123456789") for each in fits}) > _MOST_BY_PLACES
+    ):
+        fits = {}
+    return dict(_ranked(fits, resemblance.evidence)), is_weak
+
+
+def _families(program: Program, resemblance: Resemblance) -> Iterator[_Family]:
+    graph = program.graph
+    values, arrays = graph.values(), [i for i in graph.of_kind("operand", "constant") if graph.size(i) > 1]
+    loads, stores, extras = (partial(each, program) for each in (wrong_loads, wrong_stores, extra_steps))
+
+    def of_a_step(index: int) -> Iterator[StepFault]:
+        kinds = (wrong_operators, wrong_masks, wrong_reductions, wrong_repeats)
+        return chain(*(each(program, index) for each in kinds))
+
+    writes = in_each_expression(graph, graph.outputs, partial(lost_writes, program))
+    yield [chain(writes, wrong_functions(program)), in_each_expression(graph, graph.live, of_a_step)]
+    addresses = [in_each_expression(graph, [each], loads) for each in graph.operands if graph.size(each) > 1]
+    if resemblance.evidence is Evidence.PLACES:
+        yield [in_each_expression(graph, graph.outputs, stores), *addresses]
+        yield [in_each_expression(graph, values, extras)]
+        return
+    yield [mistaken_values(program), mistaken_inputs(program)]
+    yield [misplaced_operations(program)]
+    yield [in_each_expression(graph, values, extras)]
+    yield [_in_turn(*addresses), in_each_expression(graph, graph.outputs, stores)]
+    yield [
+        chain(wrong_pairs(program), statistics_of_tiles(program), pairs_left_out(program)),
+        in_several_expressions(graph, graph.live, of_a_step),
+    ]
+    yield [wrong_numbers(program, resemblance)]
+    yield [wrong_arguments(program)]
+    yield [
+        in_several_expressions(graph, graph.operands, extras),
+        in_several_expressions(graph, [i for i in graph.operands if i in arrays], loads),
+        in_several_expressions(graph, graph.outputs, stores),
+    ]
+    yield [in_some_iterations(graph, graph.of_kind("add", "multiply"), partial(wrong_operators, program))]
+    inner = [
+        i for i in graph.live if i not in graph.operands and graph.size(i) > 1 and _is_addressed(graph, i)
+    ]
+    yield [_in_turn(*(in_each_expression(graph, each, loads) for each in graph.expressions(inner)))]
+    if resemblance.evidence is Evidence.MANY_VALUES:
+        yield [wrong_indices(program, resemblance)]
+
+
+def _is_addressed(graph: Graph, index: int) -> bool:
+    """Says whether a kernel would index this value anew: a view, a table, or what it stores on its way."""
+    step = graph.steps[index]
+    if step.op == "reshape":
+        return index in graph.outputs or len(step.shape) > 1 < min(step.shape)
+    return step.op in ("constant", "strided", "index", "spread", "dot", "sum", "max", "gather", "attention")
+
+
+def _in_turn(*lists: Iterable[Hypothesis]) -> Iterator[Hypothesis]:
+    """Takes one from each list in turn, so that each has its likeliest tried before the work is spent."""
+    left = [iter(each) for each in lists]
+    while left:
+        firsts = [(next(each, None), each) for each in left]
+        yield from (first for first, _ in firsts if first)
+        left = [each for first, each in firsts if first]
+
+
+def _best(program: Program, resemblance: Resemblance, only: Collection[str] | None) -> _Fits:
+    """Gives the fits of the first family that no later one clearly beats."""
+    best: _Fits = {}
+    for family in _families(program, resemblance):
+        fits: _Fits = {}
+        for words, fit in chain(*(_fits(program, resemblance, each, only) for each in family)):
+            fits[words] = max(fit, fits.get(words, fit))
+        if fits and (not best or _beats(max(fits.values()), max(best.values()))):
+            best = {words: fit for words, fit in fits.items() if not _beats(max(fits.values()), fit)}
+        if _is_settled(best):
+            break
+    return best
+
+
+def _fits(
+    program: Program, resemblance: Resemblance, hypotheses: Iterable[Hypothesis], only: Collection[str] | None
+) -> Iterator[tuple[str, Fit]]:
+    plain = program.plain
+    plain.work = 0
+    for words, trial in hypotheses:
         if plain.work > _MOST_WORK:
             return
-        plain.work += _WORK_OF_TRACING * work_of(plain.tape)
-        others = [*operands[:position], changed, *operands[position + 1 :]]
-        try:
-            other = Evaluation(trace(others), others)
-        except (InputError, RuntimeError, IndexError, ValueError):  # they may now be out of range
-            continue
-        theirs = [other.values[each] for each in other.tape.outputs]
-        if [each.shape for each in theirs] == shapes and (fit := resemblance.fit(theirs)):
-            yield f"`{plain.tape.steps[position].text}` {words}", _AS_IT_STANDS, fit
+        is_wanted = only is None or words.partition(DETAIL)[0] in only
+        if is_wanted and (fit := resemblance.fit(trial() if callable(trial) else plain.outputs(trial))):
+            yield words, fit
 
 
-def _other_integers(tape: Tape, operands: Sequence[Any]) -> Iterator[tuple[str, int, np.ndarray]]:
-    integers = {
-        position: each
-        for position, each in enumerate(operands)
-        if isinstance(each, np.ndarray) and each.dtype.kind == "i" and each.ndim and each.size
-    }
-    for position, x in integers.items():
-        yield "is one too high", position, np.where(x < 0, x, x + 1)
-        yield "is one too low", position, np.where(x < 1, x, x - 1)
-        yield "is taken to be 0", position, np.minimum(x, 0)
-        yield "is taken to be its largest everywhere", position, np.full_like(x, x.max())
-        yield "is taken to count up from 0", position, np.arange(x.size, dtype=x.dtype).reshape(x.shape)
-        for tile in (each for each in TILES[2:7] if x.ndim == 1 and each < x.max()):  # such as lengths
-            yield f"is rounded down to a multiple of {tile}", position, x // tile * tile
-            yield f"is rounded up to a multiple of {tile}", position, -(-x // tile) * tile
-    for position, x in integers.items():
-        for words, function in misreadings(x.shape):
-            if not words[-1].isdigit() and (y := function(torch.tensor(x).double())).isfinite().all():
-                yield words, position, y.numpy().astype(x.dtype)
+def _beats(one: Fit, other: Fit) -> bool:
+    return (one.is_whole, one.closeness - _CLOSER) > other
 
 
-def _fitted(plain: Evaluation, resemblance: Resemblance) -> _Found:
-    """Fits a factor and a term to each expression. Of those that fit in one chain, the last is named."""
-    tape = plain.tape
-    given = {i for i, step in enumerate(tape.steps) if not step.inputs and not is_one(step)}
-    steps = [i for i in sorted(tape.live, reverse=True) if i in given or computes(tape, i)]
-    for is_factor in (True, False):
-        explained: set[int] = set()
-        for group in expressions(tape, steps):
-            if plain.work > _MOST_WORK or explained.issuperset(group):
-                continue
-            value = plain.values[group[0]]
-            unit = 1.0 if is_factor else float(value.nan_to_num(0, 0, 0).abs().mean()) or 1.0
-            number = _solved(plain, resemblance, partial(_moved, group, is_factor), unit)
-            if not number or not (fit := resemblance.fit(plain.outputs(_moved(group, is_factor, number)))):
-                continue
-            explained |= tape.sources(*group) if fit == "whole" else set()
-            name = subject(tape, group[0])
-            if is_factor and not value.ndim and not tape.steps[group[0]].inputs:
-                yield f"{name} is taken to be {float(value) * (1 + number):.3g}", _WITH_A_VALUE, fit
-            if is_factor:
-                factor = f"{1 + number:.3g}" if abs(number) > 0.05 else f"{1 + float(f'{number:.1e}'):.8g}"
-                yield f"{name} is {factor} times what it should be", _WITH_A_NUMBER, fit
-                yield f"{name} is off by a factor that all its elements share", _WITH_ANY_NUMBER, fit
-            else:
-                yield f"{name} has {number:.2g} added to it", _WITH_A_NUMBER, fit
-                yield f"{name} is off by a term that all its elements share", _WITH_ANY_NUMBER, fit
+def _is_settled(fits: _Fits) -> bool:
+    return bool(fits) and not _beats(Fit(True, 1.0), max(fits.values()))
 
 
-def _moved(group: list[int], is_factor: bool, number: float) -> Changes:
-    return dict.fromkeys(group, after(lambda x: x * (1 + number) if is_factor else x + number))
-
-
-def _solved(
-    plain: Evaluation, resemblance: Resemblance, changes: Callable[[float], Changes], unit: float
-) -> float | None:
-    """Gives the number that comes nearest to the kernel's values, by Gauss-Newton steps from zero."""
-
-    def misses(number: float) -> np.ndarray:
-        theirs = plain.outputs(changes(number) if number else {})
-        values = resemblance.got * np.nan if theirs is None else resemblance.at_wrong(theirs)
-        return np.nan_to_num((values - resemblance.got) * resemblance.weights, posinf=0, neginf=0)
-
-    number = 0.0
-    for turn in range(5):
-        now, step = misses(number), max(abs(unit + number), unit / 1024) / 8
-        slope = (misses(number + step) - now) / step
-        if not (steepness := slope @ slope) or not np.isfinite(steepness):
-            return None
-        if (slope @ now) ** 2 < steepness * (now @ now) / 8:  # little of what is left lies this way
-            return number - float(slope @ now / steepness) if turn else None
-        number -= float(slope @ now / steepness)
-    return number
+def _ranked(fits: _Fits, evidence: Evidence) -> Iterator[tuple[str, int]]:
+    for words, fit in fits.items():
+        flags = Rank.IN_PART * (not fit.is_whole) + Rank.WEAK * (evidence is not Evidence.MANY_VALUES)
+        general, has_detail, detail = words.partition(DETAIL)
+        yield general + detail, flags + (Rank.WITH_A_NUMBER if has_detail else Rank.AS_IT_STANDS)
+        if has_detail and evidence is Evidence.MANY_VALUES:  # to few values, some number can always be fitted
+            yield general, flags + Rank.WITH_ANY_NUMBER

@@ -10,7 +10,6 @@ FAILING = ("fail", "error")  # the verdicts, and the statuses, that give the exi
 RECORDED = "recorded calls in "  # with their folder, it stands for the bank of a result
 SWITCHED = "scale_rule"  # the check that fails where a kernel does not keep to one scale rule
 VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")  # whose figure counts wrong elements
-IN_PART = 4  # is added to the rank of an explanation that would also spoil elements which are right
 # Figures of which less is worse. Of the others, more is.
 LESS_IS_WORSE = ("cosine", "snr_db", "pinned")
 

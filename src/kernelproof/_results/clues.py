@@ -4,18 +4,33 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from enum import IntEnum
 from itertools import product
 from typing import Any
 
-from kernelproof._model.result import IN_PART, CaseResult, Result
+from kernelproof._model.result import CaseResult, Result
 
-_MOST_NAMED = 3
+_MOST_NAMED = 3  # of the faults that give the same values. The others are counted
+_MOST_ALIKE = 8  # such faults, past which none is named
 _MOST_COMPARED = 300  # failed cases, and as many that passed
 _NUMBER = re.compile(r"(?<![\w`])-?\d[\d.]*(e[-+]?\d+)?")
-_SUBJECT = re.compile(r"(`[^`]*`(?: \(its \w+\))?) (?!and )(.*)", re.DOTALL)
+_SUBJECT = re.compile(
+    r"((?:the output )?`[^`]*`(?: in `[^`]*`)?(?: \(its \w+\))?) (?!and |in )(.*)", re.DOTALL
+)
 _OF_RANGE = re.compile("tiny|small(?!-int)|large|huge|outliers|magnitude|unequal|far-from|amax")
 _OF_NUMBERS = "other-numbers"
 _ORDINARY = ("bank", "call", "example")
+
+
+class Rank(IntEnum):
+    """An explanation's rank is one of the first four, and is lower the less it leaves to be fitted."""
+
+    CATALOGUED = -1
+    AS_IT_STANDS = 0
+    WITH_A_NUMBER = 2
+    WITH_ANY_NUMBER = 3
+    IN_PART = 4  # is added where the change would also spoil elements that are right
+    WEAK = 8  # is added where one case has too few wrong values to rule out chance
 
 
 def clues(result: Result) -> dict[str, str]:
@@ -40,8 +55,9 @@ def likely_fault(failed: list[CaseResult]) -> str | None:
     may_fit = len(examined) > 1 or all(case.probe in _ORDINARY for case in examined)
     ranks: dict[str, list[int]] = {}
     for words, rank in (each for case in examined for each in (case.explanations or {}).items()):
-        if may_fit or rank in (-1, 0, IN_PART):
-            ranks.setdefault(words, []).append(rank)
+        is_unfitted = rank in (Rank.CATALOGUED, Rank.AS_IT_STANDS, Rank.IN_PART)
+        if is_unfitted or (may_fit and (rank < Rank.WEAK or len(examined) > 1)):
+            ranks.setdefault(words, []).append(rank - Rank.WEAK if rank >= Rank.WEAK else rank)
     scores = {
         words: (max(*its, 0), -len(its), max(its))
         for words, its in ranks.items()
@@ -50,9 +66,11 @@ def likely_fault(failed: list[CaseResult]) -> str | None:
     if not scores:
         return None
     rank, count, _ = best = min(scores.values())
-    if len(names := _joined([words for words, score in scores.items() if score == best])) > _MOST_NAMED:
+    if len(names := _joined([words for words, score in scores.items() if score == best])) > _MOST_ALIKE:
         return None
-    part = ", in the wrong elements only" if rank >= IN_PART else ""
+    if others := len(names[_MOST_NAMED + 1 :]):
+        names[_MOST_NAMED:] = [f"one of {others + 1} other changes"]
+    part = ", in the wrong elements only" if rank >= Rank.IN_PART else ""
     cases = f"{-count} of {len(examined)} cases" if len(examined) > 1 else "the one case"
     return f"{'; or '.join(names)}{part} (this gives the wrong values of {cases} examined)"
 
@@ -78,7 +96,7 @@ def _either(words: list[str]) -> str:
 
 
 def _shared_by_elements(failed: list[CaseResult]) -> Iterator[str]:
-    """Yields the commonest clue of each kind, if a third of the cases with wrong elements have its like."""
+    """Yields the commonest clue of each kind, if a third of the cases with wrong elements have such a one."""
     wrong = [case.clues for case in failed if case.clues is not None]
     for kind in dict.fromkeys(kind for each in wrong for kind in each):
         said = [each[kind] for each in wrong if kind in each]
@@ -142,7 +160,7 @@ def _separation(name: str, bad: set[Any], good: set[Any]) -> str | None:
 
 
 def _nearest_pass(failed: list[CaseResult], passed: list[CaseResult]) -> str | None:
-    """Prefers the same kind of values at a shape that differs in one size, and then the same shape."""
+    """Gives the closest pair of a pass and a failure. One that differs in one size is best."""
 
     def distance(pair: tuple[CaseResult, CaseResult]) -> tuple[int, bool, float]:
         bad, good = pair

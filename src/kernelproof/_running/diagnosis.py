@@ -19,6 +19,7 @@ from kernelproof._diagnosis.shared_operands import shared_operands
 from kernelproof._model.case import Case
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import VALUE_CHECKS, CaseResult
+from kernelproof._results.clues import Rank
 from kernelproof.operations._operation import Expected
 from kernelproof.oracles._tape.dtypes import IN_BYTES, widen
 
@@ -27,6 +28,7 @@ from .prepared import PreparedCase
 
 UNDIAGNOSED = "The diagnosis of this case raised"
 _MISFITS = ("type", "dtype", "shape")
+_INCONCLUSIVE = "?"  # is what a search found in a case with weak evidence that nothing fits
 _MOST_ELEMENTS = 1 << 27
 _MOST_SEARCHED = _MOST_NAMED = 3
 _MOST_BANK_CASES = 2  # among the passed cases that are tried: they are all much alike
@@ -44,21 +46,32 @@ class Leads:
     suspects: Suspects = None
     searched: Sequence[Sequence[str]] = ()  # for each searched case: its probe, its shape and what was found
 
+    @property
+    def found(self) -> set[str]:
+        return {words for *_, found in self.searched for words in found.splitlines()} - {_INCONCLUSIVE}
+
+    @property
+    def takes_weak(self) -> bool:
+        """Says whether a case with few wrong values is still worth a search."""
+        return sum(found == _INCONCLUSIVE for *_, found in self.searched) < _MOST_SEARCHED
+
     def wants(self, result: CaseResult) -> bool:
         """Says whether a search of this case could add something. Two that found the same may be enough."""
-        if len(self.searched) == 2:
-            (_, shape, found), (_, other_shape, other) = self.searched
+        searched = [each for each in self.searched if each[2] != _INCONCLUSIVE]
+        if len(searched) == 2:
+            (_, shape, found), (_, other_shape, other) = searched
             if found == other and (not found or shape == other_shape == str(result.shape)):
                 return False
         is_new = all([*each[:2]] != [result.probe, str(result.shape)] for each in self.searched)
-        return is_new and len(self.searched) < _MOST_SEARCHED
+        return is_new and len(searched) < _MOST_SEARCHED
 
     def after(self, result: CaseResult, suspects: Suspects) -> "Leads":
         """Adds a case. One that was diagnosed ahead of its turn loses a search that it was not due."""
         if result.searched and not self.wants(result):
             result.searched, result.explanations = False, None
         left = [each for each in suspects or () if self.suspects is None or each in self.suspects]
-        entry = result.probe, str(result.shape), "; ".join(sorted(result.explanations or ()))
+        found = _INCONCLUSIVE if result.explanations is None else "\n".join(sorted(result.explanations))
+        entry = result.probe, str(result.shape), found
         searched = (*self.searched, entry) if result.searched else self.searched
         return Leads(self.suspects if suspects is None else left, searched)
 
@@ -84,18 +97,22 @@ def _diagnosed(leads: Leads, prepared: PreparedCase, result: CaseResult, outcome
     result.clues, suspects = _clues(prepared, outputs), leads.suspects
     if run is outcome.runs[0] and suspects != []:  # a later call, such as one on a view, clears no suspect
         if fitting := _fitting(suspects, prepared, outputs):
-            result.explanations = dict.fromkeys(fitting, 0) if len(fitting) <= _MOST_NAMED else None
+            result.explanations = (
+                dict.fromkeys(fitting, int(Rank.AS_IT_STANDS)) if len(fitting) <= _MOST_NAMED else None
+            )
             return replace(leads, suspects=fitting)
         # Kernels with one fault guard a subnormal scale in their own ways, so a misfit there clears none.
         if prepared.case.is_probe and probe_of(prepared.contract, prepared.case).underflows:
             return leads
         suspects = []
-    is_due = leads.wants(result) and prepared.case.kind not in ("views", "state")
-    if is_due and (found := _search(prepared, outputs)) is not None:
+    is_due = leads.wants(result) and prepared.case.kind not in ("views", "state") and not result.known
+    if is_due and (searched := _search(prepared, outputs, leads)):
+        found, is_weak = searched
         is_tried = leads.suspects is None and suspects == []
-        known = [] if is_tried else _fitting(None, prepared, outputs)
+        known = [] if is_tried or is_weak else _fitting(None, prepared, outputs)
         # The catalogue has the better words for a fault that both have.
-        result.searched, result.explanations = True, found | dict.fromkeys(known, -1)
+        found |= dict.fromkeys(known, int(Rank.CATALOGUED))
+        result.searched, result.explanations = True, found if found or not is_weak else None
     return leads.after(result, suspects)
 
 
@@ -106,7 +123,7 @@ def _judged(prepared: PreparedCase, returned: list[np.ndarray]) -> list[JudgedOu
 
 
 def _clues(prepared: PreparedCase, outputs: list[JudgedOutput]) -> dict[str, str]:
-    """Describes the first wrong output."""
+    """Gives what the wrong elements of the first wrong output look like, and what they share."""
     position = next(i for i, each in enumerate(outputs) if each.wrong.any())
     output, arguments = outputs[position], prepared.operands.arguments
     written = dict(zip(reversed(range(len(outputs))), reversed(prepared.job.in_place), strict=False))
@@ -120,14 +137,16 @@ def _clues(prepared: PreparedCase, outputs: list[JudgedOutput]) -> dict[str, str
     return {kind: name + words for kind, words in found.items() if words}
 
 
-def _search(prepared: PreparedCase, outputs: list[JudgedOutput]) -> dict[str, int] | None:
+def _search(
+    prepared: PreparedCase, outputs: list[JudgedOutput], leads: Leads
+) -> tuple[dict[str, int], bool] | None:
     from kernelproof._diagnosis.search import search  # only now, since it imports torch
 
     contract, numerics = prepared.contract, prepared.contract.numerics
     if by_rule := prepared.standard.reference.by_rule:
         numerics = replace(numerics, scale_rule=next(iter(by_rule([each.got for each in outputs]))) or None)
     trace = partial(contract.operation.formula.trace, numerics=numerics)
-    return search(trace, list(prepared.operands.arguments.values()), outputs)
+    return search(trace, list(prepared.operands.arguments.values()), outputs, leads.found, leads.takes_weak)
 
 
 def _fitting(suspects: Suspects, prepared: PreparedCase, judged: list[JudgedOutput]) -> list[str]:
@@ -145,7 +164,7 @@ def _fitting(suspects: Suspects, prepared: PreparedCase, judged: list[JudgedOutp
         return bool(count and agreeing >= (_SHARE if prepared.contract.operation.sums else 1) * count)
 
     def fits(kernel: Any) -> bool:
-        """A quantizer may choose its scale, and which of its codes are wrong follows from that choice."""
+        """Also tries the mutant with the kernel's own sound scales, on which its wrong codes depend."""
         if reproduces(kernel):
             return True
         return bool(sound) and _chooses(kernel, prepared) and reproduces(kernel.given(_tensors(sound)))
