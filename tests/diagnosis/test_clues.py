@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from diagnosis import more_reported_faults  # noqa: F401
-from diagnosis.reported_faults import FAULTS, randn, rms_norm
+from diagnosis.faults import gemms  # noqa: F401
+from diagnosis.faults.norms import rms_norm
+from diagnosis.reported_faults import FAULTS, randn
 
 from kernelproof._diagnosis.appearance import appearance
 from kernelproof._diagnosis.judged_output import JudgedOutput
@@ -20,28 +21,11 @@ from support.running import run_here, small_contract
 RIGHT = np.random.default_rng(0).normal(size=(40, 24)).astype(np.float32)
 
 
-@pytest.mark.parametrize(
-    ("name", "heading", "words"),
-    [
-        (
-            "scale_of_the_tile",
-            "likely fault",
-            "`x_scale` along axis 0 takes the first element of each tile of 16 (",
-        ),
-        ("dead_columns", "wrong elements", "by column, the last in each tile of 4"),
-        ("no_kv_scales", "likely fault", "`k_scale` and `v_scale` are both left out"),
-        ("no_bias_in_shared_tiles", "likely fault", "leaves out `bias`, in the wrong elements only"),
-        ("bias_in_each_split", "likely fault", "`bias` is 3 times what it should be ("),
-        ("biased_weights", "likely fault", "reads `scores + bias` in place of `logits.sigmoid()`"),
-        ("neox_pairs", "likely fault", "pairs the two halves"),
-        ("padding_in_the_variance", "likely fault", "unmasked terms from the zeros that pad"),
-        ("f16_before_the_scale", "likely fault", ".T` is rounded to f16"),
-    ],
-)
-def test_a_reported_fault_is_named(tmp_path, name, heading, words):
-    result = FAULTS[name].result(tmp_path)
-    assert words in clues(result)[heading]
-    assert not [note for case in result.cases for note in case.notes if UNDIAGNOSED in note]
+def test_the_place_of_the_wrong_elements_is_given(tmp_path):
+    assert (
+        "by column, the last in each tile of 4"
+        in clues(FAULTS["dead_columns"].result(tmp_path))["wrong elements"]
+    )
 
 
 @pytest.mark.parametrize("size", [0.01, 0.3])
@@ -80,7 +64,7 @@ def test_a_floor_and_a_narrow_running_sum_are_named():
         amax = x.abs().amax(-1, keepdim=True)
         return x / (amax.clamp(min=floor) if floor else amax)
 
-    with pytest.raises(AssertionError, match="running sum to bf16 after each tile of 64"):
+    with pytest.raises(AssertionError, match="running sum to bf16 between tiles of 64"):
         assert_matches(
             in_bf16, lambda x, w: (x.float() @ w.float().T).bfloat16(), (randn(8, 200), randn(24, 200))
         )

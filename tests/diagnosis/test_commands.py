@@ -15,7 +15,7 @@ def sound(x, weight, scale):
 def flipped(x, weight, scale):
     return sound(x, weight, scale.flip(0))
 """
-KERNEL, FAULT = ["--kernel", "flips.py:flipped", "--device", "cpu"], "`scale` along axis 0 is reversed"
+KERNEL, FAULT = ["--kernel", "flips.py:flipped", "--device", "cpu"], "`scale` is read along axis 0 in reverse"
 
 
 @pytest.fixture

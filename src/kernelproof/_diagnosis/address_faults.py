@@ -9,7 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from .evaluation import OnTensors, after
+from kernelproof.kernels._mutants.formula_steps import compute
+from kernelproof.oracles._tape.model import Step
+
+from .evaluation import OnTensors, StepFunction, after
 from .graph import Graph
 from .hypotheses import DETAIL, Hypothesis, Program, StepFault
 from .regions import TILES, padded_sizes, regions
@@ -31,6 +34,19 @@ def wrong_loads(program: Program, index: int) -> Iterator[StepFault]:
             yield f"is read {words}", after(partial(function, outside=outside))
     for words, mask in _masked_regions(graph, step.shape) if step.op == "operand" else ():
         yield f"is read as 0 {words}", after(partial(torch.masked_fill, mask=mask, value=0.0))
+
+
+def wrong_second_loads(program: Program, index: int) -> Iterator[StepFault]:
+    """Yields the faults of just this step's load of an operand, which other steps read rightly."""
+    graph, inputs = program.graph, program.graph.steps[index].inputs
+
+    def loading(operand: int, load: StepFunction, step: Step, *values: torch.Tensor) -> torch.Tensor:
+        wrong = load(graph.steps[operand], program.plain.values[operand]).expand(graph.shape(operand))
+        return compute(step, *(wrong if i == operand else x for i, x in zip(inputs, values, strict=True)))
+
+    for operand in (each for each in graph.operands if each in inputs and len(graph.readers[each]) > 1):
+        for words, load in wrong_loads(program, operand):
+            yield f"has its own load of {graph.name(operand)}, which {words}", partial(loading, operand, load)
 
 
 def wrong_stores(program: Program, index: int) -> Iterator[StepFault]:

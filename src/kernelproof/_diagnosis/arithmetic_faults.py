@@ -133,12 +133,20 @@ def wrong_operators(program: Program, index: int) -> Iterator[StepFault]:
         return  # it is a part of a difference or of a minimum
     for words, function in (_OPERATORS.get(step.op, {}) | _OTHER_FORMS.get(step.op, {})).items():
         yield words, instead(function)
+    for words, rounding in list(_ROUNDINGS.items())[:4] if step.op == "mx_scale" else ():
+        largest = step.detail.element.max
+        for what, unit in (("amax / largest", largest), ("amax", 2.0**step.detail.element.emax)):
+            yield f"{words} the logarithm of {what}", instead(partial(_power_of_two, rounding, unit))
     for position, each in enumerate(step.inputs) if step.kind.elementwise else ():
         shape = (1,) * (len(step.shape) - len(graph.shape(each))) + graph.shape(each)
         if 1 < graph.size(each) == max(shape, default=1):
             for axis in (axis for axis, size in enumerate(step.shape) if size > 1 == shape[axis]):
                 words = f"broadcasts ${position} the wrong way, and runs it along axis {axis}"
                 yield words, partial(_broadcasting, position, axis)
+
+
+def _power_of_two(rounding: OnTensors, unit: float, amax: torch.Tensor) -> torch.Tensor:
+    return rounding((amax / unit).log2()).clamp(-127, 127).exp2()
 
 
 def _broadcasting(position: int, axis: int, step: Step, *inputs: torch.Tensor) -> torch.Tensor:
@@ -161,6 +169,9 @@ def extra_steps(program: Program, index: int) -> Iterator[StepFault]:
         for bits, is_signed in ((4, True), (4, False), (8, True), (8, False), (16, True)):
             kind = f"a{' ' if is_signed else 'n un'}signed integer of {bits} bits"
             yield f"is held as {kind}", after(partial(wrapped, bits=bits, is_signed=is_signed))
+        for half in (each for each in (8, 128) if each <= value.max() < 2 * each and least >= 0):
+            words = f"is read as two's complement, where it is unsigned with a zero point of {half}"
+            yield words, after(lambda x, half=half: (x + half) % (2 * half))
     own = torch_dtype(step.dtype) if step.dtype is not None and step.dtype.name.count("float") else None
     for names in (each for each in _SAME_WIDTH if own in each and step.op in ("operand", "round")):
         for other in (each for each in names if each != own):

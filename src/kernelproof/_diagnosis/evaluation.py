@@ -72,6 +72,12 @@ def wrapped(x: torch.Tensor, bits: int, is_signed: bool) -> torch.Tensor:
     return (x - least) % 2**bits + least
 
 
+def first_queries(attention: Step) -> np.ndarray:
+    """Gives the first query of each request, which shares no key with the query before it."""
+    first, stop = attention.detail.first, attention.detail.stop
+    return np.flatnonzero(np.append(True, first[1:] >= stop[:-1]))
+
+
 def work_of(tape: Tape) -> int:
     """Estimates one evaluation by the shapes alone, so that every machine makes the same search."""
     return sum(_work_of_step(tape, index) for index in range(len(tape.steps)))
@@ -97,5 +103,5 @@ def _work_of_step(tape: Tape, index: int) -> int:
         size += math.prod(step.shape) * inputs[0][-1] // _TERMS_TO_AN_ELEMENT
     elif step.op == "attention":
         logits = int((step.detail.stop - step.detail.first).clip(0).sum()) * step.shape[1]
-        size += logits * (8 + step.shape[-1] // 4) + 40 * _WORK_OF_A_CALL * len(np.unique(step.detail.first))
+        size += logits * (8 + step.shape[-1] // 4) + 40 * _WORK_OF_A_CALL * len(first_queries(step))
     return _WORK_OF_A_CALL + (0 if step.op in ("reshape", "transpose", "may_round", "may_store") else size)

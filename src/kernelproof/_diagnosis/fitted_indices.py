@@ -25,15 +25,27 @@ _Unknown = tuple[str, int, Callable[[int], Changes]]  # words, the number of ind
 
 
 def wrong_indices(program: Program, resemblance: Resemblance) -> Iterator[Hypothesis]:
-    rows = list(_groupings(resemblance)) if resemblance.is_far else []
-    unknowns = sorted((*_slices(program), *_edges(program)), key=lambda each: each[1])
-    for words, count, changes in unknowns if rows else ():
-        if 1 < count <= _MOST_INDICES:
-            found = []
-            for index in range(count):
-                found.append(program.plain.outputs(changes(index)))
-                yield words, lambda: None  # which lets the search end here, once its work is spent
-            yield from _read_off(program, resemblance, rows, words, found)
+    if not resemblance.is_far:
+        return
+    plain, groupings = program.plain, _groupings(resemblance)
+    right = resemblance.at_wrong(plain.outputs({}) or [])
+    for words, count, changes in sorted((*_slices(program), *_edges(program)), key=lambda each: each[1]):
+        tried = []
+        for index in range(count if 1 < count <= _MOST_INDICES else 0):
+            outputs = plain.outputs(changes(index))
+            tried.append(resemblance.at_wrong(outputs) if outputs else right * np.nan)
+            yield words, lambda: None  # which lets the search end here, once its work is spent
+        values = np.array(tried).reshape(-1, len(right))
+        are_given, are_right = resemblance.agrees(values), np.abs(values - right) <= np.abs(right) / 2**7
+        if min(are_given.any(0).mean(), are_right.any(0).mean()) < _SHARE:
+            continue
+        for axes, rows in groupings:
+            if (taken := _by_row(are_given, rows)) is not None and (
+                due := _by_row(are_right, rows)
+            ) is not None:
+                outputs_with = partial(_with_indices, program, resemblance, changes, axes, taken)
+                yield f"{words}{DETAIL}: {_described(taken, due)}", outputs_with
+                break
 
 
 def _slices(program: Program) -> Iterator[_Unknown]:
@@ -79,12 +91,10 @@ def _edges(program: Program) -> Iterator[_Unknown]:
                 yield words, count, partial(moved, bands, verb == "starts")
 
 
-def _groupings(resemblance: Resemblance) -> Iterator[np.ndarray]:
-    """Yields the ways to number the rows of the sampled wrong elements, with the fewest rows first."""
-    outputs = [each for each in resemblance.outputs if len(each.wrong_at)]
-    places = [np.unravel_index(each.wrong_at, each.got.shape or (1,)) for each in outputs]
-    rank = max(map(len, places))
-    found = []
+def _groupings(resemblance: Resemblance) -> list[tuple[tuple[int, ...], np.ndarray]]:
+    """Gives each choice of axes that group the sampled wrong elements into rows, with few rows first."""
+    places = [np.unravel_index(each.wrong_at, each.got.shape or (1,)) for each in resemblance.outputs]
+    rank, found = max(map(len, places)), []
     for axes in (each for count in range(min(rank, 3) + 1) for each in combinations(range(rank), count)):
         keys = [
             np.stack([np.full_like(place[0], n), *(place[min(axis, len(place) - 1)] for axis in axes)], 1)
@@ -92,39 +102,36 @@ def _groupings(resemblance: Resemblance) -> Iterator[np.ndarray]:
         ]
         rows = np.unique(np.concatenate(keys), axis=0, return_inverse=True)[1].reshape(-1)
         if np.count_nonzero(resemblance.telling) - rows.max() > max(_LEAST_SPARE, len(rows) // 2):
-            found.append(rows)
-    yield from sorted(found, key=np.max)
+            found.append((axes, rows))
+    return sorted(found, key=lambda each: each[1].max())
 
 
-def _read_off(
-    program: Program, resemblance: Resemblance, groupings: list[np.ndarray], words: str, found: list[Outputs]
-) -> Iterator[Hypothesis]:
-    if not all(found):
-        return
-    values = np.stack([resemblance.at_wrong(each) for each in found if each])
-    plain = resemblance.at_wrong(program.plain.outputs({}) or [])
-    are_given = resemblance.agrees(values)
-    are_right = np.abs(values - plain) <= np.abs(plain) / 2**7
-    if min(are_given.any(0).mean(), are_right.any(0).mean()) < _SHARE:
-        return
-    for rows in groupings:
-        members = np.equal.outer(rows, np.arange(rows.max() + 1)).astype(np.float32)
-        taken, due = ((each.astype(np.float32) @ members).argmax(0) for each in (are_given, are_right))
-        at = np.arange(len(rows))
-        if min(are_given[taken[rows], at].mean(), are_right[due[rows], at].mean()) >= _SHARE:
-            yield (
-                f"{words}{DETAIL}: {_described(taken, due)}",
-                partial(_with, program, resemblance, values[taken[rows], at]),
-            )
-            return
+def _by_row(hits: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+    """Gives each element the index that suits its row best, if those indices suit nearly all elements."""
+    members = np.equal.outer(rows, np.arange(rows.max() + 1)).astype(np.float32)
+    best = (hits.astype(np.float32) @ members).argmax(0)[rows]
+    return best if hits[best, np.arange(len(rows))].mean() >= _SHARE else None
 
 
-def _with(program: Program, resemblance: Resemblance, values: np.ndarray) -> Outputs:
-    """Gives the right outputs, with these values at the sampled wrong elements."""
-    outputs = [program.plain.values[each].contiguous().clone() for each in program.graph.outputs]
+def _with_indices(
+    program: Program,
+    resemblance: Resemblance,
+    changes: Callable[[int], Changes],
+    axes: tuple[int, ...],
+    taken: np.ndarray,
+) -> Outputs:
+    """Gives the outputs in which each whole row takes the index of its sampled wrong elements."""
+    outputs, by_row = program.plain.outputs({}), []
     ends = np.cumsum([len(each.wrong_at) for each in resemblance.outputs])
-    for output, judged, own in zip(outputs, resemblance.outputs, np.split(values, ends[:-1]), strict=True):
-        output.numpy().flat[judged.wrong_at] = own
+    for each, own in zip(resemblance.outputs, np.split(taken, ends[:-1]), strict=True):
+        shape = [size if axis in axes else 1 for axis, size in enumerate(each.got.shape or (1,))]
+        indices, places = np.full(shape, -1), np.unravel_index(each.wrong_at, each.got.shape or (1,))
+        indices.flat[np.ravel_multi_index(places, shape, mode="clip")] = own
+        by_row.append(torch.tensor(indices))
+    for index in np.unique(taken).tolist():
+        if not (outputs and (new := program.plain.outputs(changes(index)))):
+            return None
+        outputs = [x.where(i == index, old) for x, old, i in zip(new, outputs, by_row, strict=True)]
     return outputs
 
 

@@ -30,9 +30,16 @@ def _quantiles(x: torch.Tensor) -> list[float]:
     return [float(ordered[int(share * (len(ordered) - 1))]) for share in (0.05, 0.5, 0.95) if len(ordered)]
 
 
-_VALUE = _Change(
-    "has a wrong value", lambda number, x: x * 0 + number, lambda x: [(v := float(x)), -v, 0, *_ROUND_NUMBERS]
-)
+def _wrong_value(sizes: Sequence[int]) -> _Change:
+    """Gives the change of a scalar. A fit may not find it from afar, so it starts from the likeliest."""
+    of_sizes = [float(size**power) for size in sizes for power in (1, -1, 0.5, -0.5)]
+
+    def starts(x: torch.Tensor) -> list[float]:
+        return [float(x) * factor for factor in (1, -1, 0, 0.5, 2)] + of_sizes + _ROUND_NUMBERS
+
+    return _Change("has a wrong value", lambda number, x: x.new_ones(()) * number, starts)
+
+
 _FACTOR = _Change("is off by a constant factor", lambda number, x: x * number, lambda x: [1], idle=1)
 _OTHERS = (
     _Change("has a constant added to it", lambda number, x: x + number, lambda x: [0]),
@@ -52,9 +59,12 @@ def wrong_numbers(program: Program, resemblance: Resemblance) -> Iterator[Hypoth
     expressions = graph.expressions(reversed(graph.values()))
     scalars = [each for each in expressions if graph.size(each[0]) == 1 and not graph.steps[each[0]].inputs]
     tensors = [each for each in expressions if each not in scalars]
+    of_a_scalar = _wrong_value(graph.sizes)
     for change in (_FACTOR, *_OTHERS):
         explained, is_found = set[int](), False
-        tried = [(change, each) for each in tensors] + [(_VALUE, e) for e in scalars if change is _FACTOR]
+        tried = [(change, each) for each in tensors] + [
+            (of_a_scalar, e) for e in scalars if change is _FACTOR
+        ]
         for own, steps in tried:
             if explained.issuperset(steps):
                 continue

@@ -104,7 +104,7 @@ class Graph:
             return f"`{text}`" if text == step.text else f"`{text}` in `{step.text}`"
         part = ""
         if step.op == "constant" and step.shape and self._ops[step.text]:
-            part = "integers" if is_integer(step.dtype) else "constant"
+            part = "mask" if step.dtype == bool else "integers" if is_integer(step.dtype) else "constant"
         elif self.computes(index) and len(self._ops[step.text]) > 1 and not self.ends_its_text(index):
             part = step.op
         return f"`{step.text}`" + f" (its {part})" * bool(part)
@@ -126,7 +126,7 @@ def _simplified(tape: Tape, output_names: Sequence[str]) -> Tape:
     steps, places, views = list[Step](), list[int](), dict[object, int]()
     for old in tape.steps:
         step = replace(old, inputs=tuple(places[each] for each in old.inputs))
-        passed = step.inputs[:1] if step.op in (*_IDLE, "reshape") else ()
+        passed = step.inputs[:1] if step.op in (*_IDLE, "reshape") or _is_a_slice(step) else ()
         if step.op == "multiply":  # torch's decompositions bring factors of 1 along
             passed = tuple(each for each in step.inputs if not _is_one(steps[each]))
         if len(passed) == 1 and steps[passed[0]].shape == step.shape:
@@ -138,6 +138,10 @@ def _simplified(tape: Tape, output_names: Sequence[str]) -> Tape:
     for output, name in zip(tape.outputs, output_names, strict=True):
         steps.append(Step("reshape", (places[output],), tape.steps[output].shape, None, None, name))
     return replace(tape, steps=tuple(steps), outputs=tuple(range(len(steps) - len(tape.outputs), len(steps))))
+
+
+def _is_a_slice(step: Step) -> bool:
+    return step.op == "index" and all(each is ... or isinstance(each, slice) for each in step.detail)
 
 
 def _is_one(step: Step) -> bool:

@@ -10,7 +10,7 @@ from kernelproof.kernels._mutants.formula_attention import Attention
 from kernelproof.kernels._mutants.formula_steps import compute
 from kernelproof.oracles._tape.model import Step
 
-from .evaluation import OnTensors, StepFunction
+from .evaluation import OnTensors, StepFunction, first_queries
 from .hypotheses import Program, StepFault
 from .reduction_faults import softmaxes
 from .regions import TILES
@@ -145,6 +145,14 @@ def _of_attention(program: Program, step: Step) -> Iterator[StepFault]:
         return Attention(mix=lambda logits, v, dtype: softmax(logits) @ v)
 
     yield from ((words, partial(seeing, *ends)) for words, *ends in _wrong_edges(first, stop))
+    starts = torch.tensor(first_queries(step))
+    request = torch.bucketize(torch.arange(len(first)), starts, right=True) - 1
+    first_key = torch.cat([stop[:1] * 0, stop[starts[1:] - 1]])[request]
+    cached = stop - first_key - (torch.arange(len(first)) - starts[request] + 1)
+    window_start = (stop - cached - (stop - first).max()).maximum(first_key)
+    yield "aligns its diagonal to the top left", partial(seeing, window_start, stop - cached)
+    yield "ignores where each row's visible range starts", partial(seeing, first_key, stop)
+    yield "lets a request see the keys of those before it", partial(seeing, first * 0, stop)
     for words, softmax in softmaxes(int((stop - first).max()), (), with_regions=False):
         yield f"has a softmax that {words}", mixing(softmax)
     yield "gives hidden keys a logit of 0", Attention(masked=0.0)

@@ -225,7 +225,8 @@ def softmaxes(
     yield "is not divided by its total", _weights
     yield "is divided twice by its total", lambda x: x.softmax(-1) / _weights(x).sum(-1, True)
     yield "starts its total at 1", lambda x: _weights(x) / (1 + _weights(x).sum(-1, True))
-    yield "does not take out its maximum", lambda x: x.exp() / x.exp().sum(-1, True)
+    for constant in (0, 10, 20, 40):  # which a kernel may take out in its place
+        yield "does not take out its maximum", partial(_less_a_constant, constant)
     yield "runs along the axis before the last", lambda x: x.softmax(-2)
     for where, dropped in regions(count, sizes) if with_regions else ():
         yield _ONE_TERM.get(where, f"drops the terms {where}"), partial(_dropping, dropped, True)
@@ -247,6 +248,10 @@ def softmaxes(
 
 def _weights(x: torch.Tensor) -> torch.Tensor:
     return (x - x.amax(-1, True)).exp()
+
+
+def _less_a_constant(constant: float, x: torch.Tensor) -> torch.Tensor:
+    return (x - constant).exp() / (x - constant).exp().sum(-1, True)
 
 
 def _zeros(x: torch.Tensor, extra: int) -> torch.Tensor:

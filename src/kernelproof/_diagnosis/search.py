@@ -14,10 +14,18 @@ import torch
 from kernelproof._results.clues import Rank
 from kernelproof.oracles._tape.model import Tape
 
-from .address_faults import lost_writes, wrong_loads, wrong_pairs, wrong_repeats, wrong_stores
+from .address_faults import (
+    lost_writes,
+    wrong_loads,
+    wrong_pairs,
+    wrong_repeats,
+    wrong_second_loads,
+    wrong_stores,
+)
 from .argument_faults import wrong_arguments
 from .arithmetic_faults import extra_steps, wrong_functions, wrong_operators
 from .evaluation import Evaluation, work_of
+from .fitted_functions import unknown_functions
 from .fitted_indices import wrong_indices
 from .fitted_numbers import wrong_numbers
 from .graph import Graph
@@ -34,7 +42,13 @@ from .judged_output import JudgedOutput
 from .mask_faults import wrong_masks
 from .reduction_faults import statistics_of_tiles, wrong_reductions
 from .resemblance import Evidence, Fit, Resemblance
-from .wiring_faults import misplaced_operations, mistaken_inputs, mistaken_values, pairs_left_out
+from .wiring_faults import (
+    left_out_of_one_path,
+    misplaced_operations,
+    mistaken_inputs,
+    mistaken_values,
+    pairs_left_out,
+)
 
 _MOST_WORK = 1 << 29  # for each list of hypotheses: about a second
 _LEAST_TRIALS = 50
@@ -103,19 +117,24 @@ def _families(program: Program, resemblance: Resemblance) -> Iterator[_Family]:
         in_several_expressions(graph, graph.live, of_a_step),
     ]
     yield [wrong_numbers(program, resemblance)]
-    yield [wrong_arguments(program)]
+    yield [wrong_arguments(program), left_out_of_one_path(program)]
     yield [
         in_several_expressions(graph, graph.operands, extras),
         in_several_expressions(graph, [i for i in graph.operands if i in arrays], loads),
         in_several_expressions(graph, graph.outputs, stores),
     ]
     yield [in_some_iterations(graph, graph.of_kind("add", "multiply"), partial(wrong_operators, program))]
+    second_loads = partial(wrong_second_loads, program)
+    yield [
+        _in_turn(*(in_each_expression(graph, each, second_loads) for each in graph.expressions(graph.live)))
+    ]
     inner = [
         i for i in graph.live if i not in graph.operands and graph.size(i) > 1 and _is_addressed(graph, i)
     ]
     yield [_in_turn(*(in_each_expression(graph, each, loads) for each in graph.expressions(inner)))]
     if resemblance.evidence is Evidence.MANY_VALUES:
         yield [wrong_indices(program, resemblance)]
+        yield [unknown_functions(program, resemblance)]
 
 
 def _is_addressed(graph: Graph, index: int) -> bool:

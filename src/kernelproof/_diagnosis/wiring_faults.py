@@ -12,7 +12,7 @@ from kernelproof.kernels._mutants.formula_steps import compute
 from kernelproof.oracles._tape.model import Step
 
 from .arithmetic_faults import grouped_functions, replayed
-from .evaluation import Changes, OnTensors, StepFunction, after
+from .evaluation import Changes, OnTensors, Outputs, StepFunction, after
 from .graph import Expression, Graph
 from .hypotheses import Hypothesis, Program
 
@@ -193,6 +193,27 @@ def misplaced_operations(program: Program) -> Iterator[Hypothesis]:
                 name = graph.name(target[0])
                 yield f"{name} gets {operation.words}, which belongs to {source}", {**added, **left_out}
                 yield f"{name} also gets {operation.words}", added
+
+
+def left_out_of_one_path(program: Program) -> Iterator[Hypothesis]:
+    """Yields the faults in which a value is computed a second time for one reader, with a step left out."""
+    graph, plain = program.graph, program.plain
+    held = {i: _giving(partial(plain.values.__getitem__, i)) for i in graph.of_kind("sum", "max")}
+
+    def outputs(changes: Changes, value: int, reader: int) -> Outputs:
+        if not (values := plain.changed(changes)):
+            return None
+        position = graph.steps[reader].inputs.index(value)
+        return plain.outputs({reader: _with_input(position, lambda: values[value])})
+
+    operations = [each for each in _operations(program) if len(each.results) == 1]
+    for value in (each for each in graph.live if len(graph.readers[each]) > 1):
+        sources = graph.tape.sources(value)
+        for operation, reader in product(operations, graph.readers[value]):
+            if operation.results[0] in sources:
+                words = f"{graph.name(reader)} computes its input anew, and leaves out {operation.words}"
+                for changes in (left_out := operation.left_out(program), {**held, **left_out}):
+                    yield words, partial(outputs, changes, value, reader)
 
 
 def pairs_left_out(program: Program) -> Iterator[Hypothesis]:

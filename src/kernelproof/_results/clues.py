@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelproof._model.result import CaseResult, Result
 
-_MOST_NAMED = 3  # of the faults that give the same values. The others are counted
+_MOST_NAMED = 3  # of the faults that give the same values
 _MOST_ALIKE = 8  # such faults, past which none is named
 _MOST_COMPARED = 300  # failed cases, and as many that passed
 _NUMBER = re.compile(r"(?<![\w`])-?\d[\d.]*(e[-+]?\d+)?")
@@ -68,8 +68,7 @@ def likely_fault(failed: list[CaseResult]) -> str | None:
     rank, count, _ = best = min(scores.values())
     if len(names := _joined([words for words, score in scores.items() if score == best])) > _MOST_ALIKE:
         return None
-    if others := len(names[_MOST_NAMED + 1 :]):
-        names[_MOST_NAMED:] = [f"one of {others + 1} other changes"]
+    names = _first(names, "another change with the same values")
     part = ", in the wrong elements only" if rank >= Rank.IN_PART else ""
     cases = f"{-count} of {len(examined)} cases" if len(examined) > 1 else "the one case"
     return f"{'; or '.join(names)}{part} (this gives the wrong values of {cases} examined)"
@@ -87,8 +86,15 @@ def _joined(names: list[str]) -> list[str]:
         by_words.setdefault(found[2] if found else name, []).extend([found[1]] if found else [])
     by_subject: dict[str, list[str]] = {}
     for words, subjects in by_words.items():
-        by_subject.setdefault(_either(subjects) or words, []).extend([words] * bool(subjects))
-    return [f"{subject} {', or '.join(words)}".rstrip() for subject, words in by_subject.items()]
+        subject = _either(_first(subjects, "a step like these"))
+        by_subject.setdefault(subject or words, []).extend([words] * bool(subjects))
+    return [f"{s} {', or '.join(_first(words, 'the like'))}".rstrip() for s, words in by_subject.items()]
+
+
+def _first(alternatives: list[str], for_the_rest: str) -> list[str]:
+    return (
+        alternatives if len(alternatives) <= _MOST_NAMED else [*alternatives[: _MOST_NAMED - 1], for_the_rest]
+    )
 
 
 def _either(words: list[str]) -> str:
