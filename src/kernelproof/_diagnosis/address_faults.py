@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, product
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from kernelproof.oracles._tape.model import Step
 
 from .evaluation import OnTensors, StepFunction, after
 from .graph import Graph
-from .hypotheses import DETAIL, Hypothesis, Program, StepFault
+from .hypotheses import DETAIL, Hypothesis, Program, StepFault, in_turn
 from .regions import TILES, padded_sizes, regions
 
 # Its words follow "is read" or "is written". Its function takes a tensor and what lies outside that.
@@ -27,13 +27,13 @@ def wrong_loads(program: Program, index: int) -> Iterator[StepFault]:
     given = program.operands[step.detail] if step.op == "operand" else None
     is_plain = isinstance(given, np.ndarray) and given.shape == step.shape
     strides = tuple(each // given.itemsize for each in given.strides) if is_plain else None  # type: ignore[union-attr]
-    for words, function in index_faults(graph, step.shape):
-        yield f"is read {words}", after(partial(function, outside=0.0))
-    for words, function in stride_faults(graph, step.shape, strides):
-        for outside in (math.nan, 0.0):  # NaN stands for anything, but spoils every sum that it enters
-            yield f"is read {words}", after(partial(function, outside=outside))
-    for words, mask in _masked_regions(graph, step.shape) if step.op == "operand" else ():
-        yield f"is read as 0 {words}", after(partial(torch.masked_fill, mask=mask, value=0.0))
+    indices = ((f"is read {words}", partial(f, outside=0.0)) for words, f in index_faults(graph, step.shape))
+    # NaN stands for anything that may lie outside, but it spoils every sum that it enters.
+    layouts = product(stride_faults(graph, step.shape, strides), (math.nan, 0.0))
+    layouts_read = ((f"is read {words}", partial(f, outside=outside)) for (words, f), outside in layouts)
+    masks = _masked_regions(graph, step.shape if step.op == "operand" else ())
+    zeros = ((f"is read as 0 {words}", partial(torch.masked_fill, mask=m, value=0.0)) for words, m in masks)
+    return ((words, after(function)) for words, function in in_turn(indices, layouts_read, zeros))
 
 
 def wrong_second_loads(program: Program, index: int) -> Iterator[StepFault]:
@@ -101,9 +101,11 @@ def _masked_regions(graph: Graph, shape: Sequence[int]) -> Iterator[tuple[str, t
 
 
 def index_faults(graph: Graph, shape: Sequence[int]) -> Iterator[Addressing]:
-    for axis, size in enumerate(shape):
-        for words, index in _index_maps(size, graph.sizes):
+    def along(axis: int) -> Iterator[Addressing]:
+        for words, index in _index_maps(shape[axis], graph.sizes):
             yield f"along axis {axis} {words}", partial(_selected, axis, index)
+
+    return in_turn(*map(along, range(len(shape))))
 
 
 def _selected(axis: int, index: torch.Tensor, x: torch.Tensor, outside: float) -> torch.Tensor:

@@ -1,11 +1,12 @@
-"""Faults in the indices, lengths and Python numbers of a call. These are built into a tape, so each takes
-a tape of its own.
+"""Faults in the indices, lengths and Python numbers of a call.
+
+These are built into a tape, so the reference is traced anew for each fault.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain, combinations, permutations
+from itertools import chain, combinations
 from typing import Any
 
 import numpy as np
@@ -16,36 +17,40 @@ from kernelproof._errors import InputError
 from .address_faults import index_faults, stride_faults
 from .evaluation import Evaluation, Outputs, work_of
 from .graph import Graph
-from .hypotheses import Hypothesis, Program
+from .hypotheses import Hypothesis, Program, in_turn
 from .regions import TILES
 
 _WORK_OF_TRACING = 30  # in evaluations
 
 
-def wrong_arguments(program: Program) -> Iterator[Hypothesis]:
-    graph = program.graph
+def wrong_arguments(program: Program) -> list[Iterator[Hypothesis]]:
+    """Gives the faults in the values of each such operand, and those in its addresses, as separate lists."""
+    graph, found = program.graph, []
     arrays = {at: x for at, x in enumerate(program.operands) if isinstance(x, np.ndarray) and x.size}
-    integers = {at: x for at, x in arrays.items() if x.dtype.kind in "ib"}
-    found = chain(
-        (
-            (at, *each)
-            for at, x in enumerate(program.operands)
-            if isinstance(x, tuple)
-            for each in _numbers(x)
-        ),
-        _of_values(graph, integers),
-        _of_two(graph, {at: x for at, x in integers.items() if x.dtype != bool}),
-        _of_addresses(graph, integers),
-    )
-    for position, words, changed in found:
-        own = program.operands[position]
+    integers = {at: x for at, x in arrays.items() if x.dtype.kind == "i"}
+    for at, x in enumerate(program.operands):
+        if isinstance(x, tuple):
+            found.append(_as_hypotheses(program, at, _of_numbers(x)))
+        elif at in integers:
+            others = {graph.name(i): y for i, y in integers.items() if i != at and y.shape == x.shape}
+            found += [
+                _as_hypotheses(program, at, e) for e in (_of_integers(graph, x, others), _misread(graph, x))
+            ]
+        elif at in arrays and x.dtype == bool:
+            masks = {"is taken to be true": x | True, "is taken to be false": x & False, "is inverted": ~x}
+            found.append(_as_hypotheses(program, at, chain(masks.items(), _misread(graph, x))))
+    return found
+
+
+def _as_hypotheses(
+    program: Program, position: int, faults: Iterable[tuple[str, Any]]
+) -> Iterator[Hypothesis]:
+    own = program.operands[position]
+    for words, changed in faults:
+        if isinstance(own, np.ndarray):
+            words, changed = f"{program.graph.name(position)} {words}", np.array(changed, own.dtype)
         if not np.array_equal(changed, own):
-            is_array = isinstance(own, np.ndarray)
-            changed = np.asarray(changed).astype(own.dtype) if is_array else changed
-            yield (
-                f"{graph.name(position)} " * is_array + words,
-                partial(_traced_anew, program, position, changed),
-            )
+            yield words, partial(_traced_anew, program, position, changed)
 
 
 def _traced_anew(program: Program, position: int, changed: Any) -> Outputs:
@@ -63,7 +68,7 @@ def _traced_anew(program: Program, position: int, changed: Any) -> Outputs:
     )
 
 
-def _numbers(numbers: tuple[float, ...]) -> Iterator[tuple[str, tuple[float, ...]]]:
+def _of_numbers(numbers: tuple[float, ...]) -> Iterator[tuple[str, tuple[float, ...]]]:
     for at, number in enumerate(numbers):
         for other in (0.0, 1.0, math.inf):
             yield (
@@ -76,57 +81,48 @@ def _numbers(numbers: tuple[float, ...]) -> Iterator[tuple[str, tuple[float, ...
         yield f"the arguments {numbers[first]:g} and {numbers[second]:g} are swapped", swapped
 
 
-def _of_values(graph: Graph, integers: dict[int, np.ndarray]) -> Iterator[tuple[int, str, np.ndarray]]:
-    for at, x in integers.items():
-        if x.dtype == bool:
-            yield at, "is taken to be true", np.ones_like(x)
-            yield at, "is taken to be false", np.zeros_like(x)
-            yield at, "is inverted", ~x
-            continue
-        yield at, "is one too high", np.where(x < 0, x, x + 1)
-        yield at, "is one too high", np.where(x < 0, x, np.minimum(x + 1, x.max()))
-        yield at, "is one too low", np.where(x < 1, x, x - 1)
-        yield at, "is taken to be 0", np.minimum(x, 0)
-        yield at, "is taken to be its largest everywhere", np.full_like(x, x.max())
-        if x.min() < 0:
-            yield at, "has its negative entries taken for 0", np.maximum(x, 0)
-            yield at, "has its zeros taken for negative entries", np.where(x == 0, x.min(), x)
-            products = {a * b for a, b in combinations(graph.sizes, 2)}
-            for size in sorted(each for each in {*graph.sizes, *products} if each > x.max())[:8]:
-                yield at, "has its negative entries counted from the end", x % size
-        if x.ndim:
-            yield at, "is taken to count up from 0", np.arange(x.size).reshape(x.shape)
-            yield at, "is taken to count up from 0", np.broadcast_to(np.arange(x.shape[-1]), x.shape)
-            yield at, "is taken to count up from its first entry", x[..., :1] + np.arange(x.shape[-1])
-            yield at, "is taken to be its running total", x.cumsum(-1)
-            yield at, "is taken to be the differences of its entries", np.diff(x, prepend=0)
-            yield at, "is taken to be sorted", np.sort(x)
-            yield at, "is taken for its inverse permutation", np.argsort(x, axis=None).reshape(x.shape)
-    for at, x in ((at, x) for at, x in integers.items() if x.dtype != bool):
-        yield at, "is doubled", np.where(x < 0, x, 2 * x)
-        yield at, "is halved", x // 2
-        for size in (each for each in dict.fromkeys((*TILES[1:8], *graph.sizes)) if each <= x.max()):
-            yield at, f"is taken modulo {size}", np.where(x < 0, x, x % size)
-            yield at, f"is rounded down to a multiple of {size}", np.where(x < 0, x, x // size * size)
-            yield at, f"is rounded up to a multiple of {size}", np.where(x < 0, x, -(-x // size) * size)
-            yield at, f"is capped at {size}", np.minimum(x, size)
+def _of_integers(graph: Graph, x: np.ndarray, others: dict[str, np.ndarray]) -> Iterator[tuple[str, Any]]:
+    """Yields wrong indices or lengths, the likeliest first. A negative entry stays, as a mark of padding."""
+
+    def padded(y: Any) -> np.ndarray:
+        return np.where(x < 0, x, y)
+
+    products = {a * b for a, b in combinations(graph.sizes, 2)}
+    limits = sorted(each for each in {*graph.sizes, *products, int(x.max()) + 1} if each > x.max())
+    sizes = [each for each in dict.fromkeys((*TILES[2:7], *graph.sizes, *TILES[:2])) if each <= x.max()]
+    yield "is one too high", padded(x + 1)
+    yield "is one too low", padded(np.maximum(x - 1, 0))
+    yield "is taken to be 0", padded(0)
+    if x.min() < 0:
+        yield "has its negative entries taken for 0", np.maximum(x, 0)
+        yield "has its zeros taken for negative entries", np.where(x == 0, x.min(), x)
+        yield from (("has its negative entries counted from the end", x % each) for each in limits[:6])
+    if x.ndim:
+        at = np.broadcast_to(np.arange(x.shape[-1]), x.shape)
+        yield from (("is taken to count up from 0", y) for y in (np.arange(x.size).reshape(x.shape), at))
+        yield "is taken to count up from its first entry", padded((x[..., :1] + at) % limits[0])
+        yield "is taken to count up from its first entry", padded((x[..., :1] + at) % limits[len(limits) > 1])
+    yield "is taken to be its largest everywhere", np.full_like(x, x.max())
+    for name, y in others.items():
+        yield f"is replaced by {name}", y
+        yield f"has {name} added to it", x + y
+        yield f"has {name} taken from it", x - y
+    for size in sizes if x.ndim < 2 else ():
+        yield f"is rounded up to a multiple of {size}", padded(-(-x // size) * size)
+        yield f"is rounded down to a multiple of {size}", padded(x // size * size)
+    yield "is one too high", padded(np.minimum(x + 1, x.max()))
+    yield "is doubled", padded(2 * x)
+    yield "is halved", padded(x // 2)
+    if x.ndim:
+        yield "is taken to be its running total", x.cumsum(-1)
+        yield "is taken to be the differences of its entries", np.diff(x, prepend=0)
+        yield "is taken to be sorted", np.sort(x)
+        yield "is taken for its inverse permutation", np.argsort(x, axis=None).reshape(x.shape)
+    for size in sizes:
+        yield f"is taken modulo {size}", padded(x % size)
+        yield f"is capped at {size}", np.minimum(x, size)
 
 
-def _of_two(graph: Graph, integers: dict[int, np.ndarray]) -> Iterator[tuple[int, str, np.ndarray]]:
-    for (at, x), (other, y) in permutations(integers.items(), 2):
-        if x.shape == y.shape:
-            yield at, f"is replaced by {graph.name(other)}", y
-            yield at, f"has {graph.name(other)} added to it", x + y
-            yield at, f"has {graph.name(other)} taken from it", x - y
-
-
-def _of_addresses(graph: Graph, integers: dict[int, np.ndarray]) -> Iterator[tuple[int, str, np.ndarray]]:
-    """Yields the misreadings of each operand in turn, so that a long list keeps none from being tried."""
-    found = [
-        (rank, at, words, function)
-        for at, x in integers.items()
-        for faults in (index_faults(graph, x.shape), stride_faults(graph, x.shape, None))
-        for rank, (words, function) in enumerate(faults)
-    ]
-    for _, at, words, function in sorted(found, key=lambda each: each[:2]):
-        yield at, f"is read {words}", function(torch.tensor(integers[at]).long(), outside=0).numpy()
+def _misread(graph: Graph, x: np.ndarray) -> Iterator[tuple[str, Any]]:
+    for words, function in in_turn(stride_faults(graph, x.shape, None), index_faults(graph, x.shape)):
+        yield f"is read {words}", function(torch.tensor(x).long(), outside=0).numpy()

@@ -137,12 +137,24 @@ def wrong_operators(program: Program, index: int) -> Iterator[StepFault]:
         largest = step.detail.element.max
         for what, unit in (("amax / largest", largest), ("amax", 2.0**step.detail.element.emax)):
             yield f"{words} the logarithm of {what}", instead(partial(_power_of_two, rounding, unit))
+    inner = graph.steps[step.inputs[0]] if step.op in ("sqrt", "rsqrt") else step
+    if inner is not step and inner.op in ("add", "maximum"):
+        large, small = sorted(inner.inputs, key=graph.size, reverse=True)
+        words = f"{'adds' if inner.op == 'add' else 'clamps to'} {graph.name(small)} after the root"
+        yield words, partial(_outside_the_root, program, inner, large, small)
     for position, each in enumerate(step.inputs) if step.kind.elementwise else ():
         shape = (1,) * (len(step.shape) - len(graph.shape(each))) + graph.shape(each)
         if 1 < graph.size(each) == max(shape, default=1):
             for axis in (axis for axis, size in enumerate(step.shape) if size > 1 == shape[axis]):
                 words = f"broadcasts ${position} the wrong way, and runs it along axis {axis}"
                 yield words, partial(_broadcasting, position, axis)
+
+
+def _outside_the_root(
+    program: Program, inner: Step, large: int, small: int, step: Step, _: object
+) -> torch.Tensor:
+    root = compute(inner, program.plain.latest[large].sqrt(), program.plain.latest[small])
+    return root if step.op == "sqrt" else 1 / root
 
 
 def _power_of_two(rounding: OnTensors, unit: float, amax: torch.Tensor) -> torch.Tensor:

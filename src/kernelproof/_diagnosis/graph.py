@@ -52,6 +52,8 @@ class Graph:
     def is_value(self, index: int) -> bool:
         """Says whether a kernel would hold this step's result in a variable of its own."""
         step = self.steps[index]
+        if index in self.outputs:  # which may differ from what the kernel goes on to compute with
+            return any(each.op != "round" for each in self.tape.readers(self.tape.origin(index)))
         if step.op == "negate":  # a minimum is the negated maximum of its negated inputs
             return self._is_inner_maximum(step.inputs[0])
         if step.op == "strided":
@@ -103,7 +105,7 @@ class Graph:
             text = self.steps[viewed].text
             return f"`{text}`" if text == step.text else f"`{text}` in `{step.text}`"
         part = ""
-        if step.op == "constant" and step.shape and self._ops[step.text]:
+        if step.op == "constant" and self._ops[step.text]:
             part = "mask" if step.dtype == bool else "integers" if is_integer(step.dtype) else "constant"
         elif self.computes(index) and len(self._ops[step.text]) > 1 and not self.ends_its_text(index):
             part = step.op

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
-from typing import Any
+from itertools import combinations, zip_longest
+from typing import Any, TypeVar
 
 from kernelproof.oracles._tape.model import Tape
 
@@ -17,6 +17,7 @@ DETAIL = "\0"
 StepFault = tuple[str, StepFunction]  # in its words, $0 and $1 stand for the step's inputs
 FaultsOfStep = Callable[[int], Iterable[StepFault]]
 Hypothesis = tuple[str, Changes | Callable[[], Outputs]]  # a sentence, and the way to its outputs
+_T = TypeVar("_T")
 _INPUT = re.compile(r"\$(\d)")
 _ORDINALS = ("first", "second", "third")
 _MOST_LISTED = 4  # expressions that share a fault
@@ -72,6 +73,11 @@ def in_some_iterations(graph: Graph, indices: Iterable[int], faults: FaultsOfSte
             for words, changes in shared:
                 if some := {each: changes[each] for each in loop[part] if each in changes}:
                     yield f"{_sentence(graph, max(changes), words)} {when}", some
+
+
+def in_turn(*lists: Iterable[_T]) -> Iterator[_T]:
+    """Takes one from each list in turn, so that each has its likeliest tried before the work is spent."""
+    return (each for row in zip_longest(*lists) for each in row if each is not None)
 
 
 def _shared(steps: Expression, faults: FaultsOfStep) -> Iterator[tuple[str, Changes]]:

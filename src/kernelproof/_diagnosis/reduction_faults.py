@@ -59,8 +59,26 @@ def wrong_reductions(program: Program, index: int) -> Iterator[StepFault]:
         yield from _wrong_extents(step, graph.shape(step.inputs[0]))
     if step.op in SUMS:
         yield from _wrong_accumulators(program, step, count)
+    if step.op == "sum" and (centred := _centred_values(program, step)) is not None:
+        yield "is taken as E[x²] - E[x]², which cancels", partial(_from_moments, program, centred)
     if step.op in ("sum", "max"):
         yield from _unmasked_padding(program, step, count)
+
+
+def _centred_values(program: Program, total: Step) -> int | None:
+    """Gives x, if this is the sum of (x - mean)²."""
+    graph = program.graph
+    square = graph.steps[graph.tape.origin(total.inputs[0])]
+    if square.op != "multiply" or len(set(square.inputs)) > 1:
+        return None
+    difference = graph.steps[square.inputs[0]]
+    is_centring = difference.op == "add" and graph.size(difference.inputs[1]) < math.prod(square.shape)
+    return difference.inputs[0] if is_centring else None
+
+
+def _from_moments(program: Program, values: int, step: Step, squares: torch.Tensor) -> torch.Tensor:
+    x = program.plain.latest[values].reshape(squares.shape)
+    return (x.square().mean(-1) - x.mean(-1).square()) * x.shape[-1]
 
 
 def keeping(kept: torch.Tensor, step: Step, x: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:

@@ -40,6 +40,9 @@ class Resemblance:
         self.outputs = outputs
         sampled = zip(*(_at(each, each.wrong_at) for each in outputs), strict=True)
         self.got, self.right, room = map(np.concatenate, sampled)
+        owners = np.repeat(np.arange(len(outputs)), [len(each.wrong_at) for each in outputs])
+        large = [at for at, each in enumerate(outputs) if len(each.wrong_at) >= _LEAST]
+        self._of_outputs = [owners == at for at in large] if large[1:] else [owners >= 0]
         self._sound = [_at(each, each.right_at) for each in outputs]
         error, size = np.abs(self.got - self.right), np.abs(self.got)
         self.telling = telling = np.isfinite(error) & (size > 0)
@@ -74,15 +77,19 @@ class Resemblance:
         return (np.abs(values - self.got) <= self._tolerance) | ~(np.isfinite(values) | np.isfinite(self.got))
 
     def share(self, theirs: Sequence[torch.Tensor]) -> float:
-        """Gives the share of the kernel's wrong values that they have too."""
+        """Gives the share of the kernel's wrong values that they have too, in the output with the least."""
         values = self.at_wrong(theirs)
         same = self.agrees(values)
-        if self.evidence is not Evidence.MANY_VALUES or not same.any():
-            return np.count_nonzero(same) / len(same)
-        known = ~np.isnan(values) | same  # what lies past a tensor's end may be anything
-        if (count := np.count_nonzero(known & self.telling)) < max(_LEAST, self.telling.sum() / 3):
+        if not same.any():
             return 0.0
-        return float(min(same.sum() / known.sum(), np.count_nonzero(same & self.telling) / count))
+        known, parts = np.ones_like(same), self._of_outputs
+        if self.evidence is Evidence.MANY_VALUES:
+            known = ~np.isnan(values) | same  # what lies past a tensor's end may be anything
+            if np.count_nonzero(known & self.telling) < max(_LEAST, self.telling.sum() / 3):
+                return 0.0
+            parts = [*parts, self.telling]
+        counts = ((np.count_nonzero(same & each), np.count_nonzero(known & each)) for each in parts)
+        return min(agreeing / max(count, 1) for agreeing, count in counts)
 
     def fit(self, theirs: Sequence[torch.Tensor] | None) -> Fit | None:
         if theirs is None or (share := self.share(theirs)) < _SHARE:

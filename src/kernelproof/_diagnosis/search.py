@@ -9,6 +9,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
 from kernelproof._results.clues import Rank
@@ -37,6 +38,7 @@ from .hypotheses import (
     in_each_expression,
     in_several_expressions,
     in_some_iterations,
+    in_turn,
 )
 from .judged_output import JudgedOutput
 from .mask_faults import wrong_masks
@@ -53,7 +55,7 @@ from .wiring_faults import (
 _MOST_WORK = 1 << 29  # for each list of hypotheses: about a second
 _LEAST_TRIALS = 50
 _CLOSER = 0.02  # by which one fit must beat another to rule it out
-_MOST_BY_PLACES = 3  # faults that may fit where only places tell
+_MOST_BY_PLACES = 8  # faults that may fit where only places tell
 _Family = list[Iterable[Hypothesis]]  # each of its lists gets the same work
 _Fits = dict[str, Fit]
 
@@ -62,12 +64,13 @@ def search(
     trace: Callable[[Sequence[Any]], Tape],
     operands: Sequence[Any],
     outputs: Sequence[JudgedOutput],
-    earlier: Collection[str] = (),
+    earlier: Collection[str] | None = None,
     takes_weak: bool = True,
 ) -> tuple[dict[str, int], bool] | None:
     """Gives each explanation with its rank, and whether the evidence was weak. Gives None for no search.
 
-    What `earlier` cases of the kernel have found is tried first.
+    What `earlier` cases of the kernel have found is tried first. If they were searched in vain, this search
+    is shorter.
     """
     resemblance = Resemblance(outputs)
     is_weak = resemblance.evidence is not Evidence.MANY_VALUES
@@ -82,13 +85,14 @@ def search(
         program = Program(graph, Evaluation(graph.tape, operands), operands, trace)
         if resemblance.share([program.plain.values[each] for each in graph.outputs]) > 0.5:
             return None  # float32 torch is wrong in the same way, so any idle change would fit
-        fits = _best(program, resemblance, earlier) if earlier else {}
-        fits = fits if _is_settled(fits) else _best(program, resemblance, None)
-    if (
-        resemblance.evidence is Evidence.PLACES
-        and len({each.rstrip("0123456789") for each in fits}) > _MOST_BY_PLACES
-    ):
-        fits = {}
+        fits = _best(program, resemblance, earlier, _MOST_WORK) if earlier else {}
+        if not _is_settled(fits):
+            fits = _best(
+                program, resemblance, None, _MOST_WORK if earlier or earlier is None else _MOST_WORK // 6
+            )
+    if resemblance.evidence is Evidence.PLACES:  # which tell no number
+        fits = {words.partition(DETAIL)[0]: fit for words, fit in fits.items()}
+        fits = fits if len({words.rstrip("0123456789") for words in fits}) <= _MOST_BY_PLACES else {}
     return dict(_ranked(fits, resemblance.evidence)), is_weak
 
 
@@ -105,19 +109,22 @@ def _families(program: Program, resemblance: Resemblance) -> Iterator[_Family]:
     yield [chain(writes, wrong_functions(program)), in_each_expression(graph, graph.live, of_a_step)]
     addresses = [in_each_expression(graph, [each], loads) for each in graph.operands if graph.size(each) > 1]
     if resemblance.evidence is Evidence.PLACES:
-        yield [in_each_expression(graph, graph.outputs, stores), *addresses]
+        # The gaps of a strided operand hold NaN, so a wrong load is then likelier than a missing store.
+        has_gaps = any(not x.flags.forc for x in program.operands if isinstance(x, np.ndarray))
+        written = [in_each_expression(graph, graph.outputs, stores)]
+        yield addresses + written if has_gaps else written + addresses
         yield [in_each_expression(graph, values, extras)]
         return
     yield [mistaken_values(program), mistaken_inputs(program)]
     yield [misplaced_operations(program)]
     yield [in_each_expression(graph, values, extras)]
-    yield [_in_turn(*addresses), in_each_expression(graph, graph.outputs, stores)]
+    yield [in_turn(*addresses), in_each_expression(graph, graph.outputs, stores)]
     yield [
         chain(wrong_pairs(program), statistics_of_tiles(program), pairs_left_out(program)),
         in_several_expressions(graph, graph.live, of_a_step),
     ]
     yield [wrong_numbers(program, resemblance)]
-    yield [wrong_arguments(program), left_out_of_one_path(program)]
+    yield [*wrong_arguments(program), left_out_of_one_path(program)]
     yield [
         in_several_expressions(graph, graph.operands, extras),
         in_several_expressions(graph, [i for i in graph.operands if i in arrays], loads),
@@ -126,12 +133,12 @@ def _families(program: Program, resemblance: Resemblance) -> Iterator[_Family]:
     yield [in_some_iterations(graph, graph.of_kind("add", "multiply"), partial(wrong_operators, program))]
     second_loads = partial(wrong_second_loads, program)
     yield [
-        _in_turn(*(in_each_expression(graph, each, second_loads) for each in graph.expressions(graph.live)))
+        in_turn(*(in_each_expression(graph, each, second_loads) for each in graph.expressions(graph.live)))
     ]
     inner = [
         i for i in graph.live if i not in graph.operands and graph.size(i) > 1 and _is_addressed(graph, i)
     ]
-    yield [_in_turn(*(in_each_expression(graph, each, loads) for each in graph.expressions(inner)))]
+    yield [in_turn(*(in_each_expression(graph, each, loads) for each in graph.expressions(inner)))]
     if resemblance.evidence is Evidence.MANY_VALUES:
         yield [wrong_indices(program, resemblance)]
         yield [unknown_functions(program, resemblance)]
@@ -145,21 +152,12 @@ def _is_addressed(graph: Graph, index: int) -> bool:
     return step.op in ("constant", "strided", "index", "spread", "dot", "sum", "max", "gather", "attention")
 
 
-def _in_turn(*lists: Iterable[Hypothesis]) -> Iterator[Hypothesis]:
-    """Takes one from each list in turn, so that each has its likeliest tried before the work is spent."""
-    left = [iter(each) for each in lists]
-    while left:
-        firsts = [(next(each, None), each) for each in left]
-        yield from (first for first, _ in firsts if first)
-        left = [each for first, each in firsts if first]
-
-
-def _best(program: Program, resemblance: Resemblance, only: Collection[str] | None) -> _Fits:
+def _best(program: Program, resemblance: Resemblance, only: Collection[str] | None, work: int) -> _Fits:
     """Gives the fits of the first family that no later one clearly beats."""
     best: _Fits = {}
     for family in _families(program, resemblance):
         fits: _Fits = {}
-        for words, fit in chain(*(_fits(program, resemblance, each, only) for each in family)):
+        for words, fit in chain(*(_fits(program, resemblance, each, only, work) for each in family)):
             fits[words] = max(fit, fits.get(words, fit))
         if fits and (not best or _beats(max(fits.values()), max(best.values()))):
             best = {words: fit for words, fit in fits.items() if not _beats(max(fits.values()), fit)}
@@ -169,12 +167,16 @@ def _best(program: Program, resemblance: Resemblance, only: Collection[str] | No
 
 
 def _fits(
-    program: Program, resemblance: Resemblance, hypotheses: Iterable[Hypothesis], only: Collection[str] | None
+    program: Program,
+    resemblance: Resemblance,
+    hypotheses: Iterable[Hypothesis],
+    only: Collection[str] | None,
+    work: int,
 ) -> Iterator[tuple[str, Fit]]:
     plain = program.plain
     plain.work = 0
     for words, trial in hypotheses:
-        if plain.work > _MOST_WORK:
+        if plain.work > work:
             return
         is_wanted = only is None or words.partition(DETAIL)[0] in only
         if is_wanted and (fit := resemblance.fit(trial() if callable(trial) else plain.outputs(trial))):

@@ -191,7 +191,8 @@ def misplaced_operations(program: Program) -> Iterator[Hypothesis]:
             functions = {own: operation.applying(turns[other], graph.shape(own)) for own, other in pairs}
             if added := {own: after(function) for own, function in functions.items() if function}:
                 name = graph.name(target[0])
-                yield f"{name} gets {operation.words}, which belongs to {source}", {**added, **left_out}
+                owner = "before it" if name == source else f"to {source}"
+                yield f"{name} gets {operation.words}, which belongs {owner}", {**added, **left_out}
                 yield f"{name} also gets {operation.words}", added
 
 

@@ -130,6 +130,8 @@ def _shared_by_cases(failed: list[CaseResult], passed: list[CaseResult]) -> Iter
         yield f"only these probes fail: {', '.join(probes[:4])}{more}"
         if all(_OF_NUMBERS in each for each in probes):
             yield "it may ignore a float argument, and have the example's value built in"
+        elif probes == ["large-offset"]:
+            yield "look for a difference that cancels, such as a variance taken as E[x²] - E[x]²"
         elif all(_OF_RANGE.search(each) or _OF_NUMBERS in each for each in probes):
             yield "since ordinary values pass, look for a clamp, an epsilon, or a step with too little range"
 

@@ -47,8 +47,10 @@ class Leads:
     searched: Sequence[Sequence[str]] = ()  # for each searched case: its probe, its shape and what was found
 
     @property
-    def found(self) -> set[str]:
-        return {words for *_, found in self.searched for words in found.splitlines()} - {_INCONCLUSIVE}
+    def found(self) -> set[str] | None:
+        """Gives the explanations of the searched cases, or None before the first."""
+        each_case = [found for *_, found in self.searched if found != _INCONCLUSIVE]
+        return set("\n".join(each_case).splitlines()) - {""} if each_case else None
 
     @property
     def takes_weak(self) -> bool:
