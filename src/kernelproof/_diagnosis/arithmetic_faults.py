@@ -7,8 +7,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from kernelproof.kernels._mutants.floats import truncated
 from kernelproof.kernels._mutants.formula_steps import compute, torch_dtype
-from kernelproof.kernels._mutants.variant import truncated
 from kernelproof.oracles._tape.model import Step
 
 from .evaluation import OnTensors, after, instead, wrapped
