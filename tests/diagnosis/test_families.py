@@ -11,15 +11,18 @@ from kernelproof._running.diagnosis import UNDIAGNOSED
 
 load_all()
 NAMES = {
-    "no_clamps": "@@",
+    "no_clamps": "the bound of `gate.clamp(max=7.0)` and the bound of `up.clamp(-7.0, 7.0)` are both left out; "
+    "or each of `gate.clamp(max=7.0)` and `up.clamp(-7.0, 7.0)` ignores its second input",
     "never_rescaled": "`logits.softmax(-1)` rescales nothing when its maximum rises between tiles of 16",
     "constant_for_the_maximum": "`x.float().softmax(-1)` does not take out its maximum",
-    "window_too_wide": "@@",
+    "window_too_wide": "`(q.float() @ k.float().mT * 0.25).masked_fill(~seen, -torch.inf)` "
+    "starts each row's visible range one too early",
     "values_at_the_key_scale": "`v_scale` is replaced by `k_scale`",
-    "biased_weights": "@@",
+    "biased_weights": "`scores.gather(-1, chosen)` reads `scores + bias` in place of `logits.sigmoid()`",
     "residual_grad_added_first": "`grad` gets the term `residual_grad`, which belongs to "
     "`(weighted - normal * (normal * weighted).mean(-1, keepdim=True)) * factor`",
-    "f16_before_the_scale": "@@",
+    "f16_before_the_scale": "`x.float() @ (weight.float() * scale.repeat_interleave(16, 1)).T` "
+    "is rounded to f16, or is saturated to f16",
     "scale_of_the_tile": "`x_scale` is read along axis 0 at the first index of each tile of 16",
     "no_kv_scales": "`k_scale` and `v_scale` are both left out",
     "neox_pairs": "it pairs the two halves of the last axis, where neighbours belong together",
@@ -27,7 +30,9 @@ NAMES = {
     "bias_in_each_split": "`bias` is off by a constant factor: 3",
     "no_bias_in_shared_tiles": "`F.linear(x.float(), weight.float(), bias.float())` leaves out `bias`, "
     "in the wrong elements only",
-    "padding_in_the_variance": "@@",
+    "padding_in_the_variance": "`F.layer_norm(x.float(), x.shape[-1:], weight.float(), bias.float(), 1e-5)` "
+    "(its sum) has unmasked terms from the zeros that pad its rows to a multiple of 64 or 128, "
+    "or has unmasked terms from the zeros that pad its rows to a power of two",
     "cubic_sigmoid": "`F.silu(gate)` (its sigmoid) is another function of its argument",
 }
 

@@ -57,7 +57,7 @@ def wrong_stores(program: Program, index: int) -> Iterator[StepFault]:
         if old is None:
             yield f"is zero {words}", after(partial(torch.masked_fill, mask=mask, value=0.0))
         left = torch.tensor(math.nan) if old is None else old
-        yield f"is not written {words}", after(partial(torch.where, mask, left))
+        yield f"is not written {words}", after(partial(left.where, mask))
     before = torch.full_like(new, math.nan) if old is None else old
     is_new = ((new != before) & ~new.isnan()).flatten().numpy()
 

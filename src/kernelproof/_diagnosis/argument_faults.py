@@ -45,7 +45,7 @@ def wrong_arguments(program: Program) -> list[Iterator[Hypothesis]]:
 def _as_hypotheses(
     program: Program, position: int, faults: Iterable[tuple[str, Any]]
 ) -> Iterator[Hypothesis]:
-    own = program.operands[position]
+    own: Any = program.operands[position]
     for words, changed in faults:
         if isinstance(own, np.ndarray):
             words, changed = f"{program.graph.name(position)} {words}", np.array(changed, own.dtype)
@@ -57,7 +57,9 @@ def _traced_anew(program: Program, position: int, changed: Any) -> Outputs:
     program.plain.work += _WORK_OF_TRACING * work_of(program.graph.tape)
     operands = [*program.operands[:position], changed, *program.operands[position + 1 :]]
     try:
-        other = Evaluation(program.trace(operands), operands)
+        with torch.inference_mode(False):  # since a reference may keep the tensors that it makes
+            tape = program.trace(operands)
+        other = Evaluation(tape, operands)
     except (InputError, RuntimeError, IndexError, ValueError):  # they may now be out of range
         return None
     outputs = [other.values[each] for each in other.tape.outputs]

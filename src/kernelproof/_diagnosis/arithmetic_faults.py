@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from kernelproof.kernels._mutants.floats import truncated
 from kernelproof.kernels._mutants.formula_steps import compute, torch_dtype
+from kernelproof.oracles._tape.dtypes import is_wide
 from kernelproof.oracles._tape.model import Step
 
 from .evaluation import OnTensors, after, instead, wrapped
@@ -136,7 +137,10 @@ def wrong_operators(program: Program, index: int) -> Iterator[StepFault]:
     for words, rounding in list(_ROUNDINGS.items())[:4] if step.op == "mx_scale" else ():
         largest = step.detail.element.max
         for what, unit in (("amax / largest", largest), ("amax", 2.0**step.detail.element.emax)):
-            yield f"{words} the logarithm of {what}", instead(partial(_power_of_two, rounding, unit))
+            yield (
+                f"takes the logarithm of {what}, and {words}",
+                instead(partial(_power_of_two, rounding, unit)),
+            )
     inner = graph.steps[step.inputs[0]] if step.op in ("sqrt", "rsqrt") else step
     if inner is not step and inner.op in ("add", "maximum"):
         large, small = sorted(inner.inputs, key=graph.size, reverse=True)
@@ -184,17 +188,17 @@ def extra_steps(program: Program, index: int) -> Iterator[StepFault]:
         for half in (each for each in (8, 128) if each <= value.max() < 2 * each and least >= 0):
             words = f"is read as two's complement, where it is unsigned with a zero point of {half}"
             yield words, after(lambda x, half=half: (x + half) % (2 * half))
-    own = torch_dtype(step.dtype) if step.dtype is not None and step.dtype.name.count("float") else None
-    for names in (each for each in _SAME_WIDTH if own in each and step.op in ("operand", "round")):
-        for other in (each for each in names if each != own):
-            yield f"has its bits read as {names[other]}", after(partial(_reinterpreted, own, other))
+    if step.op in ("operand", "round") and step.dtype is not None and (is_wide(step.dtype) or step.is_fp8):
+        own = torch_dtype(step.dtype)
+        for other, name in next((each for each in _SAME_WIDTH if own in each), {}).items():
+            yield f"has its bits read as {name}", after(partial(_reinterpreted, own, other))
 
 
 def _reinterpreted(own: torch.dtype, other: torch.dtype, x: torch.Tensor) -> torch.Tensor:
     return x.to(own).view(other)
 
 
-def functions_in(graph: Graph) -> dict[tuple[int, int], list[int]]:
+def _functions_in(graph: Graph) -> dict[tuple[int, int], list[int]]:
     """Gives the steps of each nonlinear function of one value, by that value and the function's result.
 
     An activation is such a function, whether it is one torch operator or is written out.
@@ -207,7 +211,7 @@ def functions_in(graph: Graph) -> dict[tuple[int, int], list[int]]:
             fixed.add(index)
         if not varying or not step.kind.elementwise:
             continue
-        ways = [{each: []} | paths.get(each, {}) for each in varying]
+        ways = [{each: list[int]()} | paths.get(each, {}) for each in varying]
         common = (source for source in ways[0] if all(source in way for way in ways))
         joined = {source: sorted({index, *(i for way in ways for i in way[source])}) for source in common}
         paths[index] = {source: path for source, path in joined.items() if len(path) <= 16}
@@ -228,7 +232,7 @@ def _is_nonlinear(graph: Graph, index: int, fixed: set[int]) -> bool:
 def grouped_functions(graph: Graph) -> list[dict[tuple[int, int], list[int]]]:
     """Groups the functions that a loop repeats, with the longest first."""
     groups: dict[tuple[str, str, int], dict[tuple[int, int], list[int]]] = {}
-    for (source, result), path in sorted(functions_in(graph).items(), key=lambda each: -len(each[1])):
+    for (source, result), path in sorted(_functions_in(graph).items(), key=lambda each: -len(each[1])):
         groups.setdefault((graph.name(source), graph.name(result), len(path)), {})[source, result] = path
     return list(groups.values())
 

@@ -35,7 +35,8 @@ def _wrong_value(sizes: Sequence[int]) -> _Change:
     of_sizes = [float(size**power) for size in sizes for power in (1, -1, 0.5, -0.5)]
 
     def starts(x: torch.Tensor) -> list[float]:
-        return [float(x) * factor for factor in (1, -1, 0, 0.5, 2)] + of_sizes + _ROUND_NUMBERS
+        near = [float(x) * factor for factor in (1, -1, 0.5, 2)]
+        return [*near, 0.0, *(math.copysign(each, float(x)) for each in (*of_sizes, *_ROUND_NUMBERS))]
 
     return _Change("has a wrong value", lambda number, x: x.new_ones(()) * number, starts)
 

@@ -42,9 +42,7 @@ def band_of(program: Program, index: int) -> Band | None:
         return _band((inputs[0] > 0) != hides, lambda visible: _with_input(0, (visible != hides).float()))
     for position, term in enumerate(inputs) if step.op == "add" else ():
         if term.ndim and (least := float(term.min())) <= _MASKING and term[term > least].eq(0).all():
-            return _band(
-                term > least, lambda visible, at=position: _with_input(at, (~visible).float().neg().log1p())
-            )
+            return _band(term > least, partial(_with_added_mask, position))
     if step.op == "index" and inputs[0].shape == (graph.size(index) + 1,) and len(step.shape) > 1:
         kept = torch.as_tensor(step.detail[0]) > 0  # the tracer puts a zero before the elements
         return _band(kept, lambda visible: lambda step, x: x[1:].view(step.shape) * visible)
@@ -61,6 +59,10 @@ def _band(visible: torch.Tensor, seeing: Callable[[torch.Tensor], StepFunction])
 
 def _with_input(position: int, value: torch.Tensor) -> StepFunction:
     return lambda step, *inputs: compute(step, *inputs[:position], value, *inputs[position + 1 :])
+
+
+def _with_added_mask(position: int, visible: torch.Tensor) -> StepFunction:
+    return _with_input(position, torch.where(visible, 0.0, -torch.inf))
 
 
 def wrong_masks(program: Program, index: int) -> Iterator[StepFault]:
@@ -144,7 +146,7 @@ def _of_attention(program: Program, step: Step) -> Iterator[StepFault]:
     def mixing(softmax: OnTensors) -> StepFunction:
         return Attention(mix=lambda logits, v, dtype: softmax(logits) @ v)
 
-    yield from ((words, partial(seeing, *ends)) for words, *ends in _wrong_edges(first, stop))
+    yield from ((words, partial(seeing, a, b)) for words, a, b in _wrong_edges(first, stop))
     starts = torch.tensor(first_queries(step))
     request = torch.bucketize(torch.arange(len(first)), starts, right=True) - 1
     first_key = torch.cat([stop[:1] * 0, stop[starts[1:] - 1]])[request]

@@ -87,9 +87,8 @@ def search(
             return None  # float32 torch is wrong in the same way, so any idle change would fit
         fits = _best(program, resemblance, earlier, _MOST_WORK) if earlier else {}
         if not _is_settled(fits):
-            fits = _best(
-                program, resemblance, None, _MOST_WORK if earlier or earlier is None else _MOST_WORK // 6
-            )
+            was_in_vain = earlier is not None and not earlier
+            fits = _best(program, resemblance, None, _MOST_WORK // 6 if was_in_vain else _MOST_WORK)
     if resemblance.evidence is Evidence.PLACES:  # which tell no number
         fits = {words.partition(DETAIL)[0]: fit for words, fit in fits.items()}
         fits = fits if len({words.rstrip("0123456789") for words in fits}) <= _MOST_BY_PLACES else {}
@@ -97,8 +96,9 @@ def search(
 
 
 def _families(program: Program, resemblance: Resemblance) -> Iterator[_Family]:
+    """Yields the families in their order. Each is made only as far as it is tried."""
     graph = program.graph
-    values, arrays = graph.values(), [i for i in graph.of_kind("operand", "constant") if graph.size(i) > 1]
+    values, arrays = graph.values(), [each for each in graph.operands if graph.size(each) > 1]
     loads, stores, extras = (partial(each, program) for each in (wrong_loads, wrong_stores, extra_steps))
 
     def of_a_step(index: int) -> Iterator[StepFault]:
@@ -107,7 +107,7 @@ def _families(program: Program, resemblance: Resemblance) -> Iterator[_Family]:
 
     writes = in_each_expression(graph, graph.outputs, partial(lost_writes, program))
     yield [chain(writes, wrong_functions(program)), in_each_expression(graph, graph.live, of_a_step)]
-    addresses = [in_each_expression(graph, [each], loads) for each in graph.operands if graph.size(each) > 1]
+    addresses = [in_each_expression(graph, [each], loads) for each in arrays]
     if resemblance.evidence is Evidence.PLACES:
         # The gaps of a strided operand hold NaN, so a wrong load is then likelier than a missing store.
         has_gaps = any(not x.flags.forc for x in program.operands if isinstance(x, np.ndarray))
@@ -127,7 +127,7 @@ def _families(program: Program, resemblance: Resemblance) -> Iterator[_Family]:
     yield [*wrong_arguments(program), left_out_of_one_path(program)]
     yield [
         in_several_expressions(graph, graph.operands, extras),
-        in_several_expressions(graph, [i for i in graph.operands if i in arrays], loads),
+        in_several_expressions(graph, arrays, loads),
         in_several_expressions(graph, graph.outputs, stores),
     ]
     yield [in_some_iterations(graph, graph.of_kind("add", "multiply"), partial(wrong_operators, program))]

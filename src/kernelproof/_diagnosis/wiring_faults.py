@@ -85,8 +85,14 @@ def mistaken_values(program: Program) -> Iterator[Hypothesis]:
     for meant, other, (lag, when) in product(values, values, _LAGS.items()):
         if changes := _replacing(program, _paired(meant, other, lag)):
             yield f"{graph.name(meant[0])} is replaced by {graph.name(other[0])}{when}", changes
+    yield from _mistaken_pointers(program)
+
+
+def _mistaken_pointers(program: Program) -> Iterator[Hypothesis]:
+    """Yields the same for operands of different sizes, such as the scales of rows and those of columns."""
+    graph = program.graph
     for one, other in combinations(graph.operands, 2):
-        if graph.size(one) != graph.size(other) and len(graph.shape(one)) == len(graph.shape(other)) > 0:
+        if 0 < graph.size(one) != graph.size(other) > 0 and len(graph.shape(one)) == len(graph.shape(other)):
             first, second = (_from_memory_of(program, *each) for each in ((one, other), (other, one)))
             yield f"{graph.name(one)} and {graph.name(other)} are swapped", first | second
             yield f"{graph.name(one)} is replaced by {graph.name(other)}", first
@@ -115,22 +121,21 @@ def mistaken_inputs(program: Program) -> Iterator[Hypothesis]:
         for position, meant in enumerate(last.inputs):
             is_shared = len(graph.readers[meant]) > 1 or last.inputs.count(meant) > 1
             for others, (lag, when) in product(values if is_shared else (), _LAGS.items()):
-                changes = {}
+                changes: dict[int, StepFunction] = {}
                 for reader, other in _paired(readers, others, lag):
                     own = graph.steps[reader].inputs[position : position + 1]
                     if own and other != reader and _may_stand_for(graph, other, own[0]):
                         read = _reading(program, other, graph.shape(own[0]))
                         changes |= {reader: _with_input(position, read)} if read else {}
                 if changes:
-                    reader = (
-                        graph.name(readers[-1]) if last.op != "reshape" else _reader_of(graph, readers[-1])
-                    )
                     words = f"reads {graph.name(others[0])}{when} in place of {graph.name(meant)}"
-                    yield f"{reader} {words}", changes
+                    yield f"{_name_as_reader(graph, readers[-1])} {words}", changes
 
 
-def _reader_of(graph: Graph, view: int) -> str:
-    return graph.name(view) if view in graph.outputs else f"`{graph.steps[view].text}`"
+def _name_as_reader(graph: Graph, index: int) -> str:
+    """Names a view by the expression that reads through it."""
+    is_view = graph.steps[index].kind.move and index not in graph.outputs
+    return f"`{graph.steps[index].text}`" if is_view else graph.name(index)
 
 
 @dataclass(frozen=True)
@@ -167,7 +172,11 @@ def _operations(program: Program) -> Iterator[_Operation]:
             words = f"the {'mask' if step.op == 'where' else step.op} of `{step.text}`"
             if step.op in _SIDES:
                 words = f"the {_SIDES[step.op]} {graph.name_of_input(steps[-1], 1 - main)}"
-                words = f"the {_SIDES[step.op]} of `{step.text}`" if "its own" in words else words
+                words = (
+                    f"the {_SIDES[step.op]} of `{step.text}`"
+                    if "its own" in words or step.op == "maximum"
+                    else words
+                )
             sources = [graph.steps[each].inputs[main] for each in steps]
             yield _Operation(words, sources, steps, partial(with_sides, steps, main))
     for group in grouped_functions(graph):
