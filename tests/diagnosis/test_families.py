@@ -11,7 +11,8 @@ from kernelproof._running.diagnosis import UNDIAGNOSED
 
 load_all()
 NAMES = {
-    "no_clamps": "the bound of `gate.clamp(max=7.0)` and the bound of `up.clamp(-7.0, 7.0)` are both left out; "
+    "no_clamps": "the bound of `gate.clamp(max=7.0)` and the bound of `up.clamp(-7.0, 7.0)` "
+    "are both left out; "
     "or each of `gate.clamp(max=7.0)` and `up.clamp(-7.0, 7.0)` ignores its second input",
     "never_rescaled": "`logits.softmax(-1)` rescales nothing when its maximum rises between tiles of 16",
     "constant_for_the_maximum": "`x.float().softmax(-1)` does not take out its maximum",
