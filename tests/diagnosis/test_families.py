@@ -117,6 +117,18 @@ def test_places_that_several_faults_explain_are_given_to_none_alone():
     assert name.startswith("`x` is read as if it were contiguous, or ")
 
 
+def test_a_store_that_stops_early_is_named_with_its_very_column():
+    def reference(x):
+        return x.float().tanh().to(x.dtype)
+
+    def kernel(x):
+        return reference(x).masked_fill(torch.arange(x.shape[1]) > 256, torch.nan)
+
+    name = named(of(kernel, reference, randn(5, 768)))
+    assert name.startswith("the output `result` is not written along axis 1 past the first 257")
+    assert "past the first 256" not in name
+
+
 def noise(like, seed=1):
     return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed))
 

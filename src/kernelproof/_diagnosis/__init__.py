@@ -1,1 +1,1 @@
-"""What a failed case shows of its cause. It knows tapes, axes and operands, and no operation by name."""
+"""Finding the cause of a failed case. This works on tapes and operands, and knows no operation by name."""

@@ -31,7 +31,7 @@ def wrong_loads(program: Program, index: int) -> Iterator[StepFault]:
     # NaN stands for anything that may lie outside, but it spoils every sum that it enters.
     layouts = product(stride_faults(graph, step.shape, strides), (math.nan, 0.0))
     layouts_read = ((f"is read {words}", partial(f, outside=outside)) for (words, f), outside in layouts)
-    masks = _masked_regions(graph, step.shape if step.op == "operand" else ())
+    masks = _masked_regions(step.shape if step.op == "operand" else (), graph.sizes)
     zeros = ((f"is read as 0 {words}", partial(torch.masked_fill, mask=m, value=0.0)) for words, m in masks)
     return ((words, after(function)) for words, function in in_turn(indices, layouts_read, zeros))
 
@@ -53,7 +53,7 @@ def wrong_stores(program: Program, index: int) -> Iterator[StepFault]:
     """Yields the faults of an output's store. What is not written keeps its old contents, or is NaN or 0."""
     graph, new = program.graph, program.plain.values[index]
     old = program.plain.values[graph.in_place[index]] if index in graph.in_place else None
-    for words, mask in _masked_regions(graph, new.shape):
+    for words, mask in _masked_regions(new.shape, (*graph.sizes, *program.first_wrong)):
         if old is None:
             yield f"is zero {words}", after(partial(torch.masked_fill, mask=mask, value=0.0))
         left = torch.tensor(math.nan) if old is None else old
@@ -94,9 +94,9 @@ def wrong_repeats(program: Program, index: int) -> Iterator[StepFault]:
             yield words, after(partial(_swapped_back, first, second))
 
 
-def _masked_regions(graph: Graph, shape: Sequence[int]) -> Iterator[tuple[str, torch.Tensor]]:
+def _masked_regions(shape: Sequence[int], sizes: tuple[int, ...]) -> Iterator[tuple[str, torch.Tensor]]:
     for axis, size in enumerate(shape):
-        for words, mask in regions(size, graph.sizes):
+        for words, mask in regions(size, sizes):
             yield f"along axis {axis} {words}", mask.view(-1, *[1] * len(shape[axis + 1 :]))
 
 

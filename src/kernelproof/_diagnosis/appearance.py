@@ -8,13 +8,13 @@ from kernelproof.oracles._tape.dtypes import is_integer
 from .judged_output import JudgedOutput, values_at
 
 _LEAST = 8  # elements, since fewer may have anything in common by chance
-_MOST = 0.9
+_MOST = 0.9  # the share of the wrong elements for which a description must hold
 _FEW_STEPS = 4
 _MOST_SORTED = 1 << 20
 
 
 def appearance(output: JudgedOutput, before: np.ndarray | None) -> str | None:
-    """Ends a sentence on the wrong elements. `before` is what an output in place held before the call."""
+    """Gives the words that follow "the wrong elements". `before` has an in-place output's old contents."""
     at, expected = output.wrong_at, output.expected
     y, r = values_at(output.got, at), values_at(expected.value, at)
     if expected.written is not None and not expected.written.flat[at].any():
@@ -45,7 +45,7 @@ def _of_numbers(output: JudgedOutput, at: np.ndarray, y: np.ndarray, r: np.ndarr
         if len(y) >= 2 * _LEAST and (np.abs(y) < np.abs(r)).all():
             return "are one step nearer to zero, as after truncating"
         return "are one step off, as after another rounding"
-    # How far a kernel's value may be from one that it shares a cause with.
+    # A description holds where it comes within a tenth of the error.
     slack = np.abs(y - r) / 10
     if (np.abs(y + r) <= slack / 4).mean() >= _MOST:
         return "have the wrong sign"

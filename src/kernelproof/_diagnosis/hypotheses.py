@@ -31,6 +31,7 @@ class Program:
     plain: Evaluation
     operands: Sequence[Any]
     trace: Callable[[Sequence[Any]], Tape]
+    first_wrong: tuple[int, ...]  # the indices, along any axis, at which the kernel's wrong elements start
 
 
 def in_each_expression(graph: Graph, indices: Iterable[int], faults: FaultsOfStep) -> Iterator[Hypothesis]:

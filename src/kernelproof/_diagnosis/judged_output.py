@@ -19,14 +19,20 @@ class JudgedOutput:
 
     @cached_property
     def wrong_at(self) -> np.ndarray:
-        """The flat indices of a sample of the wrong elements."""
+        """Gives the flat indices of a sample of the wrong elements."""
         return _sample(self.wrong)
 
     @cached_property
     def right_at(self) -> np.ndarray:
-        """The same for the elements that were judged and are right."""
+        """Gives the flat indices of a sample of the elements that were judged and are right."""
         unjudged = self.expected.unjudged
         return _sample(~self.wrong if unjudged is None else ~(self.wrong | unjudged))
+
+    @property
+    def first_wrong(self) -> list[int]:
+        """Gives for each axis the first index that has a wrong element, or 0."""
+        axes = range(self.wrong.ndim)
+        return [int(self.wrong.any(tuple(each for each in axes if each != axis)).argmax()) for axis in axes]
 
 
 def values_at(array: np.ndarray, at: np.ndarray) -> np.ndarray:
@@ -35,7 +41,7 @@ def values_at(array: np.ndarray, at: np.ndarray) -> np.ndarray:
 
 
 def _sample(mask: np.ndarray) -> np.ndarray:
-    """Draws at random, since even steps would keep to one place in each tile."""
+    """Gives indices under the mask, drawn at random, since even steps would hit one place in each tile."""
     rng, count = np.random.default_rng(0), np.count_nonzero(mask)
     if count > 64 * _SAMPLE:  # so that no index is made for each element of a large output
         drawn = np.unique(rng.integers(mask.size, size=_SAMPLE * mask.size // count))

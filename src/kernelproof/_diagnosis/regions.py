@@ -16,7 +16,7 @@ def regions(count: int, sizes: tuple[int, ...]) -> list[tuple[str, torch.Tensor]
 
 
 def _regions(count: int, sizes: tuple[int, ...]) -> Iterator[tuple[str, torch.Tensor]]:
-    """A tile's size ends the words, so that sizes which fit alike can be joined."""
+    """Yields each part with words that end in its tile's size, so that sizes which fit can be joined."""
     at = torch.arange(count)
     yield "at the first index", at == 0
     yield "at the last index", at == count - 1

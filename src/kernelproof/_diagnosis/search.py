@@ -82,15 +82,16 @@ def search(
         return None
     with torch.inference_mode():
         graph = Graph(tape, [each.expected.name for each in outputs])
-        program = Program(graph, Evaluation(graph.tape, operands), operands, trace)
+        first_wrong = tuple(index for each in outputs for index in each.first_wrong if index)
+        program = Program(graph, Evaluation(graph.tape, operands), operands, trace, first_wrong)
         if resemblance.share([program.plain.values[each] for each in graph.outputs]) > 0.5:
             return None  # float32 torch is wrong in the same way, so any idle change would fit
         fits = _best(program, resemblance, earlier, _MOST_WORK) if earlier else {}
         if not _is_settled(fits):
             was_in_vain = earlier is not None and not earlier
             fits = _best(program, resemblance, None, _MOST_WORK // 6 if was_in_vain else _MOST_WORK)
-    if resemblance.evidence is Evidence.PLACES:  # which tell no number
-        fits = {words.partition(DETAIL)[0]: fit for words, fit in fits.items()}
+    if resemblance.evidence is Evidence.PLACES:  # which have no noise, but tell no stride
+        fits = {words.partition(DETAIL)[0]: fit for words, fit in fits.items() if fit == max(fits.values())}
         fits = fits if len({words.rstrip("0123456789") for words in fits}) <= _MOST_BY_PLACES else {}
     return dict(_ranked(fits, resemblance.evidence)), is_weak
 

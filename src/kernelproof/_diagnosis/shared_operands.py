@@ -10,13 +10,13 @@ from kernelproof.oracles._tape.dtypes import is_integer
 
 from .judged_output import JudgedOutput, values_at
 
-_CHANCE = 5e-3  # the most that a rule may have of fitting a random choice of as many rows
+_CHANCE = 5e-3  # a rule is given only if it is less likely than this to fit rows drawn at random
 _MOST_ROWS, _MOST_VALUES = 1 << 16, 1024
 _LEAST = 16  # elements, both wrong and right
 
 
 def shared_operands(output: JudgedOutput, arguments: Arguments) -> str | None:
-    """Ends a sentence on the wrong elements, with a rule that tells them from all the right ones."""
+    """Gives a rule that tells the wrong elements from all right ones, in words that follow "they"."""
     arrays = {name: each for name, each in arguments.items() if isinstance(each, np.ndarray)}
     integers = {
         name: each for name, each in arrays.items() if each.ndim and each.size and each.dtype.kind == "i"

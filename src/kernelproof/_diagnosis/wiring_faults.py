@@ -195,7 +195,7 @@ def misplaced_operations(program: Program) -> Iterator[Hypothesis]:
     for operation in _operations(program):
         turns, left_out = {each: at for at, each in enumerate(operation.results)}, operation.left_out(program)
         source = graph.name(graph.tape.origin(operation.sources[-1], "round", "negate"))
-        for target in targets:
+        for target in reversed(targets):  # of a chain that fits anywhere, the end is named first
             pairs = [(own, other) for own, other in _paired(target, operation.results) if own != other]
             functions = {own: operation.applying(turns[other], graph.shape(own)) for own, other in pairs}
             if added := {own: after(function) for own, function in functions.items() if function}:
