@@ -25,6 +25,11 @@ NAMES = {
     "f16_before_the_scale": "`x.float() @ (weight.float() * scale.repeat_interleave(16, 1)).T` "
     "is rounded to f16, or is saturated to f16",
     "scale_of_the_tile": "`x_scale` is read along axis 0 at the first index of each tile of 16",
+    "padded_scale_stride": "`scale` is read with a wrong stride along axis 0: 8 for 6",
+    "second_pass_without_stride": "`h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6)` "
+    "has its own load of `x`, which is read with a wrong stride along axis 1: 1 for 13",
+    "label_logit_unscaled": '`F.cross_entropy(logits.float() * scale, labels, reduction="none")` (its add) '
+    "computes its input anew, and leaves out the factor `0.75`",
     "no_kv_scales": "`k_scale` and `v_scale` are both left out",
     "neox_pairs": "it pairs the two halves of the last axis, where neighbours belong together",
     "default_epsilon": "`1e-05` has a wrong value: 0.001",

@@ -89,7 +89,7 @@ class Resemblance:
                 return 0.0
             parts = [*parts, self.telling]
         counts = ((np.count_nonzero(same & each), np.count_nonzero(known & each)) for each in parts)
-        return min(agreeing / max(count, 1) for agreeing, count in counts)
+        return min(int(agreeing) / max(int(count), 1) for agreeing, count in counts)
 
     def fit(self, theirs: Sequence[torch.Tensor] | None) -> Fit | None:
         if theirs is None or (share := self.share(theirs)) < _SHARE:

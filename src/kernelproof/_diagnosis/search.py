@@ -56,7 +56,7 @@ _MOST_WORK = 1 << 29  # for each list of hypotheses: about a second
 _LEAST_TRIALS = 50
 _CLOSER = 0.02  # by which one fit must beat another to rule it out
 _MOST_BY_PLACES = 8  # faults that may fit where only places tell
-_Family = list[Iterable[Hypothesis]]  # each of its lists gets the same work
+_Family = Sequence[Iterable[Hypothesis]]  # each of its lists gets the same work
 _Fits = dict[str, Fit]
 
 
