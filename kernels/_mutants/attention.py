@@ -71,6 +71,9 @@ _OF_SINKS = {
     "a sink's exponential overflows before the maximum is taken out": _sinks_last(
         lambda total, peak, sink: total + sink.exp() * (-peak).exp()
     ),
+    "the maximum starts at -5e4, and a query with no weight gives zeros": Attention(
+        mix=lambda logits, v, dtype: online(logits, v, dtype, start=-5e4).nan_to_num(0)
+    ),
 }
 _OF_WINDOWS = {
     "the window starts at the edge of a tile": Attention(in_window=lambda at, first: at >= first & -16),

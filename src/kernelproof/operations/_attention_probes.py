@@ -54,6 +54,12 @@ def _far_from_zero(draft: AttentionDraft, shape: AttentionShape) -> None:
     draft.q[..., 0] = np.resize([-256, 256], shape.heads)
 
 
+def _far_with_no_zero(draft: AttentionDraft, shape: AttentionShape) -> None:
+    """Gives such logits to positive values. With the sinks far below, no sound kernel gives a zero."""
+    _far_from_zero(draft, shape)
+    draft.v = 1 + np.abs(draft.v)
+
+
 def _faint_values(draft: AttentionDraft, shape: AttentionShape) -> None:
     """Gives every 16th key nearly all the weight and no value, so that the result rests on tiny weights."""
     draft.q[..., 1:] *= 2 / np.sqrt(draft.size)
@@ -113,6 +119,7 @@ PROBES = (
     _probe("offset-logits", _any_shape(drafts.offset)),
     _probe("rising-logits", _any_shape(drafts.rising)),
     _probe("logits-far-from-zero", _far_from_zero),
+    _probe("logits-far-from-zero-over-sinks", _far_with_no_zero, sinks=lambda sinks: sinks - 2**16),
     _probe("zero-tokens", _any_shape(drafts.zero_tokens)),
     _probe("faint-values", _faint_values, scale=_OFF_F16),
     _probe("large-keys-and-values", partial(_scaled, (40, 12))),
