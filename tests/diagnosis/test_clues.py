@@ -53,6 +53,14 @@ def test_a_dropped_tail_is_told_by_its_sizes_and_its_nearest_pass(tmp_path):
     assert found["nearest pass"].endswith("in k 32 for 33")
 
 
+def test_a_case_that_fails_on_views_alone_differs_in_layout(tmp_path):
+    def kernel(codes):
+        return codes.as_strided(codes.shape, codes.contiguous().stride()).float()
+
+    found = clues(run_here(small_contract(tmp_path, "e4m3_decode"), kernel))
+    assert found["nearest pass"].endswith("in the layout of its operands")
+
+
 def test_a_floor_and_a_narrow_running_sum_are_named():
     def in_bf16(x, weight):
         total = torch.zeros(len(x), len(weight), dtype=x.dtype)

@@ -12,6 +12,7 @@ from kernelproof._model.result import CaseResult, Result
 
 _MOST_NAMED = 3  # of the faults that give the same values
 _MOST_ALIKE = 8  # such faults, past which none is named
+_TRIED_BY = {"views": "the layout of its operands", "state": "the calls that came before"}
 _MOST_COMPARED = 300  # failed cases, and as many that passed
 _NUMBER = re.compile(r"(?<![\w`])-?\d[\d.]*(e[-+]?\d+)?")
 _SUBJECT = re.compile(
@@ -183,8 +184,8 @@ def _nearest_pass(failed: list[CaseResult], passed: list[CaseResult]) -> str | N
         return None
     bad, good = nearest
     sizes = [f"{name} {_size(good, name)} for {_size(bad, name)}" for name in _differing(bad, good)]
-    values = ["other values"] if bad.probe != good.probe or not sizes else []
-    return f"{good.id}, which differs from {bad.id} in {' and '.join(sizes + values)}"
+    rest = [_TRIED_BY.get(bad.probe, "other values")] if bad.probe != good.probe or not sizes else []
+    return f"{good.id}, which differs from {bad.id} in {' and '.join(sizes + rest)}"
 
 
 def _differing(one: CaseResult, other: CaseResult) -> list[str]:
