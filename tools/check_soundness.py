@@ -17,22 +17,22 @@ from kernelproof._execution.local_executor import LocalExecutor
 from kernelproof._execution.machine import select_device
 from kernelproof._model.contract import Contract
 from kernelproof._running.cases import plan
+from kernelproof._running.mutants import mutants_of
 from kernelproof._running.options import Options
 from kernelproof._running.prepared import one_blas_thread
 from kernelproof._running.runner import Runner
 from kernelproof._running.selection import request_of
-from kernelproof._running.variants import variants_of
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
-from kernelproof.kernels._mutants.variant import Variant
+from kernelproof.kernels._mutants.mutant import Mutant
 from kernelproof.kernels._registry import BUILTINS
 from kernelproof.operations import OPERATIONS
 
 BUILT_IN = ("triton", "scaled-mm")
 
 
-def sound_variants(contract: Contract, device: str) -> list[Variant]:
-    return [each for each in variants_of(contract, device) if each.kind == "sound"]
+def sound_variants(contract: Contract, device: str) -> list[Mutant]:
+    return [each for each in mutants_of(contract, device) if each.kind == "sound"]
 
 
 @one_blas_thread

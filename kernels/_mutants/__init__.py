@@ -9,12 +9,12 @@ from pkgutil import resolve_name
 from typing import Any
 
 from kernelproof.kernels._mutants import state
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Variant
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Mutant
 
 
 def catalogue(
-    request: CatalogueRequest, device: str, derived: Iterable[Variant], tape: Any, faults: str | None
-) -> list[Variant]:
+    request: CatalogueRequest, device: str, derived: Iterable[Mutant], tape: Any, faults: str | None
+) -> list[Mutant]:
     """Gives the `derived` kernels, those of the function that `faults` names, and the faults of state."""
     plain, *others = derived
     named = resolve_name(f"{__name__}.{faults}")(request, device) if faults else ()

@@ -11,8 +11,8 @@ import torch
 
 from kernelproof.kernels._mutants.floats import via_f16
 from kernelproof.kernels._mutants.formula_attention import Attention, online
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Mutant, Step
 from kernelproof.kernels._mutants.needs import Needs
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Step, Variant
 
 _LOG2_E = 1 / math.log(2)
 
@@ -101,7 +101,7 @@ def _spilling(attention: Attention, step: Any, *inputs: torch.Tensor) -> torch.T
     return attention(replace(step, detail=replace(step.detail, stop=stop)), *inputs)
 
 
-def attention(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def attention(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     def kernel(changed: Step) -> Any:
         return request.plain.changing({"attention": changed})
 
@@ -111,14 +111,14 @@ def attention(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         ("indexing", _OF_MASKS, _masks),
     ]
     for kind, family, needs in families:
-        yield from (Variant(kind, name, kernel(each), needs) for name, each in family.items())
-    yield Variant("indexing", "the padding of a tile is not masked", kernel(Attention(mix=_with_padding)))
-    yield Variant(
+        yield from (Mutant(kind, name, kernel(each), needs) for name, each in family.items())
+    yield Mutant("indexing", "the padding of a tile is not masked", kernel(Attention(mix=_with_padding)))
+    yield Mutant(
         "indexing",
         "a query sees a key of the next request",
         kernel(partial(_spilling, Attention())),
         lambda shape: len(shape["lengths"]) > 1,
     )
-    yield Variant("sound", "the mask is -1e30", kernel(Attention(masked=-1e30)))
+    yield Mutant("sound", "the mask is -1e30", kernel(Attention(masked=-1e30)))
     last = _sinks_last(lambda total, peak, sink: total + (sink - peak).exp())
-    yield Variant("sound", "adds the sinks last, outside the maximum", kernel(last), _has_sinks)
+    yield Mutant("sound", "adds the sinks last, outside the maximum", kernel(last), _has_sinks)

@@ -10,8 +10,8 @@ from torch import Tensor
 from kernelproof.kernels._mutants.floats import flushed, through, ulps
 from kernelproof.kernels._mutants.formula_blocks import STEPS
 from kernelproof.kernels._mutants.formula_steps import compute
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Kind, Mutant, Step
 from kernelproof.kernels._mutants.needs import Needs, always, floor_below, more_than
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Kind, Step, Variant
 from kernelproof.kernels._torch.block_formats import from_e8m0
 
 _SCALE, _CODES = STEPS["mx_scale"], STEPS["quantize"]
@@ -78,15 +78,15 @@ def _scales_by_columns(kernel: Any) -> Step:
 
 def _changed(
     request: CatalogueRequest, kind: Kind, name: str, needs: Needs = always, **steps: Step
-) -> Variant:
-    return Variant(kind, name, request.plain.changing(steps), needs)
+) -> Mutant:
+    return Mutant(kind, name, request.plain.changing(steps), needs)
 
 
-def _shared(request: CatalogueRequest) -> Iterator[Variant]:
+def _shared(request: CatalogueRequest) -> Iterator[Mutant]:
     has_several = more_than(m=1, k=128)
-    yield Variant("sound", "returns torch's own dtypes", _in_torch_dtypes(request.plain), by_value=False)
+    yield Mutant("sound", "returns torch's own dtypes", _in_torch_dtypes(request.plain), by_value=False)
     yield _changed(request, "sound", "never gives -0", quantize=lambda *inputs: _CODES(*inputs) + 0)
-    yield Variant("indexing", "stores its scales by columns", _scales_by_columns(request.plain), has_several)
+    yield Mutant("indexing", "stores its scales by columns", _scales_by_columns(request.plain), has_several)
     yield _changed(
         request,
         "indexing",
@@ -125,7 +125,7 @@ def _shared(request: CatalogueRequest) -> Iterator[Variant]:
         )
 
 
-def powers_of_two(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def powers_of_two(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     yield from _shared(request)
     sound: dict[str, dict[str, Step]] = {
         "gives a block of zeros the scale 1": {
@@ -145,7 +145,7 @@ def powers_of_two(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         sound["takes its scale from ceil(log2(amax × (1 / largest)))"] = {
             "mx_scale": _exponent(lambda amax, element: (amax * (1 / element.max)).log2().ceil())
         }
-    yield from (Variant("sound", name, request.plain.changing(steps)) for name, steps in sound.items())
+    yield from (Mutant("sound", name, request.plain.changing(steps)) for name, steps in sound.items())
     scales = {
         "takes floor + 1 for ceil(log2(amax))": _exponent(lambda amax, e: amax.log2().floor() + 1 - e.emax),
         "rounds log2(amax) to nearest": _exponent(lambda amax, e: amax.log2().round() - e.emax),
@@ -185,7 +185,7 @@ def powers_of_two(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     )
 
 
-def nvfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def nvfp4(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     yield from _shared(request)
     yield _changed(
         request,
@@ -206,5 +206,5 @@ def nvfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
         round=lambda step, x: compute(step, x).where(x < 480, torch.nan),
     )
     if request.variant != "unscaled":
-        yield Variant("scale", "takes the global scale for its inverse", lambda x, g: request.plain(x, 1 / g))
-        yield Variant("scale", "takes no notice of the global scale", lambda x, g: request.plain(x, g / g))
+        yield Mutant("scale", "takes the global scale for its inverse", lambda x, g: request.plain(x, 1 / g))
+        yield Mutant("scale", "takes no notice of the global scale", lambda x, g: request.plain(x, g / g))

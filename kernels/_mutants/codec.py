@@ -9,7 +9,7 @@ import torch
 
 from kernelproof.kernels._mutants.floats import truncated, via_f16
 from kernelproof.kernels._mutants.formula_steps import compute
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Step, Variant, same
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Mutant, Step, same
 
 _INFINITY_TO_NAN = "turns infinity into NaN"  # which is sound under a variant for finite inputs
 
@@ -67,7 +67,7 @@ def _is_wider_than(dtypes: tuple[str, ...], shape: dict[str, Any]) -> bool:
     return shape["dtype"] not in dtypes
 
 
-def encoders(request: CatalogueRequest, device: str, of_an_operand: bool = True) -> Iterator[Variant]:
+def encoders(request: CatalogueRequest, device: str, of_an_operand: bool = True) -> Iterator[Mutant]:
     """Yields the changes to a cast that is held to IEEE's rules on any input."""
     lower = 240 if request.fp8 == torch.float8_e4m3fn else 224
     # Each with the dtypes of an operand that it would leave as it is.
@@ -79,21 +79,19 @@ def encoders(request: CatalogueRequest, device: str, of_an_operand: bool = True)
         "rounds twice, through f16": (Encoder(before=via_f16), "bf16", "f16"),
         "ignores the low 16 bits": (Encoder(before=truncated), "bf16"),
     }
-    yield Variant(
-        "sound", "gives the other NaN", request.plain.changing({"round": Encoder(after=_other_nan)})
-    )
+    yield Mutant("sound", "gives the other NaN", request.plain.changing({"round": Encoder(after=_other_nan)}))
     for words, (encoder, *exact) in faults.items():
         is_sound = words == _INFINITY_TO_NAN and "finite" in (request.variant or "")
         kernel = request.plain.changing({"round": encoder})
         needs = partial(_is_wider_than, tuple(exact) if of_an_operand else ())
-        yield Variant("sound" if is_sound else "format", f"FP8 cast {words}", kernel, needs)
+        yield Mutant("sound" if is_sound else "format", f"FP8 cast {words}", kernel, needs)
 
 
-def decoders(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def decoders(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     def then(change: Step) -> Step:
         return lambda codes: change(request.plain(codes))
 
-    yield Variant("sound", "gives the other NaN", then(_other_nan))
-    yield Variant("format", "FP8 read takes NaN for a number", then(lambda y: y.nan_to_num(480)))
+    yield Mutant("sound", "gives the other NaN", then(_other_nan))
+    yield Mutant("format", "FP8 read takes NaN for a number", then(lambda y: y.nan_to_num(480)))
     if request.fmt == "e4m3":
-        yield Variant("format", "FP8 read loses the sign of zero", then(lambda y: y + 0.0))
+        yield Mutant("format", "FP8 read loses the sign of zero", then(lambda y: y + 0.0))

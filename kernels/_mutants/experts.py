@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels._mutants.floats import truncated, via_bf16, via_f16
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Change, Mutant, Step, same, with_changes
 from kernelproof.kernels._mutants.needs import Needs, more_than
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Step, Variant, same, with_changes
 from kernelproof.kernels._torch.block_formats import TO_WHOLE, dequantize_fp4
 from kernelproof.kernels._validate import MX_BLOCK
 
@@ -280,7 +280,7 @@ def _of_quantizers(bits: int) -> Iterator[Change]:
     )
 
 
-def mixtures(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def mixtures(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     words = (request.variant or "").split("-")
     name = "gpt-oss" if request.operation == "moe_mxfp4_gpt_oss" else words[0]
     activations: dict[str, Step] = {"gpt-oss": _clamped, "situ": _situ, "gelu": _gelu}

@@ -13,7 +13,7 @@ import torch
 
 from kernelproof.kernels._mutants import formula_blocks, formula_changes, formula_indices
 from kernelproof.kernels._mutants.formula_steps import KEEP_DTYPE, as_returned, compute, torch_dtype
-from kernelproof.kernels._mutants.variant import Step, Variant
+from kernelproof.kernels._mutants.mutant import Mutant, Step
 
 Trace = Callable[..., Any]  # from the operands to a tape
 
@@ -72,14 +72,14 @@ class _Kernel:
         return raised.where(amax.reshape(scale.shape) > 0, scale) if is_mutant else raised
 
 
-def variants(trace: Trace, tapes: Sequence[Any]) -> Iterator[Variant]:
+def mutants(trace: Trace, tapes: Sequence[Any]) -> Iterator[Mutant]:
     """Yields the derived kernels, the plain one first. `tapes` are those at the contract's shapes."""
-    yield Variant("sound", "plain", _Kernel(trace))
+    yield Mutant("sound", "plain", _Kernel(trace))
     for name, changed in formula_changes.sound_changes([step for tape in tapes for step in tape.steps]):
-        yield Variant("sound", name, _Kernel(trace, changed))
+        yield Mutant("sound", name, _Kernel(trace, changed))
     if any(_is_of_an_operand(tapes[0], amax) for amax in tapes[0].amaxes):
         for words, least in (("largest / amax overflows", 2.0**-121), ("amax is subnormal", 2.0**-126)):
-            yield Variant(
+            yield Mutant(
                 "scale", f"NaN codes where {words}", _Kernel(trace, least_amax=least), by_value=False
             )
     yield from formula_indices.of_operands(_Kernel(trace), tapes)
@@ -96,7 +96,7 @@ def variants(trace: Trace, tapes: Sequence[Any]) -> Iterator[Variant]:
     names = Counter((text, words) for _, text, words in found)
     for (op, text, words), (kind, function) in found.items():
         part = f" (its {op})" if names[text, words] > 1 else ""  # one torch operator may be several steps
-        yield Variant(kind, f"`{text}`{part} {words}", _Kernel(trace, {(op, text): function}))
+        yield Mutant(kind, f"`{text}`{part} {words}", _Kernel(trace, {(op, text): function}))
 
 
 def _is_of_an_operand(tape: Any, amax: int) -> bool:

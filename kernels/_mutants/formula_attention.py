@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kernelproof.kernels._mutants.floats import exp_by_exp2, through, truncated, ulps, via_bf16, via_f16
-from kernelproof.kernels._mutants.variant import Fault, Kind, Step, same
+from kernelproof.kernels._mutants.mutant import Fault, Kind, Step, same
 
 _e4m3 = through(torch.float8_e4m3fnuz)  # whose subnormals reach lower, so that it is sound in both formats
 

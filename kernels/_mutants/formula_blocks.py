@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kernelproof.kernels._mutants.floats import swap_nibbles
-from kernelproof.kernels._mutants.variant import Fault, Step
+from kernelproof.kernels._mutants.mutant import Fault, Step
 from kernelproof.kernels._torch.block_formats import TO_WHOLE, nearest, shared_scale
 
 

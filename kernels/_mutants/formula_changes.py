@@ -19,7 +19,7 @@ from kernelproof.kernels._mutants.floats import (
 )
 from kernelproof.kernels._mutants.formula_attention import is_power_of_two
 from kernelproof.kernels._mutants.formula_steps import compute, torch_dtype
-from kernelproof.kernels._mutants.variant import Fault, Step
+from kernelproof.kernels._mutants.mutant import Fault, Step
 
 _OPTIONAL = ("may_round", "may_store")
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from kernelproof.kernels._mutants.formula_steps import compute
-from kernelproof.kernels._mutants.variant import Fault, Step, Variant, misreading
+from kernelproof.kernels._mutants.mutant import Fault, Mutant, Step, misreading
 
 # Each takes an array of indices, and keeps them below the largest.
 _OF_INDICES: dict[str, Step] = {
@@ -26,13 +26,13 @@ _OF_SKIPS: dict[str, Step] = {
 _OF_MASKS: dict[str, Step] = {"is ignored": torch.ones_like, "is inverted": torch.logical_not}
 
 
-def of_operands(plain: Any, tapes: Sequence[Any]) -> Iterator[Variant]:
+def of_operands(plain: Any, tapes: Sequence[Any]) -> Iterator[Mutant]:
     """Yields kernels that misread a mask, or indices among which some are skipped."""
     for position, contents in tapes[0].integers.items():
         skips = any((tape.integers[position] < 0).any() for tape in tapes)
         for words, change in (_OF_MASKS if contents.dtype == bool else _OF_SKIPS if skips else {}).items():
             name = f"`{tapes[0].steps[position].text}` {words}"
-            yield Variant("indexing", name, misreading(plain, position, change))
+            yield Mutant("indexing", name, misreading(plain, position, change))
 
 
 def faults(tape: Any, index: int) -> Iterator[Fault]:

@@ -18,8 +18,8 @@ from kernelproof.kernels._mutants.gemms import (
     only_where,
     rescaling_by_ratios,
 )
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Change, Mutant, Step, same, with_changes
 from kernelproof.kernels._mutants.needs import Needs, always, more_than
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Step, Variant, same, with_changes
 from kernelproof.kernels._torch.block_formats import FP4_MAGNITUDES, from_scales
 
 _SUMS_AT_ONCE = 1 << 21
@@ -185,7 +185,7 @@ def _shifted(exponents: Tensor) -> Tensor:
     return (exponents.int() << 23).view(torch.float32)
 
 
-def gemm_mxfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def gemm_mxfp4(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     changes = [
         Change("sound", "shifts a scale's byte into a float32", read_scales=_shifted),
         Change("sound", "decodes a scale by exp2", read_scales=lambda s: torch.exp2(s.float() - 127)),
@@ -224,7 +224,7 @@ def _by_atomics(splits: int, parts: Tensor, scales: Tensor) -> Tensor:
     return reduce(lambda total, each: via_bf16(total + each), reversed(sums))
 
 
-def gemm_nvfp4(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def gemm_nvfp4(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     def of_alpha(change: Step) -> Step:
         return lambda sums, alpha: sums * change(alpha)
 

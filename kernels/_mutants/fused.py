@@ -10,10 +10,10 @@ import torch
 from kernelproof.kernels._mutants.floats import flushed, ulps, via_bf16, via_f16
 from kernelproof.kernels._mutants.gemm_steps import Gemm
 from kernelproof.kernels._mutants.gemms import Scales, of_bf16_activations, ties_away
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Change, Mutant, Step, with_changes
 from kernelproof.kernels._mutants.needs import more_than
 from kernelproof.kernels._mutants.norms import of_any_rms_norm
 from kernelproof.kernels._mutants.state import stale_in_graph
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Step, Variant, with_changes
 
 
 def _dots(device: str, rounded: str, scales: Scales) -> list[Change]:
@@ -21,7 +21,7 @@ def _dots(device: str, rounded: str, scales: Scales) -> list[Change]:
     return [Change(each.kind, each.name, each.needs, dot=Gemm(**each.steps)) for each in changes]
 
 
-def _gemms(scales: Scales, request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def _gemms(scales: Scales, request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     return with_changes(Gemm(), of_bf16_activations(device, "store", scales))
 
 
@@ -35,7 +35,7 @@ class _Padded:
         return torch.nn.functional.pad(y, (0, -y.shape[1] % 16), value=self.padding)
 
 
-def kda_input(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def kda_input(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     unclean = Change("state", "padding is not zero", lambda shape: shape["n"] % 16 > 0, padding=1e-30)
     return with_changes(_Padded(), [*_dots(device, "store", "groups"), unclean])
 
@@ -57,7 +57,7 @@ class _Tail:
         return self.store(self.dot(h, *up).float() + shared).bfloat16()
 
 
-def _tails(scales: Scales, request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def _tails(scales: Scales, request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     rsqrt, long = torch.rsqrt, more_than(k=128, n=16)
     changes = [
         *_dots(device, "the projection", scales),
@@ -97,7 +97,7 @@ class _Gate:
         return self.store(gate * attention.float()).bfloat16()
 
 
-def mla_gate(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def mla_gate(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     def two_sided(g: torch.Tensor) -> torch.Tensor:
         small = ulps(torch.exp(-g.abs()), 3)
         return ulps(torch.where(g < 0, small, 1.0) / (1 + small), -3)

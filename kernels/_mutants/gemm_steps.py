@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels._mutants.floats import via_bf16
+from kernelproof.kernels._mutants.mutant import Step, same
 from kernelproof.kernels._mutants.needs import Needs, always
-from kernelproof.kernels._mutants.variant import Step, same
 from kernelproof.kernels._validate import BLOCK, GROUP
 
 _pad = torch.nn.functional.pad

@@ -11,8 +11,8 @@ from kernelproof.kernels._accumulators.hopper import run_sums
 from kernelproof.kernels._mutants import gemm_steps as steps
 from kernelproof.kernels._mutants.floats import flushed, sum_in_order, tf32, truncated, via_bf16, via_f16
 from kernelproof.kernels._mutants.gemm_steps import Gemm, add_up, block_sums, keeping, picking
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Change, Mutant, with_changes
 from kernelproof.kernels._mutants.needs import Needs, both, more_than, ragged
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Variant, with_changes
 from kernelproof.kernels._validate import BLOCK, GROUP
 
 Scales = Literal["rows", "groups"] | None  # what shares a scale of the weights
@@ -206,7 +206,7 @@ def _of_w8a8(request: CatalogueRequest, blocked: bool) -> list[Change]:
     ]
 
 
-def gemm_w8a8(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def gemm_w8a8(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     def swapped(by_token: Tensor, by_row: Tensor) -> Tensor:
         m, n = by_token.shape[1], by_row.shape[2]
         return by_row.flatten().repeat(-(-m // n))[:m, None] * by_token.flatten().repeat(-(-n // m))[:n]
@@ -219,7 +219,7 @@ def gemm_w8a8(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     return with_changes(Gemm(), [*_of_w8a8(request, blocked=False), *changes])
 
 
-def gemm_w8a8_block(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def gemm_w8a8_block(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     tall = more_than(n=BLOCK)
     changes = [
         *along_k("x_scale", "x_scales", BLOCK, more_than(m=1)),

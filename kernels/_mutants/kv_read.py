@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from kernelproof.kernels._mutants.formula_attention import Attention, online
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Mutant, Step, misreading
 from kernelproof.kernels._mutants.needs import Needs, in_band
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Step, Variant, misreading
 
 
 def _reading(extent: Step) -> Attention:
@@ -43,16 +43,16 @@ _OF_TABLES: dict[str, tuple[Step, Needs]] = {
 }
 
 
-def accepting_e5m2(request: CatalogueRequest, *caches: int) -> Variant:
+def accepting_e5m2(request: CatalogueRequest, *caches: int) -> Mutant:
     """Gives a kernel that takes the caches at these positions to be of its own format."""
 
     def kernel(*operands: Any) -> Any:
         return request.plain(*(x.view(request.fp8) if i in caches else x for i, x in enumerate(operands)))
 
-    return Variant("format", "accepts an E5M2 cache", kernel, lambda shape: "e5m2" in shape["refuses"])
+    return Mutant("format", "accepts an E5M2 cache", kernel, lambda shape: "e5m2" in shape["refuses"])
 
 
-def paged_attention_faults(plain: Any, caches: dict[str, str]) -> Iterator[Variant]:
+def paged_attention_faults(plain: Any, caches: dict[str, str]) -> Iterator[Mutant]:
     """Yields the faults of a kernel that takes q, these caches with V's last, and then the requests.
 
     `caches` has the words for each by its operand's name.
@@ -68,31 +68,31 @@ def paged_attention_faults(plain: Any, caches: dict[str, str]) -> Iterator[Varia
         return result + zeros.repeat_interleave(starts.diff(), 0).repeat_interleave(group, 1).to(result.dtype)
 
     for name, (attention, needs) in _OF_POSITIONS.items():
-        yield Variant("indexing", name, plain.changing({"attention": attention}), needs)
+        yield Mutant("indexing", name, plain.changing({"attention": attention}), needs)
     for name, (change, needs) in _OF_TABLES.items():
-        yield Variant("indexing", name, misreading(plain, at, change), needs)
-    yield Variant(
+        yield Mutant("indexing", name, misreading(plain, at, change), needs)
+    yield Mutant(
         "nonlinear",
         "0 × NaN from the unused slots of the last block",
         with_whole_blocks,
         lambda shape: any(length % shape["block_size"] for length in shape["lengths"]),
     )
     finite_start = plain.changing({"attention": Attention(mix=partial(online, start=-1e30))})
-    yield Variant("nonlinear", "the running maximum starts at a large finite number", finite_start)
+    yield Mutant("nonlinear", "the running maximum starts at a large finite number", finite_start)
     finite_mask = plain.changing({"attention": Attention(masked=-1e9)})
-    yield Variant("nonlinear", "the mask is a finite number", finite_mask, in_band("queries", 2))
+    yield Mutant("nonlinear", "the mask is a finite number", finite_mask, in_band("queries", 2))
     for words, changed in {
         **{f"{its} is read": {("operand", name): _without_nan} for name, its in caches.items()},
         "the result is stored": {"attention": Attention(store=lambda y, dtype: y.nan_to_num())},
     }.items():
         name = f"a NaN in {words} as zero"
-        yield Variant("format", name, plain.changing(changed), lambda shape: shape["propagates_nan"])
+        yield Mutant("format", name, plain.changing(changed), lambda shape: shape["propagates_nan"])
 
 
 def _without_nan(step: Any, x: torch.Tensor) -> torch.Tensor:
     return x.nan_to_num()
 
 
-def reads(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def reads(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     yield accepting_e5m2(request, 1, 2)
     yield from paged_attention_faults(request.plain, {"k_cache": "K", "v_cache": "V"})

@@ -10,8 +10,8 @@ from kernelproof.kernels._mutants.codec import encoders
 from kernelproof.kernels._mutants.floats import divide_wide, via_bf16
 from kernelproof.kernels._mutants.formula_indices import merged
 from kernelproof.kernels._mutants.kv_read import accepting_e5m2
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Mutant, Step, replacing
 from kernelproof.kernels._mutants.needs import Needs, always
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Step, Variant, replacing
 
 _OF_EACH_SCALE: dict[str, Step] = {
     "values are multiplied by the scale": lambda scale: 1 / scale,
@@ -62,27 +62,27 @@ _OF_WRITES: dict[str, tuple[Step, Needs]] = {
 }
 
 
-def slot_faults(plain: Any, at: int) -> Iterator[Variant]:
+def slot_faults(plain: Any, at: int) -> Iterator[Mutant]:
     """Yields the faults of a kernel that has its slots at this position, after a cache."""
 
     def with_slots(change: Step, *operands: Any) -> None:
         plain(*replacing(operands, at, change(operands[at], *operands[at - 1].shape[:2])))
 
     for name, (change, needs) in _OF_SLOTS.items():
-        yield Variant("indexing", name, partial(with_slots, change), needs)
+        yield Mutant("indexing", name, partial(with_slots, change), needs)
 
 
-def scale_faults(plain: Any, at: int) -> Iterator[Variant]:
+def scale_faults(plain: Any, at: int) -> Iterator[Mutant]:
     """Yields the faults of a kernel whose operands from this position on are scales."""
 
     def with_scales(change: Step, *operands: Any) -> None:
         plain(*operands[:at], *map(change, operands[at:]))
 
     for name, change in _OF_EACH_SCALE.items():
-        yield Variant("scale", name, partial(with_scales, change))
+        yield Mutant("scale", name, partial(with_scales, change))
 
 
-def divisions(request: CatalogueRequest) -> Iterator[Variant]:
+def divisions(request: CatalogueRequest) -> Iterator[Mutant]:
     """Yields the other ways to divide by a scale, which are sound or not by the contract's variant."""
     plain, variant = request.plain, request.variant or ""
 
@@ -92,16 +92,16 @@ def divisions(request: CatalogueRequest) -> Iterator[Variant]:
         instead = {"divide": lambda step, one, scale: scale, "multiply": steps["divide"]}
         return plain.changing(instead if "reciprocal" in variant else steps)
 
-    yield Variant(
+    yield Mutant(
         "sound" if "approximate" in variant else "precision", "divides in float64", dividing(divide_wide)
     )
     if "reciprocal" in variant:
-        yield Variant("precision", "divides by the scale", dividing(torch.div))
+        yield Mutant("precision", "divides by the scale", dividing(torch.div))
     if "approximate" in variant:
-        yield Variant("sound", "multiplies by the scale's reciprocal", dividing(lambda x, s: x * (1 / s)))
+        yield Mutant("sound", "multiplies by the scale's reciprocal", dividing(lambda x, s: x * (1 / s)))
 
 
-def stores(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def stores(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     plain = request.plain
 
     def with_scales(change: Step, *operands: Any) -> None:
@@ -112,7 +112,7 @@ def stores(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     yield from divisions(request)
     yield from scale_faults(plain, 5)
     for name, change in _OF_BOTH_SCALES.items():
-        yield Variant("scale", name, partial(with_scales, change))
+        yield Mutant("scale", name, partial(with_scales, change))
     yield from slot_faults(plain, 4)
     for name, (merge, needs) in _OF_WRITES.items():
-        yield Variant("indexing", name, plain.changing({"put": partial(merged, merge)}), needs)
+        yield Mutant("indexing", name, plain.changing({"put": partial(merged, merge)}), needs)

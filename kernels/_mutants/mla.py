@@ -13,9 +13,9 @@ from kernelproof.kernels._mutants.formula_indices import merged
 from kernelproof.kernels._mutants.formula_steps import compute
 from kernelproof.kernels._mutants.kv_read import accepting_e5m2, paged_attention_faults
 from kernelproof.kernels._mutants.kv_store import divisions, scale_faults, slot_faults, up_to
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Kind, Mutant, Step
 from kernelproof.kernels._mutants.needs import Needs, in_band, more_than
 from kernelproof.kernels._mutants.splits import in_splits
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Kind, Step, Variant
 from kernelproof.kernels._validate import ROPE
 
 
@@ -77,7 +77,7 @@ _OF_HEADS: dict[str, tuple[Step, Needs]] = {
 }
 
 
-def decodes(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def decodes(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     plain = request.plain
 
     def attending(step: Step) -> Any:
@@ -86,17 +86,17 @@ def decodes(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     yield from paged_attention_faults(plain, {"kv_cache": "the cache"})
     yield from in_splits(plain)
     for kind, ways in _OF_ATTENTION.items():
-        yield from (Variant(kind, name, attending(step)) for name, step in ways.items())
+        yield from (Mutant(kind, name, attending(step)) for name, step in ways.items())
     for name, (change, needs) in _OF_HEADS.items():
-        yield Variant("indexing", name, attending(_with_heads(change)), needs)
+        yield Mutant("indexing", name, attending(_with_heads(change)), needs)
     most = Attention(visible=lambda at, last: at <= last.clamp(max=last.min() + 3))
-    yield Variant("indexing", "the mask is made for four queries", attending(most), in_band("queries", 5))
+    yield Mutant("indexing", "the mask is made for four queries", attending(most), in_band("queries", 5))
     if request.operation == "mla_decode":
-        yield Variant("precision", "the cache passes through f16", attending(Attention(dequantized=via_f16)))
+        yield Mutant("precision", "the cache passes through f16", attending(Attention(dequantized=via_f16)))
         return
     unscaled = _with_keys(lambda k, scale: _rotary(lambda x: x / scale, k))
-    yield Variant("scale", "the cache's scale misses the rotary key", attending(unscaled))
-    yield Variant("sound", "applies the cache's scale to the logits and the result", attending(_scaling_last))
+    yield Mutant("scale", "the cache's scale misses the rotary key", attending(unscaled))
+    yield Mutant("sound", "applies the cache's scale to the logits and the result", attending(_scaling_last))
     yield accepting_e5m2(request, 1)
 
 
@@ -109,20 +109,20 @@ _OF_WRITES: dict[str, Step] = {
 }
 
 
-def _stores(request: CatalogueRequest) -> Iterator[Variant]:
+def _stores(request: CatalogueRequest) -> Iterator[Mutant]:
     yield from slot_faults(request.plain, 3)
     for name, merge in _OF_WRITES.items():
-        yield Variant("indexing", name, request.plain.changing({"put": partial(merged, merge)}))
+        yield Mutant("indexing", name, request.plain.changing({"put": partial(merged, merge)}))
 
 
-def mla_store(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def mla_store(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     yield from _stores(request)
     for name, change in {"passes through f16": via_f16, "turns NaN into zero": torch.nan_to_num}.items():
         rounding = {"round": lambda step, x, change=change: compute(step, change(x))}
-        yield Variant("format", f"the copy {name}", request.plain.changing(rounding))
+        yield Mutant("format", f"the copy {name}", request.plain.changing(rounding))
 
 
-def mla_store_fp8(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def mla_store_fp8(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     def rotary_unscaled(kv_c: torch.Tensor, k_pe: torch.Tensor, *rest: Any) -> None:
         request.plain(kv_c, k_pe * rest[-1], *rest)
 
@@ -130,5 +130,5 @@ def mla_store_fp8(request: CatalogueRequest, device: str) -> Iterator[Variant]:
     yield from encoders(request, device, of_an_operand=False)
     yield accepting_e5m2(request, 2)
     yield from divisions(request)
-    yield Variant("scale", "the rotary channels are not scaled", rotary_unscaled)
+    yield Mutant("scale", "the rotary channels are not scaled", rotary_unscaled)
     yield from scale_faults(request.plain, 4)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kernelproof.kernels._mutants.floats import flushed, sum_in_order, truncated, ulps, via_bf16, via_f16
 from kernelproof.kernels._mutants.formula_steps import compute
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Change, Mutant, Step, same, with_changes
 from kernelproof.kernels._mutants.needs import Needs, floor_below, more_than, ragged
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Step, Variant, same, with_changes
 from kernelproof.kernels._torch.block_formats import to_e8m0, to_fp4
 from kernelproof.kernels._torch.norms import write_in_place
 
@@ -198,7 +198,7 @@ def _of_the_quantizer(request: CatalogueRequest) -> Iterator[Change]:
         )
 
 
-def norms(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def norms(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     changes = [
         *of_any_rms_norm("eps", more_than(k=63)),
         *_sound(),

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kernelproof.kernels._mutants.floats import divide_wide, flushed, via_f16
+from kernelproof.kernels._mutants.mutant import Change, Mutant, Step, same, with_changes
 from kernelproof.kernels._mutants.needs import always, floor_below
-from kernelproof.kernels._mutants.variant import Change, Step, Variant, same, with_changes
 from kernelproof.kernels._registry import Request
 from kernelproof.kernels._validate import BLOCK, GROUP
 
@@ -91,7 +91,7 @@ def _tiny_amax_faults() -> list[Change]:
     ]
 
 
-def _quantizers(run: int | None, rows: str, request: Request, device: str) -> Iterator[Variant]:
+def _quantizers(run: int | None, rows: str, request: Request, device: str) -> Iterator[Mutant]:
     """Yields a quantizer's further kernels. `rows` is what the shapes call the first dimension."""
     dtype, floored, whole = request.fp8, request.variant == "floored", run == 0
     largest = request.largest or torch.finfo(dtype).max
@@ -198,7 +198,7 @@ def _quantizers(run: int | None, rows: str, request: Request, device: str) -> It
     yield from with_changes(plain, changes)
     if whole:
         stale = _Quantizer(run, dtype, largest, _FLOOR * floored, amax=_RunningMaximum())
-        yield Variant("state", "the amax of earlier calls is kept", stale, by_value=False)
+        yield Mutant("state", "the amax of earlier calls is kept", stale, by_value=False)
 
 
 prepack_row, prepack_group64 = (partial(_quantizers, run, "n") for run in (None, GROUP))

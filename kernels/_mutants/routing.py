@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kernelproof.kernels._mutants.floats import truncated, via_bf16, via_f16
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Change, Mutant, Step, same, with_changes
 from kernelproof.kernels._mutants.needs import both, more_than
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Change, Step, Variant, same, with_changes
 
 
 def _top(keys: Tensor, count: int) -> Tensor:
@@ -179,7 +179,7 @@ def _softmax_from(least: float, logits: Tensor) -> Tensor:
     return powers / powers.sum(1, True)
 
 
-def routers(request: CatalogueRequest, device: str) -> Iterator[Variant]:
+def routers(request: CatalogueRequest, device: str) -> Iterator[Mutant]:
     if request.operation == "moe_routing":
         sound = _Router(torch.sigmoid, lambda scores, logits, bias: scores + bias)
         return with_changes(sound, (*_OF_ANY, *_OF_FLOAT32, *_OF_SIGMOID))

@@ -10,7 +10,7 @@ import torch
 
 from kernelproof.kernels._mutants.floats import via_bf16, via_f16
 from kernelproof.kernels._mutants.formula_attention import Attention
-from kernelproof.kernels._mutants.variant import Kind, Step, Variant, same
+from kernelproof.kernels._mutants.mutant import Kind, Mutant, Step, same
 
 
 def _even(length: int, count: int = 8, tile: int = 1) -> list[slice]:
@@ -84,10 +84,10 @@ _WAYS: dict[Kind, dict[str, Splits]] = {
 }
 
 
-def in_splits(plain: Any) -> Iterator[Variant]:
+def in_splits(plain: Any) -> Iterator[Mutant]:
     """Yields the kernels that differ from the plain one in how they split and merge their attention."""
     for kind, ways in _WAYS.items():
         for name, mix in ways.items():
-            yield Variant(kind, name, plain.changing({"attention": Attention(mix=mix)}))
+            yield Mutant(kind, name, plain.changing({"attention": Attention(mix=mix)}))
     masked = plain.changing({"attention": Attention(mix=Splits(_in_sixteens, masked=torch.nan))})
-    yield Variant("nonlinear", "0 / 0 in a split that is wholly masked", masked, _cuts_off_a_first_query)
+    yield Mutant("nonlinear", "0 / 0 in a split that is wholly masked", masked, _cuts_off_a_first_query)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernelproof.kernels._mutants.variant import ZEROS, CatalogueRequest, Variant, replacing
+from kernelproof.kernels._mutants.mutant import ZEROS, CatalogueRequest, Mutant, replacing
 from kernelproof.kernels._registry import Kernel
 from kernelproof.kernels._torch.arithmetic import indexable
 
@@ -166,21 +166,21 @@ def _strided(shape: dict[str, Any]) -> bool:
     return not shape["layouts"] or bool({"padded", "stepped", "transposed"} & set(shape["layouts"]))
 
 
-def faults(sound: Sound, request: CatalogueRequest, device: str, several_outputs: bool) -> Iterator[Variant]:
-    def fault(name: str, kernel: Kernel) -> Variant:
-        return Variant("state", name, kernel, by_value=False)
+def faults(sound: Sound, request: CatalogueRequest, device: str, several_outputs: bool) -> Iterator[Mutant]:
+    def fault(name: str, kernel: Kernel) -> Mutant:
+        return Mutant("state", name, kernel, by_value=False)
 
-    yield Variant("vacuous", ZEROS, partial(_zeros, sound))
-    yield Variant("vacuous", "one element is NaN", partial(_one_nan, sound), by_value=False)
-    yield Variant(
+    yield Mutant("vacuous", ZEROS, partial(_zeros, sound))
+    yield Mutant("vacuous", "one element is NaN", partial(_one_nan, sound), by_value=False)
+    yield Mutant(
         "indexing", "strides are ignored", partial(_ignores_strides, sound), _strided, by_value=False
     )
-    yield Variant(
+    yield Mutant(
         "indexing", "offsets are 32 bits", partial(_wraps_offsets, sound), lambda s: s["elements"] > 1 << 31
     )
     for band in (range(249, 256), range(513, 516)):
         name = f"the last element is wrong where a size is from {band[0]} to {band[-1]}"
-        yield Variant("indexing", name, partial(_wrong_in_band, sound, band), partial(_has_size_in, band))
+        yield Mutant("indexing", name, partial(_wrong_in_band, sound, band), partial(_has_size_in, band))
     yield fault("an input is changed", partial(_changes_input, sound))
     yield fault("an input is cached by its identity", _Remembering(sound).stale)
     yield fault("one repeat in four differs", _Remembering(sound).race)
@@ -198,7 +198,7 @@ def faults(sound: Sound, request: CatalogueRequest, device: str, several_outputs
             yield fault("`out` is cleared before the inputs are read", partial(_clears_out, sound))
 
 
-def stale_in_graph(kernel: Kernel) -> Variant:
+def stale_in_graph(kernel: Kernel) -> Mutant:
     """Gives the fault of an old result in a graph, for a sound kernel that a graph can capture."""
     stale = _Remembering(Sound(kernel, ())).stale_in_graph
-    return Variant("state", "a graph replays an old result", stale, by_value=False)
+    return Mutant("state", "a graph replays an old result", stale, by_value=False)

@@ -8,7 +8,7 @@ from kernelproof._running.options import Options
 from kernelproof._schema.load import load_contract
 from kernelproof.fixtures._locate import open_bank
 from kernelproof.kernels import _torch
-from kernelproof.kernels._mutants.variant import Variant
+from kernelproof.kernels._mutants.mutant import Mutant
 from kernelproof.operations import OPERATIONS
 from support.running import kernelproof, read_strict_json, run_here, small_contract
 
@@ -52,7 +52,7 @@ def test_a_value_that_is_only_stored_has_one_mutant_for_bf16_so_that_it_can_be_n
 
 
 def test_a_factor_of_one_plus_a_term_is_left_out_by_one_mutant():
-    names = [each.name for each in catalogue.variants_of(load_contract("moe_mxfp4_gpt_oss"), "cpu")]
+    names = [each.name for each in catalogue.mutants_of(load_contract("moe_mxfp4_gpt_oss"), "cpu")]
     assert len([name for name in names if name.endswith("leaves out `up + 1`")]) == 1
     assert [name for name in names if name.startswith("`up + 1` leaves out")] == ["`up + 1` leaves out `1`"]
 
@@ -68,12 +68,12 @@ def test_a_survivor_a_mutant_that_only_raises_and_a_false_alarm_each_fail(tmp_pa
         raise ValueError("no")
 
     variants = [
-        Variant("scale", "harmless", _torch.gemm_row),
-        Variant("scale", "raises", lambda *arguments: 1 / 0),
-        Variant("scale", "refuses", refuses),
-        Variant("sound", "wrong", lambda *arguments: torch.neg(_torch.gemm_row(*arguments))),
+        Mutant("scale", "harmless", _torch.gemm_row),
+        Mutant("scale", "raises", lambda *arguments: 1 / 0),
+        Mutant("scale", "refuses", refuses),
+        Mutant("sound", "wrong", lambda *arguments: torch.neg(_torch.gemm_row(*arguments))),
     ]
-    monkeypatch.setattr(catalogue, "variants_of", lambda contract, device: variants)
+    monkeypatch.setattr(catalogue, "mutants_of", lambda contract, device: variants)
     report = mutate(small_contract(tmp_path, "gemm_row"))
     assert [each.outcome for each in report.problems] == ["survived", "raised", "raised", "false-alarm"]
 

@@ -2,13 +2,13 @@
 
 import pytest
 
-from kernelproof._running.variants import variants_of
+from kernelproof._running.mutants import mutants_of
 from kernelproof._schema.load import load_contract
 from support.running import failing_cases
 
 
 def kernel_named(contract, words):
-    (found,) = (each for each in variants_of(load_contract(contract), "cpu") if each.name.endswith(words))
+    (found,) = (each for each in mutants_of(load_contract(contract), "cpu") if each.name.endswith(words))
     return found.kernel
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelproof._running.variants import variants_of
+from kernelproof._running.mutants import mutants_of
 from kernelproof._schema.load import load_contract
 from kernelproof.kernels import _torch
 from support.running import SMALL_SHAPES, failing_cases, run_here, small_contract
@@ -26,7 +26,7 @@ def test_a_form_in_place_passes_its_own_kernel_and_fails_one_that_writes_nothing
 @pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm_mxfp4"])
 @pytest.mark.parametrize(("words", "rows"), [("persistent", 8300), ("first 32768", 2)])
 def test_the_contracts_shapes_reach_a_second_pass(name, words, rows):
-    faults = [each for each in variants_of(load_contract(name), "cpu") if words in each.name]
+    faults = [each for each in mutants_of(load_contract(name), "cpu") if words in each.name]
     assert faults
     for each in faults:
         assert failing_cases(name, each.kernel, f"probe-heavy-ends-m{rows}-*"), each.name

@@ -13,20 +13,20 @@ from kernelproof._model.environment import EMULATED
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import CaseResult
 from kernelproof._running.cases import plan
+from kernelproof._running.mutants import mutants_of
 from kernelproof._running.options import Options
 from kernelproof._running.prepared import one_blas_thread
 from kernelproof._running.runner import Progress, Runner
 from kernelproof._running.scale_rules import keep_to_one_rule
-from kernelproof._running.variants import variants_of
 from kernelproof.fixtures._bank import Bank
-from kernelproof.kernels._mutants.variant import ZEROS, Variant
+from kernelproof.kernels._mutants.mutant import ZEROS, Mutant
 
 BANK_CASES = 2  # or one for each shape, if that is more
 _OF_ZEROS = {"rrmse": 1.0, "nmse": 1.0, "cosine": 0.0, "snr_db": 0.0, "weight_rrmse": 1.0}
 
 
 @dataclass
-class VariantResult:
+class MutantResult:
     """What became of one kernel of the catalogue."""
 
     name: str
@@ -44,13 +44,13 @@ class CatalogueReport:
     bank: str
     seed: int
     device: str
-    mutants: list[VariantResult] = field(default_factory=list)
-    sound: list[VariantResult] = field(default_factory=list)
+    mutants: list[MutantResult] = field(default_factory=list)
+    sound: list[MutantResult] = field(default_factory=list)
     not_applicable: list[str] = field(default_factory=list)  # the same as a sound kernel at these shapes
     idle_thresholds: list[str] = field(default_factory=list)  # those that a result of zeros passes
 
     @property
-    def problems(self) -> list[VariantResult]:
+    def problems(self) -> list[MutantResult]:
         return [each for each in self.mutants + self.sound if each.outcome not in ("caught", "passed")]
 
     @property
@@ -59,12 +59,12 @@ class CatalogueReport:
 
 
 @dataclass
-class _VariantTracker:
+class _MutantTracker:
     """Tracks one kernel of the catalogue. A mutant is dropped as soon as both scores are settled for it."""
 
     contract: Contract
-    variant: Variant
-    entry: VariantResult
+    mutant: Mutant
+    entry: MutantResult
     breached: set[str] = field(default_factory=set)  # the thresholds, on any bank case
     scale_rules: dict[str, object] = field(default_factory=dict)
 
@@ -73,7 +73,7 @@ class _VariantTracker:
         if case.kind == "bank" and (not entry.by_thresholds or entry.name == ZEROS):
             return True
         # A kernel that sees values alone learns nothing from a view or a repeat but what it cost.
-        is_idle = case.kind in ("state", "views") and self.variant.by_value and entry.name != "plain"
+        is_idle = case.kind in ("state", "views") and self.mutant.by_value and entry.name != "plain"
         return not is_idle and entry.outcome not in ("caught", "false-alarm")
 
     takes = calls
@@ -100,8 +100,8 @@ def mutate(
         contract.name, bank.origin, options.seed, "cpu" if device in EMULATED else device
     )
     # Two of them may have one name.
-    trackers = {f"variant {i}": each for i, each in enumerate(_trackers(contract, cases, report))}
-    backends = in_this_process({name: each.variant.kernel for name, each in trackers.items()})
+    trackers = {f"mutant {i}": each for i, each in enumerate(_trackers(contract, cases, report))}
+    backends = in_this_process({name: each.mutant.kernel for name, each in trackers.items()})
     with Runner(replace(options, device=report.device), backends, bank) as runner:
         for _ in runner.answers(contract, trackers, cases, progress):
             pass
@@ -110,23 +110,23 @@ def mutate(
     return report
 
 
-def _trackers(contract: Contract, cases: list[Case], report: CatalogueReport) -> Iterator[_VariantTracker]:
+def _trackers(contract: Contract, cases: list[Case], report: CatalogueReport) -> Iterator[_MutantTracker]:
     shapes = [case.shape.complete() for case in cases]
     stated: dict[str, object] = {"refuses": contract.refuses, "layouts": contract.layouts}
     stated["amax_floor"] = contract.numerics.amax_floor
     stated["propagates_nan"] = any(probe.poisons for probe in contract.operation.probes)
     keys = [s.model_dump(exclude_none=True) | {"elements": s.elements()} | stated for s in shapes]
-    for variant in variants_of(contract, report.device):
-        if not any(map(variant.needs, keys)):
-            report.not_applicable.append(variant.name)
+    for mutant in mutants_of(contract, report.device):
+        if not any(map(mutant.needs, keys)):
+            report.not_applicable.append(mutant.name)
             continue
-        sound = variant.kind == "sound"
-        entry = VariantResult(variant.name, variant.kind, "passed" if sound else "survived")
+        sound = mutant.kind == "sound"
+        entry = MutantResult(mutant.name, mutant.kind, "passed" if sound else "survived")
         (report.sound if sound else report.mutants).append(entry)
-        yield _VariantTracker(contract, variant, entry)
+        yield _MutantTracker(contract, mutant, entry)
 
 
-def _record(entry: VariantResult, result: CaseResult) -> None:
+def _record(entry: MutantResult, result: CaseResult) -> None:
     """Notes what a case showed. Neither an exception nor the format's own error catches a mutant."""
     if entry.outcome in ("caught", "false-alarm") or not result.findings:
         return

@@ -209,11 +209,9 @@ def name_fault(suspects: Suspects, passed: Iterable[tuple[Case, Passing]]) -> st
 
 
 def _variants(suspects: Suspects, prepared: PreparedCase) -> list[Any]:
-    from .variants import variants_of  # only now, since it imports torch
+    from .mutants import mutants_of  # only now, since it imports torch
 
-    faults = [
-        each for each in variants_of(prepared.contract, "cpu") if each.kind != "sound" and each.by_value
-    ]
+    faults = [each for each in mutants_of(prepared.contract, "cpu") if each.kind != "sound" and each.by_value]
     return [each for each in faults if suspects is None or each.name in suspects]
 
 

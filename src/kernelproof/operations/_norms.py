@@ -52,11 +52,11 @@ def _formula(kind: _Kind, names: list[str], in_place: tuple[str, ...]) -> Callab
         results = list(
             (add_norm if "residual" in names else norm)(partial(kind.epilogue, **settings), *operands)
         )
-        x, residual = operands[:2]  # named, since a fault's name quotes the line that writes
-        if "residual" in in_place:
+        if in_place:
+            x, residual = operands[:2]  # named, since a fault's name quotes the line that writes
             residual[...] = results.pop()
-        if "x" in in_place:
-            x[...] = results.pop()
+            if "x" in in_place:
+                x[...] = results.pop()
         return tuple(results)
 
     _, *settings = inspect.signature(kind.epilogue).parameters.values()

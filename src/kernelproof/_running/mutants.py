@@ -10,14 +10,14 @@ import torch
 from kernelproof._execution.buffers import numpy_dtype, to_numpy
 from kernelproof._model.contract import Contract
 from kernelproof.kernels._mutants import catalogue, formula
-from kernelproof.kernels._mutants.variant import CatalogueRequest, Variant
+from kernelproof.kernels._mutants.mutant import CatalogueRequest, Mutant
 from kernelproof.operations._formula.definition import placeholder
 from kernelproof.oracles._tape.model import Tape
 
 from .selection import request_of
 
 
-def variants_of(contract: Contract, device: str) -> list[Variant]:
+def mutants_of(contract: Contract, device: str) -> list[Mutant]:
     defined, numerics = contract.operation.formula, contract.numerics
     tapes = [defined.at(shape, numerics) for shape in contract.shapes]
 
@@ -25,15 +25,15 @@ def variants_of(contract: Contract, device: str) -> list[Variant]:
         outlines = [_outline(x) if torch.is_tensor(x) else x for x in operands]
         return defined.trace(outlines, replace(numerics, scale_rule=rule))
 
-    derived = list(formula.variants(trace, tapes))
+    derived = list(formula.mutants(trace, tapes))
     for rule in () if numerics.scale_rule else defined.scale_rules[1:]:
         kernel = replace(derived[0].kernel, trace=partial(trace, rule=rule))  # type: ignore[type-var]
-        derived.append(Variant("sound", f"follows the scale rule {rule}", kernel))
+        derived.append(Mutant("sound", f"follows the scale rule {rule}", kernel))
     asked, sums = vars(request_of(contract)), numerics.accumulator
     request = CatalogueRequest(
         **asked, bits=sums.bits, run=sums.run, out_may_be=contract.out_may_be, plain=derived[0].kernel
     )
-    added = [Variant(*each) for each in defined.kernels(numerics)]
+    added = [Mutant(*each) for each in defined.kernels(numerics)]
     found = catalogue(request, device, [*derived, *added], tapes[0], contract.operation.faults)
     harmless = set(defined.harmless)
     return [

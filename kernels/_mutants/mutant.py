@@ -14,8 +14,8 @@ ZEROS = "gives zeros"
 
 
 @dataclass(frozen=True)
-class Variant:
-    """A kernel of the catalogue. It must pass if its kind is sound, and otherwise fail."""
+class Mutant:
+    """A changed kernel. It must fail, unless its kind is sound, as for a change that a contract allows."""
 
     kind: Kind
     name: str
@@ -31,10 +31,10 @@ class Change:
         self.kind, self.name, self.needs, self.steps = kind, name, needs, steps
 
 
-def with_changes(base: Any, changes: Iterable[Change]) -> Iterator[Variant]:
+def with_changes(base: Any, changes: Iterable[Change]) -> Iterator[Mutant]:
     """Yields the kernels that these changes make of a record of steps. The formula gives the plain one."""
     for change in changes:
-        yield Variant(change.kind, change.name, replace(base, **change.steps), change.needs)
+        yield Mutant(change.kind, change.name, replace(base, **change.steps), change.needs)
 
 
 @dataclass(frozen=True, kw_only=True)
