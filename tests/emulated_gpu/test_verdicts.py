@@ -86,6 +86,21 @@ def test_a_kernel_that_fails_before_any_launch_is_not_said_to_have_run_on_hardwa
     assert (result.verdict, result.ran_on, result.place) == ("fail", "emulator", "emulated gfx950")
 
 
+def test_a_kernel_that_launches_in_some_cases_only_is_partly_emulated():
+    plain = user_kernels.load(f"{KERNELS}:plain")
+    result = run_here(
+        load_contract(f"{KERNELS}:magnitude"), plain, device="gfx950", case="bank-00-k256-seed0"
+    )
+    assert result.place == "emulated gfx950"
+    contract = load_contract(f"{KERNELS}:magnitude")
+    contract = replace(contract, stated=contract.stated | {"sweep": False})
+    result = run_here(
+        contract, lambda x: plain(x) if x.numel() == 5 else torch.where(x < 0, -x, x), device="gfx950"
+    )
+    assert (result.verdict, result.place) == ("pass", "partly emulated gfx950")
+    assert 0 < result.passed_without_launch < len(result.cases)
+
+
 def test_a_triton_kernel_under_torch_compile_is_a_skip(tmp_path):
     """In a process of its own, since torch.compile remembers whether there was a GPU when it first ran."""
     options = ["--device", "gfx950", "--bank", "synthetic", "--case", "bank-00-k256-seed0"]

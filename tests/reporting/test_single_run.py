@@ -187,3 +187,45 @@ def test_each_format_says_which_convention_is_in_the_way():
     failed = CaseResult("a", "fail", "probe", findings=[Finding("envelope", "wrong")])
     for text in rendered(failed, advice="Its values are right. Add:\n\nlayouts = [contiguous]"):
         assert "Its values are right." in text and "\nlayouts = [contiguous]" in text
+
+
+DECODE = """
+import torch
+
+def narrow(codes):
+    return codes.float() * (codes.shape[-1] <= 128)
+
+def plain(codes):
+    return codes.float()
+"""
+
+
+def check_decode(folder, monkeypatch, kernel, *words):
+    monkeypatch.chdir(folder)
+    (folder / "decode.py").write_text(DECODE)
+    contract = small_contract(folder, "e4m3_decode", "sweep = {}", "{ size = [2, 64] }, { size = [2, 100] }")
+    words = [contract, "--kernel", f"decode.py:{kernel}", "--bank", "synthetic", "--cases", "1", *words]
+    return CliRunner().invoke(app, ["check", *words])
+
+
+def test_the_headline_says_that_a_kernel_was_wrong_at_undeclared_sizes(tmp_path, monkeypatch):
+    assert check_decode(tmp_path, monkeypatch, "narrow", "--markdown", "out.md").exit_code == 0
+    text = (tmp_path / "out.md").read_text()
+    assert text.startswith("## kernelproof: Passed, but wrong at sizes that the contract does not declare\n")
+    assert "the other sizes like them did not run" in text
+
+
+def test_a_kernel_that_launched_nothing_ran_nowhere(tmp_path, monkeypatch):
+    done = check_decode(tmp_path, monkeypatch, "plain", "--device", "gfx950", "--markdown", "out.md")
+    (row,) = (line for line in (tmp_path / "out.md").read_text().splitlines() if "| skipped |" in line)
+    assert done.exit_code == 3 and "gfx950" not in row
+
+
+@pytest.mark.parametrize("option", ["--markdown", "--json"])
+@pytest.mark.parametrize("name", ["decode.py", "small_e4m3_decode.toml"])
+def test_a_report_does_not_overwrite_a_kernel_or_a_contract(tmp_path, monkeypatch, option, name):
+    done = check_decode(tmp_path, monkeypatch, "plain", option, name)
+    assert (
+        "would overwrite" in f"{done.output}{done.exception}"
+        and "codes" in (tmp_path / "decode.py").read_text()
+    )

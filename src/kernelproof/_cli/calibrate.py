@@ -29,7 +29,7 @@ def calibrate(
     from .progress import progress
 
     if out:
-        files.check_writable(out)
+        files.check_writable(out, ".toml")
     require_hardware(device)
     settings, source = Options(bank, machine.select_device(device), seed=seed), open_bank(chosen_bank(bank))
     assert settings.device

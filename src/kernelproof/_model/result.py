@@ -9,6 +9,7 @@ Verdict = Literal["pass", "fail", "error", "skipped"]
 FAILING = ("fail", "error")  # the verdicts, and the statuses, that give the exit status 1
 RECORDED = "recorded calls in "  # with their folder, it stands for the bank of a result
 SWITCHED = "scale_rule"  # the check that fails where a kernel does not keep to one scale rule
+WRONG_IF_UNDECLARED = "it is wrong at some sizes of"  # begins the reason for a case that the sweep waives
 VALUE_CHECKS = ("envelope", "byte_identical", "code_distance")  # whose figure counts wrong elements
 # Figures of which less is worse. Of the others, more is.
 LESS_IS_WORSE = ("cosine", "snr_db", "pinned")
@@ -131,7 +132,7 @@ class Result:
     def place(self) -> str:
         """Says where its cases ran, in a word or two."""
         if self.emulated:
-            return f"emulated {self.emulated}"
+            return f"{'partly ' * bool(self.passed_without_launch)}emulated {self.emulated}"
         if self.ran_on == "interpreter":
             return "interpreter"
         device = self.environment.device if self.environment else ""
@@ -140,6 +141,18 @@ class Result:
     @property
     def emulated(self) -> str | None:
         return next((case.emulated for case in self.cases if case.emulated), None)
+
+    @property
+    def passed_without_launch(self) -> int:
+        """Counts the cases that passed with no machine code, as through a wrapper's fallback to torch."""
+        return sum(
+            case.verdict == "pass" and not case.emulated and case.probe != "refusal" for case in self.cases
+        )
+
+    @property
+    def is_wrong_if_undeclared(self) -> bool:
+        """Says whether it gave wrong values at swept sizes that its contract does not require."""
+        return any((case.reason or "").startswith(WRONG_IF_UNDECLARED) for case in self.cases)
 
     @property
     def unpinned(self) -> list[str]:

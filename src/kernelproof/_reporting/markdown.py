@@ -55,7 +55,7 @@ def _row(entry: ReportEntry) -> str:
         *map(_code, entry.key),
         f"**{entry.status}**" if entry.failing else entry.label,
         f"{entry.pair.passed} of {len(entry.result.cases) + entry.pair.pending}",
-        _prose(entry.result.place),
+        _prose(entry.result.place) if entry.result.ran_on else "",
         _code(shapes) if (shapes := wording.shapes(entry)) else "",
         f"{wording.wrong_elements(entry):,}",
         *(_figures(entry, kind) for kind in ("implementation", "quantization")),

@@ -59,6 +59,8 @@ def headline(report: Report) -> str:
     if not report.run.campaign:
         known = sum(entry.status == "known" for entry in report.entries)
         but = f", but for {counted(known, 'result')} with known failures" * bool(known)
+        if any(entry.result.is_wrong_if_undeclared for entry in report.entries):
+            but += f", {'and' if known else 'but'} wrong at sizes that the contract does not declare"
         return f"Passed{' on synthetic weights' * report.is_on_synthetic}{but}"
     warnings = sum(kinds[kind] for kind in ("not-run", "jump", "drift", "more-skips"))
     return f"Passed, with {counted(warnings, 'warning')}" if warnings else "Passed"

@@ -7,10 +7,17 @@ from pathlib import Path
 from kernelproof._errors import InputError
 from kernelproof._text_files import replace_whole
 
+_SOURCES = (".py", ".toml")  # of kernels and contracts
 
-def check_writable(path: Path) -> None:
-    """Raises InputError if a file cannot be written, so that this shows before a long run."""
+
+def check_writable(path: Path, suffix: str = "") -> None:
+    """Raises InputError if a file cannot be written, so that this shows before a long run.
+
+    It refuses to replace a user's source, unless that has the `suffix` of what is to be written.
+    """
     try:
+        if path.suffix in _SOURCES and path.suffix != suffix and path.is_file():
+            raise InputError(f"cannot write {path}: it would overwrite a {path.suffix} file")
         _check_writable(path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None

@@ -24,6 +24,16 @@ def notices_of(contract: Contract, result: Result, options: Options) -> list[str
     return list(filter(None, notices))
 
 
+def fallback_notices(result: Result) -> list[str]:
+    """Says how many cases of an emulated kernel passed without its machine code. It needs all the cases."""
+    if not (result.emulated and result.passed_without_launch):
+        return []
+    return [
+        f"{result.kernel} launched no machine code in {result.passed_without_launch} of the "
+        f"{result.count('pass')} cases that it passed on {result.contract}, so those ran in torch on the CPU."
+    ]
+
+
 def _uncalibrated(contract: Contract, result: Result) -> str | None:
     """Gives the notice for a GPU whose sums were not measured. A CPU's float32 needs no measuring."""
     if not contract.operation.sums or not result.environment or result.ran_on != "hardware":

@@ -22,7 +22,7 @@ from .cases import find, plan
 from .conventions import Conventions
 from .diagnosis import Leads, diagnose, name_fault, passing
 from .memory import check_fits
-from .notices import notices_of
+from .notices import fallback_notices, notices_of
 from .options import Options
 from .prepared import PreparedCase, one_blas_thread
 from .scope import scope_of
@@ -273,7 +273,6 @@ class Runner:
         return passing(suspects, PreparedCase.of(contract, case, self.bank))
 
     def _noted(self, contract: Contract, result: Result) -> Result:
-        self.notices += [
-            each for each in notices_of(contract, result, self.options) if each not in self.notices
-        ]
+        notices = notices_of(contract, result, self.options) + fallback_notices(result)
+        self.notices += [each for each in notices if each not in self.notices]
         return result

@@ -11,7 +11,7 @@ from kernelproof._errors import InputError
 from kernelproof._model.case import Sweep
 from kernelproof._model.contract import Contract
 from kernelproof._model.job import Outcome
-from kernelproof._model.result import CaseResult
+from kernelproof._model.result import WRONG_IF_UNDECLARED, CaseResult
 from kernelproof.operations._operation import Shape
 from kernelproof.operations._sweep import ALWAYS, Dimension, SweepSizes, dimensions
 
@@ -51,8 +51,8 @@ def excuse(sweep: Sweep, result: CaseResult, outcome: Outcome) -> None:
         result.reason = f"it refuses some sizes of `{sweep.dimension}` that the contract does not declare"
     elif sweep.scouts:
         result.reason = (
-            f"it is wrong at some sizes of `{sweep.dimension}` unlike the contract's, "
-            "so it is taken to be not made for them; `sweep = true` requires them"
+            f"{WRONG_IF_UNDECLARED} `{sweep.dimension}` unlike the contract's, so it is taken to be not made "
+            "for them, and the other sizes like them did not run; `sweep = true` requires them"
         )
     else:
         result.notes.append(
