@@ -152,7 +152,7 @@ def _search(
 
 
 def _fitting(suspects: Suspects, prepared: PreparedCase, judged: list[JudgedOutput]) -> list[str]:
-    """Gives the suspects, or else the mutants, that give these outputs."""
+    """Gives the suspects, or else the mutants, that give these outputs. None does if the plain formula does."""
     wanted, outputs, wrong = ([getattr(e, name) for e in judged] for name in ("expected", "got", "wrong"))
     sound = {position: output for position, output in enumerate(outputs) if not wrong[position].any()}
 
@@ -171,7 +171,9 @@ def _fitting(suspects: Suspects, prepared: PreparedCase, judged: list[JudgedOutp
             return True
         return bool(sound) and _chooses(kernel, prepared) and reproduces(kernel.given(_tensors(sound)))
 
-    return [each.name for each in _variants(suspects, prepared) if fits(each.kernel)]
+    plain, variants = _kernels(suspects, prepared)
+    fitting = [each.name for each in variants if fits(each.kernel)]
+    return [] if fitting and fits(plain) else fitting
 
 
 def passing(suspects: list[str], prepared: PreparedCase) -> list[str]:
@@ -192,7 +194,7 @@ def passing(suspects: list[str], prepared: PreparedCase) -> list[str]:
                 wrong = list(map(np.logical_and, wrong, wrong_of(other)))
         return not any(map(np.any, wrong))
 
-    return [each.name for each in _variants(suspects, prepared) if passes(each.kernel)]
+    return [each.name for each in _kernels(suspects, prepared)[1] if passes(each.kernel)]
 
 
 def name_fault(suspects: Suspects, passed: Iterable[tuple[Case, Passing]]) -> str | None:
@@ -208,11 +210,13 @@ def name_fault(suspects: Suspects, passed: Iterable[tuple[Case, Passing]]) -> st
     return suspects[0] if suspects and len(suspects) == 1 else None
 
 
-def _variants(suspects: Suspects, prepared: PreparedCase) -> list[Any]:
+def _kernels(suspects: Suspects, prepared: PreparedCase) -> tuple[Any, list[Any]]:
+    """Gives the kernel of the unchanged formula, and the suspects or else all faulty mutants."""
     from .mutants import mutants_of  # only now, since it imports torch
 
-    faults = [each for each in mutants_of(prepared.contract, "cpu") if each.kind != "sound" and each.by_value]
-    return [each for each in faults if suspects is None or each.name in suspects]
+    plain, *others = mutants_of(prepared.contract, "cpu")
+    faults = [each for each in others if each.kind != "sound" and each.by_value]
+    return plain.kernel, [each for each in faults if suspects is None or each.name in suspects]
 
 
 def _chooses(kernel: Any, prepared: PreparedCase) -> bool:
