@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelproof._model.result import CaseResult, Result
 
+RACE = "race"  # the kind of a case's clue that says that its outputs change from call to call
 _MOST_NAMED = 3  # of the faults that give the same values
 _MOST_ALIKE = 8  # such faults, past which none is named
 _TRIED_BY = {"views": "the layout of its operands", "state": "the calls that came before"}
@@ -49,6 +50,8 @@ def clues(result: Result) -> dict[str, str]:
 
 def likely_fault(failed: list[CaseResult]) -> str | None:
     """Names what gives the kernel's wrong values in two of three cases that were examined, or more."""
+    if races := [case.clues[RACE] for case in failed if case.clues and RACE in case.clues]:
+        return races[0]  # a lost update gives the values of a dropped term, so values tell nothing
     examined = [case for case in failed if case.explanations is not None]
     if any(case.searched and case.explanations for case in examined):  # the catalogue's faults are refuted
         examined = [case for case in examined if case.searched]
@@ -105,7 +108,7 @@ def _either(words: list[str]) -> str:
 def _shared_by_elements(failed: list[CaseResult]) -> Iterator[str]:
     """Yields the commonest clue of each kind, if a third of the cases with wrong elements have such a one."""
     wrong = [case.clues for case in failed if case.clues is not None]
-    for kind in dict.fromkeys(kind for each in wrong for kind in each):
+    for kind in dict.fromkeys(kind for each in wrong for kind in each if kind != RACE):
         said = [each[kind] for each in wrong if kind in each]
         form, count = Counter(_NUMBER.sub("", each) for each in said).most_common(1)[0]
         if 3 * count >= len(wrong):

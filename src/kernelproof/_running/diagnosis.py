@@ -15,11 +15,12 @@ from kernelproof._checks.elements import compare
 from kernelproof._checks.location import patterns
 from kernelproof._diagnosis.appearance import appearance
 from kernelproof._diagnosis.judged_output import JudgedOutput
+from kernelproof._diagnosis.races import race
 from kernelproof._diagnosis.shared_operands import shared_operands
 from kernelproof._model.case import Case
 from kernelproof._model.job import Outcome
 from kernelproof._model.result import VALUE_CHECKS, CaseResult
-from kernelproof._results.clues import Rank
+from kernelproof._results.clues import RACE, Rank
 from kernelproof.operations._operation import Expected
 from kernelproof.oracles._tape.dtypes import IN_BYTES, widen
 
@@ -97,6 +98,9 @@ def _diagnosed(leads: Leads, prepared: PreparedCase, result: CaseResult, outcome
         return leads
     run, outputs = first
     result.clues, suspects = _clues(prepared, outputs), leads.suspects
+    if words := race(outcome.runs, lambda each: _judged(prepared, each.outputs)):
+        result.clues[RACE] = words
+        return leads.after(result, [])
     if run is outcome.runs[0] and suspects != []:  # a later call, such as one on a view, clears no suspect
         if fitting := _fitting(suspects, prepared, outputs):
             result.explanations = (
