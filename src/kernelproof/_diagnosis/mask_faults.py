@@ -16,6 +16,9 @@ from .reduction_faults import softmaxes
 from .regions import TILES
 
 _MASKING = -1e4  # a term from here down hides a logit
+_FINITE = (1e1, 1e2, 1e4, 1e6, 1e9)  # what a kernel may take for infinity
+# Where the second of a pair fits as well as the first, the values do not tell the number.
+VAGUER = (("takes 0 for", "takes a finite number for"), ("a logit of 0", "a finite logit"))
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,12 @@ def wrong_masks(program: Program, index: int) -> Iterator[StepFault]:
         first, stop = band.first, band.stop
         edges = [*_wrong_edges(first, stop), *_wrong_rows(first, stop, band.count)]
         yield from ((words, band.moved(*ends)) for words, *ends in edges)
+    for position, each in enumerate(step.inputs) if step.op in ("where", "add") else ():
+        value = program.plain.values[each]
+        if program.graph.steps[each].op == "constant" or step.op == "add":
+            words = f"takes a finite number for {'the infinity in ' * (step.op == 'add')}${position}"
+            for size in _FINITE if value.isinf().any() else ():
+                yield words, _with_input(position, value.nan_to_num(torch.nan, size, -size))
 
 
 def _wrong_edges(first: torch.Tensor, stop: torch.Tensor) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
@@ -158,3 +167,4 @@ def _of_attention(program: Program, step: Step) -> Iterator[StepFault]:
     for words, softmax in softmaxes(int((stop - first).max()), (), with_regions=False):
         yield f"has a softmax that {words}", mixing(softmax)
     yield "gives hidden keys a logit of 0", Attention(masked=0.0)
+    yield from (("gives hidden keys a finite logit", Attention(masked=-size)) for size in _FINITE)

@@ -41,7 +41,7 @@ from .hypotheses import (
     in_turn,
 )
 from .judged_output import JudgedOutput
-from .mask_faults import wrong_masks
+from .mask_faults import VAGUER, wrong_masks
 from .reduction_faults import statistics_of_tiles, wrong_reductions
 from .resemblance import Evidence, Fit, Resemblance
 from .wiring_faults import (
@@ -90,6 +90,8 @@ def search(
         if not _is_settled(fits):
             was_in_vain = earlier is not None and not earlier
             fits = _best(program, resemblance, None, _MOST_WORK // 6 if was_in_vain else _MOST_WORK)
+    for exact, vague in VAGUER:
+        fits = {w: fit for w, fit in fits.items() if exact not in w or w.replace(exact, vague) not in fits}
     if resemblance.evidence is Evidence.PLACES:  # which have no noise, but tell no stride
         fits = {words.partition(DETAIL)[0]: fit for words, fit in fits.items() if fit == max(fits.values())}
         fits = fits if len({words.rstrip("0123456789") for words in fits}) <= _MOST_BY_PLACES else {}
