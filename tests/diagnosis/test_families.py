@@ -38,7 +38,7 @@ NAMES = {
     "in the wrong elements only",
     "padding_in_the_variance": "`F.layer_norm(x.float(), x.shape[-1:], weight.float(), bias.float(), 1e-5)` "
     "(its sum) has unmasked terms from the zeros that pad its rows to a multiple of 64 or 128, "
-    "or has unmasked terms from the zeros that pad its rows to a power of two",
+    "or to a power of two",
     "cubic_sigmoid": "`F.silu(gate)` (its sigmoid) is another function of its argument",
 }
 

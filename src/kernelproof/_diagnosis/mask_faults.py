@@ -57,7 +57,8 @@ def _band(visible: torch.Tensor, seeing: Callable[[torch.Tensor], StepFunction])
     stop = (at + 1).where(visible, 0).amax(-1, True)
     first = at.where(visible, stop).amin(-1, True)
     is_band = count > 2 and torch.equal(visible.sum(-1, True), stop - first)
-    return Band(first, stop, count, seeing) if is_band else None
+    chooses_rows = not visible.all() and torch.equal(visible.any(-1), visible.all(-1))
+    return Band(first, stop, count, seeing) if is_band and not chooses_rows else None
 
 
 def _with_input(position: int, value: torch.Tensor) -> StepFunction:

@@ -19,6 +19,9 @@ _NUMBER = re.compile(r"(?<![\w`])-?\d[\d.]*(e[-+]?\d+)?")
 _SUBJECT = re.compile(
     r"((?:the output )?`[^`]*`(?: in `[^`]*`)?(?: \(its \w+\))?) (?!and |in )(.*)", re.DOTALL
 )
+_SIZES = re.compile(r"(?:\d+, )+\d+ or \d+")
+_PADDED_TWICE = re.compile(r"\b([a-z ]+ to )(a multiple of [\d, or]+\d), or \1a power of two")
+_NAME_IN_ID = re.compile(r"probe-(repeats-and-reused-buffers|[a-z]+-views|refuses-\w+)")
 _OF_RANGE = re.compile("tiny|small(?!-int)|large|huge|outliers|magnitude|unequal|far-from|amax")
 _OF_NUMBERS = "other-numbers"
 _ORDINARY = ("bank", "call", "example")
@@ -70,12 +73,22 @@ def likely_fault(failed: list[CaseResult]) -> str | None:
     if not scores:
         return None
     rank, count, _ = best = min(scores.values())
-    if len(names := _joined([words for words, score in scores.items() if score == best])) > _MOST_ALIKE:
+    alike = [words for words, score in scores.items() if score == best]
+    # A constant of the formula is likelier to be wrong than a new factor with the same effect is to be there.
+    if len(names := _joined(sorted(alike, key=lambda words: "has a wrong value" not in words))) > _MOST_ALIKE:
         return None
     names = _first(names, "another change with the same values")
     part = ", in the wrong elements only" if rank >= Rank.IN_PART else ""
     cases = f"{-count} of {len(examined)} cases" if len(examined) > 1 else "the one case"
-    return f"{'; or '.join(names)}{part} (this gives the wrong values of {cases} examined)"
+    return f"{_without_repeats('; or '.join(names))}{part} (this gives the wrong values of {cases} examined)"
+
+
+def _without_repeats(sentence: str) -> str:
+    """Says a list of sizes only once, and so too the words that come before two sizes of a padding."""
+    sentence = _PADDED_TWICE.sub(r"\1\2, or to a power of two", sentence)
+    return _SIZES.sub(
+        lambda its: "the same" if its[0] in _SIZES.findall(sentence[: its.start()]) else its[0], sentence
+    )
 
 
 def _joined(names: list[str]) -> list[str]:
@@ -130,14 +143,21 @@ def _shared_by_cases(failed: list[CaseResult], passed: list[CaseResult]) -> Iter
             yield words
     others = {case.probe for case in passed} - set(probes)
     if len(others) > len(probes) and set(probes).isdisjoint(_ORDINARY):
-        more = f" and {len(probes) - 4} more" if len(probes) > 4 else ""
-        yield f"only these probes fail: {', '.join(probes[:4])}{more}"
+        names = list(dict.fromkeys(map(_probe_name, failed)))
+        more = f" and {len(names) - 4} more" if len(names) > 4 else ""
+        yield f"only these probes fail: {', '.join(names[:4])}{more}"
         if all(_OF_NUMBERS in each for each in probes):
             yield "it may ignore a float argument, and have the example's value built in"
         elif probes == ["large-offset"]:
             yield "look for a difference that cancels, such as a variance taken as E[x²] - E[x]²"
         elif all(_OF_RANGE.search(each) or _OF_NUMBERS in each for each in probes):
             yield "since ordinary values pass, look for a clamp, an epsilon, or a step with too little range"
+
+
+def _probe_name(case: CaseResult) -> str:
+    """Gives the name that the case's id shows. For some probes, `probe` holds only their kind."""
+    found = _NAME_IN_ID.match(case.id)
+    return found[1] if found else case.probe
 
 
 def _hashable(size: Any) -> Any:

@@ -156,7 +156,7 @@ def _search(
 
 
 def _fitting(suspects: Suspects, prepared: PreparedCase, judged: list[JudgedOutput]) -> list[str]:
-    """Gives the suspects, or else the mutants, that give these outputs. None does if the plain formula does."""
+    """Gives the suspects, or else the mutants, that give these outputs, unless the plain formula does."""
     wanted, outputs, wrong = ([getattr(e, name) for e in judged] for name in ("expected", "got", "wrong"))
     sound = {position: output for position, output in enumerate(outputs) if not wrong[position].any()}
 
