@@ -61,6 +61,16 @@ def test_a_case_that_fails_on_views_alone_differs_in_layout(tmp_path):
     assert found["nearest pass"].endswith("in the layout of its operands")
 
 
+def test_a_wrong_scale_is_named_though_its_last_bit_is_not_the_mutants(tmp_path):
+    def kernel(x):  # on a GPU, torch divides by a number in this way
+        amax = x.float().abs().amax(dim=1)
+        scale = torch.where(amax > 0, amax * (1 / 240), 1.0)
+        return (x.float() / scale[:, None]).clamp(-240, 240).to(torch.float8_e4m3fnuz), scale
+
+    contract = small_contract(tmp_path, "quantize_token_fnuz224", shapes="{ m = 33, k = 515 }")
+    assert run_here(contract, kernel).diagnosis == "takes 240 for the largest code, not 224"
+
+
 def test_a_floor_and_a_narrow_running_sum_are_named():
     def in_bf16(x, weight):
         total = torch.zeros(len(x), len(weight), dtype=x.dtype)

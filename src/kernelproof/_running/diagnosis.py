@@ -160,8 +160,8 @@ def _fitting(suspects: Suspects, prepared: PreparedCase, judged: list[JudgedOutp
     wanted, outputs, wrong = ([getattr(e, name) for e in judged] for name in ("expected", "got", "wrong"))
     sound = {position: output for position, output in enumerate(outputs) if not wrong[position].any()}
 
-    def reproduces(kernel: Any) -> bool:
-        if (theirs := _outputs(kernel, prepared)) is None:
+    def reproduces(theirs: list[np.ndarray] | None) -> bool:
+        if theirs is None:
             return False
         if not any(map(np.any, also_wrong := _wrong(_wanted(prepared, theirs), theirs))):
             return False  # sound codes are wrong beside another scale
@@ -170,14 +170,23 @@ def _fitting(suspects: Suspects, prepared: PreparedCase, judged: list[JudgedOutp
         return bool(count and agreeing >= (_SHARE if prepared.contract.operation.sums else 1) * count)
 
     def fits(kernel: Any) -> bool:
-        """Also tries the mutant with the kernel's own sound scales, on which its wrong codes depend."""
-        if reproduces(kernel):
+        """Also tries the mutant with the kernel's scales, if those are sound or are nearly the mutant's."""
+        if reproduces(theirs := _outputs(kernel, prepared)):
             return True
-        return bool(sound) and _chooses(kernel, prepared) and reproduces(kernel.given(_tensors(sound)))
+        if not _chooses(kernel, prepared):
+            return False
+        scales = sound | {i: outputs[i] for i, each in enumerate(theirs or ()) if _is_near(outputs[i], each)}
+        return bool(scales) and reproduces(_outputs(kernel.given(_tensors(scales)), prepared))
 
     plain, variants = _kernels(suspects, prepared)
     fitting = [each.name for each in variants if fits(each.kernel)]
     return [] if fitting and fits(plain) else fitting
+
+
+def _is_near(got: np.ndarray, theirs: np.ndarray) -> bool:
+    """Says whether two float32 outputs differ in their last bits at most."""
+    is_alike = got.dtype == theirs.dtype == np.float32 and got.shape == theirs.shape
+    return is_alike and np.allclose(got, theirs, rtol=2.0**-22, atol=0, equal_nan=True)
 
 
 def passing(suspects: list[str], prepared: PreparedCase) -> list[str]:
