@@ -73,7 +73,8 @@ def test_check_writes_each_format_with_figures_limits_commit_and_diagnosis(tmp_p
     assert "| cpu | `m 3, n 131, k 203` | 0 | RRMSE " in row and " (limit " in row
     assert text.startswith("## kernelproof: Failed: 1 of 2 results") and "Weights: synthetic" in text
     for each in (text, xml, html):
-        assert f"{head} of kernels, clean" in each and "along axis 0 is reversed" in each
+        assert f"{head} of kernels, clean" in each and "along axis 0 in reverse" in each
+        assert "the layout of its operands" not in each  # it fails on plain operands too
         assert "m 3, n 131, k 203" in each and "torch" in each
     assert ElementTree.fromstring(xml.encode()).get("failures") != "0"
 

@@ -50,7 +50,7 @@ class Case:
         is_probe = isinstance(self.at, str)
         result = CaseResult(self.id, self.verdict, "probe" if is_probe else "native", known=self.known)
         result.emulated, result.unpinned, result.interpreted = self.emulated, self.unpinned, self.interpreted
-        result.waived = self.verdict == "skipped"
+        result.waived, result.probe = self.verdict == "skipped", self.at if is_probe else ""
         result.repeat = f"kernelproof check gemm --kernel mine --case {self.id}"
         result.reason = self.message if self.known or self.verdict == "skipped" else None
         if self.verdict in ("fail", "error"):

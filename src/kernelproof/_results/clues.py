@@ -207,7 +207,9 @@ def _nearest_pass(failed: list[CaseResult], passed: list[CaseResult]) -> str | N
         return None
     bad, good = nearest
     sizes = [f"{name} {_size(good, name)} for {_size(bad, name)}" for name in _differing(bad, good)]
-    rest = [_TRIED_BY.get(bad.probe, "other values")] if bad.probe != good.probe or not sizes else []
+    is_only_kind = all(each.probe == bad.probe for each in failed)
+    cause = _TRIED_BY[bad.probe] if is_only_kind and bad.probe in _TRIED_BY else "other values"
+    rest = [cause] if bad.probe != good.probe or not sizes else []
     return f"{good.id}, which differs from {bad.id} in {' and '.join(sizes + rest)}"
 
 
