@@ -37,7 +37,7 @@ def test_the_kv_read_without_a_scale_fails_the_f32_and_the_bf16_gate(scale):
 @pytest.mark.parametrize("name", ["k", "v"])
 def test_the_kv_store_without_its_division_fails_byte_identity(name):
     result = run_here(
-        "kv_store", edited("kv_store", f"divide({name}.float(), {name}_scale)", f"{name}.float()")
+        "kv_store", edited("kv_store", f"over_scale({name}, {name}_scale, variant)", f"{name}.float()")
     )
     assert breached(result, "byte_identical") == {"f32", "bf16", "f16"}
 
